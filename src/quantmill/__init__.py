@@ -1,0 +1,1 @@
+"""quantmill turns open-weight language models into a measured catalog of quantized variants."""

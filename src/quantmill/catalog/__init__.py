@@ -1,0 +1,1 @@
+"""From records to the catalog and its tables."""

@@ -1,0 +1,83 @@
+"""The `quantmill` command."""
+
+import argparse
+import os
+import sys
+from importlib.metadata import version
+from pathlib import Path
+
+from quantmill import files, lock, paths, workflow
+from quantmill.errors import QuantmillError
+
+_INIT_FILES = (paths.DEFAULT_CONFIG, "config/schema.json", "profiles/slurm/config.yaml")
+
+
+def init(folder: Path) -> None:
+    if (config := folder / paths.DEFAULT_CONFIG).exists():
+        raise QuantmillError(f"{config} already exists; edit it, or name another folder")
+    for name in _INIT_FILES:
+        if not (folder / name).exists():
+            files.write_text(folder / name, paths.bundled(name).read_text(encoding="utf-8"))
+            print(f"Wrote {folder / name}")
+    print(f"Edit {config}, then use `quantmill run` in {folder.absolute()}")
+
+
+def run(named: list[str], flags: list[str]) -> None:
+    """Become Snakemake, so that signals and the exit status are its own."""
+    os.environ[workflow.CONFIG_VARIABLE] = "\n".join(str(Path(name).expanduser().absolute()) for name in named)
+    command = [sys.executable, "-P", "-m", "snakemake", "--snakefile", str(paths.bundled("Snakefile"))]
+    if not any(flag.startswith("--workflow-profile") for flag in flags) and not Path("profiles/default").exists():
+        command += ["--workflow-profile", str(paths.bundled("profiles/default"))]
+    os.execv(sys.executable, command + flags)
+
+
+def pin(named: list[str], *, update: bool) -> None:
+    configfiles = workflow.configfiles(named)
+    path = paths.lock_for(configfiles[-1])
+    before = _commits(lock.read(path))
+    workflow.make_plan(configfiles, update=update)
+    for key, commit in _commits(lock.read(path)).items():
+        print(f"{key}: {commit}" + (f" (was {before[key]})" if before.get(key, commit) != commit else ""))
+    print(f"The pins are in {path}")
+
+
+def _commits(pins: lock.Lock) -> dict[str, str]:
+    return {key: model.commit for key, model in pins.models.items() if model.commit} | pins.datasets | pins.engines
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(prog="quantmill", description="Make a measured catalog of quantized models.")
+    parser.add_argument("--version", action="version", version=f"quantmill {version('quantmill')}")
+    commands = parser.add_subparsers(dest="command", required=True)
+    starter = commands.add_parser("init", help="write a commented config and a SLURM profile to edit")
+    starter.add_argument("folder", nargs="?", default=Path(), type=Path, metavar="DIR")
+    runner = commands.add_parser("run", help="run the workflow; other flags go to Snakemake", allow_abbrev=False)
+    locker = commands.add_parser("lock", help="check the config and pin its models, datasets and engine")
+    locker.add_argument("--update", action="store_true", help="move every pin to what its name means now")
+    for command in (runner, locker):
+        command.add_argument(
+            "--configfile",
+            "--configfiles",
+            action="extend",
+            nargs="+",
+            default=[],
+            metavar="FILE",
+            help=f"default: {paths.DEFAULT_CONFIG}",
+        )
+    return parser
+
+
+def main() -> None:
+    parser = _parser()
+    arguments, flags = parser.parse_known_args()
+    if flags and arguments.command != "run":
+        parser.error(f"unrecognized arguments: {' '.join(flags)}")
+    try:
+        if arguments.command == "init":
+            init(arguments.folder)
+        elif arguments.command == "lock":
+            pin(arguments.configfile, update=arguments.update)
+        else:
+            run(arguments.configfile, flags)
+    except (QuantmillError, OSError) as error:
+        sys.exit(f"error: {error}")

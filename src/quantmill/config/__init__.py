@@ -1,0 +1,1 @@
+"""The config: its models, the expansion of its lists, and reading it from YAML."""

@@ -1,0 +1,151 @@
+"""What a config means once its lists are expanded and its names resolved."""
+
+import itertools
+import re
+from collections.abc import Collection, Iterable
+from pathlib import Path
+
+from quantmill import paths
+from quantmill.config.models import BUILTIN_CALIBRATION, BUILTIN_HELDOUT, Config, Corpus, Model, check_name
+from quantmill.errors import QuantmillError, suggestion
+from quantmill.schema import Strict
+
+METHODS = ["stock"]
+
+# What the pinned engines offer. Any other engine is asked.
+PINNED_TYPES = [
+    "Q4_0",
+    "Q4_1",
+    "MXFP4_MOE",
+    "Q5_0",
+    "Q5_1",
+    "IQ2_XXS",
+    "IQ2_XS",
+    "IQ2_S",
+    "IQ2_M",
+    "IQ1_S",
+    "IQ1_M",
+    "TQ1_0",
+    "TQ2_0",
+    "Q2_K",
+    "Q2_K_S",
+    "IQ3_XXS",
+    "IQ3_S",
+    "IQ3_M",
+    "Q3_K",
+    "IQ3_XS",
+    "Q3_K_S",
+    "Q3_K_M",
+    "Q3_K_L",
+    "IQ4_NL",
+    "IQ4_XS",
+    "Q4_K",
+    "Q4_K_S",
+    "Q4_K_M",
+    "Q5_K",
+    "Q5_K_S",
+    "Q5_K_M",
+    "Q6_K",
+    "Q8_0",
+    "F16",
+    "BF16",
+    "F32",
+]
+_TYPE_SHAPE = re.compile(r"[A-Z]+\d+(_[A-Z0-9]+)*")
+
+
+class Variant(Strict):
+    name: str
+    method: str
+    type: str
+    calibration: str
+    entry: int  # its index in `variants`, for messages
+
+
+def corpora(config: Config) -> dict[str, Corpus]:
+    """The config's corpora and the built-in ones, which a config may redefine."""
+
+    def builtin(split: str, samples: int) -> Corpus:
+        weights = {"generated": 2, "code": 1, "docs": 1}
+        sources = [{"builtin": kind, "split": split, "weight": weight} for kind, weight in weights.items()]
+        return Corpus.model_validate({"sources": sources, "samples": samples})
+
+    return {BUILTIN_CALIBRATION: builtin("train", 128), BUILTIN_HELDOUT: builtin("test", 32), **config.corpora}
+
+
+def used_corpora(config: Config) -> dict[str, Corpus]:
+    names = [variant.calibration for variant in variants(config)] + config.evaluate.divergence
+    known = corpora(config)
+    return {name: known[name] for name in names}
+
+
+def models(config: Config) -> dict[str, Model]:
+    named = [(model.name or _default_name(model), model) for model in config.models]
+    _check_distinct(((f"models[{index}]", name) for index, (name, _) in enumerate(named)), "give one a `name`")
+    return dict(named)
+
+
+def variants(config: Config) -> list[Variant]:
+    expanded = []
+    for index, entry in enumerate(config.variants):
+        for method, kind, calibration in itertools.product(
+            entry.method, map(str.upper, entry.type), entry.calibration or [config.calibration]
+        ):
+            default = "{type}" if calibration == config.calibration else "{type}-{calibration}"
+            name = (entry.name or default).replace("{type}", kind).replace("{calibration}", calibration)
+            expanded.append(Variant(name=name, method=method, type=kind, calibration=calibration, entry=index))
+    return expanded
+
+
+def check(config: Config) -> None:
+    """Check what spans several keys."""
+    known = corpora(config)
+    _check_distinct(((f"corpora.{name}", name) for name in known), "rename one")
+    _check_choice("calibration", config.calibration, known, "a corpus")
+    for index, name in enumerate(config.evaluate.divergence):
+        _check_choice(f"evaluate.divergence[{index}]", name, known, "a corpus")
+    models(config)
+
+    engine, expanded = config.engine, variants(config)
+    pinned = not (engine.git or engine.source or engine.path)
+    check_types([v for v in expanded if pinned or not _TYPE_SHAPE.fullmatch(v.type)], PINNED_TYPES)
+    for variant in expanded:
+        key = f"variants[{variant.entry}]"
+        _check_choice(f"{key}.method", variant.method, METHODS, "a method")
+        _check_choice(f"{key}.calibration", variant.calibration, known, "a corpus")
+        try:
+            check_name(variant.name)
+        except ValueError as error:
+            raise QuantmillError(f"{key}.name: {error}") from error
+    _check_distinct(
+        [("the unquantized model", paths.REFERENCE_NAME), *((f"variants[{v.entry}]", v.name) for v in expanded)],
+        "remove one, or set a `name` that differs, such as `my-{type}`",
+    )
+
+
+def check_types(wanted: Iterable[Variant], offered: Collection[str]) -> None:
+    for variant in wanted:
+        _check_choice(f"variants[{variant.entry}].type", variant.type, offered, "a GGUF type that this engine offers")
+
+
+def _check_choice(key: str, value: str, choices: Collection[str], what: str) -> None:
+    if value not in choices:
+        raise QuantmillError(f'{key}: "{value}" is not {what}; {suggestion(value, choices)}')
+
+
+def _check_distinct(named: Iterable[tuple[str, str]], fix: str) -> None:
+    """Case is ignored, because some file systems ignore it."""
+    owners: dict[str, str] = {}
+    for key, name in named:
+        if name.casefold() in owners:
+            raise QuantmillError(f'{key}: the name "{name}" is already taken by {owners[name.casefold()]}; {fix}')
+        owners[name.casefold()] = key
+
+
+def _default_name(model: Model) -> str:
+    folder = Path(model.source).expanduser()
+    last = folder.resolve().name if folder.name in ("", "..") else folder.name
+    if not folder.is_dir():
+        last = Path(model.source.partition("@")[0]).name
+    safe = re.sub(r"[^\w .+-]+", "-", last).encode()[:100].decode(errors="ignore")
+    return safe.strip(" .+-") or "model"

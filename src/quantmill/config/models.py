@@ -1,0 +1,172 @@
+"""The keys of a config. config/schema.json is generated from these models."""
+
+import re
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import AfterValidator, BeforeValidator, Field, model_validator
+
+from quantmill.schema import Strict
+
+BUILTIN_CALIBRATION = "builtin-calibration"
+BUILTIN_HELDOUT = "builtin-heldout"
+DEFAULT_TYPES = ["Q8_0", "Q6_K", "Q5_K_M", "Q4_K_M", "Q3_K_M"]
+DEFAULT_LENGTH = 512
+
+_SPLIT = re.compile(r"(?P<name>[\w.-]+)(?:\[(?P<start>\d*):(?P<stop>\d*)\])?")
+
+
+def check_name(name: str) -> str:
+    """Names become file names, so they must not be able to leave the results folder."""
+    if not re.fullmatch(r"\w[\w .+-]*(?<! )", name) or len(name.encode()) > 100:
+        raise ValueError(
+            f'"{name}" cannot be a name; use up to 100 letters, digits, spaces and . _ + -, '
+            "starting with a letter or digit"
+        )
+    return name
+
+
+def parse_split(split: str) -> tuple[str, int, int | None]:
+    """`train[10:50]` as ("train", 10, 50)."""
+    if not (match := _SPLIT.fullmatch(split)):
+        raise ValueError(f'split "{split}" cannot be streamed; write a name and row numbers, such as train[:512]')
+    return match["name"], int(match["start"] or 0), int(match["stop"]) if match["stop"] else None
+
+
+def _as_list(value: Any) -> Any:
+    return value if isinstance(value, list) else [value]
+
+
+def _as_model(value: Any) -> Any:
+    return {"source": value} if isinstance(value, str) else value
+
+
+def _as_speed(value: Any) -> Any:
+    return {} if value is True else None if value is False else value
+
+
+Name = Annotated[str, AfterValidator(check_name)]
+Text = Annotated[str, Field(min_length=1)]
+Count = Annotated[int, Field(ge=1)]
+Depth = Annotated[int, Field(ge=0)]
+Texts = Annotated[list[Text], BeforeValidator(_as_list, json_schema_input_type=str | list[str])]
+
+
+class Model(Strict):
+    source: Text = Field(description="A Hub id, `id@revision`, or a local folder.")
+    name: Name | None = Field(None, description="The name in the catalog. Default: the last part of `source`.")
+    revision: Text | None = Field(None, description="A branch, tag or commit on the Hub. Default: `main`.")
+    trust_remote_code: bool = Field(False, description="Allow the Python code that comes with the model to run.")
+    allow_mismatch: bool = Field(False, description="Go on, with every row flagged, if the conversion check fails.")
+
+
+class Source(Strict):
+    path: Text | None = Field(None, description="A text, JSON, JSONL, CSV, TSV or Parquet file, or a folder of them.")
+    dataset: Text | None = Field(None, description="A Hub dataset id, `id@revision`, or a local dataset folder.")
+    builtin: Literal["generated", "code", "docs"] | None = Field(
+        None, description="Text that the model generates, or code or docs of Python's standard library."
+    )
+    subset: Text | None = Field(None, description="The configuration of a `dataset`.")
+    revision: Text | None = Field(None, description="A branch, tag or commit of a `dataset`.")
+    split: Text = Field(
+        "train", description="Of a `dataset`: `train`, `test[:512]`. Of a `builtin`: `train` or `test`."
+    )
+    field: Text | None = Field(None, description="The column with the text or conversation. Default: a usual name.")
+    min_chars: int = Field(1, ge=0, description="Skip documents shorter than this.")
+    weight: float = Field(1.0, gt=0, description="This source's share of the windows, relative to the others.")
+
+    @model_validator(mode="after")
+    def _one_kind(self) -> Self:
+        kinds = [kind for kind in ("path", "dataset", "builtin") if getattr(self, kind)]
+        if len(kinds) != 1:
+            raise ValueError("give exactly one of path, dataset and builtin")
+        unused = {"path": ["subset", "revision", "split"], "builtin": ["subset", "revision", "field"], "dataset": []}
+        for key in unused[kinds[0]]:
+            if getattr(self, key) != Source.model_fields[key].default:
+                raise ValueError(f"{key} does not apply to a {kinds[0]} source; remove it")
+        if self.builtin and self.split not in ("train", "test"):
+            raise ValueError(f'a builtin source has the splits train and test, not "{self.split}"')
+        parse_split(self.split)
+        return self
+
+    @property
+    def label(self) -> str:
+        return self.path or self.dataset or f"builtin {self.builtin} ({self.split})"
+
+
+class Corpus(Strict):
+    sources: list[Source] = Field(min_length=1, description="What to mix.")
+    samples: Count = Field(128, description="The number of windows.")
+    length: Annotated[int, Field(ge=8)] | None = Field(
+        None, description="Tokens in a window. Default: 512, or the model's context if that is shorter."
+    )
+    seed: int = Field(0, ge=0, description="Decides which text is drawn and what is generated.")
+
+
+class VariantEntry(Strict):
+    method: Texts = Field(min_length=1, description="`stock`: llama-quantize with an importance matrix.")
+    type: Texts = Field(min_length=1, description="Any type that the engine's llama-quantize offers.")
+    calibration: Texts = Field([], description="A corpus to use in place of the top-level `calibration`.")
+    name: Text | None = Field(None, description="Overrides the name. May hold `{type}` and `{calibration}`.")
+
+
+class Speed(Strict):
+    prompt: Count = Field(512, description="Tokens of the prefill test.")
+    generate: Count = Field(128, description="Tokens of the decode test.")
+    depths: Annotated[list[Depth], BeforeValidator(_as_list, json_schema_input_type=Depth | list[Depth])] = Field(
+        [0], description="Tokens already in the context when a test starts."
+    )
+    repetitions: int = Field(5, ge=2, description="Runs of each test, which give the spread.")
+
+
+class Evaluate(Strict):
+    divergence: Texts = Field([BUILTIN_HELDOUT], description="The corpora to measure divergence on; `[]` for none.")
+    speed: Annotated[Speed | None, BeforeValidator(_as_speed, json_schema_input_type=Speed | bool)] = Field(
+        default_factory=lambda: Speed.model_validate({}), description="Settings for llama-bench, or `false`."
+    )
+    tasks: list[Any] = Field([], description="Must be empty: this version measures no task accuracy.")
+
+    @model_validator(mode="after")
+    def _no_tasks(self) -> Self:
+        if self.tasks:
+            raise ValueError("this version measures no task accuracy; set `tasks: []`")
+        return self
+
+
+class Engine(Strict):
+    git: Text | None = Field(None, description="A llama.cpp repository to clone and build.")
+    ref: Text | None = Field(None, description="The tag, branch or full commit of `git`. Default: its HEAD.")
+    source: Text | None = Field(None, description="A llama.cpp source tree to build.")
+    path: Text | None = Field(None, description="A finished build: its source, build or install folder.")
+    converter: Text | None = Field(None, description="The convert_hf_to_gguf.py for a `path` that has none.")
+    cuda: bool | None = Field(None, description="Build or install for CUDA. Default: if a GPU is visible.")
+
+    @model_validator(mode="after")
+    def _one_origin(self) -> Self:
+        if sum(bool(origin) for origin in (self.git, self.source, self.path)) > 1:
+            raise ValueError("give at most one of git, source and path")
+        if self.ref and not self.git:
+            raise ValueError("ref needs git; add `git: https://github.com/ggml-org/llama.cpp`")
+        if self.converter and not self.path:
+            raise ValueError("converter applies to path only, as other engines bring their own; remove it")
+        if self.path and self.cuda is not None:
+            raise ValueError("cuda does not apply to path, which is already built; remove it")
+        return self
+
+
+class Config(Strict):
+    """A quantmill config."""
+
+    models: list[Annotated[Model, BeforeValidator(_as_model, json_schema_input_type=str | Model)]] = Field(
+        min_length=1, description="The models to quantize."
+    )
+    corpora: dict[Name, Corpus] = Field({}, description="Named text sets for calibration and evaluation.")
+    calibration: Text = Field(BUILTIN_CALIBRATION, description="The corpus that variants are calibrated on.")
+    variants: list[VariantEntry] = Field(
+        default_factory=lambda: [VariantEntry.model_validate({"method": "stock", "type": DEFAULT_TYPES})],
+        description=f"What to make of every model; lists expand. Default: stock {', '.join(DEFAULT_TYPES)}.",
+    )
+    evaluate: Evaluate = Field(default_factory=lambda: Evaluate.model_validate({}), description="What to measure.")
+    engine: Engine = Field(
+        default_factory=lambda: Engine.model_validate({}),
+        description="Where llama.cpp comes from. Default: the pinned conda-forge build.",
+    )

@@ -1,0 +1,121 @@
+"""YAML in, a checked config or one clear message out."""
+
+import json
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import yaml
+from pydantic import ValidationError
+from pydantic_core import ErrorDetails
+
+from quantmill import files
+from quantmill.config import matrix
+from quantmill.config.models import Config
+from quantmill.errors import QuantmillError, suggestion
+
+_EXPECTED = {
+    "model_type": "keys and values, such as {key: value}",
+    "dict_type": "keys and values, such as {key: value}",
+    "list_type": "a list, such as [a, b]",
+    "string_type": "text (put it in quotes)",
+    "int_type": "a whole number",
+    "float_type": "a number",
+    "bool_type": "true or false",
+}
+
+
+class _Loader(yaml.SafeLoader):
+    """YAML itself lets a repeated key replace the first without a word."""
+
+    def compose_mapping_node(self, anchor: Any) -> yaml.MappingNode:
+        node = super().compose_mapping_node(anchor)
+        seen = set()
+        for key, _ in node.value:
+            if isinstance(key, yaml.ScalarNode):
+                if key.value in seen:
+                    raise yaml.MarkedYAMLError(
+                        problem=f'the key "{key.value}" is repeated', problem_mark=key.start_mark
+                    )
+                seen.add(key.value)
+        return node
+
+
+def load(configfiles: Sequence[Path], overrides: Mapping[str, Any] | None = None) -> Config:
+    """Later files, then `overrides`, are merged over earlier ones, as Snakemake merges them."""
+    raw: dict[str, Any] = {}
+    for path in configfiles:
+        raw = _merged(raw, _read(path))
+    try:
+        return parse(_merged(raw, overrides or {}))
+    except QuantmillError as error:
+        raise QuantmillError(f"{' + '.join(map(str, configfiles)) or '--config'}: {error}") from error
+
+
+def parse(raw: Mapping[str, Any]) -> Config:
+    try:
+        config = Config.model_validate(raw)
+    except ValidationError as error:
+        # A misspelt key is also reported as a missing one; the spelling is the cause.
+        first = min(error.errors(), key=lambda problem: problem["type"] != "extra_forbidden")
+        raise QuantmillError(_explain(first)) from error
+    matrix.check(config)
+    return config
+
+
+def json_schema() -> str:
+    return json.dumps(Config.model_json_schema(), indent=2) + "\n"
+
+
+def _read(path: Path) -> dict[str, Any]:
+    with files.open_text(path) as file:
+        text = file.read()
+    try:
+        raw = yaml.load(text, _Loader)
+    except (yaml.YAMLError, ValueError) as error:
+        mark, problem = getattr(error, "problem_mark", None), getattr(error, "problem", None)
+        where = f"{path}, line {mark.line + 1}" if mark else path
+        fix = "indent with spaces" if "\\t" in str(problem) else "correct the YAML there"
+        raise QuantmillError(f"{where}: {problem or str(error).splitlines()[0]}; {fix}") from error
+    if not isinstance(raw, dict):
+        raise QuantmillError(f"{path} holds no settings; the smallest config is `models: [org/name]`")
+    return raw
+
+
+def _merged(base: Mapping[str, Any], update: Mapping[str, Any]) -> dict[str, Any]:
+    merged = dict(base)
+    for key, value in update.items():
+        both = isinstance(value, Mapping) and isinstance(merged.get(key), Mapping)
+        merged[key] = _merged(merged[key], value) if both else value
+    return merged
+
+
+def _explain(problem: ErrorDetails) -> str:
+    location = [part for part in problem["loc"] if part != "[key]"]
+    key = "".join(f"[{part}]" if isinstance(part, int) else f".{part}" for part in location).lstrip(".")
+    kind, got = problem["type"], json.dumps(problem["input"], default=str, skipkeys=True, ensure_ascii=False)[:60]
+    if kind == "extra_forbidden":
+        return f"{key}: unknown key; {suggestion(str(location[-1]), _keys_at(location[:-1]))}"
+    if kind == "missing":
+        return f"{key}: this key is required; add it"
+    if kind == "value_error":
+        return f"{key}: {problem['ctx']['error']}"
+    if kind in ("too_short", "string_too_short") or problem["input"] is None:
+        return f"{key}: is empty; give it a value"
+    if kind in _EXPECTED:
+        return f"{key}: expected {_EXPECTED[kind]}, found {got}"
+    return f"{key}: {problem['msg'].removeprefix('Input ')}, found {got}"
+
+
+def _keys_at(location: Sequence[int | str]) -> list[str]:
+    """The keys that the schema allows in the mapping at `location`."""
+    schema = Config.model_json_schema()
+
+    def container(node: dict[str, Any]) -> dict[str, Any]:
+        node = next((option for option in node.get("anyOf", []) if "$ref" in option), node)
+        return schema["$defs"][node["$ref"].rpartition("/")[2]] if "$ref" in node else node
+
+    node = schema
+    for part in location:
+        node = container(node.get("items") or node.get("additionalProperties") or node["properties"][part])
+    return list(node["properties"])

@@ -1,0 +1,27 @@
+"""How much of an evaluation set also stands in a calibration set."""
+
+from collections.abc import Iterator, Sequence
+
+RUN_TOKENS = 24  # chance and common phrases give shorter runs
+_TEMPLATE_RUN_TOKENS = 6
+
+Tokens = Sequence[int]
+
+
+def shared_share(evaluation: Sequence[Tokens], calibration: Sequence[Tokens], template: Sequence[Tokens]) -> float:
+    """The share of evaluation tokens that lie in a run found in both. A chat template's own text does not count."""
+    size = min(RUN_TOKENS, len(evaluation[0]) - 1, len(calibration[0]) - 1)
+    known = {run for window in calibration for _, run in _runs(window, size)}
+    boilerplate = {run for tokens in template for _, run in _runs(tokens, _TEMPLATE_RUN_TOKENS)}
+    shared = 0
+    for window in evaluation:
+        masked = list(window)
+        for start, run in _runs(window, _TEMPLATE_RUN_TOKENS):
+            if run in boilerplate:
+                masked[start : start + _TEMPLATE_RUN_TOKENS] = [-1] * _TEMPLATE_RUN_TOKENS
+        shared += len({start + at for start, run in _runs(masked, size) if run in known for at in range(size)})
+    return shared / sum(map(len, evaluation))
+
+
+def _runs(tokens: Tokens, size: int) -> Iterator[tuple[int, int]]:
+    return ((start, hash(tuple(tokens[start : start + size]))) for start in range(len(tokens) - size + 1))

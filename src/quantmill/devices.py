@@ -1,0 +1,55 @@
+"""What this machine has: its CPU's vector instructions, and NVIDIA GPUs."""
+
+import os
+import platform
+import shutil
+import subprocess
+from pathlib import Path
+
+# Linux's name for each vector extension that ggml has kernels for, and ggml's.
+_VECTOR_FLAGS = {
+    "avx": "AVX",
+    "avx2": "AVX2",
+    "fma": "FMA",
+    "f16c": "F16C",
+    "avx_vnni": "AVX_VNNI",
+    "avx512f": "AVX512",
+    "avx512_vnni": "AVX512_VNNI",
+    "avx512_bf16": "AVX512_BF16",
+    "amx_int8": "AMX_INT8",
+    "asimd": "NEON",
+    "asimddp": "DOTPROD",
+    "i8mm": "MATMUL_INT8",
+    "sve": "SVE",
+}
+
+
+def _cpuinfo(*keys: str) -> str:
+    for line in Path("/proc/cpuinfo").read_text().splitlines():
+        key, _, value = line.partition(":")
+        if key.strip() in keys:
+            return value.strip()
+    return ""
+
+
+def cpu_name() -> str:
+    return _cpuinfo("model name") or platform.machine()
+
+
+def cpu_flags() -> list[str]:
+    return sorted(_cpuinfo("flags", "Features").split())
+
+
+def vector_features() -> list[str]:
+    flags = cpu_flags()
+    return [name for flag, name in _VECTOR_FLAGS.items() if flag in flags]
+
+
+def visible_gpus() -> list[str]:
+    """The kinds of NVIDIA GPU in this machine, or none if CUDA_VISIBLE_DEVICES hides them all."""
+    if os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1", "NoDevFiles") or not shutil.which("nvidia-smi"):
+        return []
+    listing = subprocess.run(
+        ["nvidia-smi", "--query-gpu=name", "--format=csv,noheader"], capture_output=True, text=True
+    )
+    return sorted(set(listing.stdout.strip().splitlines())) if listing.returncode == 0 else []

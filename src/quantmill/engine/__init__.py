@@ -1,0 +1,1 @@
+"""llama.cpp: getting it, running its tools, and calling its library."""

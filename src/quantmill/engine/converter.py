@@ -1,0 +1,47 @@
+"""Running an engine's convert_hf_to_gguf.py."""
+
+import os
+import sys
+import tempfile
+from pathlib import Path
+
+from quantmill.engine import process
+from quantmill.engine.core import Engine
+from quantmill.errors import QuantmillError
+
+_NEWER_ENGINE = "build a newer llama.cpp with `engine: {git: https://github.com/ggml-org/llama.cpp, ref: master}`"
+_UNSUPPORTED = {
+    "is not supported": "does not know this model's architecture",
+    "pre-tokenizer was not recognized": "does not know this model's tokenizer",
+}
+
+
+class UnsupportedModelError(QuantmillError):
+    pass
+
+
+def convert(engine: Engine, folder: Path, output: Path, *options: str) -> None:
+    # A source tree's converter needs that tree's gguf-py, which NO_LOCAL_GGUF would hide.
+    env = {name: value for name, value in os.environ.items() if name != "NO_LOCAL_GGUF"}
+    env |= {"HF_HUB_OFFLINE": "1", "OMP_NUM_THREADS": str(engine.threads), "PYTHONDONTWRITEBYTECODE": "1"}
+    command = [sys.executable, engine.layout.converter, folder, "--outfile", output, *options]
+    try:
+        process.run(command, env=env, name=engine.layout.converter.name)
+    except QuantmillError as error:
+        for symptom, cause in _UNSUPPORTED.items():
+            if symptom in str(error):
+                message = f"llama.cpp {engine.info.version} {cause} ({error}); {_NEWER_ENGINE}"
+                raise UnsupportedModelError(message) from error
+        raise
+
+
+def check_support(engine: Engine, folder: Path) -> None:
+    """Refuse an unknown architecture or tokenizer, given a model's small files alone."""
+    with tempfile.TemporaryDirectory() as scratch:
+        try:
+            convert(engine, folder, Path(scratch) / "vocab.gguf", "--vocab-only", "--outtype", "f16")
+        except UnsupportedModelError:
+            raise
+        except QuantmillError as error:
+            # Some architectures read tensors even for this, so only the real conversion can judge them.
+            print(f"The converter cannot judge this model without its weights: {error}")

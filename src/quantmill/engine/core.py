@@ -1,0 +1,98 @@
+"""An engine that is ready to use: what it is, what it offers, and how a model is spread over its GPUs."""
+
+import re
+import shlex
+from dataclasses import dataclass, field
+from functools import cached_property
+from pathlib import Path
+
+from quantmill import devices
+from quantmill.engine import process, provision
+from quantmill.engine.library import open_library
+from quantmill.errors import QuantmillError
+from quantmill.records.results import EngineInfo, EngineRequest
+
+BATCH_TOKENS = 512
+_ALL_LAYERS = 999
+
+
+@dataclass(frozen=True)
+class Offload:
+    gpu_layers: int
+    split: list[float] = field(default_factory=list)  # each GPU's share of the layers
+    overrides: list[tuple[str, str]] = field(default_factory=list)  # a pattern of tensor names, and where they go
+
+    @property
+    def partial(self) -> bool:
+        return self.gpu_layers != _ALL_LAYERS
+
+    def arguments(self, *, bench: bool = False) -> list[str]:
+        """To llama-bench a comma means another run, so it has separators of its own."""
+        words = ["-ngl", str(self.gpu_layers)]
+        if self.split:
+            words += ["-ts", ("/" if bench else ",").join(f"{share:g}" for share in self.split)]
+        if self.overrides:
+            words += ["-ot", (";" if bench else ",").join(map("=".join, self.overrides))]
+        return words
+
+    @staticmethod
+    def parse(fitted: str) -> "Offload":
+        """Read the flags that llama-fit-params prints."""
+        if not (line := re.search(r"^-c \d+ -ngl -?\d+.*", fitted, re.MULTILINE)):
+            raise QuantmillError(f"engine: cannot read `{fitted.strip()}` from llama-fit-params; use another version")
+        words = shlex.split(line[0].replace("\\", "\\\\"))
+        flags = dict(zip(words[::2], words[1::2], strict=True))
+        layers = int(flags["-ngl"])
+        return Offload(
+            gpu_layers=_ALL_LAYERS if layers < 0 else layers,
+            split=[float(share) for share in flags.get("-ts", "").split(",") if share],
+            overrides=re.findall(r"([^,]+)=([^,=]+)", flags.get("-ot", "")),
+        )
+
+
+class Engine:
+    def __init__(self, request: EngineRequest, threads: int) -> None:
+        self.threads = threads
+        self.layout, self._provenance = provision.provide(request, threads)
+
+    @cached_property
+    def _probe(self) -> tuple[str, list[tuple[str, str]]]:
+        with open_library(self.layout) as library:
+            return library.call("system_info"), library.call("gpus")
+
+    @property
+    def gpus(self) -> list[str]:
+        return [name for _, name in self._probe[1]]
+
+    @cached_property
+    def info(self) -> EngineInfo:
+        system_info, gpus = self._probe
+        features = re.findall(r"(\w+) = 1\b", system_info.partition("CPU :")[2])
+        return EngineInfo(
+            **self._provenance.model_dump(),
+            backend=gpus[0][0] if gpus else "CPU",
+            cpu_features=features,
+            missing_cpu_features=[feature for feature in devices.vector_features() if feature not in features],
+        )
+
+    def run(self, tool: str, *arguments: object, cwd: Path | None = None, check: bool = True) -> str:
+        env = self.layout.environment(self.threads)
+        return process.run([self.layout.tools / tool, *arguments], env=env, cwd=cwd, check=check)
+
+    def types(self) -> list[str]:
+        usage = self.run("llama-quantize", "--help", check=False)  # it exits with 1 after printing its help
+        if not (types := re.findall(r"^\s*\d+\s+or\s+(\w+)\s*:", usage, re.MULTILINE)):
+            raise QuantmillError(f"engine: {self.layout.tools}/llama-quantize lists no types; check that it runs")
+        return types
+
+    def offload(self, model: Path, context: int, sequences: int = 1) -> Offload:
+        """As much of the model as fits in the free memory of the visible GPUs, by the engine's own projection."""
+        if not self.gpus:
+            return Offload(gpu_layers=0)
+        if not (self.layout.tools / "llama-fit-params").exists():
+            raise QuantmillError(
+                f"engine: using a GPU needs llama-fit-params in {self.layout.tools}; build it, "
+                'or hide the GPUs with CUDA_VISIBLE_DEVICES=""'
+            )
+        sizes = ["-c", context, "-np", sequences, "-b", BATCH_TOKENS, "-ub", BATCH_TOKENS]
+        return Offload.parse(self.run("llama-fit-params", "-m", model.absolute(), *sizes))

@@ -1,0 +1,64 @@
+"""Where the parts of a llama.cpp build are, whether it is a source tree, a build folder or an install prefix."""
+
+import os
+import re
+from collections.abc import Iterable
+from dataclasses import dataclass
+from pathlib import Path
+
+from quantmill.errors import QuantmillError
+
+TOOLS = ("llama-quantize", "llama-imatrix", "llama-bench")
+HEADERS = ("llama.h", "ggml.h", "ggml-backend.h", "gguf.h")
+CONVERTER = "convert_hf_to_gguf.py"
+CONVERTER_PACKAGES = ("conversion", "gguf-py")  # beside the script, in the trees that have them
+
+
+@dataclass(frozen=True)
+class Layout:
+    tools: Path
+    library: Path
+    headers: tuple[Path, ...]
+    converter: Path
+
+    def environment(self, threads: int = 1) -> dict[str, str]:
+        """LLAMA_ARG_* would change results behind the config's back."""
+        env = {name: value for name, value in os.environ.items() if not name.startswith("LLAMA_ARG_")}
+        if inherited := env.get("LD_LIBRARY_PATH"):  # it outranks the search path built into the programs
+            env["LD_LIBRARY_PATH"] = f"{self.library.parent}:{inherited}"
+        if (self.tools.parent / "conda-meta").is_dir():
+            # conda-forge's CPU build has a Vulkan backend, which would take GPUs that the job was not given.
+            env["GGML_DISABLE_VULKAN"] = "1"
+        return env | dict.fromkeys(("OMP_NUM_THREADS", "MKL_NUM_THREADS"), str(threads))
+
+
+def discover(folder: Path, converter: Path | None = None) -> Layout:
+    folder = folder.expanduser().absolute()
+    if not folder.is_dir():
+        raise QuantmillError(f"engine.path: {folder} is not a folder; point it at a llama.cpp build")
+
+    def find(name: str, places: Iterable[Path], fix: str) -> Path:
+        for place in places:
+            if (place / name).is_file():
+                return place / name
+        raise QuantmillError(f"engine.path: found no {name} for the build in {folder}; {fix}")
+
+    tools = find(TOOLS[0], [folder / "bin", folder / "build/bin", folder], "build llama.cpp's tools there").parent
+    for tool in TOOLS:
+        find(tool, [tools], "build that target too")
+    prefix = tools.parent
+    library = find("libllama.so", [tools, prefix / "lib", prefix / "lib64"], "build with -DBUILD_SHARED_LIBS=ON")
+    roots = [*_configured_source(prefix), folder, prefix, prefix.parent]
+    includes = [root / include for root in roots for include in ("include", "ggml/include")]
+    headers = tuple(find(name, includes, "keep the build inside its source tree, or install it") for name in HEADERS)
+    if converter is None:
+        converter = find(CONVERTER, [tools, *roots], "name one with engine.converter")
+    elif not (converter := converter.expanduser().absolute()).is_file():
+        raise QuantmillError(f"engine.converter: {converter} is not a file; point it at a {CONVERTER}")
+    return Layout(tools, library, headers, converter)
+
+
+def _configured_source(build: Path) -> list[Path]:
+    cache = build / "CMakeCache.txt"
+    text = cache.read_text(errors="replace") if cache.is_file() else ""
+    return [Path(source) for source in re.findall(r"^CMAKE_HOME_DIRECTORY:INTERNAL=(.+)$", text, re.MULTILINE)]

@@ -1,0 +1,70 @@
+"""Running external programs, with their output in the job's log and its essence in any error."""
+
+import re
+import signal
+import subprocess
+import tempfile
+from collections import deque
+from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
+
+from quantmill.errors import QuantmillError
+
+_TROUBLE = re.compile(r"error|failed|assert|invalid|exception|fatal|missing|cannot|unable|nan |inf ", re.IGNORECASE)
+
+
+def failure(name: str, status: int, output: Iterable[str]) -> QuantmillError:
+    if status == -signal.SIGKILL:
+        return QuantmillError(f"{name} was killed, most likely for lack of memory; give the job more")
+    how = f"crashed ({signal.strsignal(-status)})" if status < 0 else f"exited with status {status}"
+    return QuantmillError(f"{name} {how}: {essence(output)}")
+
+
+def essence(output: Iterable[str]) -> str:
+    """The lines of a log that say what went wrong. Of a Python traceback that is the last."""
+    lines = [" ".join(line.split()) for line in output if line.strip()]
+    if any(line.startswith("Traceback") for line in lines):
+        return lines[-1][:500]
+    return " | ".join(([line for line in lines if _TROUBLE.search(line)] or lines)[-3:])[:700] or "no output"
+
+
+def run(
+    command: Sequence[object],
+    *,
+    env: Mapping[str, str] | None = None,
+    cwd: Path | None = None,
+    name: str | None = None,
+    check: bool = True,
+) -> str:
+    """Run a program and return its standard output. Its standard error is printed as it comes."""
+    words = [str(word) for word in command]
+    name = name or Path(words[0]).name
+    print("$", *words, flush=True)
+    with tempfile.TemporaryFile("w+", errors="replace") as stdout:
+        try:
+            child = subprocess.Popen(
+                words,
+                env=env,
+                cwd=cwd,
+                stdin=subprocess.DEVNULL,
+                stdout=stdout,
+                stderr=subprocess.PIPE,
+                errors="replace",
+            )
+        except OSError as error:
+            raise QuantmillError(f"cannot run {words[0]}: {error.strerror}; install it or correct its path") from error
+        tail: deque[str] = deque(maxlen=200)
+        with child:
+            try:
+                for line in child.stderr or ():
+                    print(line, end="", flush=True)
+                    tail.append(line)
+                child.wait()
+            finally:
+                child.kill()
+        stdout.seek(0)
+        output = stdout.read()
+    print(output, end="", flush=True)
+    if check and child.returncode:
+        raise failure(name, child.returncode, [*output.splitlines()[-50:], *tail])
+    return output

@@ -1,0 +1,103 @@
+"""From the `engine` key to a build on disk, which is installed or compiled once and then cached."""
+
+import json
+import sys
+from pathlib import Path
+
+from filelock import FileLock
+
+from quantmill import devices, files
+from quantmill.config import models
+from quantmill.engine import cmake, conda, git, layout
+from quantmill.records.results import EngineRequest
+from quantmill.schema import Strict, fingerprint
+
+_CODE_SUFFIXES = {".c", ".cpp", ".cu", ".cuh", ".h", ".hpp", ".inc", ".inl", ".in", ".cmake", ".txt", ".py"}
+
+
+class Provenance(Strict):
+    origin: str
+    version: str
+    commit: str | None
+
+
+def local_identity(config: models.Engine) -> str:
+    """A hash that changes when the engine does. One from git is identified by its commit instead."""
+    if config.path:
+        found = _own_build(config)
+        parts = [*(found.tools / tool for tool in layout.TOOLS), *found.headers, found.converter]
+        parts += sorted(path for name in ("libllama*.so", "libggml*.so") for path in found.library.parent.glob(name))
+        for package in layout.CONVERTER_PACKAGES:
+            parts += sorted((found.converter.parent / package).rglob("*.py"))
+        return fingerprint(files.digests(parts))
+    if config.source:
+        source = Path(config.source).expanduser()
+        cmake.check_source(source)
+        parts = [path for path in files.walk(source) if path.suffix in _CODE_SUFFIXES]
+        return fingerprint([[str(path.relative_to(source)) for path in parts], files.digests(parts)])
+    return fingerprint([conda.pins(cuda) for cuda in (False, True) if config.cuda in (None, cuda)])
+
+
+def decide_cuda(request: EngineRequest) -> EngineRequest:
+    if request.config.path or request.config.cuda is not None:
+        return request
+    config = request.config.model_copy(update={"cuda": bool(devices.visible_gpus())})
+    return EngineRequest(config=config, identity=request.identity)
+
+
+def provide(request: EngineRequest, threads: int) -> tuple[layout.Layout, Provenance]:
+    config = request.config
+    if config.path:
+        found = _own_build(config)
+        return found, _identify(found, "path", request)
+
+    if config.git or config.source:  # a native build runs only on the kind of machine that it was built for
+        machine = [devices.cpu_flags(), config.cuda and devices.visible_gpus()]
+        name = f"built-{fingerprint([request.identity, config.cuda, machine])[:16]}"
+    else:
+        name = f"conda-{fingerprint(conda.pins(bool(config.cuda)))[:16]}"
+    prefix = files.cache_dir() / "engines" / name
+    marker = prefix / "provenance.json"  # written last, so it says that the build is whole
+    if not marker.exists():
+        prefix.parent.mkdir(parents=True, exist_ok=True)
+        with FileLock(prefix.with_suffix(".lock")):
+            if not marker.exists():
+                files.remove(prefix)
+                files.write_text(marker, _install(request, prefix, threads).model_dump_json())
+    return layout.discover(prefix), Provenance.model_validate_json(marker.read_text())
+
+
+def _install(request: EngineRequest, prefix: Path, threads: int) -> Provenance:
+    config, cuda = request.config, bool(request.config.cuda)
+    target = "CUDA" if cuda else "the CPU"
+    if not (config.git or config.source):
+        print(f"Installing llama.cpp for {target} from conda-forge, once", file=sys.stderr)
+        conda.install(prefix, cuda)
+        return _identify(layout.discover(prefix), "conda", request)
+
+    print(f"Building llama.cpp for {target}, once; this takes minutes", file=sys.stderr)
+    work = prefix.with_suffix(".work")
+    if config.git:
+        source = work / "source"
+        git.checkout(config.git, request.identity, source)
+        provenance = Provenance(origin="git", version=config.ref or "HEAD", commit=request.identity)
+    else:
+        source = Path(config.source or "").expanduser().absolute()
+        provenance = Provenance(origin="source", version=f"tree {request.identity[:12]}", commit=git.head(source))
+    cmake.build(source, work / "build", prefix, cuda=cuda, threads=threads)
+    files.remove(work)
+    return provenance
+
+
+def _own_build(config: models.Engine) -> layout.Layout:
+    return layout.discover(Path(config.path or ""), Path(config.converter) if config.converter else None)
+
+
+def _identify(build: layout.Layout, origin: str, request: EngineRequest) -> Provenance:
+    """conda-forge's programs report the commit of their recipe, so a package is named by llama.cpp's release tag."""
+    for path in build.tools.parent.glob("conda-meta/llama.cpp-*.json"):
+        package = json.loads(path.read_text())
+        tag = f"b{package['version']}"
+        return Provenance(origin=origin, version=f"{tag} {package['build']}", commit=tag)
+    commit = git.head(build.headers[0].parents[1])
+    return Provenance(origin=origin, version=f"binaries {request.identity[:12]}", commit=commit)

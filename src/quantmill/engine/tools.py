@@ -1,0 +1,45 @@
+"""llama-imatrix, llama-quantize and llama-bench."""
+
+import json
+import tempfile
+from pathlib import Path
+from typing import Any
+
+from quantmill.engine.core import BATCH_TOKENS, Engine, Offload
+from quantmill.errors import QuantmillError
+
+
+def imatrix(engine: Engine, model: Path, text: str, output: Path, *, chunks: int, length: int) -> None:
+    offload = engine.offload(model, length)
+    with tempfile.TemporaryDirectory(dir=output.parent, prefix=".") as scratch:
+        # The matrix records the name of its text, and every quantized file repeats it: keep it free of local paths.
+        (Path(scratch) / "calibration.txt").write_text(text, encoding="utf-8", newline="")
+        engine.run(
+            "llama-imatrix",
+            *("-m", model.absolute(), "-f", "calibration.txt", "-o", "imatrix.gguf", "-t", engine.threads),
+            *("-c", length, "-b", min(length, BATCH_TOKENS), "--chunks", chunks, "--output-frequency", chunks + 1),
+            *("--parse-special", "--no-escape", "--no-ppl", *offload.arguments()),
+            cwd=Path(scratch),
+        )
+        if not (written := Path(scratch) / "imatrix.gguf").exists():
+            raise QuantmillError("llama-imatrix wrote no matrix; its output is in the log")
+        written.replace(output)
+
+
+def quantize(engine: Engine, model: Path, matrix: Path, kind: str, output: Path) -> None:
+    # The file records the matrix's path as it was given, so give its bare name.
+    arguments = [model.absolute(), output.absolute(), kind, engine.threads]
+    engine.run("llama-quantize", "--imatrix", matrix.name, *arguments, cwd=matrix.parent)
+
+
+def bench(
+    engine: Engine, model: Path, offload: Offload, *, prompt: int, generate: int, depth: int, repetitions: int
+) -> list[dict[str, Any]]:
+    """One result for prefill and one for decode."""
+    output = engine.run(
+        "llama-bench",
+        *("-m", model.name, "-p", prompt, "-n", generate, "-d", depth, "-r", repetitions),
+        *("-t", engine.threads, "-o", "jsonl", *offload.arguments(bench=True)),
+        cwd=model.parent,  # a comma in the path of a folder would be read as a list of models
+    )
+    return [json.loads(line) for line in output.splitlines() if line.startswith("{")]

@@ -1,0 +1,195 @@
+"""libllama, in a process of its own.
+
+An engine brings its own C++ and OpenMP runtimes, which clash with those that numpy and torch load, and it aborts on
+bad input. So this module imports neither, and `library.Library` talks to it over a socket.
+"""
+
+import ctypes
+import pickle
+import socket
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from quantmill.engine.header import Headers
+from quantmill.errors import QuantmillError
+
+
+class _Functions:
+    """The library's functions as attributes, typed from its headers."""
+
+    def __init__(self, library: str, headers: Headers) -> None:
+        try:
+            self._library = ctypes.CDLL(library)
+        except OSError as error:
+            raise QuantmillError(f"engine: cannot load {error}; rebuild llama.cpp on this machine") from error
+        self._headers = headers
+
+    def __getattr__(self, name: str) -> Any:
+        try:
+            function = getattr(self._library, name)
+        except AttributeError as error:
+            raise QuantmillError(f"engine: this libllama lacks {name}; use another version of llama.cpp") from error
+        function.restype, function.argtypes = self._headers.prototype(name)
+        setattr(self, name, function)
+        return function
+
+
+def _array(kind: Any, values: Sequence[Any]) -> Any:
+    return (kind * len(values))(*values)
+
+
+class Llama:
+    """Each method is a request. Only plain values cross the socket."""
+
+    def start(self, library: str, headers: list[str], backends: str) -> None:
+        self.headers = Headers(map(Path, headers))
+        self.c = _Functions(library, self.headers)
+        if not self.c.ggml_backend_reg_count():
+            self.c.ggml_backend_load_all_from_path(backends.encode())
+        self.c.llama_backend_init()
+        self.devices = [self.c.ggml_backend_dev_get(index) for index in range(self.c.ggml_backend_dev_count())]
+
+        # Headers from another build would shift these fields, which lie on both sides of the ones that come and go.
+        context, model = self.c.llama_context_default_params(), self.c.llama_model_default_params()
+        half = self.headers.constant("GGML_TYPE_F16")
+        if not (
+            0 < context.n_ubatch <= context.n_batch
+            and context.n_threads == context.n_threads_batch > 0
+            and context.flash_attn_type == self.headers.constant("LLAMA_FLASH_ATTN_TYPE_AUTO")
+            and context.type_k == context.type_v == half
+            and (context.embeddings, context.offload_kqv) == (False, True)
+            and (model.vocab_only, model.check_tensors, model.use_extra_bufts) == (False, False, True)
+        ):
+            raise QuantmillError(
+                f"engine: {headers[0]} does not describe {library}; rebuild llama.cpp so that the two match"
+            )
+
+    def system_info(self) -> str:
+        return str(self.c.llama_print_system_info().decode())
+
+    def gpus(self) -> list[tuple[str, str]]:
+        """The backend and the name of each GPU."""
+        hosts = [self.headers.constant(f"GGML_BACKEND_DEVICE_TYPE_{kind}") for kind in ("CPU", "ACCEL")]
+        return [
+            (
+                self.c.ggml_backend_reg_name(self.c.ggml_backend_dev_backend_reg(device)).decode(),
+                self.c.ggml_backend_dev_description(device).decode(),
+            )
+            for device in self.devices
+            if self.c.ggml_backend_dev_type(device) not in hosts
+        ]
+
+    def block_sizes(self) -> dict[str, int]:
+        """Weights per block of every tensor type."""
+        kinds = [kind for kind in range(self.headers.constant("GGML_TYPE_COUNT")) if self.c.ggml_blck_size(kind)]
+        return {self.c.ggml_type_name(kind).decode().upper(): self.c.ggml_blck_size(kind) for kind in kinds}
+
+    def tensors(self, path: str) -> tuple[int, list[tuple[str, str, int, int, int]]]:
+        """Where a GGUF's data starts, and each tensor's name, type, row length, elements and bytes."""
+        shapes = ctypes.c_void_p()
+        params = self.headers.struct("gguf_init_params")(no_alloc=True, ctx=ctypes.addressof(shapes))
+        if not (file := self.c.gguf_init_from_file(path.encode(), params)):
+            raise RuntimeError("cannot read the file")
+        found = []
+        for index in range(self.c.gguf_get_n_tensors(file)):
+            name = self.c.gguf_get_tensor_name(file, index)
+            tensor = self.c.ggml_get_tensor(shapes, name)
+            kind = self.c.ggml_type_name(self.c.gguf_get_tensor_type(file, index)).decode().upper()
+            elements = self.c.ggml_nelements(tensor)
+            row = elements // self.c.ggml_nrows(tensor)
+            found.append((name.decode(), kind, row, elements, self.c.ggml_nbytes(tensor)))
+        return self.c.gguf_get_data_offset(file), found
+
+    def load(
+        self, path: str, gpu_layers: int, split: list[float], overrides: list[tuple[str, str]], check: bool
+    ) -> int:
+        """Load a model and return the size of its vocabulary."""
+        params = self.c.llama_model_default_params()
+        params.n_gpu_layers, params.check_tensors = gpu_layers, check
+        # The model keeps pointers into these arrays.
+        self.no_devices = _array(ctypes.c_void_p, [None])
+        self.split = (ctypes.c_float * self.c.llama_max_devices())(*split)
+        buffer_types = [self.c.ggml_backend_dev_buffer_type(device) for device in self.devices]
+        by_name = {self.c.ggml_backend_buft_name(kind).decode(): kind for kind in reversed(buffer_types)}
+        by_name["CPU"] = self.c.ggml_backend_cpu_buffer_type()
+        self.overrides = _array(
+            self.headers.struct("llama_model_tensor_buft_override"),
+            [*((pattern.encode(), by_name[name]) for pattern, name in overrides), (None, None)],
+        )
+        params.tensor_buft_overrides = ctypes.addressof(self.overrides)
+        if split:
+            params.tensor_split = ctypes.addressof(self.split)
+        if check:
+            # A check runs on the CPU, from the mapped file: repacking would copy it all into memory.
+            params.devices, params.use_extra_bufts = ctypes.addressof(self.no_devices), False
+        self.model = self.c.llama_model_load_from_file(path.encode(), params)
+        if not self.model:
+            raise RuntimeError("cannot load the file")
+        self.vocab = self.c.llama_model_get_vocab(self.model)
+        self.vocab_size = int(self.c.llama_vocab_n_tokens(self.vocab))
+        return self.vocab_size
+
+    def open_context(self, tokens: int, batch: int, sequences: int, threads: int, exact: bool) -> None:
+        params = self.c.llama_context_default_params()
+        params.n_ctx, params.n_seq_max = tokens, sequences
+        params.n_batch = params.n_ubatch = batch
+        params.n_threads = params.n_threads_batch = threads
+        if exact:
+            params.type_k = params.type_v = self.headers.constant("GGML_TYPE_F32")
+            params.flash_attn_type = self.headers.constant("LLAMA_FLASH_ATTN_TYPE_DISABLED")
+        self.context = self.c.llama_init_from_model(self.model, params)
+        if not self.context:
+            raise RuntimeError(f"cannot allocate a context of {tokens} tokens")
+
+    def tokenize(self, text: str, add_special: bool) -> list[int]:
+        data = text.encode()
+        tokens = (ctypes.c_int32 * (len(data) + 8))()
+        count = self.c.llama_tokenize(self.vocab, data, len(data), tokens, len(tokens), add_special, True)
+        return list(tokens[:count])
+
+    def ends_generation(self) -> list[int]:
+        return [token for token in range(self.vocab_size) if self.c.llama_vocab_is_eog(self.vocab, token)]
+
+    def reset(self) -> None:
+        self.c.llama_memory_clear(self.c.llama_get_memory(self.context), True)
+
+    def decode(self, tokens: list[int], positions: list[int], sequences: list[int]) -> list[memoryview]:
+        """One row of logits per token."""
+        count, ids = len(tokens), _array(ctypes.c_int32, sequences)
+        arrays = {
+            "token": _array(ctypes.c_int32, tokens),
+            "pos": _array(ctypes.c_int32, positions),
+            "n_seq_id": _array(ctypes.c_int32, [1] * count),
+            "seq_id": _array(ctypes.c_void_p, [ctypes.addressof(ids) + 4 * index for index in range(count)]),
+            "logits": _array(ctypes.c_int8, [1] * count),
+        }
+        pointers = {field: ctypes.addressof(array) for field, array in arrays.items()}
+        if status := self.c.llama_decode(self.context, self.headers.struct("llama_batch")(n_tokens=count, **pointers)):
+            raise RuntimeError(f"cannot evaluate the model (status {status})")
+        row = ctypes.c_char * (4 * self.vocab_size)
+        return [memoryview(row.from_address(self.c.llama_get_logits_ith(self.context, i))) for i in range(count)]
+
+
+def serve(channel: socket.socket) -> None:
+    """Answer requests until the other side hangs up. Logits follow their reply as raw bytes."""
+    llama = Llama()
+    with channel.makefile("rb") as requests:
+        while requests.peek(1):
+            method, arguments = pickle.load(requests)
+            reply: Any
+            rows: list[memoryview] = []
+            try:
+                reply = getattr(llama, method)(*arguments)
+                if method == "decode":
+                    reply, rows = None, reply
+            except (QuantmillError, RuntimeError) as error:
+                reply = error
+            channel.sendall(pickle.dumps(reply))
+            for row in rows:
+                channel.sendall(row)
+
+
+if __name__ == "__main__":
+    serve(socket.socket(fileno=int(sys.argv[1])))

@@ -1,0 +1,1 @@
+"""Each module takes one measurement."""

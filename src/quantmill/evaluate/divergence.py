@@ -1,0 +1,86 @@
+"""Divergence from the reference model, at every position that has a next token."""
+
+import os
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from tqdm import tqdm
+
+from quantmill.errors import QuantmillError
+from quantmill.maths import divergence as maths
+from quantmill.runtime import Runtime
+
+Windows = Sequence[Sequence[int]]
+
+_SLICE_POSITIONS = 8  # few enough that their rows of the vocabulary stay in the CPU's cache
+
+
+def score_reference(runtime: Runtime, windows: Windows, output: Path, threads: int) -> dict[str, Any]:
+    """Write the sketch of every position to `output`, and return the reference's own figures."""
+    shape = (len(windows), len(windows[0]) - 1)
+    dtype = maths.sketch_dtype(runtime.vocab_size)
+    offsets = np.random.default_rng(0).random(shape)
+    with output.open("wb") as file:
+
+        def visit(window: int, positions: slice, log_probs: maths.Floats) -> None:
+            sketch = maths.sketch(log_probs, offsets[window, positions])
+            os.pwrite(file.fileno(), sketch.tobytes(), (window * shape[1] + positions.start) * dtype.itemsize)
+
+        surprise = _scan(runtime, windows, visit, threads)
+    return _summary(np.zeros(shape), np.ones(shape), surprise)
+
+
+def score_variant(runtime: Runtime, windows: Windows, reference: Path, threads: int) -> dict[str, Any]:
+    shape = (len(windows), len(windows[0]) - 1)
+    dtype = maths.sketch_dtype(runtime.vocab_size)
+    if reference.stat().st_size != shape[0] * shape[1] * dtype.itemsize:
+        raise QuantmillError(f"{reference} does not fit this corpus and vocabulary; delete it and run again")
+    klds, agreed = np.zeros(shape), np.zeros(shape)
+
+    def visit(window: int, positions: slice, log_probs: maths.Floats) -> None:
+        offset = (window * shape[1] + positions.start) * dtype.itemsize
+        sketch = np.fromfile(reference, dtype, len(log_probs), offset=offset)
+        klds[window, positions] = maths.kld(sketch, log_probs)
+        agreed[window, positions] = maths.same_top(sketch, log_probs)
+
+    surprise = _scan(runtime, windows, visit, threads)
+    return _summary(klds, agreed, surprise)
+
+
+def _scan(
+    runtime: Runtime, windows: Windows, visit: Callable[[int, slice, maths.Floats], None], threads: int
+) -> maths.Floats:
+    """Show `visit` the log-probabilities of every position, and return the surprise at each next token."""
+    surprise = np.zeros((len(windows), len(windows[0]) - 1))
+
+    def work(window: int, start: int, logits: maths.Floats) -> None:
+        if not np.isfinite(logits).all():
+            raise QuantmillError(f"the output is not finite in window {window}; this file is unusable, so drop it")
+        log_probs, positions = maths.log_softmax(logits), slice(start, start + len(logits))
+        surprise[window, positions] = -log_probs[np.arange(len(logits)), windows[window][1:][positions]]
+        visit(window, positions, log_probs)
+
+    with ThreadPoolExecutor(threads) as pool:
+        for window, tokens in enumerate(tqdm(windows, desc="Scoring", unit="window", disable=None)):
+            done = 0
+            for logits in runtime.logits(tokens[:-1]):
+                starts = range(0, len(logits), _SLICE_POSITIONS)
+                for job in [pool.submit(work, window, done + at, logits[at : at + _SLICE_POSITIONS]) for at in starts]:
+                    job.result()
+                done += len(logits)
+    return surprise
+
+
+def _summary(klds: maths.Floats, agreed: maths.Floats, surprise: maths.Floats) -> dict[str, Any]:
+    kld, stderr = maths.mean_and_stderr(klds)
+    return {
+        "kld": kld,
+        "kld_stderr": stderr,
+        "kld_p99": float(np.quantile(klds, 0.99)),
+        "top1": float(agreed.mean()),
+        "perplexity": float(np.exp(min(surprise.mean(), 700))),  # beyond that it overflows
+        "tokens": klds.size,
+    }

@@ -1,0 +1,114 @@
+"""Proof that a converted model is the same model: the same token ids and logits as transformers gives."""
+
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from quantmill.corpus import prompts
+from quantmill.engine.core import Engine
+from quantmill.engine.runtime import LlamaRuntime, open_runtime
+from quantmill.errors import QuantmillError, one_line
+from quantmill.maths.divergence import log_softmax
+from quantmill.model import folder, tokenizer
+from quantmill.model.streamed import StreamedModel
+from quantmill.records.results import ParityResult, WeightsResult
+from quantmill.runtime import Logits
+
+PROBE_TOKENS = 256
+TOLERANCE = 0.03
+
+
+def check(engine: Engine, gguf: Path, model: WeightsResult, name: str) -> ParityResult:
+    source_tokenizer = tokenizer.load(model, name)
+    tokens = source_tokenizer.with_special(prompts.probe_text())
+    tokens = tokens[: min(PROBE_TOKENS, model.pin.shape.context or PROBE_TOKENS)]
+    with open_runtime(engine, gguf, length=len(tokens), check=True) as runtime:
+        mismatch = token_mismatch(source_tokenizer, runtime)
+        converted = np.concatenate(list(runtime.logits(tokens)))
+    with folder.view(model, name, weights=True) as files:
+        config = folder.read_json(files / "config.json")
+        try:
+            original = StreamedModel(files, trust_remote_code=model.trust_remote_code).logits(tokens)
+        except (ValueError, ImportError, OSError, TypeError, AttributeError) as problem:
+            raise QuantmillError(
+                f"transformers cannot run {name} ({one_line(problem)}); {folder.remote_code_advice(model)}"
+            ) from problem
+    if not (np.isfinite(original).all() and np.isfinite(converted).all()):
+        raise QuantmillError(f"the output of {name} is not finite; check its weights")
+
+    # Either side may pad the vocabulary.
+    shared = min(original.shape[1], converted.shape[1], source_tokenizer.size)
+    original, converted = original[:, :shared], converted[:, :shared]
+    errors = logit_errors(original, converted)
+    error = float(np.median(errors[len(errors) // 2 :]))
+    log_p, log_q = log_softmax(original), log_softmax(converted)
+    kld = max(0.0, float((np.exp(log_p) * (log_p - log_q)).sum(axis=-1).mean()))
+    if mismatch is None and error > TOLERANCE:
+        mismatch = (
+            f"its logits differ from transformers' by {error:.1%} (limit {TOLERANCE:.1%}, KLD {kld:.2g}): "
+            f"{_likely_cause(config, errors)}"
+        )
+    return ParityResult(tokens=len(tokens), logit_error=error, kld=kld, mismatch=mismatch, engine=engine.info)
+
+
+def logit_errors(original: Logits, converted: Logits) -> Logits:
+    """At each position, the spread of the difference relative to the spread of the logits.
+
+    Unlike KLD this does not shrink when a model is very sure or very unsure. It is judged by its median over the later
+    positions: a wrong rotary embedding shows only there, and rounding sends a few tokens to other experts.
+    """
+    errors: Logits = (original - converted).std(axis=-1) / np.maximum(original.std(axis=-1), 1e-12)
+    return errors
+
+
+def token_mismatch(source: tokenizer.Tokenizer, runtime: LlamaRuntime) -> str | None:
+    text = prompts.probe_text()
+    expected, found = source.with_special(text), runtime.tokenize(text, add_special=True)
+    if expected != found:
+        if expected[1:] == found or found[1:] == expected:
+            side = "transformers" if len(expected) > len(found) else "llama.cpp"
+            return (
+                f"its token ids differ: only {side} starts a text with BOS; make add_bos_token in "
+                "tokenizer_config.json agree with the post_processor in tokenizer.json"
+            )
+        at = _first_difference(expected, found)
+        return (
+            f"its token ids differ at {source.decode(expected[at : at + 4])!r}: transformers gives "
+            f"{expected[at : at + 4]} and llama.cpp {found[at : at + 4]}; check that the tokenizer files belong "
+            "together, or try a newer engine"
+        )
+    added = source.added_tokens()
+    for token in sorted({token for tokens in source.template_tokens() for token in tokens} & added.keys()):
+        if (found := runtime.tokenize(added[token], add_special=False)) != [token]:
+            return (
+                f"its token ids differ: the chat template's {added[token]!r} is {token} in transformers and {found} "
+                "in llama.cpp; list it as a special token in tokenizer.json and tokenizer_config.json"
+            )
+    return None
+
+
+def _first_difference(one: Sequence[int], other: Sequence[int]) -> int:
+    pairs = enumerate(zip(one, other, strict=False))
+    return next((index for index, (a, b) in pairs if a != b), min(len(one), len(other)))
+
+
+def _likely_cause(config: Mapping[str, Any], errors: Logits) -> str:
+    config = {**config, **(config.get("text_config") or {})}
+    rope = config.get("rope_parameters") or config.get("rope_scaling") or {}
+    if config.get("model_type") == "deepseek_v3" and "scoring_func" not in config:
+        return 'config.json has no scoring_func, so experts are routed by softmax; add "scoring_func": "sigmoid" to it'
+    # The first token attends to itself alone, so nothing about positions can affect it.
+    if errors[0] > TOLERANCE:
+        return (
+            "they differ from the first token on, so a weight, an activation or a scale in config.json was "
+            "converted wrongly; try a newer engine"
+        )
+    key = "original_max_position_embeddings"
+    if key in rope and key not in config:
+        return f'the converter missed the rope scaling; add "{key}": {rope[key]} to the top level of config.json'
+    return (
+        "the first token agrees and later ones do not, so the rope or attention settings in config.json were "
+        "converted wrongly; try a newer engine"
+    )

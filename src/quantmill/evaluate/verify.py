@@ -1,0 +1,57 @@
+"""Reading a GGUF back: that it loads and gives finite output, and what is really in it."""
+
+import hashlib
+from collections.abc import Mapping
+from pathlib import Path
+
+import numpy as np
+
+from quantmill.corpus import prompts
+from quantmill.engine.core import Engine
+from quantmill.engine.library import open_library
+from quantmill.engine.runtime import open_runtime
+from quantmill.errors import QuantmillError
+from quantmill.records.results import FileResult
+
+_PROBE_TOKENS = 8
+
+
+def read_back(engine: Engine, path: Path, kind: str) -> FileResult:
+    with open_runtime(engine, path, length=_PROBE_TOKENS, check=True) as runtime:
+        tokens = runtime.tokenize(prompts.probe_text(), add_special=True)[:_PROBE_TOKENS]
+        if not all(np.isfinite(logits).all() for logits in runtime.logits(tokens)):
+            raise QuantmillError(f"the {kind} file loads, but its output is not finite; check the weights, or use BF16")
+    with open_library(engine.layout) as library:
+        data_start, tensors = library.call("tensors", str(path))
+        block = _nominal_block(kind, library.call("block_sizes"))
+
+    parameters = sum(elements for *_, elements, _ in tensors)
+    sha256, tensors_sha256 = _hashes(path, data_start)
+    return FileResult(
+        type=kind,
+        bytes=path.stat().st_size,
+        sha256=sha256,
+        tensors_sha256=tensors_sha256,
+        parameters=parameters,
+        bpw=8 * sum(size_bytes for *_, size_bytes in tensors) / parameters,
+        tensor_types={name: stored for name, stored, *_ in tensors},
+        # What is never quantized, such as a norm, stays F32.
+        fallback_tensors=[name for name, stored, row, *_ in tensors if row % block and stored != "F32"],
+        engine=engine.info,
+    )
+
+
+def _nominal_block(kind: str, block_sizes: Mapping[str, int]) -> int:
+    """The block size of the tensor type that a recipe is named after: Q4_K's for Q4_K_M, IQ3_S's for IQ3_M."""
+    prefixes = (kind[:length] for length in range(len(kind), -1, -1))
+    return next(size for prefix in prefixes for name, size in block_sizes.items() if name.startswith(prefix))
+
+
+def _hashes(path: Path, data_start: int) -> tuple[str, str]:
+    """Of the whole file and of its tensor data, in one pass."""
+    with path.open("rb") as file:
+        whole, data = hashlib.sha256(file.read(data_start)), hashlib.sha256()
+        while chunk := file.read(1 << 22):
+            whole.update(chunk)
+            data.update(chunk)
+    return whole.hexdigest(), data.hexdigest()

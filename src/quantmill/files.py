@@ -1,0 +1,111 @@
+"""Atomic writes, text decoding and content hashes."""
+
+import codecs
+import glob
+import gzip
+import hashlib
+import io
+import json
+import os
+import shutil
+import sys
+import uuid
+from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import TextIO
+
+from quantmill.errors import QuantmillError
+
+
+def cache_dir() -> Path:
+    """The cache shared between runs."""
+    if chosen := os.environ.get("QUANTMILL_CACHE"):
+        return Path(chosen).expanduser().absolute()
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "quantmill"
+
+
+def remove(path: Path) -> None:
+    if path.is_dir() and not path.is_symlink():
+        shutil.rmtree(path)
+    else:
+        path.unlink(missing_ok=True)
+
+
+@contextmanager
+def staged(target: Path) -> Iterator[Path]:
+    """Yield a unique name to write to, and rename it to `target` only if the block succeeds."""
+    target.parent.mkdir(parents=True, exist_ok=True)
+    part = target.absolute().with_name(f".{target.name}.{uuid.uuid4().hex[:8]}.part")
+    try:
+        yield part
+        part.replace(target)
+    finally:
+        remove(part)
+
+
+def sweep(target: Path) -> None:
+    """Delete what killed writers of `target` left behind."""
+    for leftover in target.parent.glob(f".{glob.escape(target.name)}.????????.part"):
+        remove(leftover)
+
+
+def write_text(target: Path, text: str) -> None:
+    with staged(target) as part:
+        part.write_text(text, encoding="utf-8", newline="")
+
+
+@contextmanager
+def open_text(path: Path) -> Iterator[TextIO]:
+    """Open UTF-8, or UTF-16 with a byte-order mark, gzipped or not. Line ends become `\\n`."""
+    try:
+        with gzip.open(path) if path.suffix.lower() == ".gz" else path.open("rb") as raw:
+            wide = raw.read(2) in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
+            raw.seek(0)
+            yield io.TextIOWrapper(raw, encoding="utf-16" if wide else "utf-8-sig")
+    except UnicodeDecodeError as error:
+        raise QuantmillError(
+            f"{path} is not UTF-8 text (it has the byte 0x{error.object[error.start]:02x}); save it as UTF-8"
+        ) from error
+    except (OSError, EOFError) as error:
+        reason = getattr(error, "strerror", None) or error
+        raise QuantmillError(f"cannot read {path}: {reason}; check the path and the file") from error
+
+
+def sha256(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def digests(paths: Sequence[Path]) -> list[str]:
+    """SHA-256 of each file. A file is read again only when its size or time stamps have changed."""
+    if not paths:
+        return []
+    real = [str(path.resolve()) for path in paths]
+    memo_path = cache_dir() / "digests" / f"{hashlib.sha256(os.fsencode(min(real))).hexdigest()[:32]}.json"
+    memo: dict[str, list[str]] = {}
+    with suppress(OSError, ValueError):
+        memo = json.loads(memo_path.read_text())
+    stats = {name: Path(name).stat() for name in real}
+    stamps = {name: f"{stat.st_size}:{stat.st_mtime_ns}:{stat.st_ctime_ns}" for name, stat in stats.items()}
+    changed = [name for name in stamps if memo.get(name, [""])[0] != stamps[name]]
+    if changed:
+        if (size_bytes := sum(stats[name].st_size for name in changed)) > 2e9:
+            print(f"Hashing {size_bytes / 1e9:.0f} GB in {paths[0].parent}, once", file=sys.stderr)
+        with ThreadPoolExecutor(8) as pool:
+            for name, digest in zip(changed, pool.map(sha256, map(Path, changed)), strict=True):
+                memo[name] = [stamps[name], digest]
+        write_text(memo_path, json.dumps(memo))
+    return [memo[name][1] for name in real]
+
+
+def walk(folder: Path) -> Iterator[Path]:
+    """The files under `folder` in a fixed order, without hidden entries, bytecode and CMake build trees."""
+    for entry in sorted(folder.iterdir()):
+        if entry.name.startswith(".") or entry.name == "__pycache__":
+            continue
+        if entry.is_file():
+            yield entry
+        elif entry.is_dir() and not entry.is_symlink() and not (entry / "CMakeCache.txt").exists():
+            yield from walk(entry)

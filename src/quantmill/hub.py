@@ -1,0 +1,137 @@
+"""The Hugging Face Hub: resolving revisions, and filling the Hugging Face cache."""
+
+import sys
+from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor, as_completed
+from contextlib import contextmanager
+from pathlib import Path
+
+import huggingface_hub as hf
+from filelock import FileLock
+from huggingface_hub import constants, errors
+from huggingface_hub.file_download import http_get, repo_folder_name
+from huggingface_hub.utils import build_hf_headers  # type: ignore[attr-defined]
+
+from quantmill import files
+from quantmill.errors import QuantmillError, one_line
+from quantmill.lock import ModelPin, PinnedFile
+
+_PARALLEL_DOWNLOADS = 4
+
+
+@contextmanager
+def explained(repo: str, revision: str) -> Iterator[None]:
+    """Turn the client's exceptions into advice."""
+    try:
+        yield
+    except QuantmillError:
+        raise
+    except errors.GatedRepoError as error:
+        raise QuantmillError(f"{repo} is gated; accept its terms on the Hub and set HF_TOKEN") from error
+    except errors.RevisionNotFoundError as error:
+        raise QuantmillError(f'{repo} has no revision "{revision}"; name a branch, tag or commit of it') from error
+    except Exception as error:  # the client lets those of its HTTP library through
+        if constants.HF_HUB_OFFLINE:
+            raise QuantmillError(
+                f"{repo} at {revision} is not all in the Hugging Face cache, and offline mode is on; "
+                "unset HF_HUB_OFFLINE for one run"
+            ) from error
+        status = getattr(getattr(error, "response", None), "status_code", None)
+        if isinstance(error, errors.RepositoryNotFoundError | errors.HFValidationError) or status in (401, 403, 404):
+            raise QuantmillError(
+                f"{repo} is neither a local folder nor a Hub repository that you can read; "
+                "check the spelling, and set HF_TOKEN if it is private"
+            ) from error
+        raise QuantmillError(
+            f"cannot fetch {repo} ({one_line(error)}); check the network and the disk, then run again to resume"
+        ) from error
+
+
+def model_listing(repo: str, revision: str) -> tuple[str, dict[str, PinnedFile]]:
+    """The commit that `revision` names, and the files at the top of the repository."""
+    with explained(repo, revision):
+        # Fetching by name also notes the name's commit in the cache, which is all that an offline run has to go by.
+        try:
+            snapshot = Path(hf.hf_hub_download(repo, "config.json", revision=revision)).parent
+        except errors.RemoteEntryNotFoundError as error:
+            raise QuantmillError(f"{repo} has no config.json; name a model in the transformers format") from error
+        except errors.LocalEntryNotFoundError as error:
+            raise error.__cause__ or error from None
+        if constants.HF_HUB_OFFLINE:
+            cached = (path for path in snapshot.iterdir() if path.is_file())
+            return snapshot.name, {path.name: PinnedFile(bytes=path.stat().st_size, sha256=None) for path in cached}
+        return snapshot.name, {
+            entry.path: PinnedFile(bytes=entry.size, sha256=entry.lfs.sha256 if entry.lfs else None)
+            for entry in hf.list_repo_tree(repo, revision=snapshot.name)
+            if isinstance(entry, hf.RepoFile)
+        }
+
+
+def dataset_commit(repo: str, revision: str) -> str:
+    with explained(repo, revision):
+        return str(hf.dataset_info(repo, revision=revision).sha)
+
+
+def small_file(repo: str, commit: str, name: str) -> Path:
+    with explained(repo, commit):
+        return Path(hf.hf_hub_download(repo, name, revision=commit))
+
+
+def absent(pin: ModelPin, names: Sequence[str]) -> list[str]:
+    cached = {name: hf.try_to_load_from_cache(pin.source, name, revision=pin.commit) for name in names}
+    return [name for name, path in cached.items() if not isinstance(path, str)]
+
+
+def download(pin: ModelPin, names: Sequence[str]) -> Path:
+    """Bring files of a pinned model into the cache, and return the folder that has them."""
+    commit, wanted = str(pin.commit), absent(pin, names)
+    size_bytes = sum(pin.files[name].bytes for name in wanted)
+    report = any(name in pin.weight_files for name in wanted) and not constants.HF_HUB_OFFLINE
+    if report:
+        print(f"Downloading {size_bytes / 1e9:.2f} GB of {pin.source}", file=sys.stderr)
+    with explained(pin.source, commit):
+        pool = ThreadPoolExecutor(_PARALLEL_DOWNLOADS)
+        try:
+            done_bytes = 0
+            for job in as_completed([pool.submit(_download_file, pin, name) for name in wanted]):
+                done_bytes += pin.files[name := job.result()].bytes
+                if report and name in pin.weight_files:
+                    print(f"Downloaded {name} ({done_bytes / size_bytes:.0%} of {pin.source})", file=sys.stderr)
+        finally:
+            pool.shutdown(wait=False, cancel_futures=True)
+    return small_file(pin.source, commit, "config.json").parent
+
+
+def _download_file(pin: ModelPin, name: str) -> str:
+    file = pin.files[name]
+    if file.sha256 and file.bytes <= constants.MAX_HTTP_DOWNLOAD_SIZE and not constants.HF_HUB_OFFLINE:
+        _resume_blob(pin, name, file.sha256)
+    hf.hf_hub_download(pin.source, name, revision=pin.commit)
+    return name
+
+
+def _resume_blob(pin: ModelPin, name: str, sha256: str) -> None:
+    """Put a large file where the client will find it. The client itself starts an interrupted file from nothing."""
+    blob = Path(constants.HF_HUB_CACHE) / repo_folder_name(repo_id=pin.source, repo_type="model") / "blobs" / sha256
+    part, size_bytes = blob.with_suffix(".quantmill.incomplete"), pin.files[name].bytes
+    lock = files.cache_dir() / "downloads" / f"{sha256}.lock"
+    for folder in (blob.parent, lock.parent):
+        folder.mkdir(parents=True, exist_ok=True)
+    with FileLock(lock):
+        if blob.exists():
+            return
+        with part.open("r+b" if part.exists() else "wb") as file:
+            if file.seek(0, 2) > size_bytes:
+                file.truncate(file.seek(0))
+            http_get(
+                hf.hf_hub_url(pin.source, name, revision=pin.commit),
+                file,
+                resume_size=file.tell(),
+                headers=build_hf_headers(),
+                expected_size=size_bytes,
+                displayed_filename=name,
+            )
+        if files.sha256(part) != sha256:
+            part.unlink()
+            raise QuantmillError(f"{name} of {pin.source} arrived with the wrong hash; run again to fetch it afresh")
+        part.replace(blob)

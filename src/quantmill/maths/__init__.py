@@ -1,0 +1,1 @@
+"""Arrays and numbers in and out, with no I/O."""

@@ -1,0 +1,85 @@
+"""KL divergence from a compact sketch of the reference distribution.
+
+A sketch keeps the likeliest tokens of a position exactly, the total probability of the rest (the tail), and a sample
+of the tail drawn in proportion to probability. The divergence splits exactly into three terms,
+
+    KL = sum over the head of p log(p/q)  +  P log(P/Q)  +  P * KL(p within the tail, q within the tail)
+
+with P and Q the two tail masses. Only the last is estimated, from the sample. Dropping it, as plain top-k does,
+understates the divergence, and by most where the reference is least sure.
+"""
+
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+Floats = NDArray[np.floating[Any]]
+Sketch = NDArray[np.void]
+
+_MOST_ENTRIES = 256
+_TINY = 1e-30
+
+
+def sketch_dtype(vocab_size: int) -> np.dtype[np.void]:
+    """One position, in at most a tenth of the 2 bytes per token of the vocabulary that a full table takes."""
+    entries = min(_MOST_ENTRIES, max(1, (vocab_size // 5 - 4) // 16))  # in the head, and as many in the sample
+    return np.dtype([("ids", "<u4", (2, entries)), ("log_probs", "<f4", (2, entries)), ("tail_mass", "<f4")])
+
+
+def log_softmax(logits: Floats) -> Floats:
+    shifted: Floats = logits - logits.max(axis=-1, keepdims=True)
+    shifted -= np.log(np.exp(shifted).sum(axis=-1, keepdims=True))
+    return shifted
+
+
+def draw(weights: Floats, quantiles: Floats) -> NDArray[np.intp]:
+    """For each row of weights, the indices at the given quantiles of its distribution."""
+    totals = np.cumsum(weights, axis=-1, dtype=np.float64)
+    picks = [row.searchsorted(at * row[-1], side="right") for row, at in zip(totals, quantiles, strict=True)]
+    return np.minimum(picks, weights.shape[-1] - 1)  # type: ignore[no-any-return]
+
+
+def sketch(log_probs: Floats, offsets: Floats) -> Sketch:
+    """Sketch [positions, vocabulary]. `offsets`, uniform in [0, 1), place each position's evenly spaced sample."""
+    result = np.zeros(len(log_probs), sketch_dtype(log_probs.shape[-1]))
+    entries = result["ids"].shape[-1]
+    head = np.argpartition(log_probs, -entries, axis=-1)[:, -entries:]
+    # Likeliest first, and of equals the lowest id, as argmax has it.
+    head = np.take_along_axis(head, np.lexsort((head, -np.take_along_axis(log_probs, head, -1))), -1)
+    tail = _tail(log_probs, head)
+    sample = draw(tail, (np.arange(entries) + offsets[:, None]) / entries)
+    for part, ids in enumerate((head, sample)):
+        result["ids"][:, part] = ids
+        result["log_probs"][:, part] = np.take_along_axis(log_probs, ids, -1)
+    result["tail_mass"] = tail.sum(axis=-1)
+    return result
+
+
+def kld(reference: Sketch, log_probs: Floats) -> Floats:
+    """KL(reference, other) at each position, in nats."""
+    ids, log_p = reference["ids"].astype(np.intp), reference["log_probs"].astype(np.float64)
+    head_ratio, sample_ratio = (np.take_along_axis(log_probs, ids[:, part], -1) - log_p[:, part] for part in (0, 1))
+    mass_p = reference["tail_mass"].astype(np.float64) + _TINY
+    mass_q = _tail(log_probs, ids[:, 0]).sum(axis=-1).astype(np.float64) + _TINY
+
+    head = -(np.exp(log_p[:, 0]) * head_ratio).sum(axis=-1)
+    within_tail = -log_softmax(sample_ratio).mean(axis=-1) - np.log(sample_ratio.shape[-1])
+    total: Floats = head + mass_p * (np.log(mass_p / mass_q) + within_tail)
+    return np.maximum(total, 0)
+
+
+def same_top(reference: Sketch, log_probs: Floats) -> NDArray[np.bool_]:
+    return np.asarray(log_probs.argmax(axis=-1) == reference["ids"][:, 0, 0])
+
+
+def mean_and_stderr(values: Floats) -> tuple[float, float | None]:
+    """Of [windows, positions]. Positions of one window correlate, so the error comes from the windows' means."""
+    means = values.mean(axis=-1)
+    return float(means.mean()), float(means.std(ddof=1) / np.sqrt(len(means))) if len(means) > 1 else None
+
+
+def _tail(log_probs: Floats, head: NDArray[np.intp]) -> Floats:
+    probs: Floats = np.exp(log_probs)
+    np.put_along_axis(probs, head, 0, -1)
+    return probs

@@ -1,0 +1,1 @@
+"""Source models: their files, their tokenizer, and their forward pass in transformers."""

@@ -1,0 +1,81 @@
+"""A model's own tokenizer and chat template."""
+
+from collections.abc import Mapping, Sequence
+from datetime import datetime
+from typing import Any
+
+from jinja2 import TemplateError
+
+from quantmill.errors import QuantmillError, one_line
+from quantmill.model import folder
+from quantmill.records.results import WeightsResult
+
+Messages = Sequence[Mapping[str, Any]]
+
+# Some templates print today's date, which would make a corpus depend on the day it was built.
+_TEMPLATE_DATE = datetime(2026, 1, 1)
+
+
+class RejectedConversationError(QuantmillError):
+    pass
+
+
+class Tokenizer:
+    """`bos` is the token that the tokenizer puts before any text, if it does. Only `with_special` returns it there."""
+
+    def __init__(self, tokenizer: Any) -> None:
+        self._tokenizer = tokenizer
+        first = tokenizer.encode("a")[0]
+        self.bos: int | None = first if first != tokenizer.encode("a", add_special_tokens=False)[0] else None
+        self.has_template = bool(tokenizer.chat_template)
+        self.size: int = max(tokenizer.get_vocab().values()) + 1
+
+    def with_special(self, text: str) -> list[int]:
+        return list(self._tokenizer.encode(text, verbose=False))
+
+    def text(self, text: str) -> list[int]:
+        """Plain text, in which something that looks like a special token is just text."""
+        return list(self._tokenizer.encode(text, add_special_tokens=False, split_special_tokens=True, verbose=False))
+
+    def conversation(self, messages: Messages, *, tools: Any = None, prompt: bool = False) -> list[int]:
+        try:
+            rendered = self._tokenizer.apply_chat_template(
+                list(messages),
+                tools=tools,
+                tokenize=False,
+                add_generation_prompt=prompt,
+                strftime_now=_TEMPLATE_DATE.strftime,
+            )
+        except (TemplateError, TypeError, ValueError) as error:
+            raise RejectedConversationError(one_line(error)) from error
+        tokens: list[int] = self._tokenizer.encode(rendered, add_special_tokens=False, verbose=False)
+        while self.bos is not None and tokens[:1] == [self.bos]:
+            del tokens[0]
+        return tokens
+
+    def template_tokens(self) -> list[list[int]]:
+        """What the template makes of next to nothing: its default system prompt and its markers."""
+        turns = [{"role": "user", "content": "?"}, {"role": "assistant", "content": "!"}]
+        try:
+            return [self.conversation(turns), self.conversation(turns[:1], prompt=True)] if self.has_template else []
+        except RejectedConversationError:
+            return []
+
+    def added_tokens(self) -> dict[int, str]:
+        return {token: str(added) for token, added in self._tokenizer.added_tokens_decoder.items()}
+
+    def decode(self, tokens: Sequence[int]) -> str:
+        return str(self._tokenizer.decode(list(tokens), clean_up_tokenization_spaces=False))
+
+
+def load(model: WeightsResult, name: str) -> Tokenizer:
+    from transformers import AutoTokenizer
+
+    with folder.view(model, name, weights=False) as files:
+        try:
+            return Tokenizer(AutoTokenizer.from_pretrained(files, trust_remote_code=model.trust_remote_code))
+        except Exception as error:  # tokenizers raises plain Exception
+            raise QuantmillError(
+                f"transformers cannot load the tokenizer of {name} ({one_line(error)}); "
+                f"{folder.remote_code_advice(model)}"
+            ) from error

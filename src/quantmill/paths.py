@@ -1,0 +1,75 @@
+"""Every path template, once. All are relative to the directory of the run."""
+
+from pathlib import Path
+
+RESULTS = "results"
+
+# The fields that tell one job of a step from another: its Snakemake wildcards.
+STEP_KEYS = {
+    "engine": ("build",),
+    "weights": ("model",),
+    "documents": ("corpus",),
+    "convert": ("model",),
+    "parity": ("model",),
+    "corpus": ("model", "corpus"),
+    "overlap": ("model", "corpus"),
+    "imatrix": ("model", "corpus"),
+    "stock": ("model", "variant"),
+    "reference_scores": ("model", "corpus"),
+    "divergence": ("model", "variant", "corpus"),
+    "speed": ("model", "variant"),
+    "catalog": (),
+}
+
+REFERENCE_NAME = "reference"
+
+DOCUMENTS = RESULTS + "/documents/{corpus}.jsonl"
+CORPUS = RESULTS + "/models/{model}/corpora/{corpus}.jsonl"
+IMATRIX = RESULTS + "/models/{model}/imatrix/{corpus}.gguf"
+REFERENCE_SCORES = RESULTS + "/models/{model}/scores/{corpus}.bin"
+REFERENCE_GGUF = RESULTS + "/models/{model}/{model}-" + REFERENCE_NAME + ".gguf"
+STOCK_GGUF = RESULTS + "/models/{model}/stock/{model}-{variant}.gguf"
+
+MANIFEST = RESULTS + "/records/plan.json"
+CATALOG_JSON = RESULTS + "/catalog/catalog.json"
+CATALOG_CSV = RESULTS + "/catalog/catalog.csv"
+CATALOG_TABLE = RESULTS + "/catalog/README.md"
+CATALOG_FILES = (CATALOG_JSON, CATALOG_CSV, CATALOG_TABLE)
+
+DEFAULT_CONFIG = "config/config.yaml"
+
+# The one file that a step makes besides its record.
+ARTIFACTS = {
+    "documents": DOCUMENTS,
+    "convert": REFERENCE_GGUF,
+    "corpus": CORPUS,
+    "imatrix": IMATRIX,
+    "stock": STOCK_GGUF,
+    "reference_scores": REFERENCE_SCORES,
+}
+
+
+def _per_job(folder: str, step: str, suffix: str) -> str:
+    return "/".join([RESULTS, folder, step, *(f"{{{field}}}" for field in STEP_KEYS[step])]) + suffix
+
+
+def record(step: str) -> str:
+    return _per_job("records", step, ".json")
+
+
+def failure(step: str) -> str:
+    return _per_job("failures", step, ".json")
+
+
+def log(step: str) -> str:
+    return _per_job("logs", step, ".log")
+
+
+def lock_for(configfile: Path) -> Path:
+    return configfile.with_name(f"{configfile.stem}.lock.json")
+
+
+def bundled(relative: str) -> Path:
+    """A file that ships with quantmill: inside the package in a wheel, at the top of a clone."""
+    package = Path(__file__).parent
+    return (package / "bundle" if (package / "bundle").is_dir() else package.parents[1]) / relative

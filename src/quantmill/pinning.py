@@ -1,0 +1,134 @@
+"""Resolving a config against its lock file, and checking its inputs, without fetching any weights."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from quantmill import files, hub, lock
+from quantmill.config import matrix
+from quantmill.config.models import Config, Engine, Model, Source
+from quantmill.corpus import documents, local
+from quantmill.engine import git, provision
+from quantmill.errors import QuantmillError
+from quantmill.lock import Lock, ModelPin, PinnedFile
+from quantmill.model import folder
+from quantmill.schema import fingerprint
+
+_SNIFF_CHARS = 4096
+
+
+@dataclass
+class Pins:
+    """What the config's names stand for in this run."""
+
+    engine: str = ""
+    models: dict[str, ModelPin] = field(default_factory=dict)
+    commits: dict[str, dict[str, str]] = field(default_factory=dict)  # by corpus, then by source index
+    contents: dict[str, dict[str, str]] = field(default_factory=dict)  # likewise: hashes of local text
+
+
+def resolve(config: Config, lock_path: Path, *, update: bool = False) -> Pins:
+    """Pin what the lock lacks, or with `update` everything afresh. Entries that the config does not use are kept."""
+    stored = lock.read(lock_path)
+    known, pins = Lock() if update else stored.model_copy(deep=True), Pins()
+    for name, corpus in matrix.used_corpora(config).items():
+        commits, contents = pins.commits.setdefault(name, {}), pins.contents.setdefault(name, {})
+        for index, source in enumerate(corpus.sources):
+            with _at(f"corpora.{name}.sources[{index}]"):
+                if source.dataset and not _is_local(source.dataset):
+                    commits[str(index)] = _pin_dataset(source, known)
+                elif not source.builtin:
+                    contents[str(index)] = _hash_text(source)
+    for index, (name, model) in enumerate(matrix.models(config).items()):
+        with _at(f"models[{index}]"):
+            pins.models[name] = _pin_model(model, known)
+    pins.engine = _pin_engine(config.engine, known)
+
+    merged = Lock(
+        models=stored.models | known.models,
+        datasets=stored.datasets | known.datasets,
+        engines=stored.engines | known.engines,
+    )
+    if merged != stored:
+        lock.write(lock_path, merged)
+    return pins
+
+
+@contextmanager
+def _at(key: str) -> Iterator[None]:
+    try:
+        yield
+    except (QuantmillError, OSError) as error:
+        raise QuantmillError(f"{key}: {error}") from error
+
+
+def _is_local(source: str) -> bool:
+    return source.startswith((".", "/", "~")) or source.partition("@")[0].count("/") > 1 or Path(source).exists()
+
+
+def _repo_and_revision(source: str, revision: str | None) -> tuple[str, str]:
+    repo, _, inline = source.partition("@")
+    if inline and revision:
+        raise QuantmillError(f"{source} already names a revision; remove `revision`")
+    return repo, inline or revision or "main"
+
+
+def _pin_model(model: Model, known: Lock) -> ModelPin:
+    if "://" in model.source:
+        raise QuantmillError(f"{model.source} is a URL; give the Hub id, such as org/name")
+    if _is_local(model.source):
+        if model.revision:
+            raise QuantmillError(f"{model.source} is a local folder, which has no revisions; remove `revision`")
+        known.models[model.source] = _pin_folder(model.source)
+        return known.models[model.source]
+    repo, revision = _repo_and_revision(model.source, model.revision)
+    if (key := f"{repo}@{revision}") not in known.models:
+        commit, listing = hub.model_listing(repo, revision)
+        chosen = folder.choose_files(repo, listing, lambda name: hub.small_file(repo, commit, name))
+        shape = folder.read_shape(repo, hub.small_file(repo, commit, "config.json"))
+        known.models[key] = ModelPin(
+            source=repo, commit=commit, files={name: listing[name] for name in chosen}, shape=shape
+        )
+    return known.models[key]
+
+
+def _pin_folder(source: str) -> ModelPin:
+    root = Path(source).expanduser()
+    if not root.is_dir():
+        raise QuantmillError(
+            f"{source} is not a folder; name the one with config.json. Relative paths start from {Path.cwd()}"
+        )
+    names = [path.name for path in root.iterdir() if path.is_file() and not path.name.startswith(".")]
+    chosen = [root / name for name in folder.choose_files(source, names, root.joinpath)]
+    shape = folder.read_shape(source, root / "config.json")
+    for path in chosen:
+        if path.suffix == ".safetensors":
+            folder.safetensors_header(path)
+    hashed = zip(chosen, files.digests(chosen), strict=True)
+    pinned = {path.name: PinnedFile(bytes=path.stat().st_size, sha256=digest) for path, digest in hashed}
+    return ModelPin(source=source, commit=None, files=pinned, shape=shape)
+
+
+def _pin_dataset(source: Source, known: Lock) -> str:
+    repo, revision = _repo_and_revision(str(source.dataset), source.revision)
+    if (key := f"{repo}@{revision}") not in known.datasets:
+        known.datasets[key] = hub.dataset_commit(repo, revision)
+    return known.datasets[key]
+
+
+def _hash_text(source: Source) -> str:
+    """Reading the first document finds a wrong format or field now, and not after the download."""
+    found = local.paths_of(source.label)
+    if source.path and not any(map(documents.has_words, local.read(source, _SNIFF_CHARS))):
+        raise QuantmillError(f"{source.path} holds no text of at least {source.min_chars} characters; add some")
+    return fingerprint([[path.name for path in found], files.digests(found)])
+
+
+def _pin_engine(engine: Engine, known: Lock) -> str:
+    if not engine.git:
+        return provision.local_identity(engine)
+    ref = engine.ref or "HEAD"
+    if (key := f"{engine.git}@{ref}") not in known.engines:
+        known.engines[key] = git.resolve(engine.git, ref)
+    return known.engines[key]

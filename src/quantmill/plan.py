@@ -1,0 +1,133 @@
+"""From a config and its pins to the jobs of the DAG."""
+
+from collections.abc import Callable
+from typing import Any
+
+from quantmill import paths
+from quantmill.config import matrix
+from quantmill.config.models import DEFAULT_LENGTH, Config, Model
+from quantmill.errors import QuantmillError
+from quantmill.pinning import Pins
+from quantmill.records.jobs import Link, Manifest, Row, Spec
+from quantmill.records.results import EngineRequest, EngineResult
+from quantmill.schema import fingerprint
+
+# Raise a step's version when the same settings would now give another result: Snakemake does not notice edits to code.
+STEP_VERSIONS = dict.fromkeys(paths.STEP_KEYS, 1)
+
+
+class Plan:
+    def __init__(self, config: Config, pins: Pins) -> None:
+        self._config, self._pins = config, pins
+        self._variants, self._corpora = matrix.variants(config), matrix.used_corpora(config)
+        self._jobs: dict[tuple[str, ...], Spec] = {}
+        self._rows: list[Row] = []
+
+        request = EngineRequest(config=config.engine, identity=pins.engine).model_dump(exclude_defaults=True)
+        # Each engine has a record of its own, so that going back from one that failed to build costs nothing.
+        self._engine = self._add("engine", [fingerprint(request)[:12]], request)
+        if engine := self._engine.find(EngineResult):
+            matrix.check_types(self._variants, engine.types)
+        for name, model in matrix.models(config).items():
+            self._add_model(name, model)
+        self._results = [spec.link for spec in self._jobs.values()]
+        content = [[link.fingerprint for link in self._results], [row.model_dump() for row in self._rows]]
+        self.catalog = self._add("catalog", [], {"plan": fingerprint(content)})
+
+    def manifest(self) -> Manifest:
+        return Manifest(jobs=list(self._jobs.values()), rows=self._rows, pins=self._pins.models)
+
+    def links(self) -> list[Link]:
+        return [*self._results, self.catalog]
+
+    def results(self) -> list[str]:
+        """Every file that the catalog is made from."""
+        return [output for link in self._results for output in link.outputs]
+
+    def spec(self, step: str) -> Callable[[Any], str]:
+        """A rule's param, as a function of its wildcards."""
+        return lambda wildcards: self._job(step, wildcards).to_json()
+
+    def inputs(self, step: str) -> Callable[[Any], dict[str, list[str]]]:
+        """A rule's named inputs: the outputs of the same parents that its fingerprint covers."""
+        return lambda wildcards: {role: link.outputs for role, link in self._job(step, wildcards).parents.items()}
+
+    def _job(self, step: str, wildcards: Any) -> Spec:
+        key = [wildcards[field] for field in paths.STEP_KEYS[step]]
+        if (step, *key) not in self._jobs:
+            raise QuantmillError(f"the config has no {step} job for {'/'.join(key)}; add it there first")
+        return self._jobs[step, *key]
+
+    def _add(self, step: str, key: list[str], settings: dict[str, Any] | None = None, /, **parents: Link) -> Link:
+        if (step, *key) not in self._jobs:
+            self._jobs[step, *key] = Spec(
+                step=step,
+                version=STEP_VERSIONS[step],
+                key=dict(zip(paths.STEP_KEYS[step], key, strict=True)),
+                settings=settings or {},
+                parents=parents,
+            )
+        return self._jobs[step, *key].link
+
+    def _add_model(self, name: str, model: Model) -> None:
+        engine, evaluate = self._engine, self._config.evaluate
+        # A model of many shards has a pin too long for a command line, so the job takes it from the manifest.
+        pin = self._pins.models[name]
+        source = {"pin": fingerprint(pin.model_dump()), "trust_remote_code": model.trust_remote_code}
+        weights = self._add("weights", [name], source, engine=engine)
+        reference = self._add("convert", [name], engine=engine, weights=weights)
+        allowed = {"allow_mismatch": model.allow_mismatch}
+        parity = self._add("parity", [name], allowed, engine=engine, weights=weights, reference=reference)
+        proven = {"engine": engine, "reference": reference, "parity": parity}
+        corpora = {corpus: self._add_corpus(name, corpus, weights, proven) for corpus in self._corpora}
+
+        def speed(variant: str, file: Link) -> Link | None:
+            if not evaluate.speed:
+                return None
+            settings = evaluate.speed.model_dump()
+            return self._add("speed", [name, variant], settings, engine=engine, file=file, parity=parity)
+
+        scores = {
+            corpus: self._add("reference_scores", [name, corpus], corpus=corpora[corpus], **proven)
+            for corpus in evaluate.divergence
+        }
+        timed = speed(paths.REFERENCE_NAME, reference)
+        self._rows.append(Row(model=name, variant=None, file=reference, parity=parity, divergence=scores, speed=timed))
+        for variant in self._variants:
+            imatrix = self._add("imatrix", [name, variant.calibration], corpus=corpora[variant.calibration], **proven)
+            file = self._add("stock", [name, variant.name], {"type": variant.type}, imatrix=imatrix, **proven)
+            divergence = {
+                corpus: self._add(
+                    "divergence",
+                    [name, variant.name, corpus],
+                    engine=engine,
+                    file=file,
+                    corpus=corpora[corpus],
+                    reference_scores=scores[corpus],
+                )
+                for corpus in scores
+            }
+            timed = speed(variant.name, file)
+            self._rows.append(
+                Row(model=name, variant=variant, file=file, parity=parity, divergence=divergence, speed=timed)
+            )
+
+        calibrations = sorted({variant.calibration for variant in self._variants})
+        for corpus in scores if calibrations else ():
+            others = {f"calibration_{index}": corpora[other] for index, other in enumerate(calibrations)}
+            self._add("overlap", [name, corpus], corpus=corpora[corpus], **others)
+
+    def _add_corpus(self, model: str, name: str, weights: Link, proven: dict[str, Link]) -> Link:
+        corpus, context = self._corpora[name], self._pins.models[model].shape.context
+        length = corpus.length or min(DEFAULT_LENGTH, context or DEFAULT_LENGTH)
+        if context and length > context:
+            raise QuantmillError(
+                f"corpora.{name}.length: {length} tokens is more than the {context} of {model}'s context; lower it"
+            )
+        # Without its defaults a setting keeps its fingerprint when a later version adds a key.
+        described = corpus.model_dump(exclude_defaults=True)
+        drawn = {"corpus": described, "commits": self._pins.commits[name], "contents": self._pins.contents[name]}
+        documents = self._add("documents", [name], drawn)
+        generator = proven if any(source.builtin == "generated" for source in corpus.sources) else {}
+        settings = {"corpus": described, "length": length}
+        return self._add("corpus", [model, name], settings, documents=documents, weights=weights, **generator)

@@ -1,0 +1,1 @@
+"""What is stored under results/records: job specs, and the result that each job leaves."""

@@ -1,0 +1,126 @@
+"""The result of each step. Fields may be added with a default, never renamed or removed."""
+
+from quantmill.config.models import Engine
+from quantmill.lock import ModelPin
+from quantmill.schema import Strict
+
+
+class EngineInfo(Strict):
+    origin: str  # conda, git, source or path
+    version: str
+    commit: str | None
+    backend: str  # CPU, or the GPU backend in use
+    cpu_features: list[str]
+    missing_cpu_features: list[str]  # vector instructions that the machine has and the build does not use
+
+
+class EngineRequest(Strict):
+    config: Engine
+    identity: str  # a commit, or a hash of the pins, the source tree or the binaries
+
+
+class EngineResult(Strict):
+    request: EngineRequest  # with `cuda` decided
+    info: EngineInfo
+    types: list[str]
+
+
+class WeightsResult(Strict):
+    pin: ModelPin
+    trust_remote_code: bool
+
+
+class DocumentsResult(Strict):
+    sha256: str
+    python: str  # the version whose standard library built-in text comes from
+
+
+class SourceShare(Strict):
+    source: str
+    windows: int
+
+
+class CorpusResult(Strict):
+    sha256: str
+    samples: int
+    length: int
+    seed: int
+    bos: int | None  # the token that starts every window
+    sources: list[SourceShare]
+    template_tokens: list[list[int]]  # what the chat template adds to any conversation
+    warnings: list[str]
+
+
+class OverlapResult(Strict):
+    shares: dict[str, float]  # by calibration corpus
+    warnings: list[str]
+
+
+class FileResult(Strict):
+    """A GGUF file that has been read back."""
+
+    type: str
+    bytes: int
+    sha256: str
+    tensors_sha256: str  # without the header, which names the type that was asked for
+    parameters: int
+    bpw: float
+    tensor_types: dict[str, str]
+    fallback_tensors: list[str]
+    engine: EngineInfo
+
+
+class ParityResult(Strict):
+    tokens: int
+    logit_error: float
+    kld: float
+    mismatch: str | None  # set only where the config allows one
+    engine: EngineInfo
+
+
+class ImatrixResult(Strict):
+    sha256: str
+    tokens: int
+    engine: EngineInfo
+
+
+class Divergence(Strict):
+    kld: float
+    kld_stderr: float | None  # None with one window
+    kld_p99: float
+    top1: float
+    perplexity: float
+    tokens: int
+    corpus_sha256: str
+    engine: EngineInfo
+
+
+class Hardware(Strict):
+    cpu: str
+    threads: int
+    gpus: list[str]
+    offload: str | None  # llama.cpp's flags for a model that fits the GPUs only in part
+
+    def describe(self) -> str:
+        return " + ".join([*self.gpus, f"{self.cpu} ({self.threads} threads)"])
+
+
+class Speed(Strict):
+    depth: int
+    prompt: int
+    generate: int
+    prefill_tps: float
+    prefill_stdev_tps: float
+    decode_tps: float
+    decode_stdev_tps: float
+    repetitions: int
+    hardware: Hardware
+    engine: EngineInfo
+
+
+class SpeedResult(Strict):
+    runs: list[Speed]
+
+
+class CatalogResult(Strict):
+    rows: int

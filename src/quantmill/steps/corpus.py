@@ -1,0 +1,46 @@
+"""Cut a corpus into windows of one model's tokens, generating those that the model writes itself."""
+
+from collections import Counter
+
+import numpy as np
+
+from quantmill import files
+from quantmill.config.models import Corpus
+from quantmill.corpus import build, generate, windows
+from quantmill.engine.runtime import open_runtime
+from quantmill.model import tokenizer
+from quantmill.records.results import CorpusResult, SourceShare, WeightsResult
+from quantmill.steps.harness import Job, main
+
+
+def run(job: Job) -> CorpusResult:
+    corpus, length = Corpus.model_validate(job.spec.settings["corpus"]), job.spec.settings["length"]
+    encoder = tokenizer.load(job.result("weights", WeightsResult), job.spec.key["model"])
+
+    def generated(index: int, count: int) -> list[list[int]]:
+        split, random = corpus.sources[index].split, np.random.default_rng([corpus.seed, index])
+        sequences = generate.batch_size(count, length)
+        with open_runtime(job.engine, job.file("reference"), length=length, sequences=sequences) as runtime:
+            ends = runtime.end_tokens()
+            return list(
+                generate.windows(runtime, encoder, ends, split=split, count=count, length=length, random=random)
+            )
+
+    built, warnings = build.build(job.spec.key["corpus"], corpus, length, job.file("documents"), encoder, generated)
+    counts = Counter(window.source for window in built)
+    with job.output() as path:
+        windows.save(built, path)
+        return CorpusResult(
+            sha256=files.sha256(path),
+            samples=len(built),
+            length=length,
+            seed=corpus.seed,
+            bos=encoder.bos,
+            sources=[SourceShare(source=source.label, windows=counts[i]) for i, source in enumerate(corpus.sources)],
+            template_tokens=encoder.template_tokens(),
+            warnings=warnings,
+        )
+
+
+if __name__ == "__main__":
+    main(run)

@@ -1,0 +1,21 @@
+"""Install or build llama.cpp, and ask it what it offers."""
+
+import sys
+
+from quantmill.engine import provision
+from quantmill.engine.core import Engine
+from quantmill.records.results import EngineRequest, EngineResult
+from quantmill.steps.harness import Job, main
+
+
+def run(job: Job) -> EngineResult:
+    request = provision.decide_cuda(EngineRequest.model_validate(job.spec.settings))
+    engine = Engine(request, job.threads)
+    if request.config.cuda and not engine.gpus:
+        print("warning: llama.cpp was set up for CUDA but sees no GPU here, so it uses the CPU", file=sys.stderr)
+    print(f"Using llama.cpp {engine.info.version} on {', '.join(engine.gpus) or 'the CPU'}", file=sys.stderr)
+    return EngineResult(request=request, info=engine.info, types=engine.types())
+
+
+if __name__ == "__main__":
+    main(run)

@@ -1,0 +1,84 @@
+"""What every step shares: its command line, its log, and the record of its success or failure."""
+
+import argparse
+import os
+import signal
+import sys
+import traceback
+from collections.abc import Callable
+from contextlib import AbstractContextManager, suppress
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+
+from quantmill import files, paths
+from quantmill.engine.core import Engine
+from quantmill.errors import QuantmillError, one_line
+from quantmill.records.jobs import Result, Spec
+from quantmill.records.results import EngineResult
+from quantmill.schema import Strict
+
+
+@dataclass
+class Job:
+    spec: Spec
+    threads: int
+
+    @cached_property
+    def engine(self) -> Engine:
+        return Engine(self.result("engine", EngineResult).request, self.threads)
+
+    def result(self, parent: str, kind: type[Result]) -> Result:
+        return self.spec.parents[parent].load(kind)
+
+    def file(self, parent: str) -> Path:
+        return self.spec.parents[parent].artifact
+
+    def output(self) -> AbstractContextManager[Path]:
+        """Where to write the job's file, which gets its real name only if the block succeeds."""
+        files.sweep(self.spec.link.artifact)
+        return files.staged(self.spec.link.artifact)
+
+
+def main(step: Callable[[Job], Strict]) -> None:
+    parser = argparse.ArgumentParser()
+    parser.add_argument("--threads", type=int, default=1)
+    parser.add_argument("spec", type=Spec.model_validate_json)
+    job = Job(**vars(parser.parse_args()))
+    link = job.spec.link
+    os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
+    os.environ["OMP_NUM_THREADS"] = os.environ["MKL_NUM_THREADS"] = str(job.threads)
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    try:
+        _log_to(Path(link.log))
+        link.fail("the job was stopped before it finished, by a signal or for lack of memory; run again")
+        result = step(job)
+        link.save(result)
+    except KeyboardInterrupt:
+        sys.exit(130)
+    except Exception as error:
+        traceback.print_exc(file=sys.stdout)
+        message = _explain(error, link.log)
+        print(f"error: {' '.join([link.step, *link.key.values()])}: {message}", file=sys.stderr)
+        with suppress(OSError):
+            link.fail(message)
+        sys.exit(1)
+    for warning in getattr(result, "warnings", ()):
+        print(f"warning: {warning}", file=sys.stderr)
+
+
+def _log_to(path: Path) -> None:
+    """From here on only `sys.stderr`, which is for progress and errors, reaches the terminal."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    sys.stderr = os.fdopen(os.dup(2), "w", buffering=1, errors="backslashreplace")
+    with path.open("w") as log:
+        os.dup2(log.fileno(), 1)
+        os.dup2(log.fileno(), 2)
+
+
+def _explain(error: Exception, log: str) -> str:
+    if isinstance(error, QuantmillError):
+        return str(error)
+    if isinstance(error, OSError):
+        return f"{one_line(error)}; check that path, and the free space under {paths.RESULTS}/"
+    return f"unexpected {type(error).__name__}: {one_line(error)}; please report it with {log}"

@@ -1,0 +1,44 @@
+rule documents:
+    """Draw a corpus's documents from its files and datasets."""
+    output:
+        paths.record("documents"),
+        paths.DOCUMENTS,
+    log:
+        paths.log("documents"),
+    localrule: True
+    params:
+        spec=plan.spec("documents"),
+    shell:
+        step("documents")
+
+
+rule corpus:
+    """Cut the documents into windows of a model's tokens, and generate the rest."""
+    input:
+        unpack(plan.inputs("corpus")),
+    output:
+        paths.record("corpus"),
+        paths.CORPUS,
+    log:
+        paths.log("corpus"),
+    threads: all_cores
+    params:
+        spec=plan.spec("corpus"),
+    shell:
+        step("corpus")
+
+
+rule imatrix:
+    """Measure the importance matrix on a calibration set."""
+    input:
+        unpack(plan.inputs("imatrix")),
+    output:
+        paths.record("imatrix"),
+        paths.IMATRIX,
+    log:
+        paths.log("imatrix"),
+    threads: all_cores
+    params:
+        spec=plan.spec("imatrix"),
+    shell:
+        step("imatrix")

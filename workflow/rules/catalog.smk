@@ -1,0 +1,14 @@
+rule catalog:
+    """Compile all records into JSON, CSV and a Markdown table."""
+    input:
+        plan.results(),
+    output:
+        paths.record("catalog"),
+        paths.CATALOG_FILES,
+    log:
+        paths.log("catalog"),
+    localrule: True
+    params:
+        spec=plan.spec("catalog"),
+    shell:
+        step("catalog")
