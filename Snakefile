@@ -18,7 +18,6 @@ wildcard_constraints:
 
 
 rule all:
-    default_target: True
     """Every result is listed, so that a job that failed is tried again."""
     input:
         plan.results(),

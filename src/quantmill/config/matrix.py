@@ -10,8 +10,6 @@ from quantmill.config.models import BUILTIN_CALIBRATION, BUILTIN_HELDOUT, Config
 from quantmill.errors import QuantmillError, suggestion
 from quantmill.schema import Strict
 
-METHODS = ["stock"]
-
 # What the pinned engines offer. Any other engine is asked.
 PINNED_TYPES = [
     "Q4_0",
@@ -111,7 +109,6 @@ def check(config: Config) -> None:
     check_types([v for v in expanded if pinned or not _TYPE_SHAPE.fullmatch(v.type)], PINNED_TYPES)
     for variant in expanded:
         key = f"variants[{variant.entry}]"
-        _check_choice(f"{key}.method", variant.method, METHODS, "a method")
         _check_choice(f"{key}.calibration", variant.calibration, known, "a corpus")
         try:
             check_name(variant.name)

@@ -5,10 +5,12 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
+from quantmill.errors import suggestion
 from quantmill.schema import Strict
 
 BUILTIN_CALIBRATION = "builtin-calibration"
 BUILTIN_HELDOUT = "builtin-heldout"
+METHODS = ["stock"]
 DEFAULT_TYPES = ["Q8_0", "Q6_K", "Q5_K_M", "Q4_K_M", "Q3_K_M"]
 DEFAULT_LENGTH = 512
 
@@ -30,6 +32,13 @@ def parse_split(split: str) -> tuple[str, int, int | None]:
     if not (match := _SPLIT.fullmatch(split)):
         raise ValueError(f'split "{split}" cannot be streamed; write a name and row numbers, such as train[:512]')
     return match["name"], int(match["start"] or 0), int(match["stop"]) if match["stop"] else None
+
+
+def _check_methods(methods: list[str]) -> list[str]:
+    for method in methods:
+        if method not in METHODS:
+            raise ValueError(f'"{method}" is not a method; {suggestion(method, METHODS)}')
+    return methods
 
 
 def _as_list(value: Any) -> Any:
@@ -103,7 +112,9 @@ class Corpus(Strict):
 
 
 class VariantEntry(Strict):
-    method: Texts = Field(min_length=1, description="`stock`: llama-quantize with an importance matrix.")
+    method: Annotated[Texts, AfterValidator(_check_methods)] = Field(
+        min_length=1, description="`stock`: llama-quantize with an importance matrix."
+    )
     type: Texts = Field(min_length=1, description="Any type that the engine's llama-quantize offers.")
     calibration: Texts = Field([], description="A corpus to use in place of the top-level `calibration`.")
     name: Text | None = Field(None, description="Overrides the name. May hold `{type}` and `{calibration}`.")

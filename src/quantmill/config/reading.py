@@ -57,7 +57,7 @@ def parse(raw: Mapping[str, Any]) -> Config:
         config = Config.model_validate(raw)
     except ValidationError as error:
         # A misspelt key is also reported as a missing one; the spelling is the cause.
-        first = min(error.errors(), key=lambda problem: problem["type"] != "extra_forbidden")
+        first = min(error.errors(), key=lambda problem: problem["type"] == "missing")
         raise QuantmillError(_explain(first)) from error
     matrix.check(config)
     return config

@@ -23,6 +23,8 @@ def read(source: Source, commit: str | None, passage_chars: int, enough_chars: i
 def _rows(source: Source, commit: str | None) -> local.Rows:
     import datasets
 
+    # Talk to HF_ENDPOINT alone: the dataset viewer knows only the latest commit, and the counter is on another host.
+    datasets.config.USE_PARQUET_EXPORT = datasets.config.HF_UPDATE_DOWNLOAD_COUNTS = False
     name = str(source.dataset).partition("@")[0] if commit else str(Path(str(source.dataset)).expanduser())
     split, start, stop = parse_split(source.split)
     try:

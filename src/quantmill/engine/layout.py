@@ -55,7 +55,7 @@ def discover(folder: Path, converter: Path | None = None) -> Layout:
         converter = find(CONVERTER, [tools, *roots], "name one with engine.converter")
     elif not (converter := converter.expanduser().absolute()).is_file():
         raise QuantmillError(f"engine.converter: {converter} is not a file; point it at a {CONVERTER}")
-    return Layout(tools, library, headers, converter)
+    return Layout(tools, library.resolve(), headers, converter)  # its dependencies are beside the real file
 
 
 def _configured_source(build: Path) -> list[Path]:

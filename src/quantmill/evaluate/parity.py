@@ -26,6 +26,7 @@ def check(engine: Engine, gguf: Path, model: WeightsResult, name: str) -> Parity
     tokens = tokens[: min(PROBE_TOKENS, model.pin.shape.context or PROBE_TOKENS)]
     with open_runtime(engine, gguf, length=len(tokens), check=True) as runtime:
         mismatch = token_mismatch(source_tokenizer, runtime)
+        tokens = [token for token in tokens if token < runtime.vocab_size]
         converted = np.concatenate(list(runtime.logits(tokens)))
     with folder.view(model, name, weights=True) as files:
         config = folder.read_json(files / "config.json")
@@ -99,6 +100,8 @@ def _likely_cause(config: Mapping[str, Any], errors: Logits) -> str:
     rope = config.get("rope_parameters") or config.get("rope_scaling") or {}
     if config.get("model_type") == "deepseek_v3" and "scoring_func" not in config:
         return 'config.json has no scoring_func, so experts are routed by softmax; add "scoring_func": "sigmoid" to it'
+    if config.get("model_type") in ("qwen3_moe", "qwen3_next") and not config.get("norm_topk_prob"):
+        return "norm_topk_prob is off in config.json, but llama.cpp always normalizes this architecture's expert weights"
     # The first token attends to itself alone, so nothing about positions can affect it.
     if errors[0] > TOLERANCE:
         return (

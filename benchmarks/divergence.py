@@ -1,0 +1,95 @@
+"""quantmill's divergence against llama-perplexity's, on the same positions of the same text.
+
+python -m benchmarks.divergence TEXT_FILE, in the folder of a finished run.
+"""
+
+import argparse
+import contextlib
+import io
+import json
+import os
+import re
+import tempfile
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from quantmill import paths
+from quantmill.engine.core import Engine
+from quantmill.engine.runtime import open_runtime
+from quantmill.evaluate import divergence
+from quantmill.records.jobs import Manifest
+from quantmill.records.results import EngineResult
+
+
+class SecondHalves:
+    """A runtime that, like llama-perplexity, reads the first half of each chunk without scoring it."""
+
+    def __init__(self, runtime, first_halves):
+        self.runtime, self.first_halves, self.vocab_size = runtime, iter(first_halves), runtime.vocab_size
+
+    def logits(self, tokens):
+        context = next(self.first_halves)
+        yield np.concatenate(list(self.runtime.logits([*context, *tokens, 0])))[len(context) : -1]
+
+
+@dataclass
+class Comparison:
+    engine: Engine
+    text: Path
+    scratch: Path
+    length: int = 512
+    chunks: int = 8
+
+    def score_reference(self, reference):
+        """Returns the size of our reference over that of llama-perplexity's."""
+        self._perplexity(reference)
+        # Its file is "_logits_", three sizes, the tokens, then the table.
+        tokens = np.fromfile(self.scratch / "theirs", np.int32, self.chunks * self.length, offset=20)
+        self.tokens = tokens.reshape(self.chunks, self.length)
+        self._ours(reference, divergence.score_reference)
+        return (self.scratch / "ours").stat().st_size / (self.scratch / "theirs").stat().st_size
+
+    def score(self, variant):
+        """Returns our figures and llama-perplexity's."""
+        report = self._perplexity(variant, "--kl-divergence")
+        labels = {"kld": r"Mean +KLD", "kld_p99": r"99\.0% +KLD", "top1": "Same top p", "perplexity": r"Mean PPL\(Q\)"}
+        theirs = {name: float(re.search(rf"{label} *: *([\d.]+)", report)[1]) for name, label in labels.items()}
+        return self._ours(variant, divergence.score_variant), theirs | {"top1": theirs["top1"] / 100}
+
+    def _perplexity(self, model, *flags):
+        sizes = ["-c", self.length, "-b", self.length, "--chunks", self.chunks, "-t", self.engine.threads]
+        files = ["-m", model, "-f", self.text, "--kl-divergence-base", self.scratch / "theirs"]
+        return self.engine.run("llama-perplexity", *sizes, *files, *flags)
+
+    def _ours(self, model, score):
+        half = self.length // 2
+        with open_runtime(self.engine, model, length=self.length) as runtime:
+            if bos := runtime.tokenize("", add_special=True):
+                self.tokens[:, 0] = bos[0]
+            halves = SecondHalves(runtime, self.tokens[:, :half].tolist())
+            return score(halves, self.tokens[:, half:].tolist(), self.scratch / "ours", self.engine.threads)
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("text", type=Path)
+    text = parser.parse_args().text
+    engine = Engine(Manifest.load().jobs[0].link.load(EngineResult).request, os.cpu_count())
+    reference, *variants = json.loads(Path(paths.CATALOG_JSON).read_text())["variants"]
+    with tempfile.TemporaryDirectory() as scratch:
+        comparison = Comparison(engine, text, Path(scratch))
+        with contextlib.redirect_stdout(io.StringIO()):
+            size = comparison.score_reference(Path(reference["path"]))
+        print(f"reference size, ours over llama-perplexity's: {size:.4f}")
+        for row in variants:
+            if row["model"] == reference["model"]:
+                with contextlib.redirect_stdout(io.StringIO()):
+                    ours, theirs = comparison.score(Path(row["path"]))
+                ratios = "  ".join(f"{name} {ours[name] / theirs[name]:.4f}" for name in theirs)
+                print(f"{row['name']:8} KLD {ours['kld']:.5f}   ours over theirs: {ratios}", flush=True)
+
+
+if __name__ == "__main__":
+    main()

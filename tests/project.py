@@ -1,0 +1,70 @@
+"""A folder with a config in it, and the real commands run there."""
+
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import yaml
+
+ROOT = Path(__file__).parents[1]
+BIN = Path(sys.executable).parent
+
+
+class Project:
+    def __init__(self, folder, config, env=None):
+        self.folder, self.config, self.env = folder, config, env or {}
+        folder.mkdir(parents=True, exist_ok=True)
+
+    def command(self, *words, status=0):
+        """Returns all that the command printed."""
+        (self.folder / "my config.yaml").write_text(yaml.safe_dump(self.config))
+        done = subprocess.run(
+            [BIN / words[0], *words[1:], "--configfile", "my config.yaml"],
+            cwd=self.folder,
+            env=os.environ | self.env,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
+            text=True,
+        )
+        assert done.returncode == status, done.stdout
+        assert "Traceback" not in done.stdout, done.stdout
+        assert not list(self.folder.rglob("*.part"))
+        return done.stdout
+
+    def run(self, *flags, status=0):
+        """Returns the jobs that wrote a record, as `step/key`."""
+        before = self._records()
+        self.output = self.command("quantmill", "run", "--cores", "2", *flags, status=status)
+        return {job for job, written in self._records().items() if before.get(job) != written} - {"plan"}
+
+    def _records(self):
+        top = self.folder / "results/records"
+        return {str(path.relative_to(top))[:-5]: path.stat().st_mtime_ns for path in top.rglob("*.json")}
+
+    @property
+    def catalog(self):
+        return json.loads((self.folder / "results/catalog/catalog.json").read_text())
+
+    @property
+    def rows(self):
+        return {row["name"]: row for row in self.catalog["variants"]}
+
+
+def mirror_engine(engine, target):
+    """An install prefix of links to a real engine, in which a test can replace a part."""
+    prefix = engine.layout.tools.parent
+    for part in ("bin", "include"):
+        (target / part).mkdir(parents=True)
+        for path in (prefix / part).iterdir():
+            (target / part / path.name).symlink_to(path)
+    for part in ("lib", "conda-meta"):
+        (target / part).symlink_to(prefix / part)
+    return target
+
+
+def replace(path, text):
+    path.unlink()
+    path.write_text(text)
+    path.chmod(0o755)

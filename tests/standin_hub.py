@@ -1,0 +1,98 @@
+"""A stand-in for the Hugging Face Hub, on loopback: the few endpoints that reading a repository needs."""
+
+import hashlib
+import json
+import re
+import threading
+from contextlib import contextmanager
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from urllib.parse import unquote, urlsplit
+
+
+class Hub:
+    def __init__(self):
+        self.commits, self.heads, self.requests = {}, {}, []
+        self.token = None  # if set, every repository is private
+        self.stop_at_byte = None  # if set, weights are cut off there and the rest is refused
+
+    def push(self, repo, files):
+        commit = hashlib.sha1(repr(sorted(files.items())).encode()).hexdigest()
+        self.commits[repo, commit], self.heads[repo] = files, commit
+        return commit
+
+    def fetched(self, suffix):
+        """The name and the first byte of each download."""
+        gets = [(path, start) for method, path, start in self.requests if method == "GET" and "/resolve/" in path]
+        return [(path.rpartition("/")[2], start) for path, start in gets if path.endswith(suffix)]
+
+    def environment(self, folder):
+        return {"HF_ENDPOINT": self.url, "HF_HOME": str(folder / "hf"), "HF_HUB_CACHE": str(folder / "hf/hub")} | {
+            "HF_HUB_DISABLE_TELEMETRY": "1",
+            "HF_TOKEN": "",
+        }
+
+
+def _entry(name, data):
+    entry = {"type": "file", "path": name, "size": len(data), "oid": hashlib.sha1(data).hexdigest()}
+    if name.endswith((".safetensors", ".bin")):
+        entry["lfs"] = {"oid": hashlib.sha256(data).hexdigest(), "size": len(data), "pointerSize": 130}
+    return entry
+
+
+class _Handler(BaseHTTPRequestHandler):
+    def log_message(self, *_):
+        pass
+
+    def reply(self, status, body=b"", length=None, **headers):
+        body = body if isinstance(body, bytes) else json.dumps(body).encode()
+        self.send_response(status)
+        for name, value in {"Content_Length": length or len(body), **headers}.items():
+            self.send_header(name.replace("_", "-"), str(value))
+        self.end_headers()
+        if self.command != "HEAD":
+            self.wfile.write(body)
+
+    def do_GET(self):
+        hub, path = self.server.hub, unquote(urlsplit(self.path).path)
+        first, _, last = self.headers.get("Range", "bytes=0-").removeprefix("bytes=").partition("-")
+        posted = unquote(self.rfile.read(int(self.headers.get("Content-Length", 0))).decode())
+        hub.requests.append((self.command, path, int(first)))
+        route = re.fullmatch(r"(?:/api)?(?:/models|/datasets)?/([^/]+/[^/]+)(?:/([\w-]+)/([^/]+)/?(.*))?", path)
+        repo, action, revision, name = route.groups() if route else [None] * 4
+        if repo not in hub.heads or (hub.token and self.headers.get("Authorization") != f"Bearer {hub.token}"):
+            return self.reply(404, X_Error_Code="RepoNotFound")
+        commit = hub.heads[repo] if revision in (None, "main") else revision
+        if (repo, commit) not in hub.commits:
+            return self.reply(404, X_Error_Code="RevisionNotFound")
+        files = hub.commits[repo, commit]
+        if action in (None, "revision"):
+            return self.reply(200, {"id": repo, "sha": commit, "siblings": [{"rfilename": file} for file in files]})
+        if action == "paths-info":
+            return self.reply(200, [_entry(file, data) for file, data in files.items() if file in posted])
+        if action == "tree" and not name:
+            return self.reply(200, [_entry(*file) for file in files.items()])
+        if name not in files:
+            return self.reply(404, X_Error_Code="EntryNotFound", X_Repo_Commit=commit)
+
+        entry, start = _entry(name, files[name]), int(first)
+        body = files[name][start : int(last) + 1 if last else None]
+        headers = {"ETag": f'"{entry.get("lfs", entry)["oid"]}"', "X_Repo_Commit": commit}
+        if "Range" in self.headers:
+            headers["Content_Range"] = f"bytes {start}-{start + len(body) - 1}/{entry['size']}"
+        if hub.stop_at_byte and "lfs" in entry and self.command == "GET":
+            return self.reply(400) if start else self.reply(200, body[: hub.stop_at_byte], len(body), **headers)
+        return self.reply(206 if "Range" in self.headers else 200, body, **headers)
+
+    do_HEAD = do_POST = do_GET
+
+
+@contextmanager
+def serve():
+    with ThreadingHTTPServer(("127.0.0.1", 0), _Handler) as server:
+        server.hub = Hub()
+        server.hub.url = f"http://127.0.0.1:{server.server_port}"
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        try:
+            yield server.hub
+        finally:
+            server.shutdown()

@@ -1,0 +1,139 @@
+import json
+import re
+import shutil
+
+import pytest
+import yaml
+
+from quantmill import paths, workflow
+from quantmill.config import matrix, reading
+from quantmill.errors import QuantmillError
+from tests import tiny
+from tests.project import ROOT, Project
+
+MODEL = "models: [org/name]\n"
+
+
+def load(here, text, encoding="utf-8"):
+    (here / "c.yaml").write_bytes(text.encode(encoding))
+    return reading.load([here / "c.yaml"])
+
+
+def test_lists_expand_and_are_named(here):
+    config = load(
+        here,
+        MODEL
+        + """
+corpora: {code: {sources: [{builtin: code}]}}
+variants:
+  - {method: stock, type: [Q8_0, q4_k_m], calibration: [builtin-calibration, code]}
+  - {method: [stock], type: Q2_K, name: "small-{type}"}
+""",
+    )
+    assert [(variant.name, variant.type, variant.calibration) for variant in matrix.variants(config)] == [
+        ("Q8_0", "Q8_0", "builtin-calibration"),
+        ("Q8_0-code", "Q8_0", "code"),
+        ("Q4_K_M", "Q4_K_M", "builtin-calibration"),
+        ("Q4_K_M-code", "Q4_K_M", "code"),
+        ("small-Q2_K", "Q2_K", "builtin-calibration"),
+    ]
+
+
+def test_only_models_is_required(here):
+    config = load(here, "models: [org/one@v2, {source: org/two, name: second}]")
+    assert list(matrix.models(config)) == ["one", "second"]
+    assert list(matrix.used_corpora(config)) == ["builtin-calibration", "builtin-heldout"]
+    assert len(matrix.variants(config)) == 5 and config.evaluate.speed.prompt == 512
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("", "holds no settings"),
+        ("model: [a/b]", "model: unknown key; did you mean models?"),
+        ("variants: []", "models: this key is required"),
+        ("models: []", "models: is empty"),
+        ("models: a/b", "models: expected a list"),
+        ("models: [a/b, c/b]", 'models[1]: the name "b" is already taken by models[0]'),
+        ("models: [{source: a/b, name: ../up}]", 'models[0].name: "../up" cannot be a name'),
+        ("models: [a/b\n", "line 2"),
+        ("models:\n\t- a/b", "indent with spaces"),
+        (MODEL + MODEL, 'line 2: the key "models" is repeated'),
+        (MODEL + "variants: [{method: stock, type: Q4KM}]", 'variants[0].type: "Q4KM" is not a GGUF type'),
+        (MODEL + "engine: {path: x}\nvariants: [{method: stock, type: Q4KM}]", "did you mean Q4_K_M?"),
+        (MODEL + "variants: [{method: stok, type: Q8_0}]", 'variants[0].method: "stok" is not a method'),
+        (MODEL + "variants: [{method: gptq, bits: 4}]", 'variants[0].method: "gptq" is not a method'),
+        (MODEL + "variants: [{method: stock, type: [Q8_0, Q6_K], name: x}]", '"x" is already taken'),
+        (MODEL + "variants: [{method: stock, type: Q8_0, name: Reference}]", "taken by the unquantized model"),
+        (MODEL + "calibration: mine", 'calibration: "mine" is not a corpus'),
+        (MODEL + "evaluate: {divergence: [x]}", 'evaluate.divergence[0]: "x" is not a corpus'),
+        (MODEL + "evaluate: {speed: {depth: 1}}", "evaluate.speed.depth: unknown key; did you mean depths?"),
+        (MODEL + "evaluate: {tasks: [arc_easy]}", "set `tasks: []`"),
+        (MODEL + "corpora: {a: {sources: [{pth: x}]}}", "corpora.a.sources[0].pth: unknown key; did you mean path?"),
+        (MODEL + "corpora: {a: {sources: [{path: x, builtin: code}]}}", "exactly one of"),
+        (MODEL + "corpora: {a: {sources: [{path: x, weight: 0}]}}", "sources[0].weight: should be greater than 0"),
+        (MODEL + "corpora: {a: {sources: [{path: x}], samples: '8'}}", "corpora.a.samples: expected a whole number"),
+        (MODEL + "corpora: {a: {sources: [{dataset: a/b, split: 'train[:5%]'}]}}", "such as train[:512]"),
+        (MODEL + "engine: {git: x, path: y}", "engine: give at most one of"),
+    ],
+)
+def test_a_bad_config_is_explained(here, text, message):
+    with pytest.raises(QuantmillError) as caught:
+        load(here, text)
+    assert message in str(caught.value) and "c.yaml" in str(caught.value) and "\n" not in str(caught.value)
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_windows_encodings_read_the_same(here, encoding):
+    assert load(here, MODEL.replace("\n", "\r\n"), encoding) == load(here, MODEL)
+
+
+def test_the_schema_and_the_manual_are_current():
+    assert (ROOT / "config/schema.json").read_text() == reading.json_schema(), "run `make schema`"
+    schema, manual = json.loads(reading.json_schema()), (ROOT / "docs/configuration.md").read_text()
+    keys = {key for model in [schema, *schema["$defs"].values()] for key in model["properties"]}
+    assert keys == set(re.findall(r"^\| `(\w+)` \|", manual, re.MULTILINE))
+
+
+@pytest.mark.parametrize("path", [ROOT / "config/config.yaml", *(ROOT / "config/examples").glob("*.yaml")])
+def test_shipped_configs_are_valid_and_pinned(path):
+    config = reading.load([path])
+    pinned = json.loads(paths.lock_for(path).read_text())["models"]
+    assert len(matrix.variants(config)) >= 4
+    assert list(pinned) == [f"{model.source}@main" for model in config.models]
+
+
+def cut(path, size):
+    path.write_bytes(path.read_bytes()[:size])
+
+
+@pytest.mark.parametrize(
+    ("spoil", "message"),
+    [
+        (lambda model: shutil.rmtree(model), "models[0]: ./m is not a folder"),
+        (lambda model: (model / "config.json").unlink(), "has no config.json"),
+        (lambda model: cut(model / "config.json", 20), "config.json is not valid JSON"),
+        (lambda model: (model / "tokenizer.model").unlink(), "has no tokenizer.json or tokenizer.model"),
+        (lambda model: cut(model / "model.safetensors", 100_000), "model.safetensors is truncated"),
+        (lambda model: (model / "model.safetensors").write_text("version https://git-lfs"), "Git LFS pointer"),
+        (lambda model: tiny.edit_json(model / "config.json", quantization_config={"bits": 4}), "already quantized"),
+        (lambda model: tiny.edit_json(model / "config.json", max_position_embeddings=32), "corpora.c.length: 64"),
+        (lambda model: (model.parent / "t.txt").unlink(), "corpora.c.sources[0]: t.txt does not exist"),
+        (lambda model: (model.parent / "t.txt").write_text("\n\n"), "t.txt holds no text"),
+    ],
+)
+def test_bad_inputs_are_found_while_planning(here, llama, spoil, message):
+    (here / "t.txt").write_text("text")
+    config = {"models": ["./m"], "corpora": {"c": {"sources": [{"path": "t.txt"}], "length": 64}}, "calibration": "c"}
+    (here / "c.yaml").write_text(yaml.safe_dump(config))
+    spoil(shutil.copytree(llama, here / "m"))
+    with pytest.raises(QuantmillError, match=re.escape(message)):
+        workflow.make_plan([here / "c.yaml"])
+
+
+@pytest.mark.parametrize("command", [["quantmill", "run"], ["snakemake", "--cores=1", "-s", ROOT / "Snakefile"]])
+def test_bad_input_ends_a_run_with_one_message(tmp_path, command):
+    project = Project(tmp_path, {"models": ["a/b"], "variants": [{"method": "stock", "type": "Q4KM"}]})
+    output = project.command(*command, status=1)
+    assert output.count("error") == 1 and output.endswith("did you mean Q4_K_M?\n")
+    assert not (tmp_path / "results").exists()

@@ -1,0 +1,192 @@
+"""The real workflow. One run is made once, and each test goes on from a copy of it."""
+
+import copy
+import csv
+import hashlib
+import json
+import shutil
+
+import pytest
+
+from tests import tiny
+from tests.project import ROOT, Project, mirror_engine, replace
+
+
+@pytest.fixture(scope="module")
+def first(tmp_path_factory, engine, llama):
+    folder = tmp_path_factory.mktemp("runs") / "first run"
+    own = mirror_engine(engine, folder.parent / "my engine")
+    # While the file `sabotage` exists, Q5_0 comes out cut short, with exit status 0.
+    replace(
+        own / "bin/llama-quantize",
+        f"""#!/bin/sh
+        "{engine.layout.tools}/llama-quantize" "$@" || exit
+        if [ "$5" = Q5_0 ] && [ -e "{folder.parent}/sabotage" ]; then truncate -s -5000 "$4"; fi
+        """,
+    )
+    config = {
+        "models": [{"source": str(llama), "name": "tiny"}],
+        "corpora": {
+            "mine": {"sources": [{"path": "my notes.txt"}, {"builtin": "generated"}], "samples": 8, "length": 96},
+            "heldout": {"sources": [{"path": "test.txt"}], "samples": 4, "length": 64},
+        },
+        "calibration": "mine",
+        "variants": [{"method": "stock", "type": ["Q8_0", "Q4_K_M"]}],
+        "evaluate": {"divergence": ["heldout"], "tasks": [], "speed": {"prompt": 16, "generate": 4, "depths": [0, 32]}},
+        "engine": {"path": str(own)},
+    }
+    project = Project(folder, config)
+    (folder / "my notes.txt").write_text(tiny.prose(1, 12))
+    (folder / "test.txt").write_text(tiny.prose(2, 100))
+    project.run()
+    return project
+
+
+@pytest.fixture
+def project(first, tmp_path):
+    return Project(shutil.copytree(first.folder, tmp_path / "next run"), copy.deepcopy(first.config))
+
+
+def test_the_catalog_describes_the_files(first):
+    rows = first.rows
+    assert first.catalog["schema_version"] == 1 and first.catalog["warnings"] == []
+    assert [(row["name"], row["method"], row["status"]) for row in rows.values()] == [
+        ("reference", "reference", "ok"),
+        ("Q8_0", "stock", "ok"),
+        ("Q4_K_M", "stock", "ok"),
+    ]
+    for row in rows.values():
+        data = (first.folder / row["path"]).read_bytes()
+        assert (row["bytes"], row["sha256"]) == (len(data), hashlib.sha256(data).hexdigest())
+        assert (row["model"], row["format"], row["tasks"], row["flags"]) == ("tiny", "gguf", {}, [])
+        assert row["divergence"]["heldout"]["tokens"] == 4 * 63
+        assert [speed["depth"] for speed in row["speed"]] == [0, 32]
+        for result in (row, row["divergence"]["heldout"], *row["speed"]):
+            assert result["engine"]["commit"] and result["engine"]["cpu_features"] and result["engine"]["backend"]
+        assert all(speed["decode_tps"] > 0 and speed["hardware"]["threads"] == 2 for speed in row["speed"])
+    reference, fine, coarse = (row["divergence"]["heldout"] for row in rows.values())
+    assert 0 == reference["kld"] < fine["kld"] < coarse["kld"] < coarse["kld_p99"]
+    assert 0 < coarse["kld_stderr"] < coarse["kld"] and 0.5 < coarse["top1"] < reference["top1"] == 1
+    assert 8.5 < rows["Q8_0"]["bpw"] < 8.6
+
+    corpus = first.catalog["models"][0]["corpora"]["mine"]
+    assert corpus["sha256"] == hashlib.sha256((first.folder / corpus["path"]).read_bytes()).hexdigest()
+
+
+def test_the_tables_agree_and_mark_a_slow_build(first):
+    with (first.folder / "results/catalog/catalog.csv").open() as file:
+        lines = list(csv.DictReader(file))
+    table = (first.folder / "results/catalog/README.md").read_text()
+    assert table in first.output and str(first.folder / "results/catalog") in first.output
+    for line, row in zip(lines, first.rows.values(), strict=True):
+        kld, missing = row["divergence"]["heldout"]["kld"], row["speed"][0]["engine"]["missing_cpu_features"]
+        assert float(line["heldout.kld"]) == kld and line["speed_missing_cpu_features"].split() == missing
+        shown = next(text for text in table.splitlines() if text.startswith(f"| {row['name']} "))
+        assert f"{kld:.3g}" in shown and shown.count("†") == 4 * bool(missing)
+
+
+def test_a_benchmark_runs_alone(first):
+    running = set()
+    for line in first.output.splitlines():
+        if line.startswith(("rule ", "localrule ")):
+            rule = line.split()[1].rstrip(":")
+        elif line.strip().startswith("jobid:"):
+            running.add((line.split()[1], rule))
+            assert len(running) == 1 or "speed" not in dict(running).values()
+        elif line.startswith("Finished jobid:"):
+            running.remove((line.split()[2], line.split()[4].rstrip(")")))
+    assert first.output.count("(Rule: speed)") == 3
+
+
+def test_a_second_run_does_nothing(project):
+    (project.folder / "test.txt").touch()
+    project.config["variants"] = [{"type": ["Q8_0", "q4_k_m"], "method": ["stock"]}]
+    assert project.run() == set()
+    # Plain Snakemake agrees, and the demo config does not leak into the one that it is given.
+    shutil.copytree(ROOT / "config", project.folder / "config")
+    assert "Nothing to be done" in project.command("snakemake", "--cores", "1", "--snakefile", ROOT / "Snakefile")
+
+
+def test_an_added_variant_runs_only_its_own_jobs(project):
+    project.config["variants"].append({"method": "stock", "type": "Q4_K"})
+    assert project.run() == {"stock/tiny/Q4_K", "divergence/tiny/Q4_K/heldout", "speed/tiny/Q4_K", "catalog"}
+    assert project.rows["Q4_K"]["flags"] == [
+        {"code": "identical", "message": "its tensors are identical to those of Q4_K_M"}
+    ]
+
+
+@pytest.mark.parametrize("forgetful", [False, True], ids=["as usual", "without .snakemake"])
+def test_an_edited_evaluation_set_is_only_scored_again(project, forgetful):
+    if forgetful:
+        shutil.rmtree(project.folder / ".snakemake")
+    shutil.copy(project.folder / "my notes.txt", project.folder / "test.txt")
+    assert project.run() == {
+        "documents/heldout",
+        *(f"{step}/tiny/heldout" for step in ("corpus", "overlap", "reference_scores")),
+        *(f"divergence/tiny/{variant}/heldout" for variant in ("Q8_0", "Q4_K_M")),
+        "catalog",
+    }
+    assert "evaluation set heldout overlaps calibration set mine" in project.catalog["warnings"][0]
+    assert "warning: tiny: evaluation set heldout overlaps" in project.output
+
+
+def test_an_edited_calibration_set_leaves_the_reference_alone(project):
+    before = project.rows
+    (project.folder / "my notes.txt").write_text(tiny.prose(3, 100))
+    ran = project.run()
+    steps = {"documents", "corpus", "overlap", "imatrix", "stock", "divergence", "speed", "catalog"}
+    assert {job.split("/")[0] for job in ran} == steps
+    assert not ran & {"documents/heldout", "corpus/tiny/heldout", "speed/tiny/reference"}
+    assert project.rows["reference"] == before["reference"]
+    assert project.rows["Q4_K_M"]["sha256"] != before["Q4_K_M"]["sha256"]
+
+
+def test_a_failed_variant_costs_only_its_row_and_is_retried(first, project):
+    sabotage = first.folder.parent / "sabotage"
+    sabotage.touch()
+    project.config["variants"].append({"method": "stock", "type": ["Q5_0", "Q4_0"]})
+    project.run(status=1)
+    rows = project.rows
+    failed = rows.pop("Q5_0")
+    assert {row["status"] for row in rows.values()} == {"ok"} and len(rows) == 4
+    assert failed["status"] == "failed" and "cannot load the file" in failed["error"] and failed["path"] is None
+    assert "Q5_0: failed in stock" in project.output and not list(project.folder.rglob("*Q5_0.gguf"))
+
+    # Back at the config of the last good run, the catalog must not keep the failed row.
+    added = project.config["variants"].pop()
+    assert project.run() == {"catalog"} and project.rows == first.rows
+
+    sabotage.unlink()
+    project.config["variants"].append(added)
+    assert project.run() == {"stock/tiny/Q5_0", "divergence/tiny/Q5_0/heldout", "speed/tiny/Q5_0", "catalog"}
+    assert project.rows["Q5_0"]["status"] == "ok"
+
+
+def test_records_of_other_settings_never_reach_the_catalog(project):
+    project.config["corpora"]["heldout"]["samples"] = 5000
+    project.run(status=1)
+    for row in project.rows.values():
+        assert (row["status"], row["divergence"]) == ("failed", {}) and "need 315000 tokens" in row["error"]
+        assert row["sha256"] and row["speed"]
+
+
+def test_a_wrong_conversion_stops_its_model_only(project, spm):
+    source = tiny.model(project.folder / "other", spm, hidden_act="relu")  # the converter assumes SiLU
+    project.config["models"].append(str(source))
+    project.config["variants"], project.config["evaluate"] = [], {"divergence": [], "speed": {"prompt": 8}}
+    assert "speed/other/reference" not in project.run(status=1)
+    good, bad = project.catalog["variants"]
+    assert good["status"] == "ok" and bad["status"] == "failed" and "an activation" in bad["error"]
+
+    project.config["models"][1] = {"source": str(source), "allow_mismatch": True}
+    assert project.run() == {"parity/other", "speed/other/reference", "catalog"}
+    assert [flag["code"] for flag in project.catalog["variants"][1]["flags"]] == ["mismatch"]
+
+
+def test_stored_files_from_a_newer_version_are_refused(project):
+    record = next((project.folder / "results/records/engine").iterdir())
+    for path in (record, project.folder / "my config.lock.json"):
+        assert json.loads(path.read_text())["format_version"] == 1
+        tiny.edit_json(path, format_version=2)
+        project.run(status=1)
+        assert f"{path.name} has format version 2; upgrade quantmill" in project.output
