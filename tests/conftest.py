@@ -1,4 +1,5 @@
 import os
+from pathlib import Path
 
 import pytest
 
@@ -9,10 +10,15 @@ from quantmill.records.results import EngineRequest
 from tests import tiny
 
 
+def pytest_addoption(parser):
+    parser.addoption("--engine", metavar="DIR", help="test on this llama.cpp build, in place of the default engine")
+
+
 @pytest.fixture(scope="session")
-def engine():
-    """The default engine, from the same cache that users' runs have it in."""
-    config = models.Engine()
+def engine(pytestconfig):
+    """The default engine comes from the same cache that users' runs have it in."""
+    own = pytestconfig.getoption("engine")
+    config = models.Engine(path=own and str(Path(own).absolute()))
     request = provision.decide_cuda(EngineRequest(config=config, identity=provision.local_identity(config)))
     return Engine(request, min(4, os.cpu_count()))
 

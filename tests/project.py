@@ -8,6 +8,8 @@ from pathlib import Path
 
 import yaml
 
+from quantmill.engine import layout
+
 ROOT = Path(__file__).parents[1]
 BIN = Path(sys.executable).parent
 
@@ -54,13 +56,14 @@ class Project:
 
 def mirror_engine(engine, target):
     """An install prefix of links to a real engine, in which a test can replace a part."""
-    prefix = engine.layout.tools.parent
-    for part in ("bin", "include"):
+    real = engine.layout
+    converter = [real.converter, *(real.converter.with_name(name) for name in layout.CONVERTER_PACKAGES)]
+    for part, paths in {"bin": {*real.tools.iterdir(), *converter}, "include": real.headers}.items():
         (target / part).mkdir(parents=True)
-        for path in (prefix / part).iterdir():
+        for path in paths:
             (target / part / path.name).symlink_to(path)
-    for part in ("lib", "conda-meta"):
-        (target / part).symlink_to(prefix / part)
+    (target / "lib").symlink_to(real.library.parent)
+    (target / "conda-meta").symlink_to(real.tools.parent / "conda-meta")
     return target
 
 

@@ -26,7 +26,9 @@ def engine_for(identity=None, **settings):
     return Engine(EngineRequest(config=config, identity=identity or provision.local_identity(config)), 2)
 
 
-def test_the_default_engine_describes_itself(engine):
+def test_the_default_engine_describes_itself(engine, pytestconfig):
+    if pytestconfig.getoption("engine"):
+        pytest.skip("another engine was named")
     assert set(engine.types()) == set(matrix.PINNED_TYPES)
     assert re.fullmatch(r"b\d{4}", engine.info.commit) and engine.info.origin == "conda"
     assert "SSE3" in engine.info.cpu_features

@@ -36,7 +36,7 @@ def first(tmp_path_factory, engine, llama):
         "engine": {"path": str(own)},
     }
     project = Project(folder, config)
-    (folder / "my notes.txt").write_text(tiny.prose(1, 12))
+    (folder / "my notes.txt").write_text(tiny.prose(1, 30))
     (folder / "test.txt").write_text(tiny.prose(2, 100))
     project.run()
     return project
@@ -47,8 +47,8 @@ def project(first, tmp_path):
     return Project(shutil.copytree(first.folder, tmp_path / "next run"), copy.deepcopy(first.config))
 
 
-def test_the_catalog_describes_the_files(first):
-    rows = first.rows
+def test_the_catalog_describes_the_files(first, engine):
+    rows, used = first.rows, engine.info.model_dump() | {"origin": "", "version": ""}
     assert first.catalog["schema_version"] == 1 and first.catalog["warnings"] == []
     assert [(row["name"], row["method"], row["status"]) for row in rows.values()] == [
         ("reference", "reference", "ok"),
@@ -62,7 +62,7 @@ def test_the_catalog_describes_the_files(first):
         assert row["divergence"]["heldout"]["tokens"] == 4 * 63
         assert [speed["depth"] for speed in row["speed"]] == [0, 32]
         for result in (row, row["divergence"]["heldout"], *row["speed"]):
-            assert result["engine"]["commit"] and result["engine"]["cpu_features"] and result["engine"]["backend"]
+            assert result["engine"] | {"origin": "", "version": ""} == used
         assert all(speed["decode_tps"] > 0 and speed["hardware"]["threads"] == 2 for speed in row["speed"])
     reference, fine, coarse = (row["divergence"]["heldout"] for row in rows.values())
     assert 0 == reference["kld"] < fine["kld"] < coarse["kld"] < coarse["kld_p99"]

@@ -101,7 +101,7 @@ def _likely_cause(config: Mapping[str, Any], errors: Logits) -> str:
     if config.get("model_type") == "deepseek_v3" and "scoring_func" not in config:
         return 'config.json has no scoring_func, so experts are routed by softmax; add "scoring_func": "sigmoid" to it'
     if config.get("model_type") in ("qwen3_moe", "qwen3_next") and not config.get("norm_topk_prob"):
-        return "norm_topk_prob is off in config.json, but llama.cpp always normalizes this architecture's expert weights"
+        return "norm_topk_prob is off in config.json, but llama.cpp always normalizes this model's expert weights"
     # The first token attends to itself alone, so nothing about positions can affect it.
     if errors[0] > TOLERANCE:
         return (

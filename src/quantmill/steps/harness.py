@@ -59,7 +59,8 @@ def main(step: Callable[[Job], Strict]) -> None:
     except Exception as error:
         traceback.print_exc(file=sys.stdout)
         message = _explain(error, link.log)
-        print(f"error: {' '.join([link.step, *link.key.values()])}: {message}", file=sys.stderr)
+        name = " ".join([link.step, *(link.key[field] for field in paths.STEP_KEYS[link.step])])
+        print(f"error: {name}: {message}", file=sys.stderr)
         with suppress(OSError):
             link.fail(message)
         sys.exit(1)
