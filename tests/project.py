@@ -8,7 +8,10 @@ from pathlib import Path
 
 import yaml
 
-from quantmill.engine import layout
+from quantmill.config import models
+from quantmill.engine import layout, provision
+from quantmill.engine.core import Engine
+from quantmill.records.results import EngineRequest
 
 ROOT = Path(__file__).parents[1]
 BIN = Path(sys.executable).parent
@@ -52,6 +55,11 @@ class Project:
     @property
     def rows(self):
         return {row["name"]: row for row in self.catalog["variants"]}
+
+
+def engine_for(identity=None, **settings):
+    config = models.Engine(**settings)
+    return Engine(EngineRequest(config=config, identity=identity or provision.local_identity(config)), 2)
 
 
 def mirror_engine(engine, target):

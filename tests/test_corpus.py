@@ -9,6 +9,7 @@ import numpy as np
 import pyarrow
 import pyarrow.parquet
 import pytest
+import transformers
 
 from quantmill.config.models import Corpus, Source
 from quantmill.corpus import build, builtin, generate, local, overlap, prompts, sampling
@@ -57,9 +58,10 @@ def test_every_file_format_gives_the_same_documents(here):
         with (here / name).open("w", newline="", encoding="utf-8") as file:
             file.write(title)
             csv.writer(file, delimiter=delimiter).writerows([["id", "Text"], *enumerate(TEXTS), []])
+    (here / "c.csv").write_text('id, text\n0, "One, with a ""quote""; and more."\n1, "' + TEXTS[1] + '"', "utf-8")
     for path in here.iterdir():
         assert read(path) == [{"text": text} for text in TEXTS], path
-    assert len(read(here)) == 7 * len(TEXTS)
+    assert len(read(here)) == 8 * len(TEXTS)
     assert read(here / "a.csv", min_chars=25) == [{"text": TEXTS[0]}]
 
 
@@ -135,6 +137,13 @@ def test_conversations_that_the_template_rejects_are_reported(here, with_bos):
     rejected = [[{"role": "tool", "content": str(number)}] for number in range(60)]
     _, warnings = windows(here, with_bos, conversations(here, *rejected))
     assert len(warnings) == 1 and "(no tools here)" in warnings[0]
+
+
+def test_a_turn_that_the_template_would_drop_is_not_lost_unseen(bpe):
+    picky = transformers.AutoTokenizer.from_pretrained(bpe)
+    picky.chat_template = "{% for turn in messages if turn.role == 'user' %}{{ turn.content }}{% endfor %}"
+    with pytest.raises(tokenizer.RejectedConversationError, match='drops turns of the role "customer"'):
+        tokenizer.Tokenizer(picky).conversation([TURNS[0], {"role": "customer", "content": "Help"}])
 
 
 def test_a_larger_corpus_costs_no_more_memory(here):

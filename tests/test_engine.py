@@ -10,7 +10,7 @@ from quantmill import devices
 from quantmill.config import matrix, models
 from quantmill.corpus.windows import Window
 from quantmill.engine import git, layout, provision, tools
-from quantmill.engine.core import Engine, Offload
+from quantmill.engine.core import Offload
 from quantmill.engine.runtime import open_runtime
 from quantmill.errors import QuantmillError
 from quantmill.evaluate import verify
@@ -18,12 +18,7 @@ from quantmill.methods import stock
 from quantmill.model import tokenizer
 from quantmill.records.results import EngineRequest
 from tests import tiny
-from tests.project import mirror_engine, replace
-
-
-def engine_for(identity=None, **settings):
-    config = models.Engine(**settings)
-    return Engine(EngineRequest(config=config, identity=identity or provision.local_identity(config)), 2)
+from tests.project import engine_for, mirror_engine, replace
 
 
 def test_the_default_engine_describes_itself(engine, pytestconfig):

@@ -76,6 +76,31 @@ def test_lost_rope_scaling_is_caught_and_the_advice_cures_it(engine, tmp_path, s
     assert check(engine, source).mismatch is None
 
 
+def test_a_small_change_of_routing_is_caught_and_the_advice_cures_it(engine, tmp_path, bpe):
+    experts = {"n_routed_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 256, "n_group": 1}
+    latent = {"q_lora_rank": 64, "kv_lora_rank": 64, "qk_rope_head_dim": 32, "qk_nope_head_dim": 32, "v_head_dim": 32}
+    shape = {"topk_group": 1, "first_k_dense_replace": 1, "num_key_value_heads": 4, "head_dim": 32}
+    source = tiny.model(tmp_path / "m", bpe, "deepseek_v3", initializer_range=0.02, **experts, **latent, **shape)
+    wrong = check(engine, source)
+    assert wrong.kld < 1e-3 and 'add "scoring_func": "sigmoid"' in wrong.mismatch
+    tiny.edit_json(source / "config.json", scoring_func="sigmoid")
+    assert check(engine, source).mismatch is None
+
+
+def test_a_model_that_magnifies_rounding_is_not_taken_for_a_wrong_one(engine, tmp_path, spm):
+    # The engine rounds activations for matrices this narrow even where it has BLAS.
+    narrow = {"hidden_size": 16, "head_dim": 16, "intermediate_size": 16, "num_hidden_layers": 8}
+    result = check(engine, tiny.model(tmp_path / "m", spm, initializer_range=0.5, **narrow))
+    assert result.logit_error > parity.LEAST_LIMIT and result.mismatch is None
+
+
+def test_a_fine_tune_that_lost_its_prediction_layers_is_noticed(tmp_path, spm, llama):
+    source = tiny.model(tmp_path / "m", spm, "qwen3_next", **ARCHITECTURES["qwen3_next"])
+    assert folder.lost_prediction_layers(source) and not folder.lost_prediction_layers(llama)
+    save_file({"mtp.fc.weight": torch.zeros(1)}, source / "model-2.safetensors")
+    assert not folder.lost_prediction_layers(source)
+
+
 def test_other_weights_are_caught(engine, tmp_path, llama, llama_gguf):
     assert check(engine, llama, llama_gguf).mismatch is None
     source = shutil.copytree(llama, tmp_path / "m")

@@ -93,5 +93,5 @@ def pinned(source, trust_remote_code=False):
 def convert(engine, source):
     output = Path(f"{source}.gguf")
     with folder.view(pinned(source), "tiny", weights=True) as files:
-        converter.convert(engine, files, output, "--outtype", folder.lossless_type(files).lower())
+        converter.convert(engine, files, output)
     return output

@@ -62,7 +62,8 @@ def start(plan: Plan) -> None:
 
 def finish() -> None:
     if Path(paths.CATALOG_TABLE).exists():
-        print(f"\n{Path(paths.CATALOG_TABLE).read_text(encoding='utf-8')}")
+        table = Path(paths.CATALOG_TABLE).read_text(encoding="utf-8")
+        print("\n" + table.encode(sys.stdout.encoding, errors="replace").decode(sys.stdout.encoding))
         print(f"The catalog is in {Path(paths.CATALOG_TABLE).parent.absolute()}", flush=True)
 
 

@@ -105,5 +105,5 @@ def _message(turn: Any, where: str) -> dict[str, Any]:
     content = turn.get("content") or turn.get("value") or ""
     if isinstance(content, list):  # typed parts, of which only text is of use
         content = "".join((part.get("text") or "") if isinstance(part, Mapping) else str(part) for part in content)
-    role = str(role).lower()
+    role = str(role).strip().lower()
     return {"role": _ROLES.get(role, role), "content": str(content).encode(errors="replace").decode(), **calls}

@@ -91,7 +91,9 @@ def _table_rows(path: Path, field: str | None) -> Rows:
     with files.open_text(path) as file:
         top = list(itertools.islice(file, _HEADER_SEARCH_LINES))
         start, delimiter = _find_header(path, top, field)
-        reader = csv.reader(itertools.chain(top[start:], file), delimiter=delimiter, strict=delimiter != "\t")
+        lines = itertools.chain(top[start:], file)
+        spaced = f"{delimiter} " in "".join(top[start : start + 1])  # otherwise a leading space belongs to the text
+        reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=spaced, strict=delimiter != "\t")
         try:
             header = next(reader, [])
             for cells in reader:

@@ -3,6 +3,7 @@
 import hashlib
 import heapq
 import json
+import unicodedata
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 
@@ -69,7 +70,7 @@ def _lowest_ranked(
     for document in stream:
         turns = [f"{turn['role']}: {turn['content']}" for turn in document.get("messages", ())]
         words = " ".join(document.get("text", " ".join(turns)).split())
-        rank = hashlib.sha256(f"{seed} {words}".encode()).digest()
+        rank = hashlib.sha256(f"{seed} {unicodedata.normalize('NFC', words)}".encode()).digest()
         if not words or rank in kept or rank in taken:
             continue
         kept[rank] = document

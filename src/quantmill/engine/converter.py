@@ -8,6 +8,7 @@ from pathlib import Path
 from quantmill.engine import process
 from quantmill.engine.core import Engine
 from quantmill.errors import QuantmillError
+from quantmill.model import folder
 
 _NEWER_ENGINE = "build a newer llama.cpp with `engine: {git: https://github.com/ggml-org/llama.cpp, ref: master}`"
 _UNSUPPORTED = {
@@ -20,11 +21,22 @@ class UnsupportedModelError(QuantmillError):
     pass
 
 
-def convert(engine: Engine, folder: Path, output: Path, *options: str) -> None:
+def convert(engine: Engine, source: Path, output: Path) -> str:
+    """Convert without loss, and return the type that the file has."""
+    kind = folder.lossless_type(source)
+    options = ["--outtype", kind.lower()]
+    # Converters that have this flag expect the layers unless it is given. Older ones never read them.
+    if folder.lost_prediction_layers(source) and b'"--no-mtp"' in engine.layout.converter.read_bytes():
+        options.append("--no-mtp")
+    _run(engine, source, output, *options)
+    return kind
+
+
+def _run(engine: Engine, source: Path, output: Path, *options: str) -> None:
     # A source tree's converter needs that tree's gguf-py, which NO_LOCAL_GGUF would hide.
     env = {name: value for name, value in os.environ.items() if name != "NO_LOCAL_GGUF"}
     env |= {"HF_HUB_OFFLINE": "1", "OMP_NUM_THREADS": str(engine.threads), "PYTHONDONTWRITEBYTECODE": "1"}
-    command = [sys.executable, engine.layout.converter, folder, "--outfile", output, *options]
+    command = [sys.executable, engine.layout.converter, source, "--outfile", output, *options]
     try:
         process.run(command, env=env, name=engine.layout.converter.name)
     except QuantmillError as error:
@@ -35,11 +47,11 @@ def convert(engine: Engine, folder: Path, output: Path, *options: str) -> None:
         raise
 
 
-def check_support(engine: Engine, folder: Path) -> None:
+def check_support(engine: Engine, source: Path) -> None:
     """Refuse an unknown architecture or tokenizer, given a model's small files alone."""
     with tempfile.TemporaryDirectory() as scratch:
         try:
-            convert(engine, folder, Path(scratch) / "vocab.gguf", "--vocab-only", "--outtype", "f16")
+            _run(engine, source, Path(scratch) / "vocab.gguf", "--vocab-only", "--outtype", "f16")
         except UnsupportedModelError:
             raise
         except QuantmillError as error:

@@ -21,10 +21,11 @@ def failure(name: str, status: int, output: Iterable[str]) -> QuantmillError:
 
 
 def essence(output: Iterable[str]) -> str:
-    """The lines of a log that say what went wrong. Of a Python traceback that is the last."""
+    """The lines of a log that say what went wrong. Of a traceback that is the last, or a bare error's statement."""
     lines = [" ".join(line.split()) for line in output if line.strip()]
     if any(line.startswith("Traceback") for line in lines):
-        return lines[-1][:500]
+        statements = [line for line in lines[:-1] if line.strip("^~ ")]
+        return (lines[-1] if ":" in lines[-1] or not statements else f"{lines[-1]} in `{statements[-1]}`")[:500]
     return " | ".join(([line for line in lines if _TROUBLE.search(line)] or lines)[-3:])[:700] or "no output"
 
 

@@ -17,7 +17,8 @@ from quantmill.records.results import ParityResult, WeightsResult
 from quantmill.runtime import Logits
 
 PROBE_TOKENS = 256
-TOLERANCE = 0.03
+LEAST_LIMIT = 0.01
+NOISE_FACTOR = 3  # times the error that rounding activations to bfloat16 causes in transformers itself
 
 
 def check(engine: Engine, gguf: Path, model: WeightsResult, name: str) -> ParityResult:
@@ -29,27 +30,31 @@ def check(engine: Engine, gguf: Path, model: WeightsResult, name: str) -> Parity
         tokens = [token for token in tokens if token < runtime.vocab_size]
         converted = np.concatenate(list(runtime.logits(tokens)))
     with folder.view(model, name, weights=True) as files:
-        config = folder.read_json(files / "config.json")
+        config = folder.text_config(folder.read_json(files / "config.json"))
         try:
-            original = StreamedModel(files, trust_remote_code=model.trust_remote_code).logits(tokens)
+            source = StreamedModel(files, trust_remote_code=model.trust_remote_code)
+            original = source.logits(tokens)
         except (ValueError, ImportError, OSError, TypeError, AttributeError) as problem:
             raise QuantmillError(
                 f"transformers cannot run {name} ({one_line(problem)}); {folder.remote_code_advice(model)}"
             ) from problem
-    if not (np.isfinite(original).all() and np.isfinite(converted).all()):
-        raise QuantmillError(f"the output of {name} is not finite; check its weights")
+        if not (np.isfinite(original).all() and np.isfinite(converted).all()):
+            raise QuantmillError(f"the output of {name} is not finite; check its weights")
 
-    # Either side may pad the vocabulary.
-    shared = min(original.shape[1], converted.shape[1], source_tokenizer.size)
-    original, converted = original[:, :shared], converted[:, :shared]
-    errors = logit_errors(original, converted)
-    error = float(np.median(errors[len(errors) // 2 :]))
+        shared = min(original.shape[1], converted.shape[1], source_tokenizer.size)  # either side may pad the vocabulary
+        original, converted = original[:, :shared], converted[:, :shared]
+        errors = logit_errors(original, converted)
+        error, limit = typical(errors), LEAST_LIMIT
+        if error > limit:  # a deep model may magnify mere rounding beyond any fixed limit
+            noise = typical(logit_errors(original, source.logits(tokens, rounded=True)[:, :shared]))
+            limit = max(limit, NOISE_FACTOR * noise)
+
     log_p, log_q = log_softmax(original), log_softmax(converted)
     kld = max(0.0, float((np.exp(log_p) * (log_p - log_q)).sum(axis=-1).mean()))
-    if mismatch is None and error > TOLERANCE:
+    if mismatch is None and error > limit:
         mismatch = (
-            f"its logits differ from transformers' by {error:.1%} (limit {TOLERANCE:.1%}, KLD {kld:.2g}): "
-            f"{_likely_cause(config, errors)}"
+            f"its logits differ from transformers' by {error:.1%} (limit {limit:.1%}, KLD {kld:.2g}): "
+            f"{_likely_cause(config, from_the_start=errors[0] > limit)}"
         )
     return ParityResult(tokens=len(tokens), logit_error=error, kld=kld, mismatch=mismatch, engine=engine.info)
 
@@ -57,11 +62,15 @@ def check(engine: Engine, gguf: Path, model: WeightsResult, name: str) -> Parity
 def logit_errors(original: Logits, converted: Logits) -> Logits:
     """At each position, the spread of the difference relative to the spread of the logits.
 
-    Unlike KLD this does not shrink when a model is very sure or very unsure. It is judged by its median over the later
-    positions: a wrong rotary embedding shows only there, and rounding sends a few tokens to other experts.
+    Unlike KLD this does not shrink when a model is very sure or very unsure.
     """
     errors: Logits = (original - converted).std(axis=-1) / np.maximum(original.std(axis=-1), 1e-12)
     return errors
+
+
+def typical(errors: Logits) -> float:
+    """A wrong rotary embedding shows only at later positions, and rounding sends a few tokens to other experts."""
+    return float(np.median(errors[len(errors) // 2 :]))
 
 
 def token_mismatch(source: tokenizer.Tokenizer, runtime: LlamaRuntime) -> str | None:
@@ -95,19 +104,20 @@ def _first_difference(one: Sequence[int], other: Sequence[int]) -> int:
     return next((index for index, (a, b) in pairs if a != b), min(len(one), len(other)))
 
 
-def _likely_cause(config: Mapping[str, Any], errors: Logits) -> str:
-    config = {**config, **(config.get("text_config") or {})}
+def _likely_cause(config: Mapping[str, Any], *, from_the_start: bool) -> str:
     rope = config.get("rope_parameters") or config.get("rope_scaling") or {}
     if config.get("model_type") == "deepseek_v3" and "scoring_func" not in config:
         return 'config.json has no scoring_func, so experts are routed by softmax; add "scoring_func": "sigmoid" to it'
     if config.get("model_type") in ("qwen3_moe", "qwen3_next") and not config.get("norm_topk_prob"):
         return "norm_topk_prob is off in config.json, but llama.cpp always normalizes this model's expert weights"
     # The first token attends to itself alone, so nothing about positions can affect it.
-    if errors[0] > TOLERANCE:
+    if from_the_start:
         return (
             "they differ from the first token on, so a weight, an activation or a scale in config.json was "
             "converted wrongly; try a newer engine"
         )
+    if (scalar := config.get("query_pre_attn_scalar")) not in (None, config.get("head_dim")):
+        return f"query_pre_attn_scalar is {scalar} in config.json, but llama.cpp takes that scale from the shape"
     key = "original_max_position_embeddings"
     if key in rope and key not in config:
         return f'the converter missed the rope scaling; add "{key}": {rope[key]} to the top level of config.json'

@@ -54,9 +54,14 @@ def choose_files(source: str, names: Collection[str], locate: Callable[[str], Pa
     return sorted(weights + [name for name in small if not name.endswith(_INDEX)])
 
 
+def text_config(config: dict[str, Any]) -> dict[str, Any]:
+    """A multimodal model keeps the settings of its language model one level down."""
+    return config | dict(config.get("text_config") or {})
+
+
 def read_shape(source: str, config_path: Path) -> Shape:
     top = read_json(config_path)
-    config = top | (top.get("text_config") or {})
+    config = text_config(top)
     if not top.get("architectures"):
         raise QuantmillError(f'the config.json of {source} has no "architectures"; add the model\'s class to it')
     if config.get("quantization_config"):
@@ -102,6 +107,13 @@ def lossless_type(folder: Path) -> str:
         return next(dtype if dtype in ("BF16", "F16") else "F32" for dtype, _ in elements.most_common(1))
     config = read_json(folder / "config.json")
     return {"bfloat16": "BF16", "float16": "F16"}.get(str(config.get("dtype") or config.get("torch_dtype")), "F32")
+
+
+def lost_prediction_layers(folder: Path) -> bool:
+    """Whether a model should have multi-token prediction layers and has none. transformers drops them when it saves."""
+    declared = str(read_json(folder / "config.json").get("model_type")).startswith(("qwen3_next", "qwen3_5"))
+    shards = list(folder.glob("*.safetensors"))
+    return bool(declared and shards) and not any("mtp." in name for path in shards for name in safetensors_header(path))
 
 
 def locate(pin: ModelPin, names: list[str]) -> Path:

@@ -1,6 +1,7 @@
 """A transformers model that holds one block at a time, so that its memory does not grow with its depth."""
 
 from collections.abc import Iterator, Sequence
+from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -36,8 +37,12 @@ class StreamedModel:
             block.register_forward_pre_hook(partial(self._before_block, name))
             block.register_forward_hook(_after_block)
 
-    def logits(self, tokens: Sequence[int]) -> Logits:
-        with torch.no_grad():
+    def logits(self, tokens: Sequence[int], *, rounded: bool = False) -> Logits:
+        """With `rounded`, whatever enters a matrix is first rounded to bfloat16, as llama.cpp does for such weights."""
+        with torch.no_grad(), ExitStack() as hooks:
+            for module in self._model.modules() if rounded else ():
+                if any(parameter.dim() > 1 for parameter in module.parameters(recurse=False)):
+                    hooks.enter_context(module.register_forward_pre_hook(_round_inputs))
             output = self._model(input_ids=torch.tensor([tokens], device=self.device), use_cache=False)
         return output.logits[0].float().cpu().numpy()  # type: ignore[no-any-return]
 
@@ -92,6 +97,10 @@ def _after_block(block: nn.Module, _inputs: Any, _output: Any) -> None:
     for module in block.modules():
         for name, parameter in list(module.named_parameters(recurse=False)):
             setattr(module, name, _on_meta(module, name, parameter))
+
+
+def _round_inputs(_module: nn.Module, inputs: tuple[Any, ...]) -> tuple[Any, ...]:
+    return tuple(x.bfloat16().float() if torch.is_tensor(x) and x.dtype == torch.float32 else x for x in inputs)
 
 
 def _on_meta(_module: nn.Module, _name: str, parameter: nn.Parameter) -> Any:

@@ -14,6 +14,7 @@ Messages = Sequence[Mapping[str, Any]]
 
 # Some templates print today's date, which would make a corpus depend on the day it was built.
 _TEMPLATE_DATE = datetime(2026, 1, 1)
+_USUAL_ROLES = ("system", "user", "assistant", "tool")
 
 
 class RejectedConversationError(QuantmillError):
@@ -48,6 +49,9 @@ class Tokenizer:
             )
         except (TemplateError, TypeError, ValueError) as error:
             raise RejectedConversationError(one_line(error)) from error
+        for turn in messages:  # many templates pass over a role that they do not know
+            if turn["role"] not in _USUAL_ROLES and turn["content"].strip() not in rendered:
+                raise RejectedConversationError(f'it drops turns of the role "{turn["role"]}"')
         tokens: list[int] = self._tokenizer.encode(rendered, add_special_tokens=False, verbose=False)
         while self.bos is not None and tokens[:1] == [self.bos]:
             del tokens[0]

@@ -11,9 +11,8 @@ from quantmill.steps.harness import Job, main
 def run(job: Job) -> FileResult:
     model = job.result("weights", WeightsResult)
     with job.output() as path, folder.view(model, job.spec.key["model"], weights=True) as source:
-        kind = folder.lossless_type(source)
         try:
-            converter.convert(job.engine, source, path, "--outtype", kind.lower())
+            kind = converter.convert(job.engine, source, path)
         except converter.UnsupportedModelError:
             raise
         except QuantmillError as error:

@@ -75,6 +75,7 @@ def _log_to(path: Path) -> None:
     with path.open("w") as log:
         os.dup2(log.fileno(), 1)
         os.dup2(log.fileno(), 2)
+    sys.stdout = os.fdopen(1, "w", buffering=1, encoding="utf-8", errors="backslashreplace", closefd=False)
 
 
 def _explain(error: Exception, log: str) -> str:
