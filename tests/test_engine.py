@@ -52,6 +52,20 @@ def test_a_build_that_lacks_a_part_is_refused(engine, tmp_path):
     assert engine_for(path=str(tmp_path), converter=str(engine.layout.converter)).info.origin == "path"
 
 
+@pytest.mark.parametrize(
+    ("banner", "commit"),
+    [
+        ("version: 9222 (9a532ae4b)", "9a532ae4b"),
+        ("version: 1.0.0-dev (build 12, commit 0123abc)", "0123abc"),
+        ("version: 1.0.0-dev (build 0, commit unknown)", None),
+    ],
+)
+def test_an_own_build_is_known_by_the_commit_compiled_into_it(engine, tmp_path, banner, commit):
+    (mirror_engine(engine, tmp_path) / "conda-meta").unlink()
+    replace(tmp_path / "bin/llama-imatrix", f"#!/bin/sh\necho '{banner}' >&2")
+    assert engine_for(path=str(tmp_path)).info.commit == commit
+
+
 @pytest.fixture
 def tree(engine, tmp_path, monkeypatch):
     """A source tree whose targets link to real programs. Compiling llama.cpp itself would take minutes."""
@@ -66,7 +80,7 @@ def tree(engine, tmp_path, monkeypatch):
     (source / "CMakeLists.txt").write_text(f"""
         cmake_minimum_required(VERSION 3.14)
         project(standin NONE)
-        file(APPEND "{tmp_path}/builds" "native=${{GGML_NATIVE}} cuda=${{GGML_CUDA}}\\n")
+        file(APPEND "{tmp_path}/builds" "native=${{GGML_NATIVE}} cuda=${{GGML_CUDA}}${{CMAKE_CUDA_ARCHITECTURES}}\\n")
         file(MAKE_DIRECTORY "${{CMAKE_BINARY_DIR}}/bin")
         file(CREATE_LINK "{engine.layout.library}" "${{CMAKE_BINARY_DIR}}/bin/libllama.so" SYMBOLIC)
         foreach(tool {" ".join(layout.TOOLS)})
@@ -91,6 +105,13 @@ def test_a_visible_gpu_selects_a_cuda_build(tree, monkeypatch):
     monkeypatch.setenv("CUDACXX", shutil.which("true"))
     provision.provide(request, 1)
     assert (tree.parent / "builds").read_text() == "native=ON cuda=ON\n"
+
+
+def test_a_cuda_build_without_a_gpu_is_made_for_any_card(tree, monkeypatch):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+    monkeypatch.setenv("CUDACXX", shutil.which("true"))
+    engine_for(source=str(tree), cuda=True)
+    assert (tree.parent / "builds").read_text() == "native=ON cuda=ON75-virtual;80-virtual\n"
 
 
 def test_a_git_ref_is_built_at_its_commit(tree):

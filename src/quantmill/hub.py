@@ -38,8 +38,9 @@ def explained(repo: str, revision: str) -> Iterator[None]:
             ) from error
         status = getattr(getattr(error, "response", None), "status_code", None)
         if isinstance(error, errors.RepositoryNotFoundError | errors.HFValidationError) or status in (401, 403, 404):
+            name = repo if revision == "main" else f"{repo}@{revision}"
             raise QuantmillError(
-                f"{repo} is neither a local folder nor a Hub repository that you can read; "
+                f"{name} is neither a local folder nor a Hub repository that you can read; "
                 "check the spelling, and set HF_TOKEN if it is private"
             ) from error
         raise QuantmillError(

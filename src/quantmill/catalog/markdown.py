@@ -116,4 +116,8 @@ def _notes(model: ModelEntry, entries: Sequence[Entry]) -> list[str]:
     for entry in entries:
         for remark in [*(flag.message for flag in entry.flags), *([f"failed in {entry.error}"] if entry.error else [])]:
             affected.setdefault(remark, []).append(entry.name)
-    return [*dict.fromkeys(notes), *(f"{', '.join(names)}: {remark}." for remark, names in affected.items())]
+    return [*dict.fromkeys(notes), *(_sentence(names, remark) for remark, names in affected.items())]
+
+
+def _sentence(names: Sequence[str], remark: str) -> str:
+    return f"{', '.join(names)}: {remark}" + ("" if remark.endswith("?") else ".")

@@ -4,6 +4,7 @@ import os
 import shutil
 from pathlib import Path
 
+from quantmill import devices
 from quantmill.engine import layout, process
 from quantmill.errors import QuantmillError
 
@@ -38,6 +39,11 @@ def build(source: Path, work: Path, prefix: Path, *, cuda: bool, threads: int) -
                 "engine: a CUDA build needs nvcc; install the CUDA toolkit, or set engine.cuda to false"
             )
         options["CMAKE_CUDA_COMPILER"] = nvcc
+        if not devices.visible_gpus():
+            # There is no GPU to compile for, and perhaps no driver to link to. PTX runs on any newer card.
+            options |= {"CMAKE_CUDA_ARCHITECTURES": "75-virtual;80-virtual", "GGML_CUDA_NO_VMM": "ON"}
+        if chosen := os.environ.get("CUDAARCHS"):  # CMake's own variable, which llama.cpp would override
+            options["CMAKE_CUDA_ARCHITECTURES"] = chosen
 
     (work / "CMakeCache.txt").unlink(missing_ok=True)  # it names the tree, which may have moved since a failed build
     process.run(["cmake", "-S", source, "-B", work, *(f"-D{name}={value}" for name, value in options.items())])

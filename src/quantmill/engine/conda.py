@@ -24,7 +24,7 @@ def install(prefix: Path, cuda: bool) -> None:
             wanted["channels"],
             [rattler.MatchSpec(spec) for spec in wanted["dependencies"]],
             gateway=rattler.Gateway(cache_dir=cache / "repodata"),
-            virtual_packages=rattler.VirtualPackage.detect(),
+            virtual_packages=rattler.VirtualPackage.detect(rattler.VirtualPackageOverrides.from_env()),
         )
         await rattler.install(packages, prefix, cache_dir=cache / "packages", show_progress=False)
 

@@ -12,8 +12,9 @@ from quantmill.model import folder
 
 _NEWER_ENGINE = "build a newer llama.cpp with `engine: {git: https://github.com/ggml-org/llama.cpp, ref: master}`"
 _UNSUPPORTED = {
-    "is not supported": "does not know this model's architecture",
-    "pre-tokenizer was not recognized": "does not know this model's tokenizer",
+    "is not supported": ("this model's architecture", _NEWER_ENGINE),
+    "pre-tokenizer was not recognized": ("this model's tokenizer", _NEWER_ENGINE),
+    "Can not map tensor": ("a tensor", f"load and save the model with transformers to shed it, or {_NEWER_ENGINE}"),
 }
 
 
@@ -40,9 +41,9 @@ def _run(engine: Engine, source: Path, output: Path, *options: str) -> None:
     try:
         process.run(command, env=env, name=engine.layout.converter.name)
     except QuantmillError as error:
-        for symptom, cause in _UNSUPPORTED.items():
+        for symptom, (what, fix) in _UNSUPPORTED.items():
             if symptom in str(error):
-                message = f"llama.cpp {engine.info.version} {cause} ({error}); {_NEWER_ENGINE}"
+                message = f"llama.cpp {engine.info.version} does not know {what} ({error}); {fix}"
                 raise UnsupportedModelError(message) from error
         raise
 

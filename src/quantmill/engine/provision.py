@@ -1,6 +1,9 @@
 """From the `engine` key to a build on disk, which is installed or compiled once and then cached."""
 
 import json
+import os
+import re
+import subprocess
 import sys
 from pathlib import Path
 
@@ -52,7 +55,7 @@ def provide(request: EngineRequest, threads: int) -> tuple[layout.Layout, Proven
         return found, _identify(found, "path", request)
 
     if config.git or config.source:  # a native build runs only on the kind of machine that it was built for
-        machine = [devices.cpu_flags(), config.cuda and devices.visible_gpus()]
+        machine = [devices.cpu_flags(), config.cuda and [devices.visible_gpus(), os.environ.get("CUDAARCHS")]]
         name = f"built-{fingerprint([request.identity, config.cuda, machine])[:16]}"
     else:
         name = f"conda-{fingerprint(conda.pins(bool(config.cuda)))[:16]}"
@@ -99,5 +102,12 @@ def _identify(build: layout.Layout, origin: str, request: EngineRequest) -> Prov
         package = json.loads(path.read_text())
         tag = f"b{package['version']}"
         return Provenance(origin=origin, version=f"{tag} {package['build']}", commit=tag)
-    commit = git.head(build.headers[0].parents[1])
-    return Provenance(origin=origin, version=f"binaries {request.identity[:12]}", commit=commit)
+    return Provenance(origin=origin, version=f"binaries {request.identity[:12]}", commit=_compiled_commit(build))
+
+
+def _compiled_commit(build: layout.Layout) -> str | None:
+    """The programs are asked, not the tree beside them, which may have moved on since they were built."""
+    command = [str(build.tools / "llama-imatrix"), "--version"]
+    said = subprocess.run(command, env=build.environment(), capture_output=True, text=True, errors="replace")
+    found = re.search(r"^version: .*\b([0-9a-f]{7,40})\)", said.stdout + said.stderr, re.MULTILINE)
+    return found[1] if found else None

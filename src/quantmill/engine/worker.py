@@ -23,7 +23,9 @@ class _Functions:
         try:
             self._library = ctypes.CDLL(library)
         except OSError as error:
-            raise QuantmillError(f"engine: cannot load {error}; rebuild llama.cpp on this machine") from error
+            needs_driver = "libcuda.so" in str(error)
+            fix = "install the NVIDIA driver, or use a CPU engine" if needs_driver else "rebuild llama.cpp here"
+            raise QuantmillError(f"engine: cannot load {error}; {fix}") from error
         self._headers = headers
 
     def __getattr__(self, name: str) -> Any:

@@ -60,7 +60,7 @@ def main(step: Callable[[Job], Strict]) -> None:
         traceback.print_exc(file=sys.stdout)
         message = _explain(error, link.log)
         name = " ".join([link.step, *(link.key[field] for field in paths.STEP_KEYS[link.step])])
-        print(f"error: {name}: {message}", file=sys.stderr)
+        print(f"error: {name}: {message.removeprefix(f'{link.step}: ')}", file=sys.stderr)
         with suppress(OSError):
             link.fail(message)
         sys.exit(1)

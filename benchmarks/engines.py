@@ -1,0 +1,40 @@
+"""The speed of a source build over that of the default engine, on one file and on the CPU.
+
+python -m benchmarks.engines GGUF LLAMA_CPP_SOURCE
+"""
+
+import argparse
+import contextlib
+import io
+import os
+from pathlib import Path
+
+from quantmill.config import models
+from quantmill.engine import provision
+from quantmill.engine.core import Engine
+from quantmill.evaluate import speed
+from quantmill.records.results import EngineRequest, Speed
+
+
+def measure(model: Path, source: str | None) -> Speed:
+    config = models.Engine.model_validate({"source": source, "cuda": False})
+    settings = models.Speed.model_validate({"prompt": 256, "generate": 32})
+    with contextlib.redirect_stdout(io.StringIO()):
+        engine = Engine(EngineRequest(config=config, identity=provision.local_identity(config)), os.cpu_count() or 1)
+        return speed.measure(engine, model, settings)[0]
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("gguf", type=Path)
+    parser.add_argument("source")
+    arguments = parser.parse_args()
+    default, built = measure(arguments.gguf, None), measure(arguments.gguf, arguments.source)
+    for timed in (default, built):
+        print(f"{timed.engine.version}: prefill {timed.prefill_tps:.1f} t/s, decode {timed.decode_tps:.1f} t/s")
+    prefill, decode = built.prefill_tps / default.prefill_tps, built.decode_tps / default.decode_tps
+    print(f"built over default: prefill {prefill:.1f}, decode {decode:.1f}, on {built.hardware.describe()}")
+
+
+if __name__ == "__main__":
+    main()
