@@ -184,6 +184,8 @@ def test_overlap_counts_shared_text_but_not_the_chat_template(here, without_bos)
 
     text = without_bos.text(tiny.prose(4, 100))
     assert share([text[:100], text[500:600]], [text[7:107], text[300:400]]) == pytest.approx(93 / 200)
+    indent = text[:1] * 40
+    assert share([text[:50] + indent], [indent + text[300:400]]) == 0
     chats = [window.tokens for window in windows(here, without_bos, conversations(here))[0]]
     assert share(chats[:4], chats[4:]) == 0
 

@@ -11,7 +11,12 @@ Tokens = Sequence[int]
 def shared_share(evaluation: Sequence[Tokens], calibration: Sequence[Tokens], template: Sequence[Tokens]) -> float:
     """The share of evaluation tokens that lie in a run found in both. A chat template's own text does not count."""
     size = min(RUN_TOKENS, len(evaluation[0]) - 1, len(calibration[0]) - 1)
-    known = {run for window in calibration for _, run in _runs(window, size)}
+    known = {
+        run
+        for window in calibration
+        for start, run in _runs(window, size)
+        if len(set(window[start : start + size])) > size / 3  # indentation and rules are long runs of few tokens
+    }
     boilerplate = {run for tokens in template for _, run in _runs(tokens, _TEMPLATE_RUN_TOKENS)}
     shared = 0
     for window in evaluation:

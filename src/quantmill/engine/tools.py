@@ -1,6 +1,7 @@
 """llama-imatrix, llama-quantize and llama-bench."""
 
 import json
+import shutil
 import tempfile
 from pathlib import Path
 from typing import Any
@@ -11,7 +12,7 @@ from quantmill.errors import QuantmillError
 
 def imatrix(engine: Engine, model: Path, text: str, output: Path, *, chunks: int, length: int) -> None:
     offload = engine.offload(model, length)
-    with tempfile.TemporaryDirectory(dir=output.parent, prefix=".") as scratch:
+    with tempfile.TemporaryDirectory() as scratch:
         # The matrix records the name of its text, and every quantized file repeats it: keep it free of local paths.
         (Path(scratch) / "calibration.txt").write_text(text, encoding="utf-8", newline="")
         engine.run(
@@ -23,7 +24,7 @@ def imatrix(engine: Engine, model: Path, text: str, output: Path, *, chunks: int
         )
         if not (written := Path(scratch) / "imatrix.gguf").exists():
             raise QuantmillError("llama-imatrix wrote no matrix; its output is in the log")
-        written.replace(output)
+        shutil.move(written, output)
 
 
 def quantize(engine: Engine, model: Path, matrix: Path, kind: str, output: Path) -> None:
