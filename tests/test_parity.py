@@ -68,7 +68,9 @@ def test_a_true_conversion_of_experts_passes(engine, tmp_path, bpe):
     assert result.mismatch is None and result.kld < 1e-3 and result.tokens == parity.PROBE_TOKENS
 
 
-def test_lost_rope_scaling_is_caught_and_the_advice_cures_it(engine, tmp_path, spm):
+def test_lost_rope_scaling_is_caught_and_the_advice_cures_it(engine, tmp_path, spm, pytestconfig):
+    if pytestconfig.getoption("engine"):
+        pytest.skip("this is a fault of the default engine's converter, which newer ones do not have")
     rope = {"rope_type": "llama3", "rope_theta": 10000.0, "factor": 8.0, "original_max_position_embeddings": 64}
     source = tiny.model(tmp_path / "m", spm, rope_parameters=rope | {"low_freq_factor": 1.0, "high_freq_factor": 4.0})
     assert 'add "original_max_position_embeddings": 64 to the top level' in check(engine, source).mismatch
