@@ -10,6 +10,7 @@ import json
 import os
 import re
 import tempfile
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -21,15 +22,18 @@ from quantmill.engine.runtime import open_runtime
 from quantmill.evaluate import divergence
 from quantmill.records.jobs import Manifest
 from quantmill.records.results import EngineResult
+from quantmill.runtime import Logits, Runtime
+
+Figures = dict[str, float]
 
 
 class SecondHalves:
     """A runtime that, like llama-perplexity, reads the first half of each chunk without scoring it."""
 
-    def __init__(self, runtime, first_halves):
+    def __init__(self, runtime: Runtime, first_halves: divergence.Windows) -> None:
         self.runtime, self.first_halves, self.vocab_size = runtime, iter(first_halves), runtime.vocab_size
 
-    def logits(self, tokens):
+    def logits(self, tokens: Sequence[int]) -> Iterator[Logits]:
         context = next(self.first_halves)
         yield np.concatenate(list(self.runtime.logits([*context, *tokens, 0])))[len(context) : -1]
 
@@ -42,7 +46,7 @@ class Comparison:
     length: int = 512
     chunks: int = 8
 
-    def score_reference(self, reference):
+    def score_reference(self, reference: Path) -> float:
         """Returns the size of our reference over that of llama-perplexity's."""
         self._perplexity(reference)
         # Its file is "_logits_", three sizes, the tokens, then the table.
@@ -51,19 +55,19 @@ class Comparison:
         self._ours(reference, divergence.score_reference)
         return (self.scratch / "ours").stat().st_size / (self.scratch / "theirs").stat().st_size
 
-    def score(self, variant):
+    def score(self, variant: Path) -> tuple[Figures, Figures]:
         """Returns our figures and llama-perplexity's."""
         report = self._perplexity(variant, "--kl-divergence")
         labels = {"kld": r"Mean +KLD", "kld_p99": r"99\.0% +KLD", "top1": "Same top p", "perplexity": r"Mean PPL\(Q\)"}
         theirs = {name: float(re.search(rf"{label} *: *([\d.]+)", report)[1]) for name, label in labels.items()}
         return self._ours(variant, divergence.score_variant), theirs | {"top1": theirs["top1"] / 100}
 
-    def _perplexity(self, model, *flags):
+    def _perplexity(self, model: Path, *flags: str) -> str:
         sizes = ["-c", self.length, "-b", self.length, "--chunks", self.chunks, "-t", self.engine.threads]
         files = ["-m", model, "-f", self.text, "--kl-divergence-base", self.scratch / "theirs"]
         return self.engine.run("llama-perplexity", *sizes, *files, *flags)
 
-    def _ours(self, model, score):
+    def _ours(self, model: Path, score: Callable[..., Figures]) -> Figures:
         half = self.length // 2
         with open_runtime(self.engine, model, length=self.length) as runtime:
             if bos := runtime.tokenize("", add_special=True):
@@ -72,7 +76,7 @@ class Comparison:
             return score(halves, self.tokens[:, half:].tolist(), self.scratch / "ours", self.engine.threads)
 
 
-def main():
+def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("text", type=Path)
     text = parser.parse_args().text

@@ -1,13 +1,7 @@
-import os
-from pathlib import Path
-
 import pytest
 
-from quantmill.config import models
-from quantmill.engine import provision
-from quantmill.engine.core import Engine
-from quantmill.records.results import EngineRequest
 from tests import tiny
+from tests.project import engine_for
 
 
 def pytest_addoption(parser):
@@ -17,10 +11,7 @@ def pytest_addoption(parser):
 @pytest.fixture(scope="session")
 def engine(pytestconfig):
     """The default engine comes from the same cache that users' runs have it in."""
-    own = pytestconfig.getoption("engine")
-    config = models.Engine(path=own and str(Path(own).absolute()))
-    request = provision.decide_cuda(EngineRequest(config=config, identity=provision.local_identity(config)))
-    return Engine(request, min(4, os.cpu_count()))
+    return engine_for(path=pytestconfig.getoption("engine"))
 
 
 @pytest.fixture(scope="session")

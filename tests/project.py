@@ -59,7 +59,8 @@ class Project:
 
 def engine_for(identity=None, **settings):
     config = models.Engine(**settings)
-    return Engine(EngineRequest(config=config, identity=identity or provision.local_identity(config)), 2)
+    request = EngineRequest(config=config, identity=identity or provision.local_identity(config))
+    return Engine(provision.decide_cuda(request), 2)
 
 
 def mirror_engine(engine, target):

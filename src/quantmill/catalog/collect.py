@@ -29,7 +29,7 @@ def collect(manifest: Manifest) -> Catalog:
             return None
         inherited = next(filter(None, (cause(parent.fingerprint) for parent in spec.parents.values())), None)
         own = spec.link.error()
-        return inherited or (own and f"{spec.step}: {own.removeprefix(f'{spec.step}: ')}")
+        return inherited or (own and f"{spec.step}: {own}")
 
     made = [row.file.find(FileResult) if row.file.artifact.is_file() else None for row in manifest.rows]
     twins = defaultdict(list)

@@ -11,12 +11,7 @@ Tokens = Sequence[int]
 def shared_share(evaluation: Sequence[Tokens], calibration: Sequence[Tokens], template: Sequence[Tokens]) -> float:
     """The share of evaluation tokens that lie in a run found in both. A chat template's own text does not count."""
     size = min(RUN_TOKENS, len(evaluation[0]) - 1, len(calibration[0]) - 1)
-    known = {
-        run
-        for window in calibration
-        for start, run in _runs(window, size)
-        if len(set(window[start : start + size])) > size / 3  # indentation and rules are long runs of few tokens
-    }
+    known = {run for window in calibration for _, run in _runs(window, size)}
     boilerplate = {run for tokens in template for _, run in _runs(tokens, _TEMPLATE_RUN_TOKENS)}
     shared = 0
     for window in evaluation:
@@ -24,7 +19,10 @@ def shared_share(evaluation: Sequence[Tokens], calibration: Sequence[Tokens], te
         for start, run in _runs(window, _TEMPLATE_RUN_TOKENS):
             if run in boilerplate:
                 masked[start : start + _TEMPLATE_RUN_TOKENS] = [-1] * _TEMPLATE_RUN_TOKENS
-        shared += len({start + at for start, run in _runs(masked, size) if run in known for at in range(size)})
+        found = [start for start, run in _runs(masked, size) if run in known]
+        # Indentation and rules are long runs of few tokens.
+        varied = [start for start in found if len(set(window[start : start + size])) > size / 3]
+        shared += len({start + at for start in varied for at in range(size)})
     return shared / sum(map(len, evaluation))
 
 

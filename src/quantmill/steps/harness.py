@@ -58,9 +58,9 @@ def main(step: Callable[[Job], Strict]) -> None:
         sys.exit(130)
     except Exception as error:
         traceback.print_exc(file=sys.stdout)
-        message = _explain(error, link.log)
+        message = _explain(error, link.log).removeprefix(f"{link.step}: ")  # whoever shows it names the step
         name = " ".join([link.step, *(link.key[field] for field in paths.STEP_KEYS[link.step])])
-        print(f"error: {name}: {message.removeprefix(f'{link.step}: ')}", file=sys.stderr)
+        print(f"error: {name}: {message}", file=sys.stderr)
         with suppress(OSError):
             link.fail(message)
         sys.exit(1)
