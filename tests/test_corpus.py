@@ -146,6 +146,13 @@ def test_a_turn_that_the_template_would_drop_is_not_lost_unseen(bpe):
         tokenizer.Tokenizer(picky).conversation([TURNS[0], {"role": "customer", "content": "Help"}])
 
 
+def test_a_template_that_prints_the_date_gets_a_fixed_one(bpe):
+    dated = transformers.AutoTokenizer.from_pretrained(bpe)
+    dated.chat_template = "{{ 'Today is ' + strftime_now('%B %d, %Y') }}. {{ messages[0].content }}"
+    encoder = tokenizer.Tokenizer(dated)
+    assert encoder.decode(encoder.conversation([{"role": "user", "content": "Hi"}])) == "Today is January 01, 2026. Hi"
+
+
 def test_a_larger_corpus_costs_no_more_memory(here):
     def peak(sentences):
         (here / "big.txt").write_text(tiny.prose(0, sentences))

@@ -13,7 +13,11 @@ from quantmill.records.results import WeightsResult
 Messages = Sequence[Mapping[str, Any]]
 
 # Some templates print today's date, which would make a corpus depend on the day it was built.
-_TEMPLATE_DATE = datetime(2026, 1, 1)
+# transformers passes only data to a template, so the function that they call is replaced with a macro.
+_DATE_CODES = "".join(
+    f"|replace('%{code}', '{datetime(2026, 1, 1):%{code}}')" for code in ("-d", "-m", *"aAbBdeFHIjmMpSTyY")
+)
+_FIXED_DATE = "{% macro strftime_now(format) %}{{ format" + _DATE_CODES + " }}{% endmacro %}{{ '' }}"
 _USUAL_ROLES = ("system", "user", "assistant", "tool")
 
 
@@ -45,7 +49,7 @@ class Tokenizer:
                 tools=tools,
                 tokenize=False,
                 add_generation_prompt=prompt,
-                strftime_now=_TEMPLATE_DATE.strftime,
+                chat_template=_FIXED_DATE + self._tokenizer.get_chat_template(tools=tools),
             )
         except (TemplateError, TypeError, ValueError) as error:
             raise RejectedConversationError(one_line(error)) from error
