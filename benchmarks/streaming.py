@@ -50,14 +50,19 @@ def write_model(folder: Path, hidden: int, layers: int, vocabulary: int) -> int:
     return 2 * sum(shape.numel() for shape in shapes.values())
 
 
+def peak_bytes(device: str) -> int:
+    """Of this process so far."""
+    if device == "cuda":
+        return torch.cuda.max_memory_allocated()
+    return 1024 * int(Path("/proc/self/status").read_text().partition("VmHWM:")[2].split()[0])
+
+
 def forward(folder: Path, device: str) -> tuple[float, int, int]:
     """Seconds, peak resident bytes and peak GPU bytes. Run it in a fresh process."""
     torch.zeros(1, device=device)
     start = time.perf_counter()
     StreamedModel(folder, device=device).logits(list(range(256)))
-    seconds = time.perf_counter() - start
-    resident_kib = int(Path("/proc/self/status").read_text().partition("VmHWM:")[2].split()[0])
-    return seconds, 1024 * resident_kib, torch.cuda.max_memory_allocated() if device == "cuda" else 0
+    return time.perf_counter() - start, peak_bytes("cpu"), peak_bytes(device) if device == "cuda" else 0
 
 
 def main() -> None:
@@ -74,11 +79,11 @@ def main() -> None:
             for device in arguments.device:
                 with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
                     seconds, resident_bytes, gpu_bytes = pool.submit(forward, Path(scratch), device).result()
-                peak_bytes = gpu_bytes or resident_bytes
+                most_bytes = gpu_bytes or resident_bytes
                 print(
                     f"{device:4} {layers:3} layers, {size_bytes / 1e9:5.1f} GB on disk: {seconds:5.1f} s, "
                     f"RAM {resident_bytes / 1e9:.2f} GB, GPU {gpu_bytes / 1e9:.2f} GB, "
-                    f"{peak_bytes / first.setdefault(device, peak_bytes):.2f} times the first peak",
+                    f"{most_bytes / first.setdefault(device, most_bytes):.2f} times the first peak",
                     flush=True,
                 )
 

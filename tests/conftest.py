@@ -1,5 +1,6 @@
 import pytest
 
+from quantmill.engine.library import open_library
 from tests import tiny
 from tests.project import engine_for
 
@@ -12,6 +13,12 @@ def pytest_addoption(parser):
 def engine(pytestconfig):
     """The default engine comes from the same cache that users' runs have it in."""
     return engine_for(path=pytestconfig.getoption("engine"))
+
+
+@pytest.fixture(scope="session")
+def library(engine):
+    with open_library(engine.layout) as opened:
+        yield opened
 
 
 @pytest.fixture(scope="session")

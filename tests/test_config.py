@@ -39,6 +39,24 @@ variants:
     ]
 
 
+def test_tuned_targets_expand_and_are_named(here):
+    config = load(
+        here,
+        MODEL
+        + """
+variants:
+  - {method: [stock, tuned], type: Q8_0, match: [q4_k_m, Q2_K], keep: output}
+  - {method: tuned, bpw: [3.5, 4], keep: {"blk.0.*": q8_0}, name: "b-{target}"}
+  - {method: tuned, size: 200 MB, max_memory: 16GiB}
+""",
+    )
+    variants = {variant.name: variant for variant in matrix.variants(config)}
+    assert list(variants) == ["Q8_0", "tuned-Q4_K_M", "tuned-Q2_K", "b-3.5bpw", "b-4bpw", "tuned-200MB"]
+    assert not variants["Q8_0"].keep and variants["tuned-Q2_K"].keep == [matrix.Keep(pattern="output", type=None)]
+    assert variants["b-4bpw"].keep == [matrix.Keep(pattern="blk.0.*", type="Q8_0")]
+    assert (variants["tuned-200MB"].target.size_bytes, variants["tuned-200MB"].max_memory_bytes) == (2 * 10**8, 2**34)
+
+
 def test_only_models_is_required(here):
     config = load(here, "models: [org/one@v2, {source: org/two, name: second}]")
     assert list(matrix.models(config)) == ["one", "second"]
@@ -65,6 +83,14 @@ def test_only_models_is_required(here):
         (MODEL + "variants: [{method: gptq, bits: 4}]", 'variants[0].method: "gptq" is not a method'),
         (MODEL + "variants: [{method: stock, type: [Q8_0, Q6_K], name: x}]", '"x" is already taken'),
         (MODEL + "variants: [{method: stock, type: Q8_0, name: Reference}]", "taken by the unquantized model"),
+        (MODEL + "variants: [{method: stock}]", "variants[0]: a stock variant needs a type"),
+        (MODEL + "variants: [{method: stock, type: Q8_0, keep: output}]", "keep applies only to the tuned method"),
+        (MODEL + "variants: [{method: tuned, type: Q4_K_M}]", "write `match`"),
+        (MODEL + "variants: [{method: tuned}]", "exactly one of match, bpw and size"),
+        (MODEL + "variants: [{method: tuned, bpw: 4, size: 1GB}]", "exactly one of match, bpw and size"),
+        (MODEL + "variants: [{method: tuned, match: Q4KM}]", 'variants[0].match: "Q4KM" is not a GGUF type'),
+        (MODEL + "variants: [{method: tuned, size: 24}]", 'variants[0].size[0]: "24" is not a size'),
+        (MODEL + "variants: [{method: tuned, bpw: 4, keep: {output: Q4_K_M}}]", "did you mean Q4_K?"),
         (MODEL + "calibration: mine", 'calibration: "mine" is not a corpus'),
         (MODEL + "evaluate: {divergence: [x]}", 'evaluate.divergence[0]: "x" is not a corpus'),
         (MODEL + "evaluate: {speed: {depth: 1}}", "evaluate.speed.depth: unknown key; did you mean depths?"),

@@ -21,14 +21,13 @@ ARCHITECTURES = {
     "gpt_oss": {"num_local_experts": 4, "num_experts_per_tok": 2, "sliding_window": 16},
     "qwen3_next": {**tiny.EXPERTS, "layer_types": ["linear_attention", "full_attention"]},
 }
-DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.skipif(not torch.cuda.is_available(), reason="no GPU"))]
 
 
 def check(engine, source, converted=None):
     return parity.check(engine, converted or tiny.convert(engine, source), tiny.pinned(source), "tiny")
 
 
-@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("device", tiny.DEVICES)
 @pytest.mark.parametrize("kind", ARCHITECTURES)
 def test_streaming_gives_the_logits_of_from_pretrained(tmp_path, spm, kind, device):
     source = tiny.model(tmp_path / kind, spm, kind, **ARCHITECTURES[kind])
@@ -39,7 +38,7 @@ def test_streaming_gives_the_logits_of_from_pretrained(tmp_path, spm, kind, devi
 
 def test_streaming_holds_one_block_at_a_time(tmp_path, spm):
     streamed = StreamedModel(tiny.model(tmp_path / "deep", spm, num_hidden_layers=6))
-    blocks, loaded = streamed._model.model.layers, []
+    blocks, loaded = streamed.module.model.layers, []
 
     def note(*_):
         loaded.append([index for index, block in enumerate(blocks) if not next(block.parameters()).is_meta])

@@ -5,6 +5,7 @@ import csv
 import hashlib
 import json
 import shutil
+from collections import Counter
 
 import pytest
 
@@ -105,6 +106,28 @@ def test_a_second_run_does_nothing(project):
     # Plain Snakemake agrees, and the demo config does not leak into the one that it is given.
     shutil.copytree(ROOT / "config", project.folder / "config")
     assert "Nothing to be done" in project.command("snakemake", "--cores", "1", "--snakefile", ROOT / "Snakefile")
+
+
+def test_tuned_variants_share_one_calibration(project):
+    project.config["evaluate"]["speed"] = False
+    project.config["variants"] += [{"method": "tuned", "match": "Q4_K_M"}, {"method": "tuned", "size": "100kB"}]
+    jobs = project.run(status=1)
+    assert "calibrate/tiny/mine" in jobs and not any(job.startswith(("stock", "imatrix", "convert")) for job in jobs)
+    ours, theirs, impossible = (project.rows[name] for name in ("tuned-Q4_K_M", "Q4_K_M", "tuned-100kB"))
+    assert (ours["method"], ours["status"], ours["type"], ours["flags"]) == ("tuned", "ok", None, [])
+    assert 0.995 * theirs["bytes"] <= ours["bytes"] <= theirs["bytes"]
+    assert ours["divergence"]["heldout"]["kld"] < theirs["divergence"]["heldout"]["kld"]
+    tensors = json.loads((project.folder / ours["tuning"]["allocation"]).read_text())["tensors"].values()
+    assert Counter(tensor["type"] for tensor in tensors) == {
+        k: n for k, n in ours["tensor_types"].items() if k != "F32"
+    }
+    assert impossible["status"] == "failed" and "the smallest possible file has" in impossible["error"]
+
+    project.config["variants"][-1] = {"method": "tuned", "bpw": 12, "max_memory": "8GB"}
+    made = {f"{step}/tiny/tuned-12bpw" for step in ("budget", "allocate", "tuned")}
+    assert project.run() == {*made, "divergence/tiny/tuned-12bpw/heldout", "catalog"}
+    assert "short" in [flag["code"] for flag in project.rows["tuned-12bpw"]["flags"]]
+    assert project.run() == set()
 
 
 def test_an_added_variant_runs_only_its_own_jobs(project):

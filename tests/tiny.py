@@ -5,6 +5,8 @@ import random
 import shutil
 from pathlib import Path
 
+import pytest
+import safetensors.torch
 import sentencepiece
 import torch
 import transformers
@@ -36,6 +38,7 @@ SHAPE = {
     "eos_token_id": 2,
 }
 EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 256, "norm_topk_prob": True}
+DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.skipif(not torch.cuda.is_available(), reason="no GPU"))]
 
 
 def prose(seed, sentences):
@@ -78,6 +81,19 @@ def model(target, tokenizer, kind="llama", dtype=torch.bfloat16, **changes):
     torch.manual_seed(0)
     transformers.AutoModelForCausalLM.from_config(config, dtype=dtype).save_pretrained(target)
     return target
+
+
+def roughen(source):
+    """Give norms, biases and columns uneven values, as training does."""
+    tensors = safetensors.torch.load_file(source / "model.safetensors")
+    torch.manual_seed(1)
+    for name, tensor in tensors.items():
+        if name.endswith(("norm.weight", "bias")):
+            tensor += 0.2 * torch.randn(tensor.shape)
+        elif "proj" in name:
+            tensor *= (0.5 * torch.randn(tensor.shape[-1]) - 0.5).exp()
+    safetensors.torch.save_file(tensors, source / "model.safetensors", {"format": "pt"})
+    return source
 
 
 def edit_json(path, **changes):

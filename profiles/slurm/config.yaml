@@ -19,6 +19,8 @@ set-resources:
     slurm_partition: gpu
     gpu: 1
   imatrix: *gpu
+  calibrate: *gpu
+  tuned: *gpu
   reference_scores: *gpu
   divergence: *gpu
   speed:

@@ -15,6 +15,10 @@ STEP_KEYS = {
     "overlap": ("model", "corpus"),
     "imatrix": ("model", "corpus"),
     "stock": ("model", "variant"),
+    "calibrate": ("model", "corpus"),
+    "budget": ("model", "variant"),
+    "allocate": ("model", "variant"),
+    "tuned": ("model", "variant"),
     "reference_scores": ("model", "corpus"),
     "divergence": ("model", "variant", "corpus"),
     "speed": ("model", "variant"),
@@ -29,6 +33,9 @@ IMATRIX = RESULTS + "/models/{model}/imatrix/{corpus}.gguf"
 REFERENCE_SCORES = RESULTS + "/models/{model}/scores/{corpus}.bin"
 REFERENCE_GGUF = RESULTS + "/models/{model}/{model}-" + REFERENCE_NAME + ".gguf"
 STOCK_GGUF = RESULTS + "/models/{model}/stock/{model}-{variant}.gguf"
+STATISTICS = RESULTS + "/models/{model}/statistics/{corpus}"
+TUNED_GGUF = RESULTS + "/models/{model}/tuned/{model}-{variant}.gguf"
+ALLOCATION = RESULTS + "/models/{model}/tuned/{model}-{variant}.allocation.json"
 
 MANIFEST = RESULTS + "/records/plan.json"
 CATALOG_JSON = RESULTS + "/catalog/catalog.json"
@@ -38,13 +45,16 @@ CATALOG_FILES = (CATALOG_JSON, CATALOG_CSV, CATALOG_TABLE)
 
 DEFAULT_CONFIG = "config/config.yaml"
 
-# The one file that a step makes besides its record.
+# The one file or folder that a step makes besides its record.
 ARTIFACTS = {
     "documents": DOCUMENTS,
     "convert": REFERENCE_GGUF,
     "corpus": CORPUS,
     "imatrix": IMATRIX,
     "stock": STOCK_GGUF,
+    "calibrate": STATISTICS,
+    "allocate": ALLOCATION,
+    "tuned": TUNED_GGUF,
     "reference_scores": REFERENCE_SCORES,
 }
 

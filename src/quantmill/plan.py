@@ -94,8 +94,8 @@ class Plan:
         timed = speed(paths.REFERENCE_NAME, reference)
         self._rows.append(Row(model=name, variant=None, file=reference, parity=parity, divergence=scores, speed=timed))
         for variant in self._variants:
-            imatrix = self._add("imatrix", [name, variant.calibration], corpus=corpora[variant.calibration], **proven)
-            file = self._add("stock", [name, variant.name], {"type": variant.type}, imatrix=imatrix, **proven)
+            made = self._add_variant(name, variant, corpora[variant.calibration], weights, proven)
+            file = made["file"]
             divergence = {
                 corpus: self._add(
                     "divergence",
@@ -109,13 +109,28 @@ class Plan:
             }
             timed = speed(variant.name, file)
             self._rows.append(
-                Row(model=name, variant=variant, file=file, parity=parity, divergence=divergence, speed=timed)
+                Row(model=name, variant=variant, parity=parity, divergence=divergence, speed=timed, **made)
             )
 
         calibrations = sorted({variant.calibration for variant in self._variants})
         for corpus in scores if calibrations else ():
             others = {f"calibration_{index}": corpora[other] for index, other in enumerate(calibrations)}
             self._add("overlap", [name, corpus], corpus=corpora[corpus], **others)
+
+    def _add_variant(
+        self, model: str, variant: matrix.Variant, corpus: Link, weights: Link, proven: dict[str, Link]
+    ) -> dict[str, Link]:
+        """The jobs that make its file, by their names in a row."""
+        key, calibration = [model, variant.name], [model, variant.calibration]
+        if variant.target is None:
+            imatrix = self._add("imatrix", calibration, corpus=corpus, **proven)
+            return {"file": self._add("stock", key, {"type": variant.type}, imatrix=imatrix, **proven)}
+        statistics = self._add("calibrate", calibration, corpus=corpus, weights=weights, **proven)
+        wanted = variant.model_dump(include={"target", "keep"}, exclude_defaults=True)
+        budget = self._add("budget", key, {"keep": [], **wanted}, engine=self._engine, reference=proven["reference"])
+        allocation = self._add("allocate", key, {"fold": variant.fold}, budget=budget, statistics=statistics)
+        made = {"statistics": statistics, "allocation": allocation}
+        return {"file": self._add("tuned", key, **made, **proven), **made}
 
     def _add_corpus(self, model: str, name: str, weights: Link, proven: dict[str, Link]) -> Link:
         corpus, context = self._corpora[name], self._pins.models[model].shape.context

@@ -42,3 +42,19 @@ rule imatrix:
         spec=plan.spec("imatrix"),
     shell:
         step("imatrix")
+
+
+rule calibrate:
+    """Walk the model's layers, for the Hessians and sensitivities that all its tuned variants share."""
+    input:
+        unpack(plan.inputs("calibrate")),
+    output:
+        paths.record("calibrate"),
+        directory(paths.STATISTICS),
+    log:
+        paths.log("calibrate"),
+    threads: all_cores
+    params:
+        spec=plan.spec("calibrate"),
+    shell:
+        step("calibrate")

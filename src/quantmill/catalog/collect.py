@@ -6,9 +6,10 @@ from importlib.metadata import version
 from typing import Any
 
 from quantmill import paths
-from quantmill.catalog.models import Catalog, CorpusEntry, Entry, Flag, ModelEntry
+from quantmill.catalog.models import Catalog, CorpusEntry, Entry, Flag, ModelEntry, Tuning
 from quantmill.records.jobs import Link, Manifest, Row
 from quantmill.records.results import (
+    AllocateResult,
     CorpusResult,
     Divergence,
     FileResult,
@@ -48,7 +49,8 @@ def collect(manifest: Manifest) -> Catalog:
                 model=row.model,
                 name=_name(row),
                 method=row.variant.method if row.variant else paths.REFERENCE_NAME,
-                type=file.type if file else row.variant.type if row.variant else None,
+                type=row.variant.type if row.variant else file.type if file else None,
+                tuning=_tuning(row.allocation) if row.allocation else None,
                 calibration=row.variant.calibration if row.variant else None,
                 status="failed" if error else "ok" if complete else "missing",
                 error=error,
@@ -78,6 +80,28 @@ def _file_fields(link: Link, file: FileResult) -> dict[str, Any]:
     }
 
 
+def _tuning(link: Link) -> Tuning | None:
+    if (found := link.find(AllocateResult)) is None:
+        return None
+    return Tuning(allocation=str(link.artifact), **found.model_dump(include=set(Tuning.model_fields)))
+
+
+def _tuning_flags(found: AllocateResult) -> list[Flag]:
+    flags = []
+    if found.short:
+        flags.append(Flag(code="short", message=f"no higher types fit, so it is more than 0.5% below {found.target}"))
+    if names := found.unmeasured_tensors:
+        message = (
+            f"calibration never saw {len(names)} of its matrices used, such as {names[0]}; their types are guessed"
+        )
+        flags.append(Flag(code="unmeasured", message=message))
+    if found.unreached_experts:
+        experts = {(name.split(".")[1], expert) for name, some in found.unreached_experts.items() for expert in some}
+        message = f"calibration never reached {len(experts)} experts, which got plain rounding; use more or wider text"
+        flags.append(Flag(code="unreached", message=message))
+    return flags
+
+
 def _flags(row: Row, file: FileResult, twins: list[str]) -> list[Flag]:
     flags = []
     if (parity := row.parity.find(ParityResult)) and parity.mismatch:
@@ -87,6 +111,8 @@ def _flags(row: Row, file: FileResult, twins: list[str]) -> list[Flag]:
         used = ", ".join(sorted({file.tensor_types[name] for name in file.fallback_tensors}))
         message = f"{len(file.fallback_tensors)} of {total} matrices fell back to {used}"
         flags.append(Flag(code="fallback", message=f"{message}, as their rows do not divide into blocks"))
+    if row.allocation and (allocated := row.allocation.find(AllocateResult)):
+        flags += _tuning_flags(allocated)
     if others := [name for name in twins if name != _name(row)]:
         flags.append(Flag(code="identical", message=f"its tensors are identical to those of {', '.join(others)}"))
     return flags

@@ -1,6 +1,7 @@
 """The catalog's README.md, which is also what a run prints. Columns are padded so that it reads in a terminal."""
 
 import re
+from collections import Counter
 from collections.abc import Iterable, Sequence
 
 from quantmill.catalog.models import Catalog, Entry, ModelEntry
@@ -114,7 +115,10 @@ def _notes(model: ModelEntry, entries: Sequence[Entry]) -> list[str]:
 
     affected: dict[str, list[str]] = {}
     for entry in entries:
-        for remark in [*(flag.message for flag in entry.flags), *([f"failed in {entry.error}"] if entry.error else [])]:
+        remarks = [flag.message for flag in entry.flags]
+        for reason, count in Counter(entry.tuning.plain_tensors.values() if entry.tuning else ()).items():
+            remarks.append(f"{count} of its matrices got plain rounding, as {reason}")
+        for remark in [*remarks, *([f"failed in {entry.error}"] if entry.error else [])]:
             affected.setdefault(remark, []).append(entry.name)
     return [*dict.fromkeys(notes), *(_sentence(names, remark) for remark, names in affected.items())]
 

@@ -10,8 +10,15 @@ SCHEMA_VERSION = 1
 
 
 class Flag(Strict):
-    code: Literal["fallback", "identical", "mismatch"]
+    code: Literal["fallback", "identical", "mismatch", "short", "unmeasured", "unreached"]
     message: str
+
+
+class Tuning(Strict):
+    target: str
+    allocation: str  # the path of the file with each tensor's type and predicted losses
+    plain_tensors: dict[str, str]  # with the reason
+    unreached_experts: dict[str, list[int]]  # by tensor
 
 
 class Entry(Strict):
@@ -29,6 +36,7 @@ class Entry(Strict):
     sha256: str | None = None
     tensor_types: dict[str, int] = {}
     engine: EngineInfo | None = None
+    tuning: Tuning | None = None
     flags: list[Flag]
     divergence: dict[str, Divergence]
     tasks: dict[str, Any] = {}

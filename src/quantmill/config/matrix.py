@@ -4,9 +4,20 @@ import itertools
 import re
 from collections.abc import Collection, Iterable
 from pathlib import Path
+from typing import Any
 
 from quantmill import paths
-from quantmill.config.models import BUILTIN_CALIBRATION, BUILTIN_HELDOUT, Config, Corpus, Model, check_name
+from quantmill.config.models import (
+    BUILTIN_CALIBRATION,
+    BUILTIN_HELDOUT,
+    TUNED,
+    Config,
+    Corpus,
+    Model,
+    VariantEntry,
+    check_name,
+)
+from quantmill.config.sizes import parse_bytes
 from quantmill.errors import QuantmillError, suggestion
 from quantmill.schema import Strict
 
@@ -52,12 +63,40 @@ PINNED_TYPES = [
 _TYPE_SHAPE = re.compile(r"[A-Z]+\d+(_[A-Z0-9]+)*")
 
 
+class Target(Strict):
+    """One of the three."""
+
+    match: str | None = None
+    bpw: float | None = None
+    size_bytes: int | None = None
+
+    @property
+    def label(self) -> str:
+        if self.match:
+            return f"the size of {self.match}"
+        return f"{self.bpw:g} bpw" if self.bpw else f"{self.size_bytes} bytes"
+
+
+class Keep(Strict):
+    pattern: str
+    type: str | None  # None for that of the reference
+
+
 class Variant(Strict):
     name: str
     method: str
-    type: str
+    type: str | None  # of a stock variant
     calibration: str
     entry: int  # its index in `variants`, for messages
+    target: Target | None = None  # of a tuned variant, like the rest
+    keep: list[Keep] = []
+    fold: bool = True
+    max_memory_bytes: int | None = None
+
+    @property
+    def recipe(self) -> str | None:
+        """The type of llama-quantize's that the variant is, or is sized by."""
+        return self.target.match if self.target else self.type
 
 
 def corpora(config: Config) -> dict[str, Corpus]:
@@ -86,13 +125,34 @@ def models(config: Config) -> dict[str, Model]:
 def variants(config: Config) -> list[Variant]:
     expanded = []
     for index, entry in enumerate(config.variants):
-        for method, kind, calibration in itertools.product(
-            entry.method, map(str.upper, entry.type), entry.calibration or [config.calibration]
-        ):
-            default = "{type}" if calibration == config.calibration else "{type}-{calibration}"
-            name = (entry.name or default).replace("{type}", kind).replace("{calibration}", calibration)
-            expanded.append(Variant(name=name, method=method, type=kind, calibration=calibration, entry=index))
+        for method in entry.method:
+            for (word, fields), calibration in itertools.product(
+                _choices(entry, method), entry.calibration or [config.calibration]
+            ):
+                default = ("tuned-" if method == TUNED else "") + "{type}"
+                name = entry.name or (default if calibration == config.calibration else default + "-{calibration}")
+                for key, value in {"type": word, "target": word, "calibration": calibration}.items():
+                    name = name.replace(f"{{{key}}}", value)
+                expanded.append(Variant(name=name, method=method, calibration=calibration, entry=index, **fields))
     return expanded
+
+
+def _choices(entry: VariantEntry, method: str) -> list[tuple[str, dict[str, Any]]]:
+    """Each type or target as it is written in a name, and the fields of its variant."""
+    if method != TUNED:
+        return [(kind.upper(), {"type": kind.upper()}) for kind in entry.type]
+    targets = [
+        *((kind.upper(), Target(match=kind.upper())) for kind in entry.match),
+        *((f"{bits:g}bpw", Target(bpw=bits)) for bits in entry.bpw),
+        *((size.replace(" ", ""), Target(size_bytes=parse_bytes(size))) for size in entry.size),
+    ]
+    shared = {
+        "type": None,
+        "keep": [Keep(pattern=pattern, type=kind) for pattern, kind in entry.keep.items()],
+        "fold": entry.fold,
+        "max_memory_bytes": parse_bytes(entry.max_memory) if entry.max_memory else None,
+    }
+    return [(word, {"target": target, **shared}) for word, target in targets]
 
 
 def check(config: Config) -> None:
@@ -106,7 +166,7 @@ def check(config: Config) -> None:
 
     engine, expanded = config.engine, variants(config)
     pinned = not (engine.git or engine.source or engine.path)
-    check_types([v for v in expanded if pinned or not _TYPE_SHAPE.fullmatch(v.type)], PINNED_TYPES)
+    check_types([v for v in expanded if pinned or not _TYPE_SHAPE.fullmatch(v.recipe or "")], PINNED_TYPES)
     for variant in expanded:
         key = f"variants[{variant.entry}]"
         _check_choice(f"{key}.calibration", variant.calibration, known, "a corpus")
@@ -122,7 +182,9 @@ def check(config: Config) -> None:
 
 def check_types(wanted: Iterable[Variant], offered: Collection[str]) -> None:
     for variant in wanted:
-        _check_choice(f"variants[{variant.entry}].type", variant.type, offered, "a GGUF type that this engine offers")
+        if variant.recipe:
+            key = f"variants[{variant.entry}].{'match' if variant.target else 'type'}"
+            _check_choice(key, variant.recipe, offered, "a GGUF type that this engine offers")
 
 
 def _check_choice(key: str, value: str, choices: Collection[str], what: str) -> None:

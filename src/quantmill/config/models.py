@@ -5,12 +5,15 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
+from quantmill import gguf_types
+from quantmill.config.sizes import parse_bytes
 from quantmill.errors import suggestion
 from quantmill.schema import Strict
 
 BUILTIN_CALIBRATION = "builtin-calibration"
 BUILTIN_HELDOUT = "builtin-heldout"
-METHODS = ["stock"]
+STOCK, TUNED = "stock", "tuned"
+METHODS = [STOCK, TUNED]
 DEFAULT_TYPES = ["Q8_0", "Q6_K", "Q5_K_M", "Q4_K_M", "Q3_K_M"]
 DEFAULT_LENGTH = 512
 
@@ -49,6 +52,27 @@ def _as_model(value: Any) -> Any:
     return {"source": value} if isinstance(value, str) else value
 
 
+def _as_size(value: Any) -> str:
+    parse_bytes(value)
+    return str(value).strip()
+
+
+def _as_keep(value: Any) -> Any:
+    """A pattern without a type keeps its tensors unquantized."""
+    if isinstance(value, dict):
+        return value
+    patterns = _as_list(value)
+    if not all(isinstance(pattern, str) for pattern in patterns):
+        raise ValueError("give a list of patterns, or a mapping from patterns to types such as {token_embd: Q8_0}")
+    return dict.fromkeys(patterns)
+
+
+def _check_tensor_type(kind: str) -> str:
+    if kind.upper() not in gguf_types.ALL_TYPES:
+        raise ValueError(f'"{kind}" is not a tensor type; {suggestion(kind, gguf_types.ALL_TYPES)}')
+    return kind.upper()
+
+
 def _as_speed(value: Any) -> Any:
     return {} if value is True else None if value is False else value
 
@@ -58,6 +82,12 @@ Text = Annotated[str, Field(min_length=1)]
 Count = Annotated[int, Field(ge=1)]
 Depth = Annotated[int, Field(ge=0)]
 Texts = Annotated[list[Text], BeforeValidator(_as_list, json_schema_input_type=str | list[str])]
+Bits = Annotated[float, Field(gt=0, le=32)]
+Size = Annotated[str, BeforeValidator(_as_size, json_schema_input_type=str | int)]
+Kept = Annotated[
+    dict[Text, Annotated[str, AfterValidator(_check_tensor_type)] | None],
+    BeforeValidator(_as_keep, json_schema_input_type=str | list[str] | dict[str, str | None]),
+]
 
 
 class Model(Strict):
@@ -113,11 +143,39 @@ class Corpus(Strict):
 
 class VariantEntry(Strict):
     method: Annotated[Texts, AfterValidator(_check_methods)] = Field(
-        min_length=1, description="`stock`: llama-quantize with an importance matrix."
+        min_length=1, description="`stock`: llama-quantize. `tuned`: measured types and compensated rounding."
     )
-    type: Texts = Field(min_length=1, description="Any type that the engine's llama-quantize offers.")
+    type: Texts = Field([], description="For `stock`: any type that the engine's llama-quantize offers.")
+    match: Texts = Field([], description="For `tuned`: be no larger than the stock file of this type.")
+    bpw: Annotated[list[Bits], BeforeValidator(_as_list, json_schema_input_type=Bits | list[Bits])] = Field(
+        [], description="For `tuned`: at most this many bits per weight."
+    )
+    size: Annotated[list[Size], BeforeValidator(_as_list, json_schema_input_type=Size | list[Size])] = Field(
+        [], description="For `tuned`: a file of at most this size, such as `200MB` or `22.5GiB`."
+    )
+    keep: Kept = Field({}, description="For `tuned`: patterns of tensors to leave unquantized, or patterns with types.")
+    fold: bool = Field(True, description="For `tuned`: move scales between neighbouring tensors. LoRA needs `false`.")
+    max_memory: Size | None = Field(
+        None, description="For `tuned`: the most memory to use, on the GPU if there is one."
+    )
     calibration: Texts = Field([], description="A corpus to use in place of the top-level `calibration`.")
-    name: Text | None = Field(None, description="Overrides the name. May hold `{type}` and `{calibration}`.")
+    name: Text | None = Field(
+        None, description="Overrides the name. May hold `{type}`, `{target}` and `{calibration}`."
+    )
+
+    @model_validator(mode="after")
+    def _keys_suit_methods(self) -> Self:
+        targets = ["match", "bpw", "size"]
+        for method, keys in {STOCK: ["type"], TUNED: [*targets, "keep", "fold", "max_memory"]}.items():
+            given = [key for key in keys if getattr(self, key) != VariantEntry.model_fields[key].default]
+            if given and method not in self.method:
+                fix = "write `match` for the size of a stock type" if method == STOCK else "remove it"
+                raise ValueError(f"{given[0]} applies only to the {method} method; {fix}")
+        if STOCK in self.method and not self.type:
+            raise ValueError("a stock variant needs a type; add one, such as `type: Q4_K_M`")
+        if TUNED in self.method and sum(bool(getattr(self, key)) for key in targets) != 1:
+            raise ValueError("a tuned variant needs exactly one of match, bpw and size, such as `match: Q4_K_M`")
+        return self
 
 
 class Speed(Strict):

@@ -75,9 +75,13 @@ class Engine:
             missing_cpu_features=[feature for feature in devices.vector_features() if feature not in features],
         )
 
-    def run(self, tool: str, *arguments: object, cwd: Path | None = None, check: bool = True) -> str:
+    def run(
+        self, tool: str, *arguments: object, cwd: Path | None = None, check: bool = True, with_errors: bool = False
+    ) -> str:
         env = self.layout.environment(self.threads)
-        return process.run([self.layout.tools / tool, *arguments], env=env, cwd=cwd, check=check)
+        return process.run(
+            [self.layout.tools / tool, *arguments], env=env, cwd=cwd, check=check, with_errors=with_errors
+        )
 
     def types(self) -> list[str]:
         usage = self.run("llama-quantize", "--help", check=False)  # it exits with 1 after printing its help

@@ -36,8 +36,9 @@ def run(
     cwd: Path | None = None,
     name: str | None = None,
     check: bool = True,
+    with_errors: bool = False,
 ) -> str:
-    """Run a program and return its standard output. Its standard error is printed as it comes."""
+    """Run a program and return its standard output. Its standard error is printed as it comes, or returned too."""
     words = [str(word) for word in command]
     name = name or Path(words[0]).name
     print("$", *words, flush=True)
@@ -49,7 +50,7 @@ def run(
                 cwd=cwd,
                 stdin=subprocess.DEVNULL,
                 stdout=stdout,
-                stderr=subprocess.PIPE,
+                stderr=subprocess.STDOUT if with_errors else subprocess.PIPE,
                 errors="replace",
             )
         except OSError as error:

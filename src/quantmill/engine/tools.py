@@ -1,6 +1,7 @@
 """llama-imatrix, llama-quantize and llama-bench."""
 
 import json
+import re
 import shutil
 import tempfile
 from pathlib import Path
@@ -31,6 +32,30 @@ def quantize(engine: Engine, model: Path, matrix: Path, kind: str, output: Path)
     # The file records the matrix's path as it was given, so give its bare name.
     arguments = [model.absolute(), output.absolute(), kind, engine.threads]
     engine.run("llama-quantize", "--imatrix", matrix.name, *arguments, cwd=matrix.parent)
+
+
+def recipe(engine: Engine, model: Path, kind: str) -> dict[str, str]:
+    """The type that each tensor would get in a stock file."""
+    import gguf  # slow to import
+    import numpy as np
+
+    if "--dry-run" not in engine.run("llama-quantize", "--help", check=False):
+        raise QuantmillError("engine: tuned variants need `llama-quantize --dry-run`; use a newer llama.cpp")
+    with tempfile.TemporaryDirectory() as scratch:
+        # Some recipes depend on whether there is an importance matrix, but none on what it holds.
+        writer = gguf.GGUFWriter(matrix := Path(scratch) / "imatrix.gguf", "imatrix")
+        writer.add_array("imatrix.datasets", ["none"])
+        for key in ("chunk_count", "chunk_size"):
+            writer.add_uint32(f"imatrix.{key}", 1)
+        for part in ("in_sum2", "counts"):
+            writer.add_tensor(f"none.{part}", np.ones(1, np.float32))
+        writer.write_header_to_file()
+        writer.write_kv_data_to_file()
+        writer.write_tensors_to_file()
+        writer.close()
+        report = engine.run("llama-quantize", "--dry-run", "--imatrix", matrix, model, kind, with_errors=True)
+    lines = re.findall(r"^\[ *\d+/ *\d+\] +(\S+) +- .*?type = +(\w+),.*?MiB(?: -> .*?\((\w+)\))?", report, re.MULTILINE)
+    return {name: (new or old).upper() for name, old, new in lines}
 
 
 def bench(

@@ -12,6 +12,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+from quantmill.engine.ggml import Ggml
 from quantmill.engine.header import Headers
 from quantmill.errors import QuantmillError
 
@@ -42,7 +43,7 @@ def _array(kind: Any, values: Sequence[Any]) -> Any:
     return (kind * len(values))(*values)
 
 
-class Llama:
+class Llama(Ggml):
     """Each method is a request. Only plain values cross the socket."""
 
     def start(self, library: str, headers: list[str], backends: str) -> None:
@@ -82,27 +83,6 @@ class Llama:
             for device in self.devices
             if self.c.ggml_backend_dev_type(device) not in hosts
         ]
-
-    def block_sizes(self) -> dict[str, int]:
-        """Weights per block of every tensor type."""
-        kinds = [kind for kind in range(self.headers.constant("GGML_TYPE_COUNT")) if self.c.ggml_blck_size(kind)]
-        return {self.c.ggml_type_name(kind).decode().upper(): self.c.ggml_blck_size(kind) for kind in kinds}
-
-    def tensors(self, path: str) -> tuple[int, list[tuple[str, str, int, int, int]]]:
-        """Where a GGUF's data starts, and each tensor's name, type, row length, elements and bytes."""
-        shapes = ctypes.c_void_p()
-        params = self.headers.struct("gguf_init_params")(no_alloc=True, ctx=ctypes.addressof(shapes))
-        if not (file := self.c.gguf_init_from_file(path.encode(), params)):
-            raise RuntimeError("cannot read the file")
-        found = []
-        for index in range(self.c.gguf_get_n_tensors(file)):
-            name = self.c.gguf_get_tensor_name(file, index)
-            tensor = self.c.ggml_get_tensor(shapes, name)
-            kind = self.c.ggml_type_name(self.c.gguf_get_tensor_type(file, index)).decode().upper()
-            elements = self.c.ggml_nelements(tensor)
-            row = elements // self.c.ggml_nrows(tensor)
-            found.append((name.decode(), kind, row, elements, self.c.ggml_nbytes(tensor)))
-        return self.c.gguf_get_data_offset(file), found
 
     def load(
         self, path: str, gpu_layers: int, split: list[float], overrides: list[tuple[str, str]], check: bool

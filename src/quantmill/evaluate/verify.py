@@ -6,11 +6,14 @@ from pathlib import Path
 
 import numpy as np
 
+from quantmill.config.models import TUNED
 from quantmill.corpus import prompts
+from quantmill.engine import tables
 from quantmill.engine.core import Engine
 from quantmill.engine.library import open_library
 from quantmill.engine.runtime import open_runtime
 from quantmill.errors import QuantmillError
+from quantmill.model.stored import TensorType
 from quantmill.records.results import FileResult
 
 _PROBE_TOKENS = 8
@@ -22,29 +25,29 @@ def read_back(engine: Engine, path: Path, kind: str) -> FileResult:
         if not all(np.isfinite(logits).all() for logits in runtime.logits(tokens)):
             raise QuantmillError(f"the {kind} file loads, but its output is not finite; check the weights, or use BF16")
     with open_library(engine.layout) as library:
-        data_start, tensors = library.call("tensors", str(path))
-        block = _nominal_block(kind, library.call("block_sizes"))
+        tensors, types = tables.tensors(library, path), tables.types(library)
+    block = 1 if kind == TUNED else _nominal_block(kind, types)
 
-    parameters = sum(elements for *_, elements, _ in tensors)
-    sha256, tensors_sha256 = _hashes(path, data_start)
+    parameters = sum(tensor.elements for tensor in tensors)
+    sha256, tensors_sha256 = _hashes(path, tensors[0].offset)
     return FileResult(
         type=kind,
         bytes=path.stat().st_size,
         sha256=sha256,
         tensors_sha256=tensors_sha256,
         parameters=parameters,
-        bpw=8 * sum(size_bytes for *_, size_bytes in tensors) / parameters,
-        tensor_types={name: stored for name, stored, *_ in tensors},
+        bpw=8 * sum(tensor.size_bytes for tensor in tensors) / parameters,
+        tensor_types={tensor.name: tensor.kind for tensor in tensors},
         # What is never quantized, such as a norm, stays F32.
-        fallback_tensors=[name for name, stored, row, *_ in tensors if row % block and stored != "F32"],
+        fallback_tensors=[tensor.name for tensor in tensors if tensor.columns % block and tensor.kind != "F32"],
         engine=engine.info,
     )
 
 
-def _nominal_block(kind: str, block_sizes: Mapping[str, int]) -> int:
+def _nominal_block(kind: str, types: Mapping[str, TensorType]) -> int:
     """The block size of the tensor type that a recipe is named after: Q4_K's for Q4_K_M, IQ3_S's for IQ3_M."""
     prefixes = (kind[:length] for length in range(len(kind), -1, -1))
-    return next(size for prefix in prefixes for name, size in block_sizes.items() if name.startswith(prefix))
+    return next(found.block for prefix in prefixes for name, found in types.items() if name.startswith(prefix))
 
 
 def _hashes(path: Path, data_start: int) -> tuple[str, str]:

@@ -1,7 +1,7 @@
 """A transformers model that holds one block at a time, so that its memory does not grow with its depth."""
 
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, contextmanager
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -9,7 +9,7 @@ from typing import Any
 import torch
 import transformers
 from safetensors import safe_open
-from torch import nn
+from torch import Tensor, nn
 from transformers import core_model_loading as loading
 from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.modeling_utils import LoadStateDictConfig
@@ -17,49 +17,68 @@ from transformers.modeling_utils import LoadStateDictConfig
 from quantmill.errors import QuantmillError
 from quantmill.runtime import Logits
 
-_OUTSIDE_BLOCKS = ""
+OUTSIDE_BLOCKS = ""  # the name of the part with the embeddings and the head
 
 
 class StreamedModel:
-    """Runs in float32. Embeddings and the head stay loaded; a block is read as it is reached and then dropped."""
+    """Runs in float32. Its parts have no weights except while they are held."""
 
-    def __init__(self, folder: Path, *, trust_remote_code: bool = False, device: str | None = None) -> None:
+    def __init__(
+        self, folder: Path, *, trust_remote_code: bool = False, device: str | None = None, exact: bool = True
+    ) -> None:
+        """`exact` spells attention out, where the faster kernels leave details such as soft caps aside."""
         transformers.logging.disable_progress_bar()
-        self._model = _empty_model(folder, trust_remote_code)
-        self._blocks = dict(_blocks(self._model))
+        self.module = _empty_model(folder, trust_remote_code, "eager" if exact else None)
+        self.blocks = dict(_blocks(self.module))
         self._stored = self._index(folder)
-        self.device = device or self._roomy_device()
-        self._load(_OUTSIDE_BLOCKS)
-        for module in self._model.modules():
+        self.move_to(device or self._roomy_device())
+
+    def move_to(self, device: str) -> None:
+        self.device = device
+        for module in self.module.modules():
             for name, buffer in module.named_buffers(recurse=False):
-                setattr(module, name, buffer.to(self.device))
-        for name, block in self._blocks.items():
-            block.register_forward_pre_hook(partial(self._before_block, name))
-            block.register_forward_hook(_after_block)
+                setattr(module, name, buffer.to(device))
+
+    def parameters(self, part: str) -> dict[str, Tensor]:
+        """A tied parameter is listed once."""
+        named = self.blocks[part].named_parameters(part) if part else self.module.named_parameters()
+        return {name: parameter for name, parameter in named if part or not self._owner(name)}
+
+    def size_bytes(self, part: str) -> int:
+        return sum(parameter.nbytes for parameter in self.parameters(part).values())
+
+    @contextmanager
+    def holding(self, part: str) -> Iterator[None]:
+        """Read a block, or what lies outside the blocks, and drop it afterwards."""
+        try:
+            self._load(part)
+            yield
+        finally:
+            self._drop(part)
 
     def logits(self, tokens: Sequence[int], *, rounded: bool = False) -> Logits:
         """With `rounded`, whatever enters a matrix is first rounded to bfloat16, as llama.cpp does for such weights."""
-        with torch.no_grad(), ExitStack() as hooks:
-            for module in self._model.modules() if rounded else ():
+        with torch.no_grad(), self.holding(OUTSIDE_BLOCKS), ExitStack() as hooks:
+            for name, block in self.blocks.items():
+                hooks.enter_context(block.register_forward_pre_hook(partial(self._load, name)))
+                hooks.enter_context(block.register_forward_hook(partial(self._drop, name)))
+            for module in self.module.modules() if rounded else ():
                 if any(parameter.dim() > 1 for parameter in module.parameters(recurse=False)):
                     hooks.enter_context(module.register_forward_pre_hook(_round_inputs))
-            output = self._model(input_ids=torch.tensor([tokens], device=self.device), use_cache=False)
+            output = self.module(input_ids=torch.tensor([tokens], device=self.device), use_cache=False)
         return output.logits[0].float().cpu().numpy()  # type: ignore[no-any-return]
-
-    def _before_block(self, name: str, _block: nn.Module, _inputs: Any) -> None:
-        self._load(name)
 
     def _owner(self, parameter: str) -> str:
         parts = parameter.split(".")
         prefixes = (".".join(parts[:length]) for length in range(1, len(parts)))
-        return next((prefix for prefix in prefixes if prefix in self._blocks), _OUTSIDE_BLOCKS)
+        return next((prefix for prefix in prefixes if prefix in self.blocks), OUTSIDE_BLOCKS)
 
     def _index(self, folder: Path) -> dict[str, dict[Path, list[str]]]:
         """For each block, the stored tensors that transformers would load into it, by file."""
-        transforms = get_model_conversion_mapping(self._model)
+        transforms = get_model_conversion_mapping(self.module)
         renamings = [entry for entry in transforms if isinstance(entry, loading.WeightRenaming)]
         converters = [entry for entry in transforms if isinstance(entry, loading.WeightConverter)]
-        expected, prefix = self._model.state_dict(), self._model.base_model_prefix
+        expected, prefix = self.module.state_dict(), self.module.base_model_prefix
         stored: dict[str, dict[Path, list[str]]] = {}
         for path in sorted([*folder.glob("*.safetensors"), *folder.glob("*.bin")]):
             for key in _open(path):
@@ -68,49 +87,49 @@ class StreamedModel:
                     stored.setdefault(self._owner(target), {}).setdefault(path, []).append(key)
         return stored
 
-    def _load(self, block: str) -> None:
+    def _load(self, block: str, *_hook_arguments: Any) -> None:
         tensors: dict[str, Any] = {}
         for path, keys in self._stored.get(block, {}).items():
             tensors |= _open(path, keys)
-        transforms: list[Any] = get_model_conversion_mapping(self._model)  # they hold state, so each load has its own
+        transforms: list[Any] = get_model_conversion_mapping(self.module)  # they hold state, so each load has its own
         settings = LoadStateDictConfig(device_map={"": self.device}, dtype=torch.float32, weight_mapping=transforms)
-        report, _ = loading.convert_and_load_state_dict_in_model(self._model, tensors, settings)
-        if block == _OUTSIDE_BLOCKS:
-            self._model.tie_weights(missing_keys=report.missing_keys, recompute_mapping=False)
-        for name, parameter in self._model.named_parameters():
-            if parameter.is_meta and name.startswith(block) and self._owner(name) == block:
+        report, _ = loading.convert_and_load_state_dict_in_model(self.module, tensors, settings)
+        if block == OUTSIDE_BLOCKS:
+            self.module.tie_weights(missing_keys=report.missing_keys, recompute_mapping=False)
+        for name, parameter in self.parameters(block).items():
+            parameter.requires_grad_(False)
+            if parameter.is_meta:
                 raise QuantmillError(
                     f"the weights have no tensor of shape {list(parameter.shape)} for {name}; "
                     "check that config.json belongs to these weights"
                 )
 
+    def _drop(self, part: str, *_hook_arguments: Any) -> None:
+        emptied = {id(parameter): _on_meta(self.module, "", parameter) for parameter in self.parameters(part).values()}
+        for module in self.blocks.get(part, self.module).modules():
+            for name, parameter in list(module.named_parameters(recurse=False)):
+                setattr(module, name, emptied.get(id(parameter), parameter))
+
     def _roomy_device(self) -> str:
-        """The GPU, if what stays loaded fits there beside the largest block and its copy while it is converted."""
+        """The GPU, if the embeddings and the head fit there beside the largest block and a copy of it."""
         if not torch.cuda.is_available():
             return "cpu"
-        block_bytes = [_size_bytes(block) for block in self._blocks.values()]
-        needed = _size_bytes(self._model) - sum(block_bytes) + 2 * max(block_bytes, default=0)
+        needed = self.size_bytes(OUTSIDE_BLOCKS) + 2 * max(map(self.size_bytes, self.blocks), default=0)
         return "cuda" if needed < 0.7 * torch.cuda.mem_get_info()[0] else "cpu"
-
-
-def _after_block(block: nn.Module, _inputs: Any, _output: Any) -> None:
-    for module in block.modules():
-        for name, parameter in list(module.named_parameters(recurse=False)):
-            setattr(module, name, _on_meta(module, name, parameter))
 
 
 def _round_inputs(_module: nn.Module, inputs: tuple[Any, ...]) -> tuple[Any, ...]:
     return tuple(x.bfloat16().float() if torch.is_tensor(x) and x.dtype == torch.float32 else x for x in inputs)
 
 
-def _on_meta(_module: nn.Module, _name: str, parameter: nn.Parameter) -> Any:
+def _on_meta(_module: nn.Module, _name: str, parameter: Tensor) -> Any:
     return parameter if parameter.is_meta else nn.Parameter(parameter.to("meta"), requires_grad=False)
 
 
-def _empty_model(folder: Path, trust_remote_code: bool) -> Any:
+def _empty_model(folder: Path, trust_remote_code: bool, attention: str | None) -> Any:
     """The model without its parameters. Buffers that no checkpoint holds, such as rotary frequencies, are real."""
     config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=trust_remote_code)
-    options = {"dtype": torch.float32, "attn_implementation": "eager"}
+    options = {"dtype": torch.float32, "attn_implementation": attention, "experts_implementation": "eager"}
     with nn.modules.module.register_module_parameter_registration_hook(_on_meta):
         named = getattr(transformers, (config.architectures or [""])[0], None)
         if named is not None and isinstance(config, named.config_class):
@@ -135,7 +154,3 @@ def _open(path: Path, keys: Sequence[str] | None = None) -> dict[str, Any]:
         return {key: tensors[key] for key in keys or tensors}
     file = safe_open(path, framework="pt")
     return {key: file.get_slice(key) for key in keys or file.keys()}
-
-
-def _size_bytes(module: nn.Module) -> int:
-    return sum(parameter.nbytes for parameter in module.parameters())

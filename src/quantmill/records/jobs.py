@@ -110,6 +110,8 @@ class Row(Strict):
     parity: Link
     divergence: dict[str, Link]
     speed: Link | None
+    statistics: Link | None = None  # these two for a tuned variant
+    allocation: Link | None = None
 
 
 class Manifest(Strict):
@@ -119,6 +121,11 @@ class Manifest(Strict):
     jobs: list[Spec]
     rows: list[Row]
     pins: dict[str, ModelPin]
+
+    def max_memory_bytes(self, job: Link) -> int | None:
+        """The least that any variant allows which needs this job. It is no part of a spec, so it rebuilds nothing."""
+        variants = (row.variant for row in self.rows if row.variant and job in (row.file, row.statistics))
+        return min(filter(None, (variant.max_memory_bytes for variant in variants)), default=None)
 
     def save(self) -> None:
         files.write_text(Path(paths.MANIFEST), self.model_dump_json())

@@ -84,6 +84,30 @@ class ImatrixResult(Strict):
     engine: EngineInfo
 
 
+class CalibrateResult(Strict):
+    tokens: int
+    held_out_tokens: int
+    device: str
+
+
+class BudgetResult(Strict):
+    """Bytes are those of the tensors that can be quantized."""
+
+    target: str
+    most_bytes: int
+    least_bytes: int
+    options: dict[str, dict[str, int]]  # each tensor's bytes in the types that it may have
+    elements: dict[str, int]
+
+
+class AllocateResult(Strict):
+    target: str
+    short: bool  # of the target, by more than half a percent
+    plain_tensors: dict[str, str]  # with the reason
+    unmeasured_tensors: list[str]
+    unreached_experts: dict[str, list[int]]  # by tensor
+
+
 class Divergence(Strict):
     kld: float
     kld_stderr: float | None  # None with one window

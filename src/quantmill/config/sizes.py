@@ -1,0 +1,17 @@
+"""Sizes as people write them: `200MB`, `24 GB`, `22.5GiB`, or a number of bytes."""
+
+import re
+from decimal import Decimal
+
+_SIZE = re.compile(r"(\d+(?:\.\d*)?|\.\d+) *(?:([kmgt])(i?)b?|b)?", re.IGNORECASE)
+
+
+def parse_bytes(size: str | int) -> int:
+    """MB is a million bytes, and MiB is 2^20."""
+    found = _SIZE.fullmatch(str(size).strip())
+    if found:
+        number, prefix, binary = found.groups()
+        size_bytes = int(Decimal(number) * (1024 if binary else 1000) ** " kmgt".index((prefix or " ").lower()))
+    if not found or size_bytes < 1000:
+        raise ValueError(f'"{size}" is not a size; write it with a unit, such as 200MB, 24 GB or 22.5GiB')
+    return size_bytes

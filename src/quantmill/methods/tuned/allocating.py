@@ -1,0 +1,67 @@
+"""Choosing each tensor's type and rounding from the predicted losses."""
+
+import numpy as np
+
+from quantmill import gguf_types
+from quantmill.methods.tuned.statistics import Measurement, Statistics
+from quantmill.quant import allocation
+from quantmill.records.allocation import Allocation, Choice
+from quantmill.records.results import BudgetResult
+
+# Codebook types are slow to make and, on a CPU, to run, so they must be clearly better to be chosen.
+_CODEBOOK_HANDICAP = 1.25
+_UNMEASURED_QUANTILE = 0.9
+
+_LOSES = "compensation did worse on held-out text"
+_UNMEASURED = "calibration gave no statistics"
+
+
+def allocate(budget: BudgetResult, statistics: Statistics, *, fold: bool) -> Allocation:
+    measured = statistics.tensors
+    highest = [min(found.losses[gguf_types.HIGHEST_TYPE]) / budget.elements[name] for name, found in measured.items()]
+    cautious = float(np.quantile(highest, _UNMEASURED_QUANTILE))
+
+    def predicted(name: str, kind: str) -> float:
+        """What was not measured is reckoned from the highest type, at four times the loss for each bit less."""
+        if kind in gguf_types.FLOAT_TYPES:
+            return 0.0
+        if name in measured and kind in measured[name].losses:
+            return min(measured[name].losses[kind])
+        elements = budget.elements[name]
+        loss = min(measured[name].losses[gguf_types.HIGHEST_TYPE]) if name in measured else cautious * elements
+        return float(loss * 4 ** (gguf_types.HIGHEST_BITS - 8 * budget.options[name][kind] / elements))
+
+    losses = {name: {kind: predicted(name, kind) for kind in sizes} for name, sizes in budget.options.items()}
+    options = [
+        [
+            (size, losses[name][kind] * (_CODEBOOK_HANDICAP if kind in gguf_types.CODEBOOK_TYPES else 1))
+            for kind, size in sizes.items()
+        ]
+        for name, sizes in budget.options.items()
+    ]
+    picks = allocation.choose(options, budget.most_bytes, budget.least_bytes)
+
+    tensors = {}
+    for (name, sizes), pick in zip(budget.options.items(), picks, strict=True):
+        kind, found = list(sizes)[pick], measured.get(name)
+        reason = None if kind in gguf_types.FLOAT_TYPES else _why_plain(found, kind)
+        tensors[name] = Choice(
+            type=kind,
+            rounding="none" if kind in gguf_types.FLOAT_TYPES else "plain" if reason else "compensated",
+            reason=reason,
+            measured=found is not None,
+            unreached_experts=found.unreached if found else [],
+            predicted_kld=losses[name],
+        )
+    whole = {name for name, choice in tensors.items() if choice.rounding == "none"}  # and so not to be changed
+    folds = {
+        name: consumers for name, consumers in statistics.folds.items() if fold and whole.isdisjoint([name, *consumers])
+    }
+    return Allocation(target=budget.target, tensors=tensors, folds=folds)
+
+
+def _why_plain(found: Measurement | None, kind: str) -> str | None:
+    if found is None:
+        return _UNMEASURED
+    plain, compensated = found.losses.get(kind, found.losses[gguf_types.HIGHEST_TYPE])
+    return _LOSES if plain <= compensated else None

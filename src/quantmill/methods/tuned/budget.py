@@ -1,0 +1,103 @@
+"""What a target leaves to choose from. It needs only the reference's header, so a bad target is refused early."""
+
+import math
+from collections.abc import Collection, Mapping, Sequence
+from fnmatch import fnmatchcase
+from pathlib import Path
+
+from quantmill import gguf_types
+from quantmill.config.matrix import Keep, Target
+from quantmill.engine import tables, tools
+from quantmill.engine.core import Engine
+from quantmill.engine.library import open_library
+from quantmill.errors import QuantmillError, suggestion
+from quantmill.model.stored import StoredTensor, TensorType, padded
+from quantmill.quant.allocation import FILL
+from quantmill.records.results import BudgetResult
+
+
+def quantized_names(engine: Engine, reference: Path, tensors: Sequence[StoredTensor]) -> set[str]:
+    """The tensors that llama.cpp can compute with in a quantized type: those that it would quantize itself."""
+    recipe = _recipe(engine, reference, tensors, "Q4_K_M")
+    return {
+        t.name for t in tensors if t.kind in gguf_types.FLOAT_TYPES and recipe[t.name] not in gguf_types.FLOAT_TYPES
+    }
+
+
+def resolve(engine: Engine, reference: Path, target: Target, keep: Sequence[Keep]) -> BudgetResult:
+    with open_library(engine.layout) as library:
+        tensors, known = tables.tensors(library, reference), tables.types(library)
+    quantized = quantized_names(engine, reference, tensors)
+    pinned = _pinned(tensors, quantized, keep, known)
+    parameters = sum(tensor.elements for tensor in tensors)
+
+    def stored_bytes(tensor: StoredTensor, kind: str) -> int:
+        """Bits per weight count neither the header nor the padding."""
+        size_bytes = known[kind].bytes_for(tensor.elements)
+        return size_bytes if target.bpw else padded(size_bytes)
+
+    options = {
+        tensor.name: {
+            kind: stored_bytes(tensor, kind)
+            for kind in ([pinned[tensor.name]] if tensor.name in pinned else gguf_types.candidates(tensor.columns))
+        }
+        for tensor in tensors
+        if tensor.name in quantized
+    }
+    header_bytes = 0 if target.bpw else tensors[0].offset
+    fixed_bytes = header_bytes + sum(stored_bytes(t, t.kind) for t in tensors if t.name not in quantized)
+    if target.match:
+        recipe = _recipe(engine, reference, tensors, target.match)
+        total_bytes = header_bytes + sum(stored_bytes(tensor, recipe[tensor.name]) for tensor in tensors)
+    else:
+        total_bytes = target.size_bytes or math.floor((target.bpw or 0) * parameters / 8)
+
+    smallest_bytes = fixed_bytes + sum(min(sizes.values()) for sizes in options.values())
+    if smallest_bytes > total_bytes:
+        smallest = {
+            tensor.name: min(sizes, key=sizes.__getitem__)
+            for tensor in tensors
+            for sizes in [options.get(tensor.name, {tensor.kind: 0})]
+        }
+        data_bytes = [known[smallest[tensor.name]].bytes_for(tensor.elements) for tensor in tensors]
+        file_bytes, bpw = tensors[0].offset + sum(map(padded, data_bytes)), 8 * sum(data_bytes) / parameters
+        raise QuantmillError(
+            f"{target.label} is too small: the smallest possible file has {file_bytes} bytes "
+            f"({math.ceil(file_bytes / 1e4) / 100:.2f} MB, {math.ceil(100 * bpw) / 100:.2f} bpw); "
+            f"ask for at least that{', or keep fewer tensors' if pinned else ''}"
+        )
+    return BudgetResult(
+        target=target.label,
+        most_bytes=total_bytes - fixed_bytes,
+        # A stock file's header is longer than this one, by the few keys that describe its importance matrix.
+        least_bytes=math.ceil(FILL * (total_bytes + 256 * bool(target.match))) - fixed_bytes,
+        options=options,
+        elements={tensor.name: tensor.elements for tensor in tensors if tensor.name in quantized},
+    )
+
+
+def _recipe(engine: Engine, reference: Path, tensors: Sequence[StoredTensor], kind: str) -> dict[str, str]:
+    recipe = tools.recipe(engine, reference, kind)
+    if missing := [tensor.name for tensor in tensors if tensor.name not in recipe]:
+        raise QuantmillError(f"engine: `llama-quantize --dry-run` gave no type for {missing[0]}; use another version")
+    return recipe
+
+
+def _pinned(
+    tensors: Sequence[StoredTensor], quantized: Collection[str], keep: Sequence[Keep], known: Mapping[str, TensorType]
+) -> dict[str, str]:
+    """A pattern matches whole parts of a name, so `output` is not `attn_output`. The first that matches decides."""
+    pinned: dict[str, str] = {}
+    for entry in keep:
+        matching = [tensor for tensor in tensors if fnmatchcase(f".{tensor.name}.", f"*.{entry.pattern}.*")]
+        if not matching:
+            parts = dict.fromkeys(name.split(".")[-2] for name in sorted(quantized))
+            raise QuantmillError(f'keep: "{entry.pattern}" matches no tensor; {suggestion(entry.pattern, parts)}')
+        for tensor in (tensor for tensor in matching if tensor.name in quantized):
+            kind = pinned.setdefault(tensor.name, entry.type or tensor.kind)
+            if tensor.columns % known[kind].block:
+                raise QuantmillError(
+                    f"keep: {tensor.name} cannot be {kind}, as its rows of {tensor.columns} do not divide into "
+                    f"blocks of {known[kind].block}; choose from {', '.join(gguf_types.NARROW_TYPES)}"
+                )
+    return pinned

@@ -1,0 +1,145 @@
+"""Writing the tensors of a tuned file, from the reference GGUF and the statistics of a calibration."""
+
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from typing import BinaryIO, NamedTuple
+
+import torch
+from torch import Tensor
+from tqdm import tqdm
+
+from quantmill.errors import QuantmillError
+from quantmill.methods.tuned.statistics import Statistics
+from quantmill.model.stored import StoredTensor
+from quantmill.quant import solver
+from quantmill.quant.factor import Factor
+from quantmill.quant.grids import STEP, Grid
+
+_BATCH_ELEMENTS = {"cpu": 2**25, "cuda": 2**28}
+_BYTES_PER_ELEMENT = 48
+_COPIED_BYTES = 2**26
+_FLOATS = {"F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
+
+
+class _Piece(NamedTuple):
+    """Some rows of one matrix."""
+
+    source: StoredTensor
+    target: StoredTensor
+    matrix: int
+    rows: range
+
+    @property
+    def first_row(self) -> int:
+        return self.matrix * self.source.rows + self.rows.start
+
+    @property
+    def matrices(self) -> slice:
+        return slice(self.matrix, self.matrix + 1)
+
+
+class _Recipe(NamedTuple):
+    """What pieces must have in common to be rounded together."""
+
+    kind: str
+    rows: int
+    columns: int
+    compensated: bool
+    band: int | None
+
+
+class Builder:
+    """Pieces of one shape and type are rounded together, whichever block they are from, to keep the device busy."""
+
+    def __init__(
+        self,
+        statistics: Statistics,
+        grids: Mapping[str, Grid],
+        compensated: Collection[str],
+        folds: Collection[str],
+        device: str,
+        max_memory_bytes: int | None = None,
+    ) -> None:
+        """`compensated` names tensors, and `folds` the producers of those that are to be applied."""
+        self._statistics, self._grids, self._device = statistics, grids, device
+        self._compensated, self._folds = compensated, folds
+        self._producers = {consumer: producer for producer in folds for consumer in statistics.folds[producer]}
+        self._elements = min(_BATCH_ELEMENTS[device], (max_memory_bytes or 2**63) // 2 // _BYTES_PER_ELEMENT)
+        self._width = solver.rows_at_once(torch.device(device))
+
+    def write(self, sources: Sequence[StoredTensor], targets: Sequence[StoredTensor]) -> None:
+        alike: dict[_Recipe, list[_Piece]] = {}
+        with targets[0].path.open("r+b") as file, torch.no_grad():
+            for source, target in zip(sources, targets, strict=True):
+                if target.kind == source.kind and source.name not in self._folds and source.name not in self._producers:
+                    _copy(source, target, file)
+                else:
+                    for recipe, piece in self._pieces(source, target):
+                        alike.setdefault(recipe, []).append(piece)
+            total = sum(recipe.rows * recipe.columns * len(pieces) for recipe, pieces in alike.items())
+            with tqdm(total=total, desc="Rounding", unit="weight", unit_scale=True, disable=None) as progress:
+                for recipe, pieces in alike.items():
+                    fitting = self._elements // (max(recipe.rows, recipe.columns) * recipe.columns)
+                    count = max(1, min(fitting, 2 * self._width // (recipe.band or recipe.rows)))
+                    for batch in (pieces[first : first + count] for first in range(0, len(pieces), count)):
+                        for piece, packed in zip(batch, self._round(recipe, batch).cpu(), strict=True):
+                            file.seek(piece.target.offset + piece.first_row * piece.target.row_bytes)
+                            file.write(packed.contiguous().numpy().data)
+                        progress.update(len(batch) * recipe.rows * recipe.columns)
+
+    def _pieces(self, source: StoredTensor, target: StoredTensor) -> Iterator[tuple[_Recipe, _Piece]]:
+        compensated = source.name in self._compensated
+        band = self._statistics.tensors[source.name].band if compensated else None
+        height = source.rows if band else max(1, min(2 * self._width, self._elements // source.columns))
+        for matrix in range(source.matrices):
+            for first in range(0, source.rows, height):
+                rows = range(first, min(first + height, source.rows))
+                yield (
+                    _Recipe(target.kind, len(rows), source.columns, compensated, band),
+                    _Piece(source, target, matrix, rows),
+                )
+
+    def _round(self, recipe: _Recipe, batch: Sequence[_Piece]) -> Tensor:
+        weights = torch.stack([self._weights(piece) for piece in batch])
+        if recipe.kind in _FLOATS:
+            return weights.to(_FLOATS[recipe.kind]).view(torch.uint8)
+        grid = self._grids[recipe.kind]
+        if not recipe.compensated:
+            return solver.plain(weights, grid, torch.cat([self._importance(piece) for piece in batch])).packed
+        inputs = Factor.join([self._inputs(piece) for piece in batch]).regrouped(grid.step)
+        outputs = Factor.join([self._factor(piece, recipe.band) for piece in batch]) if recipe.band else None
+        return solver.Compensator(inputs).solve(weights, grid, outputs).packed
+
+    def _weights(self, piece: _Piece) -> Tensor:
+        name = piece.source.name
+        weights = piece.source.read(piece.first_row, len(piece.rows), self._device)
+        if name in self._producers:
+            weights *= self._statistics.scales(self._producers[name], piece.matrices, self._device)
+        if name in self._folds:
+            scales = self._statistics.scales(name, piece.matrices, self._device)
+            weights /= scales if piece.source.rows == 1 else scales.T[piece.rows.start : piece.rows.stop]
+        if not weights.sum().isfinite():
+            raise QuantmillError(f"{name} holds values that are not finite; check the model's weights")
+        return weights
+
+    def _importance(self, piece: _Piece) -> Tensor:
+        if piece.source.name in self._statistics.tensors:
+            return self._inputs(piece).importance
+        return torch.ones(1, piece.source.columns, device=self._device)
+
+    def _inputs(self, piece: _Piece) -> Factor:
+        factor = self._factor(piece, None)
+        if producer := self._producers.get(piece.source.name):
+            return factor.scaled(self._statistics.scales(producer, piece.matrices, self._device))
+        return factor
+
+    def _factor(self, piece: _Piece, band: int | None) -> Factor:
+        found = self._statistics.tensors[piece.source.name]
+        name = f"outputs/{piece.source.name}" if band else f"inputs/{found.inputs}"
+        return self._statistics.factor(found.part, name, band or STEP, piece.matrices, self._device)
+
+
+def _copy(source: StoredTensor, target: StoredTensor, file: BinaryIO) -> None:
+    rows, count = source.matrices * source.rows, max(1, _COPIED_BYTES // source.row_bytes)
+    file.seek(target.offset)
+    for first in range(0, rows, count):
+        file.write(source.read_bytes(first, min(count, rows - first)))

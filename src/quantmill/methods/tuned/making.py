@@ -1,0 +1,60 @@
+"""Calibrating for a reference GGUF and writing a tuned one, with an engine for the header and the codebook types."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+import torch
+
+from quantmill.engine import encoder, tables
+from quantmill.engine.core import Engine
+from quantmill.engine.library import open_library
+from quantmill.methods.tuned import budget
+from quantmill.methods.tuned.building import Builder
+from quantmill.methods.tuned.statistics import Statistics
+from quantmill.quant.grids import GRIDS
+from quantmill.records.allocation import Allocation
+from quantmill.records.results import CalibrateResult
+
+
+def calibrate(
+    engine: Engine,
+    source: Path,
+    reference: Path,
+    windows: Sequence[Sequence[int]],
+    folder: Path,
+    *,
+    trust_remote_code: bool = False,
+    max_memory_bytes: int | None = None,
+) -> CalibrateResult:
+    """`source` is the folder that `reference` was converted from."""
+    from quantmill.methods.tuned.calibration import Calibration  # `write` has no use for transformers
+    from quantmill.model.streamed import StreamedModel
+
+    model = StreamedModel(source, trust_remote_code=trust_remote_code, device=_device(), exact=False)
+    with open_library(engine.layout) as library:
+        tensors, grids = tables.tensors(library, reference), GRIDS | encoder.grids(library, engine.threads)
+        quantized = budget.quantized_names(engine, reference, tensors)
+        calibration = Calibration(model, tensors, quantized, windows, grids, folder, max_memory_bytes)
+        calibration.run()
+    tokens = len(windows) * len(windows[0])
+    return CalibrateResult(tokens=tokens, held_out_tokens=calibration.held_out_tokens, device=model.device)
+
+
+def write(
+    engine: Engine,
+    reference: Path,
+    statistics: Statistics,
+    allocation: Allocation,
+    output: Path,
+    max_memory_bytes: int | None = None,
+) -> None:
+    kinds = {name: choice.type for name, choice in allocation.tensors.items()}
+    compensated = {name for name, choice in allocation.tensors.items() if choice.rounding == "compensated"}
+    with open_library(engine.layout) as library:
+        grids = GRIDS | encoder.grids(library, engine.threads)
+        builder = Builder(statistics, grids, compensated, allocation.folds, _device(), max_memory_bytes)
+        builder.write(tables.tensors(library, reference), tables.start_file(library, reference, output, kinds))
+
+
+def _device() -> str:
+    return "cuda" if torch.cuda.is_available() else "cpu"

@@ -1,0 +1,74 @@
+"""What a calibration leaves: for each part of the model, a JSON file of figures and a safetensors file of factors."""
+
+import json
+from collections.abc import Iterable, Mapping
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from quantmill import files
+from quantmill.errors import QuantmillError
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+    from quantmill.quant.factor import Factor
+
+_FIELDS = ("order", "strips", "spread", "diagonal")
+
+
+@dataclass(frozen=True)
+class Measurement:
+    """Of one tensor."""
+
+    part: str
+    inputs: str  # the tensor under whose name the factor of its inputs is stored
+    band: int | None  # the step of the factor of its outputs, if that is to be used
+    losses: dict[str, tuple[float, float]]  # by type, with plain and with compensated rounding
+    unreached: list[int]  # experts
+
+
+@dataclass
+class Statistics:
+    folder: Path
+    tensors: dict[str, Measurement] = field(default_factory=dict)
+    folds: dict[str, list[str]] = field(default_factory=dict)  # from each producer to its consumers
+
+    @staticmethod
+    def load(folder: Path) -> "Statistics":
+        statistics = Statistics(folder)
+        for path in sorted(folder.glob("*.json")):
+            stored = json.loads(path.read_bytes())
+            statistics.tensors |= {name: Measurement(**fields) for name, fields in stored["tensors"].items()}
+            statistics.folds |= stored["folds"]
+        if not statistics.tensors:
+            raise QuantmillError(f"{folder} holds no statistics; delete it and run again")
+        return statistics
+
+    def save(self, part: str, factors: Mapping[str, "Factor"], scales: Mapping[str, "Tensor"]) -> None:
+        """`factors` are named `inputs/TENSOR` and `outputs/TENSOR`, and `scales` after their producer."""
+        from safetensors.torch import save_file
+
+        arrays = {f"{name}/{key}": getattr(factor, key) for name, factor in factors.items() for key in _FIELDS}
+        arrays |= {f"scales/{name}": array for name, array in scales.items()}
+        with files.staged(self.folder / f"{part}.safetensors") as path:
+            save_file({name: array.contiguous().cpu() for name, array in arrays.items()}, path)
+        tensors = {name: asdict(measurement) for name, measurement in self.tensors.items()}
+        files.write_text(self.folder / f"{part}.json", json.dumps({"tensors": tensors, "folds": self.folds}))
+
+    def factor(self, part: str, name: str, step: int, matrices: slice, device: str) -> "Factor":
+        from quantmill.quant.factor import Factor
+
+        return Factor(step, *self._read(part, (f"{name}/{key}" for key in _FIELDS), matrices, device))
+
+    def scales(self, producer: str, matrices: slice, device: str) -> "Tensor":
+        part = next(self.tensors[name].part for name in self.folds[producer] if name in self.tensors)
+        return self._read(part, [f"scales/{producer}"], matrices, device)[0]
+
+    def _read(self, part: str, names: Iterable[str], matrices: slice, device: str) -> list["Tensor"]:
+        """An array with one matrix serves them all."""
+        from safetensors import safe_open
+
+        with safe_open(self.folder / f"{part}.safetensors", "pt") as file:
+            arrays = map(file.get_slice, names)
+            return [array[matrices if array.get_shape()[0] > 1 else slice(1)].to(device) for array in arrays]

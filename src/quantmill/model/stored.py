@@ -1,0 +1,62 @@
+"""The tensors of a GGUF file: their types, and where they lie."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, NamedTuple
+
+from quantmill.errors import QuantmillError
+
+if TYPE_CHECKING:
+    import torch
+
+_ALIGNMENT = 32
+
+
+def padded(size_bytes: int) -> int:
+    """What a tensor takes up in the file."""
+    return size_bytes + -size_bytes % _ALIGNMENT
+
+
+class TensorType(NamedTuple):
+    number: int
+    block: int  # weights
+    block_bytes: int
+
+    def bytes_for(self, elements: int) -> int:
+        return elements // self.block * self.block_bytes
+
+
+@dataclass(frozen=True)
+class StoredTensor:
+    path: Path
+    name: str
+    kind: str
+    matrices: int  # one for each expert
+    rows: int
+    columns: int
+    offset: int
+    size_bytes: int
+
+    @property
+    def elements(self) -> int:
+        return self.matrices * self.rows * self.columns
+
+    @property
+    def row_bytes(self) -> int:
+        return self.size_bytes // (self.matrices * self.rows)
+
+    def read_bytes(self, first_row: int, rows: int) -> bytearray:
+        """Rows are counted through all the matrices."""
+        data = bytearray(rows * self.row_bytes)
+        with self.path.open("rb") as file:
+            file.seek(self.offset + first_row * self.row_bytes)
+            if file.readinto(data) != len(data):
+                raise QuantmillError(f"{self.path} is cut short in {self.name}; delete it and run again")
+        return data
+
+    def read(self, first_row: int, rows: int, device: "torch.device | str") -> "torch.Tensor":
+        """Rows of an unquantized tensor, in float32."""
+        import torch  # slow to import, and most steps only look at the table
+
+        dtype = {"F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}[self.kind]
+        return torch.frombuffer(self.read_bytes(first_row, rows), dtype=dtype).view(rows, -1).to(device).float()

@@ -1,0 +1,129 @@
+"""Running a model's parts one at a time, with the activations between them on disk. No architecture is named here."""
+
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager, suppress
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils._pytree import tree_leaves
+
+from quantmill.errors import QuantmillError
+from quantmill.model.streamed import OUTSIDE_BLOCKS, StreamedModel
+
+_Call = tuple[tuple[Any, ...], dict[str, Any]]
+
+
+class ReachedError(Exception):
+    """Ends a forward pass that has got as far as is needed."""
+
+
+class LayerWalk:
+    """The model's own forward pass, with its blocks bypassed, shows in which order they run and what else they get.
+
+    The caller holds the part that it runs: a block for `run`, and what lies outside them for `embed` and `logits`.
+    """
+
+    def __init__(self, model: StreamedModel, shapes: Iterable[tuple[int, int]]) -> None:
+        """`shapes` are the windows and tokens of each kind of batch that will be run."""
+        self.model = model
+        self._calls: dict[tuple[int, ...], dict[str, _Call]] = {}
+        self._rest: tuple[Any, ...] | None = None  # what a block returns after its hidden states, if it is a tuple
+        with torch.no_grad(), model.holding(OUTSIDE_BLOCKS):
+            tokens = torch.arange(8, device=model.device).view(2, 1, 4)
+            calls, others = (self._record(window, run_first=True) for window in tokens)
+            if not calls or not _alike(calls, others):
+                raise _unwalkable("its blocks take more from the tokens than their hidden states")
+            for shape in shapes:
+                self._calls[shape] = self._record(torch.zeros(shape, dtype=torch.long, device=model.device))
+        self.blocks = list(calls)
+
+    def embed(self, tokens: Tensor) -> Tensor:
+        """What the first block gets."""
+        reached = []
+
+        def stop(_name: str, hidden: Tensor, _call: _Call) -> None:
+            reached.append(hidden)
+            raise ReachedError
+
+        with self._bypassed(stop), suppress(ReachedError):
+            self.model.module(input_ids=tokens, use_cache=False)
+        return reached[0]
+
+    def run(self, block: str, hidden: Tensor) -> Tensor:
+        arguments, keywords = self._calls[hidden.shape[:2]][block]
+        output = self.model.blocks[block](hidden, *arguments, **keywords)
+        return output if isinstance(output, Tensor) else output[0]
+
+    def logits(self, hidden: Tensor) -> Tensor:
+        """From what the last block gave."""
+        tokens = torch.zeros(hidden.shape[:2], dtype=torch.long, device=hidden.device)
+        with self._bypassed(lambda *_: self._as_output(hidden)):
+            return self.model.module(input_ids=tokens, use_cache=False).logits  # type: ignore[no-any-return]
+
+    def _record(self, tokens: Tensor, *, run_first: bool = False) -> dict[str, _Call]:
+        calls: dict[str, _Call] = {}
+        passed: list[Tensor] = []
+
+        def note(name: str, hidden: Tensor, call: _Call) -> Any:
+            if name in calls or (passed and not torch.equal(hidden, passed.pop())):
+                raise _unwalkable("its blocks do not simply follow one another")
+            if run_first and not calls:
+                block = self.model.blocks[name]
+                with self.model.holding(name):
+                    output = type(block).forward(block, hidden, *call[0], **call[1])
+                self._rest = None if isinstance(output, Tensor) else tuple(output[1:])
+            calls[name] = call
+            passed.append(hidden + 1)
+            return self._as_output(passed[0])
+
+        with self._bypassed(note):
+            self.model.module.base_model(input_ids=tokens, use_cache=False)
+        return calls
+
+    def _as_output(self, hidden: Tensor) -> Any:
+        return hidden if self._rest is None else (hidden, *self._rest)
+
+    @contextmanager
+    def _bypassed(self, stand_in: Callable[[str, Tensor, _Call], Any]) -> Iterator[None]:
+        def forward(name: str, hidden_states: Tensor, *arguments: Any, **keywords: Any) -> Any:
+            return stand_in(name, hidden_states, (arguments, keywords))
+
+        for name, block in self.model.blocks.items():
+            block.forward = partial(forward, name)
+        try:
+            yield
+        finally:
+            for block in self.model.blocks.values():
+                del block.forward
+
+
+def _alike(first: Any, second: Any) -> bool:
+    ours, theirs = ([leaf for leaf in tree_leaves(calls) if isinstance(leaf, Tensor)] for calls in (first, second))
+    return len(ours) == len(theirs) and all(map(torch.equal, ours, theirs))
+
+
+def _unwalkable(reason: str) -> QuantmillError:
+    return QuantmillError(f"this model cannot be run one block at a time: {reason}; use `method: stock` for it")
+
+
+class Activations:
+    """Hidden states or their gradients in a file, window after window, in bfloat16."""
+
+    def __init__(self, path: Path, windows: int) -> None:
+        self.path, self._windows = path, windows
+
+    def write(self, batches: Iterable[Tensor]) -> None:
+        with self.path.open("wb") as file:
+            for batch in batches:
+                file.write(batch.detach().bfloat16().contiguous().cpu().view(torch.uint8).numpy().data)
+
+    def read(self, windows: range, length: int, device: str) -> Tensor:
+        window_bytes = self.path.stat().st_size // self._windows
+        data = bytearray(len(windows) * window_bytes)
+        with self.path.open("rb") as file:
+            file.seek(windows.start * window_bytes)
+            file.readinto(data)
+        return torch.frombuffer(data, dtype=torch.bfloat16).view(len(windows), length, -1).to(device).float()

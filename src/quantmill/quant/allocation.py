@@ -1,0 +1,64 @@
+"""Choosing one option for each tensor, so that the losses sum to the least within a budget of bytes."""
+
+from collections.abc import Sequence
+
+import numpy as np
+from numpy.typing import NDArray
+
+FILL = 0.995  # of a budget, that an allocation uses if any can
+
+_BINS = 8192
+
+Option = tuple[int, float]  # bytes and loss
+
+
+def choose(options: Sequence[Sequence[Option]], budget_bytes: int, least_bytes: int = 0) -> list[int]:
+    """An index into each list. The total is at most `budget_bytes` and, if possible, at least `least_bytes`.
+
+    This multiple-choice knapsack is solved by dynamic programming. Totals are exact; of those that fall into one bin
+    only the most promising is kept, as judged by the price of a byte in the relaxed problem.
+    """
+    sizes = [np.array([size for size, _ in choices], np.int64) for choices in options]
+    losses = [np.array([loss for _, loss in choices], np.float64) for choices in options]
+    extras = [size - size.min() for size in sizes]
+    floor = sum(int(size.min()) for size in sizes)
+    if floor > budget_bytes:
+        raise ValueError(f"the smallest options take {floor} bytes")
+    room = min(budget_bytes - floor, sum(int(extra.max()) for extra in extras))
+    price, width = _price(extras, losses, room), room // _BINS + 1
+
+    order = sorted(range(len(options)), key=lambda index: -extras[index].max())  # small tensors come last, to fill up
+    spent, lost = np.zeros(1, np.int64), np.zeros(1)
+    origins = []
+    for index in order:
+        spent, lost = np.add.outer(spent, extras[index]).ravel(), np.add.outer(lost, losses[index]).ravel()
+        fitting = np.flatnonzero(spent <= room)
+        kept = fitting if index == order[-1] else fitting[_best_of_bins(spent[fitting], lost[fitting], price, width)]
+        spent, lost = spent[kept], lost[kept]
+        origins.append(kept.astype(np.int32))
+
+    full = np.flatnonzero(spent >= min(least_bytes - floor, room))
+    state = int(full[lost[full].argmin()] if len(full) else lost.argmin())
+    chosen = [0] * len(options)
+    for index, origin in zip(reversed(order), reversed(origins), strict=True):
+        state, chosen[index] = divmod(int(origin[state]), len(extras[index]))
+    return chosen
+
+
+def _best_of_bins(spent: NDArray[np.int64], lost: NDArray[np.float64], price: float, width: int) -> NDArray[np.int64]:
+    bins, scores = spent // width, lost + price * spent
+    best, winners = np.full(_BINS, np.inf), np.full(_BINS, -1)
+    np.minimum.at(best, bins, scores)
+    tied = np.flatnonzero(scores == best[bins])
+    np.maximum.at(winners, bins[tied], tied)
+    return winners[winners >= 0]
+
+
+def _price(extras: Sequence[NDArray[np.int64]], losses: Sequence[NDArray[np.float64]], room: int) -> float:
+    """The loss per byte at which the tensors, each choosing for itself, just fit."""
+    low, high = -100.0, 20.0  # logarithms
+    for _ in range(30):
+        middle = (low + high) / 2
+        picks = (extra[(loss + np.exp(middle) * extra).argmin()] for extra, loss in zip(extras, losses, strict=True))
+        low, high = (low, middle) if sum(picks) <= room else (middle, high)
+    return float(np.exp(high))

@@ -1,0 +1,37 @@
+"""Column scales that make the weights within a group alike, so that they share a scale with less error."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from quantmill.quant.grids import STEP
+
+# Powers of a column's mean square and of its importance. The third is SINQ's balance, and the last leans towards AWQ.
+_POWERS = ((0.0, 0.0), (-0.25, 0.0), (-0.5, 0.0), (-0.375, 0.125))
+_LIMIT = 8.0
+_ROWS = 128
+
+
+def column_scales(consumers: Sequence[Tensor], importance: Tensor) -> Tensor:
+    """Scales [sets, columns] for matrices [sets, rows, columns] that read one input. Each set gets those that suit it.
+
+    Rounding error goes with the largest weight of a group, so that is what the candidates are judged by.
+    """
+    squares = [weights.norm(dim=1).square_() for weights in consumers]
+    shares = [weights.shape[1] / sum(other.shape[1] for other in consumers) for weights in consumers]
+    mean_square = sum(share * part / part.mean(1, keepdim=True) for share, part in zip(shares, squares, strict=True))
+    mean_square = torch.as_tensor(mean_square).nan_to_num(1).clamp(min=1e-12)
+    candidates, losses = [], []
+    for of_weights, of_importance in _POWERS:
+        scales = mean_square**of_weights * importance**of_importance
+        scales = (scales / scales.median(1, keepdim=True).values).clamp(1 / _LIMIT, _LIMIT)
+        costs = (importance / scales.square()).unflatten(1, (-1, STEP)).sum(2)
+        loss = torch.zeros_like(costs[:, 0])
+        for share, weights in zip(shares, consumers, strict=True):
+            sample = weights[:, :: max(1, weights.shape[1] // _ROWS)] * scales[:, None]
+            steps = sample.abs_().unflatten(2, (-1, STEP)).amax(3).square_().mean(1)
+            loss += share * (steps * costs).sum(1).clamp(min=1e-30).log()
+        candidates.append(scales)
+        losses.append(loss)
+    return torch.stack(candidates)[torch.stack(losses).argmin(0), torch.arange(len(importance))]

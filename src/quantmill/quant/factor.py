@@ -1,0 +1,126 @@
+"""The triangular factor of a Hessian, which says how to make up for one rounding error with the weights still free.
+
+With H = L'L and L lower triangular, an error e costs |Le|^2. Strip k of L sees only the steps up to k, so each step can
+be aimed at the value that cancels what the earlier ones have left.
+"""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+
+import torch
+from torch import Tensor
+
+from quantmill.quant.moments import Moments
+
+_DENSE_ELEMENTS = 2**24  # of the Hessians that are factorized together
+_RETRIES = 12
+
+
+@dataclass(frozen=True)
+class Factor:
+    """Where `order` and `strips` have one matrix and the others several, experts share their correlations."""
+
+    step: int
+    order: Tensor  # [matrices, size]: the costliest come first, when most is left to make up for their errors
+    strips: Tensor  # bfloat16 [matrices, any]: the rows of L in that order, `step` at a time, up to the diagonal
+    spread: Tensor  # [matrices, size]: the Hessian is diag(spread) L'L diag(spread)
+    diagonal: Tensor  # [matrices, size]: that of L'L
+
+    def __getitem__(self, matrices: slice) -> "Factor":
+        own = matrices if len(self.order) > 1 else slice(None)
+        return Factor(self.step, self.order[own], self.strips[own], self.spread[matrices], self.diagonal[matrices])
+
+    @staticmethod
+    def join(factors: Sequence["Factor"]) -> "Factor":
+        if len(factors) == 1:
+            return factors[0]
+        fields = [
+            torch.cat([getattr(factor, name).expand(len(factor.spread), -1) for factor in factors])
+            for name in ("order", "strips", "spread", "diagonal")
+        ]
+        return Factor(factors[0].step, *fields)
+
+    @property
+    def importance(self) -> Tensor:
+        return self.diagonal * self.spread.square()
+
+    def scaled(self, columns: Tensor) -> "Factor":
+        """For weights whose columns were multiplied by these scales."""
+        return replace(self, spread=self.spread / columns)
+
+    def feedback(self) -> list[tuple[Tensor, Tensor]]:
+        """For each step, what turns the earlier errors into its correction, and the cost of its own errors."""
+        steps = []
+        for start, strip in self._strips():
+            own = strip[:, :, start:]
+            identity = torch.eye(own.shape[1], device=own.device)
+            inverse = torch.linalg.solve_triangular(own, identity, upper=False)
+            steps.append((inverse @ strip[:, :, :start], own.square().sum(1)))
+        return steps
+
+    def regrouped(self, step: int) -> "Factor":
+        """The same Hessian, for a grid that rounds another number of columns together."""
+        if step == self.step:
+            return self
+        size = self.order.shape[1]
+        lower = self.spread.new_zeros(len(self.order), size, size)
+        for start, strip in self._strips():
+            lower[:, start : start + self.step, : strip.shape[2]] = strip
+        lower = lower.gather(2, self.order.argsort(1)[:, None].expand_as(lower))
+        order = _costliest_first(self.importance[: len(lower)], step)
+        return replace(self, step=step, order=order, strips=_cholesky(lower.mT @ lower, order, step))
+
+    def _strips(self) -> Iterator[tuple[int, Tensor]]:
+        size, offset = self.order.shape[1], 0
+        for start in range(0, size, self.step):
+            stop = min(start + self.step, size)
+            elements = (stop - start) * stop
+            yield start, self.strips[:, offset : offset + elements].float().view(-1, stop - start, stop)
+            offset += elements
+
+
+def factorize(moments: Moments, step: int, *, together: int, scales: Tensor | None = None) -> Factor:
+    """Runs of `together` columns stay side by side. The order suits weights that will be multiplied by `scales`."""
+    size, device = moments.diagonal.shape[1], moments.diagonal.device
+    sums, counts = moments.diagonal, torch.tensor(moments.counts, device=device)[:, None]
+    own = _damped(sums, counts)
+    if moments.pooled:
+        sums, counts = sums.sum(0, keepdim=True), counts.sum(0, keepdim=True)
+    diagonal, totals = _damped(sums, counts), sums.sum(1).clamp(min=1e-20)
+    order = _costliest_first(diagonal if scales is None else diagonal / scales[: len(diagonal)].square(), together)
+    strips, count = [], max(1, _DENSE_ELEMENTS // size**2)
+    for first in range(0, len(diagonal), count):
+        matrices = slice(first, first + count)
+        hessian = moments.dense(matrices).div_(totals[matrices, None, None])
+        hessian.diagonal(dim1=1, dim2=2).copy_(diagonal[matrices])
+        strips.append(_cholesky(hessian, order[matrices], step))
+    return Factor(step, order, torch.cat(strips), (own / diagonal).sqrt(), diagonal.expand_as(own).contiguous())
+
+
+def _damped(sums: Tensor, counts: Tensor) -> Tensor:
+    """Heavy damping carries over to other text best. It grows as tokens get scarce, until rounding is plain."""
+    size = sums.shape[1]
+    shares = sums / sums.sum(1, keepdim=True).clamp(min=1e-20)
+    typical = shares.median(1, keepdim=True).values.clamp(min=1e-3 / size)
+    return 1.01 * shares + typical * (0.1 + 3 * size / counts.clamp(min=1))
+
+
+def _costliest_first(diagonal: Tensor, together: int) -> Tensor:
+    runs = diagonal.view(len(diagonal), -1, together).sum(2).argsort(dim=1, descending=True, stable=True)
+    return (runs[:, :, None] * together + torch.arange(together, device=runs.device)).flatten(1)
+
+
+def _cholesky(hessian: Tensor, order: Tensor, step: int) -> Tensor:
+    """Cholesky's factor in the reverse order, read backwards, is the one that is wanted. `hessian` is overwritten."""
+    backwards, size = order.flip(1), order.shape[1]
+    for matrix, positions in zip(hessian, backwards, strict=True):
+        torch.gather(matrix.index_select(0, positions), 1, positions.expand(size, -1), out=matrix)
+    for attempt in range(_RETRIES):
+        lower, failures = torch.linalg.cholesky_ex(hessian)
+        if not failures.any():
+            break
+        hessian.diagonal(dim1=1, dim2=2).mul_(1 + 0.02 * 4**attempt * (failures[:, None] > 0))
+    else:
+        raise ValueError("the Hessian is not finite")
+    strips = (lower.mT[:, max(0, stop - step) : stop, max(0, stop - step) :] for stop in range(size, 0, -step))
+    return torch.cat([strip.flip(1, 2).bfloat16().flatten(1) for strip in strips], 1)

@@ -1,0 +1,57 @@
+"""Second moments of the vectors that enter a matrix, or of the gradients that leave it."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+_STRIP = 256
+
+
+@dataclass
+class Moments:
+    """Sums of outer products, for each of a tensor's matrices. A tensor of experts has one matrix for each.
+
+    Every vector is first scaled to unit length. The few tokens with massive activations would otherwise drown out the
+    rest, although the model's output depends on them no more.
+    """
+
+    counts: list[int]
+    diagonal: Tensor  # [matrices, size]
+    strips: list[Tensor]  # the lower triangle, each [matrices, rows, columns]; or [1, ...], pooled over the matrices
+
+    @staticmethod
+    def empty(matrices: int, size: int, device: torch.device, *, pooled: bool = False) -> "Moments":
+        ends = [(start, min(start + _STRIP, size)) for start in range(0, size, _STRIP)]
+        strips = [torch.zeros(1 if pooled else matrices, stop - start, stop, device=device) for start, stop in ends]
+        return Moments([0] * matrices, torch.zeros(matrices, size, device=device), strips)
+
+    @property
+    def pooled(self) -> bool:
+        return len(self.strips[0]) < len(self.counts)
+
+    def add(self, vectors: Tensor, matrix: int = 0) -> None:
+        unit = vectors / vectors.norm(dim=1, keepdim=True).clamp_(min=1e-20)
+        self.counts[matrix] += len(unit)
+        for strip in self.strips:
+            _, height, stop = strip.shape
+            strip[0 if self.pooled else matrix].addmm_(unit[:, stop - height : stop].T, unit[:, :stop])
+        self.diagonal[matrix] += unit.square_().sum(0)
+
+    def merge(self, other: "Moments", weight: float = 1.0) -> None:
+        self.counts = [ours + theirs for ours, theirs in zip(self.counts, other.counts, strict=True)]
+        for ours, theirs in zip([self.diagonal, *self.strips], [other.diagonal, *other.strips], strict=True):
+            ours.add_(theirs, alpha=weight)
+
+    def cast(self, dtype: torch.dtype) -> "Moments":
+        """bfloat16 halves the size on disk, and its error is far below the damping that is added later."""
+        return Moments(self.counts, self.diagonal, [strip.to(dtype) for strip in self.strips])
+
+    def dense(self, matrices: slice) -> Tensor:
+        size = self.diagonal.shape[1]
+        dense = self.diagonal.new_empty(len(self.strips[0][matrices]), size, size)
+        for strip in self.strips:
+            _, height, stop = strip.shape
+            dense[:, :stop, stop - height : stop] = strip[matrices].mT
+            dense[:, stop - height : stop, :stop] = strip[matrices]
+        return dense

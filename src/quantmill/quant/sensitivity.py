@@ -1,0 +1,159 @@
+"""Predicting the KL divergence that a tensor adds on each grid, from tokens that its Hessian has not seen.
+
+Let g be the gradient, at a matrix's output, of the log-probability of tokens drawn from the model itself. An error E in
+the weights then adds half the square of the sum of g'Ex over a passage. Taking that product token by token, and not as
+a product of two averages, is what keeps massive activations from being overrated.
+"""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from quantmill.quant import solver
+from quantmill.quant.factor import Factor, factorize
+from quantmill.quant.grids import STEP, Grid
+from quantmill.quant.moments import Moments
+
+_ROWS, _EXPERT_ROWS = 64, 8  # of a matrix, that are rounded on trial
+_SLOW_ROWS = 8  # on a grid that is slow to search
+_PASSAGE = 128  # tokens
+_SLOTS = 64  # passages that share one are independent, so their squares still add up
+_BANDS = 12
+
+
+class Losses(NamedTuple):
+    """Predicted KL divergence, in nats for each token."""
+
+    plain: float
+    compensated: float
+
+
+@dataclass
+class Sketch:
+    """The gradients of a tensor's weights, passage by passage, folded onto the few rows that are rounded on trial.
+
+    Each of those stands for many rows, whose gradients are added with random signs and in proportion to their size.
+    """
+
+    sample: Tensor  # [matrices, trial rows, columns]: the weights as they will be rounded
+    sizes: Tensor  # [matrices, rows]: the length of each row
+    gradients: Tensor  # [matrices, slots, trial rows, columns]
+    passages: list[int]  # so far, of each matrix
+
+    @staticmethod
+    def trial_rows(matrices: int, rows: int) -> list[int]:
+        count = min(rows, _ROWS if matrices == 1 else _EXPERT_ROWS)
+        return torch.randperm(rows, generator=torch.Generator().manual_seed(0))[:count].tolist()
+
+    @staticmethod
+    def empty(sample: Tensor, sizes: Tensor) -> "Sketch":
+        slots = _SLOTS if len(sample) == 1 else _SLOTS // 4
+        return Sketch(sample, sizes, sample.new_zeros(len(sample), slots, *sample.shape[1:]), [0] * len(sample))
+
+    def add(self, inputs: Tensor, gradients: Tensor, matrix: int) -> None:
+        """A matrix product of `inputs` [tokens, columns] had these `gradients` [tokens, rows]."""
+        count = self.sample.shape[1]
+        signed = gradients * self._signed_sizes(matrix)
+        if spare := -signed.shape[1] % count:
+            signed = functional.pad(signed, (0, spare))
+        self._accumulate(signed.view(len(signed), -1, count).sum(1), inputs, matrix)
+
+    def add_lookups(self, rows: Tensor, gradients: Tensor) -> None:
+        """These `rows` were looked up as embeddings, and had `gradients` [tokens, columns]."""
+        count = self.sample.shape[1]
+        self._accumulate(functional.one_hot(rows % count, count) * self._signed_sizes(0)[rows, None], gradients, 0)
+
+    def loss(self, errors: Tensor) -> Tensor:
+        """Over all tokens, if every row had errors like these of the trial rows."""
+        relative = errors / self.sample.norm(dim=2, keepdim=True).clamp(min=1e-20)
+        squares = torch.einsum("msrc,mrc->msr", self.gradients, relative).square().sum((1, 2))
+        return (squares * self._blank_correction()).sum() / 2
+
+    def _blank_correction(self) -> Tensor:
+        """A trial row of zeros, such as the padding of a vocabulary, says nothing about the rows that it stands for."""
+        return self.sample.shape[1] / self.sample.any(2).sum(1).clamp(min=1)
+
+    def _signed_sizes(self, matrix: int) -> Tensor:
+        generator = torch.Generator().manual_seed(self.passages[matrix])
+        signs = 2 * torch.randint(2, self.sizes.shape[1:], generator=generator) - 1
+        return self.sizes[matrix] * signs.to(self.sizes.device)
+
+    def _accumulate(self, folded: Tensor, vectors: Tensor, matrix: int) -> None:
+        for left, right in zip(folded.split(_PASSAGE), vectors.split(_PASSAGE), strict=True):
+            self.gradients[matrix, self.passages[matrix] % self.gradients.shape[1]].addmm_(left.T, right)
+            self.passages[matrix] += 1
+
+
+class Trial(NamedTuple):
+    sketch: Sketch
+    inputs: Factor  # from other tokens than the sketch's
+    scales: Tensor  # [matrices, columns]: what the columns of the sample were multiplied by
+
+
+def predict(trials: Sequence[Trial], grids: Mapping[str, Grid], tokens: int) -> list[dict[str, Losses]]:
+    """The losses of tensors whose samples have one shape. The first grid must have the usual step.
+
+    The Hessian ranks grids with little noise, but only on its own tokens. So the ratios between grids are taken from
+    it, and the level of each kind of rounding from the sketch.
+    """
+    sample = torch.cat([trial.sketch.sample for trial in trials])
+    factors = [trial.inputs.scaled(trial.scales) for trial in trials]
+    inputs, matrices = Factor.join(factors), len(trials[0].scales)
+    squares = sample.square().sum(2).clamp(min=1e-30)
+
+    costs: dict[str, Tensor] = {}  # [plain or compensated, trials]
+    levels, compensator, first = [], solver.Compensator(inputs), None
+    for name, grid in grids.items():
+        if grid.step == STEP:
+            both = solver.plain(sample, grid, inputs.importance), compensator.solve(sample, grid)
+            relative = torch.stack([solution.costs / squares for solution in both]).unflatten(1, (-1, matrices))
+            first = relative if first is None else first
+            costs[name] = relative.mean((2, 3)).clamp(min=1e-30)
+            measured = [
+                trial.sketch.loss(errors / trial.scales[:, None])
+                for solution in both
+                for trial, errors in zip(trials, solution.errors.split(matrices), strict=True)
+            ]
+            levels.append(torch.stack(measured).view(2, -1) / costs[name])
+
+    if first is not None and (slow := {name: grid for name, grid in grids.items() if grid.step != STEP}):
+        busiest = [max(range(matrices), key=trial.sketch.passages.__getitem__) for trial in trials]
+        few = (torch.arange(len(trials)), torch.tensor(busiest), slice(_SLOW_ROWS))
+        sample, squares = (tensor.unflatten(0, (-1, matrices))[few] for tensor in (sample, squares))
+        step = next(iter(slow.values())).step
+        inputs = Factor.join([factor[at : at + 1].regrouped(step) for factor, at in zip(factors, busiest, strict=True)])
+        compensator = solver.Compensator(inputs)
+        whole = first.mean((2, 3)) / torch.stack([kind[few].mean(1) for kind in first]).clamp(min=1e-30)
+        for name, grid in slow.items():
+            both = solver.plain(sample, grid, inputs.importance), compensator.solve(sample, grid)
+            costs[name] = whole * torch.stack([(solution.costs / squares).mean(1) for solution in both])
+
+    level = torch.stack(levels).mean(0) / tokens
+    losses = {name: (level * cost).T.tolist() for name, cost in costs.items()}
+    return [{name: Losses(*losses[name][index]) for name in grids} for index in range(len(trials))]
+
+
+def row_factor(halves: Sequence[Moments], sizes: Tensor) -> tuple[Factor, float]:
+    """The factor of a Hessian of outputs, and the share of the loss that is left when rows make up for each other.
+
+    That share is measured on the second half of the gradients, with a factor from the first.
+    """
+    first, second = halves
+    rows = sizes.shape[1]
+    band = 16 * max(2, round(rows / _BANDS / 16))
+    trial = factorize(first, band, together=1)
+    order = trial.order[0]
+    spreading = torch.eye(rows, device=sizes.device)  # from the errors of the rows to those that they first made
+    for feedback, _ in trial.feedback():
+        _, height, start = feedback.shape
+        spreading[start : start + height, :start] = feedback[0]
+    hessian = second.dense(slice(1))[0][order][:, order]
+    noise = sizes.square().mean(0)[order]
+    spread = torch.linalg.solve_triangular(spreading, torch.diag(noise.sqrt()), upper=False)
+    share = ((hessian @ spread) * spread).sum() / (hessian.diagonal() @ noise)
+    first.merge(second)
+    return factorize(first, band, together=1), float(share.nan_to_num(1))

@@ -1,0 +1,35 @@
+"""The form of the allocation that is saved beside a tuned file. Fields may be added, never renamed or removed."""
+
+from pathlib import Path
+from typing import Literal
+
+from quantmill.errors import QuantmillError
+from quantmill.schema import Strict
+
+FORMAT_VERSION = 1
+
+
+class Choice(Strict):
+    type: str
+    rounding: Literal["compensated", "plain", "none"]
+    reason: str | None  # for plain rounding
+    measured: bool
+    unreached_experts: list[int]
+    predicted_kld: dict[str, float]  # for each type that was considered
+
+
+class Allocation(Strict):
+    format_version: int = FORMAT_VERSION
+    target: str
+    tensors: dict[str, Choice]
+    folds: dict[str, list[str]]  # from a tensor that was divided by some scales to those that were multiplied
+
+    def save(self, path: Path) -> None:
+        path.write_text(self.model_dump_json(indent=1) + "\n", encoding="utf-8")
+
+    @staticmethod
+    def load(path: Path) -> "Allocation":
+        try:
+            return Allocation.model_validate_json(path.read_bytes())
+        except ValueError as error:
+            raise QuantmillError(f"{path} is damaged, or from a newer quantmill; delete it and run again") from error

@@ -1,0 +1,59 @@
+import itertools
+import random
+
+import pytest
+
+from quantmill.config.sizes import parse_bytes
+from quantmill.quant import allocation
+
+BITS = (2.625, 3.4375, 4.25, 4.5, 5.5, 6.5625, 8.5)
+
+
+def problem(seed, tensors, unit):
+    draw = random.Random(seed)
+    options = []
+    for _ in range(tensors):
+        elements, sensitivity = unit * draw.choice([1, 4, 14, 14, 60]), 10 ** draw.uniform(-2, 2)
+        options.append([(int(elements * bits / 8), sensitivity * draw.uniform(0.8, 1.2) * 4**-bits) for bits in BITS])
+    least, most = (sum(choices[end][0] for choices in options) for end in (0, -1))
+    return options, draw.randint(least, most)
+
+
+def totals(options, picks):
+    return [
+        sum(column)
+        for column in zip(*(choices[pick] for choices, pick in zip(options, picks, strict=True)), strict=True)
+    ]
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_the_choice_is_as_good_as_trying_everything(seed):
+    options, budget = problem(seed, 5, 2**20)
+    everything = (totals(options, picks) for picks in itertools.product(range(len(BITS)), repeat=len(options)))
+    size, loss = totals(options, allocation.choose(options, budget))
+    assert size <= budget and loss <= 1.002 * min(loss for size, loss in everything if size <= budget)
+
+
+@pytest.mark.parametrize(("tensors", "unit"), [(15, 2**14), (200, 2**22), (700, 2**28)])
+def test_a_budget_is_filled_and_never_exceeded(tensors, unit):
+    for seed in range(2):
+        options, budget = problem(seed, tensors, unit)
+        least = int(allocation.FILL * budget)
+        assert least <= totals(options, allocation.choose(options, budget, least))[0] <= budget
+
+
+def test_the_ends_of_the_range():
+    options, _ = problem(0, 30, 2**20)
+    least = sum(choices[0][0] for choices in options)
+    assert allocation.choose(options, least) == [0] * 30
+    assert allocation.choose(options, 100 * least, 99 * least) == [len(BITS) - 1] * 30
+    with pytest.raises(ValueError, match=str(least)):
+        allocation.choose(options, least - 1)
+
+
+def test_sizes_are_read_as_people_write_them():
+    sizes = {"200MB": 2 * 10**8, "24 GB": 24 * 10**9, "22.5GiB": 45 * 2**29, "4.1g": 41 * 10**8, 123456: 123456}
+    assert {text: parse_bytes(text) for text in sizes} == sizes
+    for text in ("24", "big", "1,5 GB", "-3GB", "3 GBit", True):
+        with pytest.raises(ValueError, match="is not a size"):
+            parse_bytes(text)
