@@ -33,7 +33,7 @@ EMBEDDINGS = (
     *(("Q5_K_S", "Q5_K"), ("Q5_K_S", "Q4_K"), ("Q4_K_M", "Q5_K"), ("Q4_K_M", "Q4_K")),
     *(("IQ4_XS", "Q5_K"), ("IQ4_XS", "Q4_K"), ("Q3_K_M", "Q4_K"), ("IQ3_S", "Q4_K")),
 )
-_SPEED_ROUNDS = 3
+_SPEED_ROUNDS = 5
 
 Point = tuple[int, float]  # bytes and mean KLD
 
@@ -117,7 +117,7 @@ def main() -> None:
     parser.add_argument("model")
     for folder in ("source", "data", "work"):
         parser.add_argument(f"--{folder}", type=lambda text: Path(text).absolute(), required=True)
-    parser.add_argument("--chunks", type=int, default=6, help="of 512 tokens, for each kind of text")
+    parser.add_argument("--chunks", type=int, default=5, help="of 512 tokens, for each kind of text")
     parser.add_argument("--timed", action="store_true", help="make six sizes afresh with each method")
     parser.add_argument("--embeddings", action="store_true", help="compare with other --token-embedding-type too")
     parser.add_argument("--rival", nargs="*", default=[], type=lambda text: Path(text).absolute(), help="other files")

@@ -42,6 +42,23 @@ def test_a_budget_is_filled_and_never_exceeded(tensors, unit):
         assert least <= totals(options, allocation.choose(options, budget, least))[0] <= budget
 
 
+def test_a_limit_on_time_is_kept_at_little_cost():
+    options, budget = problem(1, 40, 2**20)
+    times = [
+        [size / bits * (1 if bits == 4.5 else 1.4) for (size, _), bits in zip(own, BITS, strict=True)]
+        for own in options
+    ]
+
+    def time(picks):
+        return sum(own[pick] for own, pick in zip(times, picks, strict=True))
+
+    free = allocation.choose(options, budget)
+    limited = allocation.choose_in_time(options, times, 0.95 * time(free), budget)
+    assert time(limited) <= 0.95 * time(free) and totals(options, limited)[0] <= budget
+    assert totals(options, limited)[1] < 1.5 * totals(options, free)[1]
+    assert allocation.choose_in_time(options, times, time(free), budget) == free
+
+
 def test_the_ends_of_the_range():
     options, _ = problem(0, 30, 2**20)
     least = sum(choices[0][0] for choices in options)

@@ -135,4 +135,6 @@ def test_each_expert_has_its_own_statistics(pooled):
     errors = solver.Compensator(inputs).solve(weights, grid).errors
     assert len(inputs.strips) == (1 if pooled else 3)
     assert (errors[1] @ tokens[1].T).norm() < 0.85 * (errors[0] @ tokens[1].T).norm()
-    assert torch.allclose(errors[2], solver.plain(weights[:1], grid, torch.ones(1, 256)).errors[0], atol=1e-6)
+    # An expert that saw nothing can only borrow from the others.
+    plain = solver.plain(weights[:1], grid, torch.ones(1, 256)).errors[0]
+    assert torch.allclose(errors[2], plain, atol=1e-6) != pooled

@@ -45,6 +45,28 @@ def choose(options: Sequence[Sequence[Option]], budget_bytes: int, least_bytes: 
     return chosen
 
 
+def choose_in_time(
+    options: Sequence[Sequence[Option]], times: Sequence[Sequence[float]], limit: float, *bounds_bytes: int
+) -> list[int]:
+    """As `choose`, with the lowest price on time that keeps the sum of `times` within `limit`, if any price does."""
+
+    def priced(price: float) -> tuple[list[int], bool]:
+        charged = [
+            [(size, loss + price * time) for (size, loss), time in zip(*pair, strict=True)]
+            for pair in zip(options, times, strict=True)
+        ]
+        picks = choose(charged, *bounds_bytes)
+        return picks, sum(own[pick] for own, pick in zip(times, picks, strict=True)) <= limit
+
+    best, fast = priced(0)
+    unit = sum(choices[pick][1] for choices, pick in zip(options, best, strict=True)) / limit
+    low, high = -6.0, 4.0  # logarithms, in that unit
+    for _ in range(0 if fast else 6):
+        picks, fast = priced(unit * np.exp(middle := (low + high) / 2))
+        best, low, high = (picks, low, middle) if fast else (best, middle, high)
+    return best
+
+
 def _best_of_bins(spent: NDArray[np.int64], lost: NDArray[np.float64], price: float, width: int) -> NDArray[np.int64]:
     bins, scores = spent // width, lost + price * spent
     best, winners = np.full(_BINS, np.inf), np.full(_BINS, -1)

@@ -98,6 +98,7 @@ class BudgetResult(Strict):
     least_bytes: int
     options: dict[str, dict[str, int]]  # each tensor's bytes in the types that it may have
     elements: dict[str, int]
+    stock_types: dict[str, str]  # in the file to match, if there is one
 
 
 class AllocateResult(Strict):

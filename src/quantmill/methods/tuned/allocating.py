@@ -39,7 +39,15 @@ def allocate(budget: BudgetResult, statistics: Statistics, *, fold: bool) -> All
         ]
         for name, sizes in budget.options.items()
     ]
-    picks = allocation.choose(options, budget.most_bytes, budget.least_bytes)
+    bounds_bytes = budget.most_bytes, budget.least_bytes
+    if budget.stock_types and gguf_types.DECODE_TIMES.keys() >= {*budget.stock_types.values()}:
+        times = [
+            [_decode_time(budget, statistics, name, kind) for kind in sizes] for name, sizes in budget.options.items()
+        ]
+        stock_time = sum(_decode_time(budget, statistics, *entry) for entry in budget.stock_types.items())
+        picks = allocation.choose_in_time(options, times, stock_time, *bounds_bytes)
+    else:
+        picks = allocation.choose(options, *bounds_bytes)
 
     tensors = {}
     for (name, sizes), pick in zip(budget.options.items(), picks, strict=True):
@@ -58,6 +66,16 @@ def allocate(budget: BudgetResult, statistics: Statistics, *, fold: bool) -> All
         name: consumers for name, consumers in statistics.folds.items() if fold and whole.isdisjoint([name, *consumers])
     }
     return Allocation(target=budget.target, tensors=tensors, folds=folds)
+
+
+def _decode_time(budget: BudgetResult, statistics: Statistics, name: str, kind: str) -> float:
+    """Of the embeddings a token reads one row, unless they are the head as well."""
+    if name == "token_embd.weight" and "output.weight" in budget.options:
+        return 0.0
+    active = statistics.tensors[name].active if name in statistics.tensors else 1.0
+    # Only a kept tensor can be unquantized, and then its time goes with its bytes.
+    by_size = gguf_types.DECODE_TIMES[gguf_types.HIGHEST_TYPE] * 16 / gguf_types.HIGHEST_BITS
+    return active * budget.elements[name] * gguf_types.DECODE_TIMES.get(kind, by_size)
 
 
 def _why_plain(found: Measurement | None, kind: str) -> str | None:

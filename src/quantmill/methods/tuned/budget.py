@@ -46,8 +46,7 @@ def resolve(engine: Engine, reference: Path, target: Target, keep: Sequence[Keep
     }
     header_bytes = 0 if target.bpw else tensors[0].offset
     fixed_bytes = header_bytes + sum(stored_bytes(t, t.kind) for t in tensors if t.name not in quantized)
-    if target.match:
-        recipe = _recipe(engine, reference, tensors, target.match)
+    if recipe := _recipe(engine, reference, tensors, target.match) if target.match else {}:
         total_bytes = header_bytes + sum(stored_bytes(tensor, recipe[tensor.name]) for tensor in tensors)
     else:
         total_bytes = target.size_bytes or math.floor((target.bpw or 0) * parameters / 8)
@@ -73,6 +72,7 @@ def resolve(engine: Engine, reference: Path, target: Target, keep: Sequence[Keep
         least_bytes=math.ceil(FILL * (total_bytes + 256 * bool(target.match))) - fixed_bytes,
         options=options,
         elements={tensor.name: tensor.elements for tensor in tensors if tensor.name in quantized},
+        stock_types={name: kind for name, kind in recipe.items() if name in quantized},
     )
 
 

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 from tqdm import tqdm
 
+from quantmill import gguf_types
 from quantmill.errors import QuantmillError
 from quantmill.methods.tuned.statistics import Statistics
 from quantmill.model.stored import StoredTensor
@@ -14,8 +15,8 @@ from quantmill.quant import solver
 from quantmill.quant.factor import Factor
 from quantmill.quant.grids import STEP, Grid
 
-_BATCH_ELEMENTS = {"cpu": 2**25, "cuda": 2**28}
-_BYTES_PER_ELEMENT = 48
+_BATCH_BYTES = {"cpu": 10**9, "cuda": 10**10}
+_BYTES_PER_WEIGHT = 24  # of the copies that rounding makes
 _COPIED_BYTES = 2**26
 _FLOATS = {"F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
 
@@ -46,6 +47,12 @@ class _Recipe(NamedTuple):
     compensated: bool
     band: int | None
 
+    @property
+    def work_bytes(self) -> int:
+        """The factors of a codebook type are made again from the whole Hessian."""
+        factor_bytes = (20 if self.kind in gguf_types.CODEBOOK_TYPES else 4) * self.columns**2
+        return _BYTES_PER_WEIGHT * self.rows * self.columns + factor_bytes + 4 * self.rows**2 * bool(self.band)
+
 
 class Builder:
     """Pieces of one shape and type are rounded together, whichever block they are from, to keep the device busy."""
@@ -63,7 +70,8 @@ class Builder:
         self._statistics, self._grids, self._device = statistics, grids, device
         self._compensated, self._folds = compensated, folds
         self._producers = {consumer: producer for producer in folds for consumer in statistics.folds[producer]}
-        self._elements = min(_BATCH_ELEMENTS[device], (max_memory_bytes or 2**63) // 2 // _BYTES_PER_ELEMENT)
+        limits = [max_memory_bytes, torch.cuda.mem_get_info()[0] if device == "cuda" else None]
+        self._batch_bytes = min([_BATCH_BYTES[device], *(limit // 2 for limit in limits if limit)])
         self._width = solver.rows_at_once(torch.device(device))
 
     def write(self, sources: Sequence[StoredTensor], targets: Sequence[StoredTensor]) -> None:
@@ -78,7 +86,7 @@ class Builder:
             total = sum(recipe.rows * recipe.columns * len(pieces) for recipe, pieces in alike.items())
             with tqdm(total=total, desc="Rounding", unit="weight", unit_scale=True, disable=None) as progress:
                 for recipe, pieces in alike.items():
-                    fitting = self._elements // (max(recipe.rows, recipe.columns) * recipe.columns)
+                    fitting = self._batch_bytes // recipe.work_bytes
                     count = max(1, min(fitting, 2 * self._width // (recipe.band or recipe.rows)))
                     for batch in (pieces[first : first + count] for first in range(0, len(pieces), count)):
                         for piece, packed in zip(batch, self._round(recipe, batch).cpu(), strict=True):
@@ -89,7 +97,11 @@ class Builder:
     def _pieces(self, source: StoredTensor, target: StoredTensor) -> Iterator[tuple[_Recipe, _Piece]]:
         compensated = source.name in self._compensated
         band = self._statistics.tensors[source.name].band if compensated else None
-        height = source.rows if band else max(1, min(2 * self._width, self._elements // source.columns))
+        height = (
+            source.rows
+            if band
+            else max(1, min(2 * self._width, self._batch_bytes // (_BYTES_PER_WEIGHT * source.columns)))
+        )
         for matrix in range(source.matrices):
             for first in range(0, source.rows, height):
                 rows = range(first, min(first + height, source.rows))

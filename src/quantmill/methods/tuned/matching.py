@@ -52,7 +52,8 @@ def _views(tensor: StoredTensor, parameters: Mapping[str, Tensor]) -> Iterator[t
         for name, parameter in parameters.items():
             if parameter.dim() in (2, 3):
                 matrices, rows, columns = (view := _oriented(parameter, transposed)).shape
-                if (matrices, columns) == (tensor.matrices, tensor.columns) and rows >= tensor.rows:
+                enough = rows == 1 if tensor.rows == 1 else rows >= tensor.rows  # a vector is no part of a matrix
+                if enough and (matrices, columns) == (tensor.matrices, tensor.columns):
                     yield name, transposed, view[0]
 
 

@@ -3,6 +3,7 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from statistics import mean
 
 import torch
 from torch import Tensor
@@ -58,6 +59,7 @@ class Part:
     def finish(self, held_out: Inputs, gradients: Mapping[str, Gradients], grids: Mapping[str, Grid], to: Path) -> None:
         losses = self._losses(gradients, grids)
         self._trial.clear()
+        active = {name: mean(moments.counts) / self.tokens for name, moments in held_out.moments.items()}
         factors: dict[str, Factor] = {}
         for name, moments in self.seen.moments.items():
             if name in held_out.moments:
@@ -73,7 +75,7 @@ class Part:
                     factors[f"outputs/{name}"], share, band = factor, measured, factor.step
             figures = {kind: (plain, share * compensated) for kind, (plain, compensated) in losses[name].items()}
             unreached = [index for index, count in enumerate(self.seen.moments[owner].counts) if not count]
-            statistics.tensors[name] = Measurement(self.name, owner, band, figures, unreached)
+            statistics.tensors[name] = Measurement(self.name, owner, band, figures, unreached, min(1, active[owner]))
         statistics.save(self.name, factors, self._scales)
 
     def _losses(

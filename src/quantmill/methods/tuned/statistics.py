@@ -26,6 +26,7 @@ class Measurement:
     band: int | None  # the step of the factor of its outputs, if that is to be used
     losses: dict[str, tuple[float, float]]  # by type, with plain and with compensated rounding
     unreached: list[int]  # experts
+    active: float = 1.0  # the share of its matrices that a token passes through
 
 
 @dataclass

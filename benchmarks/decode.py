@@ -1,0 +1,41 @@
+"""The time that an engine takes to decode with each tensor type, for `gguf_types.DECODE_TIMES`.
+
+python -m benchmarks.decode, in the folder of a finished run whose first model has rows that divide by 256.
+
+The time does not depend on the weights, so each file is the model's header and zeros.
+"""
+
+import contextlib
+import io
+import os
+import tempfile
+from pathlib import Path
+
+from quantmill import gguf_types
+from quantmill.engine import tables, tools
+from quantmill.engine.core import Engine
+from quantmill.engine.library import open_library
+from quantmill.methods.tuned import budget
+from quantmill.records.jobs import Manifest
+from quantmill.records.results import EngineResult
+
+
+def main() -> None:
+    manifest, seconds = Manifest.load(), {}
+    engine = Engine(manifest.jobs[0].link.load(EngineResult).request, os.cpu_count() or 1)
+    reference = manifest.rows[0].file.artifact
+    with contextlib.redirect_stdout(io.StringIO()), open_library(engine.layout) as library:
+        names = budget.quantized_names(engine, reference, tables.tensors(library, reference))
+        for kind in gguf_types.DECODE_TIMES:
+            with tempfile.TemporaryDirectory() as scratch:
+                tables.start_file(library, reference, path := Path(scratch, "zeros.gguf"), dict.fromkeys(names, kind))
+                (run,) = tools.bench(
+                    engine, path, engine.offload(path, 256), prompt=0, generate=12, depth=0, repetitions=3
+                )
+                seconds[kind] = 1 / max(run["samples_ts"])
+    for kind, found in seconds.items():
+        print(f"{kind:8} {found / seconds['Q4_K']:.2f}")
+
+
+if __name__ == "__main__":
+    main()
