@@ -24,7 +24,7 @@ corpora:
 calibration: calibration
 
 variants:                     # a list expands into one variant for each value
-  - {method: stock, type: [Q8_0, Q5_K_M, Q4_K_M, Q3_K_M]}
+  - {method: stock, type: [Q8_0, Q4_K_M, Q3_K_M]}
   - {method: tuned, match: Q4_K_M}   # no larger than that stock file, and closer to the original; or `bpw`, or `size`
 
 evaluate:

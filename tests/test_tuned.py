@@ -6,7 +6,6 @@ from contextlib import nullcontext
 from dataclasses import replace
 
 import pytest
-import safetensors.torch
 import torch
 
 from quantmill import gguf_types
@@ -27,7 +26,7 @@ NORMS = ["attn_norm", "ffn_norm"]
 # The config of each, and where scales can be folded in its first block.
 ARCHITECTURES = {
     "llama": ({"tie_word_embeddings": True}, [*NORMS, "ffn_up"]),
-    "qwen3": ({"hidden_size": 96, "intermediate_size": 160}, [*NORMS, "ffn_up"]),
+    "qwen3": ({"hidden_size": 96, "intermediate_size": 160, "tie_word_embeddings": True}, [*NORMS, "ffn_up"]),
     "qwen3_moe": (tiny.EXPERTS, [*NORMS, "ffn_up_exps"]),
     "gemma3_text": ({"num_hidden_layers": 6, "query_pre_attn_scalar": 64, "sliding_window": 16}, [*NORMS, "ffn_up"]),
     # Its up projection is clamped and has a bias.
@@ -78,6 +77,9 @@ def contents(library, path):
 def test_a_tuned_file_is_closer_than_the_stock_file_of_its_size(engine, tmp_path, spm, bpe, kind):
     changes, folds = ARCHITECTURES[kind]
     source = tiny.model(tmp_path / "m", spm if kind in ("llama", "gemma3_text") else bpe, kind, **changes)
+    if kind == "qwen3":  # its small models store their tied embeddings twice
+        with tiny.edited_weights(source) as tensors:
+            tensors["lm_head.weight"] = tensors["model.embed_tokens.weight"].clone()
     tuner = Tuner(engine, tiny.roughen(source))
     (ours, allocation), theirs = tuner.make(Target(match="Q4_K_M")), stock_file(tuner, "Q4_K_M")
     assert 0.995 * theirs.stat().st_size <= ours.stat().st_size <= theirs.stat().st_size
@@ -160,9 +162,8 @@ def test_plain_rounding_is_used_and_reported_where_it_wins_or_nothing_was_measur
 @pytest.mark.parametrize("pooled", [False, True])
 def test_experts_that_are_never_reached_are_reported(engine, tmp_path, bpe, monkeypatch, pooled):
     source = tiny.roughen(tiny.model(tmp_path / "m", bpe, "gpt_oss", **ARCHITECTURES["gpt_oss"][0]))
-    tensors = safetensors.torch.load_file(source / "model.safetensors")
-    tensors["model.layers.1.mlp.router.bias"][2] = -1000
-    safetensors.torch.save_file(tensors, source / "model.safetensors", {"format": "pt"})
+    with tiny.edited_weights(source) as tensors:
+        tensors["model.layers.1.mlp.router.bias"][2] = -1000
     if pooled:
         monkeypatch.setattr(observing, "_MOST_EXPERT_ELEMENTS", 0)
     tuner = Tuner(engine, source, samples=16)
@@ -216,9 +217,8 @@ def test_cuda_predicts_what_the_cpu_does(tuner, tmp_path, monkeypatch):
 
 def test_weights_that_are_not_finite_are_named(engine, tuner, tmp_path):
     source = shutil.copytree(tuner.source, tmp_path / "m")
-    tensors = safetensors.torch.load_file(source / "model.safetensors")
-    tensors["model.layers.1.mlp.up_proj.weight"][3, 5] = torch.inf
-    safetensors.torch.save_file(tensors, source / "model.safetensors", {"format": "pt"})
+    with tiny.edited_weights(source) as tensors:
+        tensors["model.layers.1.mlp.up_proj.weight"][3, 5] = torch.inf
     with pytest.raises(QuantmillError, match=r"blk\.1\.ffn_down\.weight is not finite"):
         Tuner(engine, source, samples=8).calibrate(tmp_path / "statistics")
 

@@ -3,6 +3,7 @@
 import json
 import random
 import shutil
+from contextlib import contextmanager
 from pathlib import Path
 
 import pytest
@@ -83,16 +84,22 @@ def model(target, tokenizer, kind="llama", dtype=torch.bfloat16, **changes):
     return target
 
 
+@contextmanager
+def edited_weights(source):
+    tensors = safetensors.torch.load_file(source / "model.safetensors")
+    yield tensors
+    safetensors.torch.save_file(tensors, source / "model.safetensors", {"format": "pt"})
+
+
 def roughen(source):
     """Give norms, biases and columns uneven values, as training does."""
-    tensors = safetensors.torch.load_file(source / "model.safetensors")
     torch.manual_seed(1)
-    for name, tensor in tensors.items():
-        if name.endswith(("norm.weight", "bias")):
-            tensor += 0.2 * torch.randn(tensor.shape)
-        elif "proj" in name:
-            tensor *= (0.5 * torch.randn(tensor.shape[-1]) - 0.5).exp()
-    safetensors.torch.save_file(tensors, source / "model.safetensors", {"format": "pt"})
+    with edited_weights(source) as tensors:
+        for name, tensor in tensors.items():
+            if name.endswith(("norm.weight", "bias")):
+                tensor += 0.2 * torch.randn(tensor.shape)
+            elif "proj" in name:
+                tensor *= (0.5 * torch.randn(tensor.shape[-1]) - 0.5).exp()
     return source
 
 

@@ -97,7 +97,9 @@ def _tuning_flags(found: AllocateResult) -> list[Flag]:
         flags.append(Flag(code="unmeasured", message=message))
     if found.unreached_experts:
         experts = {(name.split(".")[1], expert) for name, some in found.unreached_experts.items() for expert in some}
-        message = f"calibration never reached {len(experts)} experts, so they are rounded blindly; use more or wider text"
+        message = (
+            f"calibration never reached {len(experts)} experts, so they are rounded blindly; use more or wider text"
+        )
         flags.append(Flag(code="unreached", message=message))
     return flags
 

@@ -9,6 +9,8 @@ from quantmill.errors import QuantmillError
 if TYPE_CHECKING:
     import torch
 
+EMBEDDINGS, HEAD = "token_embd.weight", "output.weight"
+
 _ALIGNMENT = 32
 
 

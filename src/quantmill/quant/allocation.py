@@ -8,6 +8,7 @@ from numpy.typing import NDArray
 FILL = 0.995  # of a budget, that an allocation uses if any can
 
 _BINS = 8192
+_HIGHEST_PRICE = 3.0  # the percents of loss that one percent of time can be worth
 
 Option = tuple[int, float]  # bytes and loss
 
@@ -48,7 +49,10 @@ def choose(options: Sequence[Sequence[Option]], budget_bytes: int, least_bytes: 
 def choose_in_time(
     options: Sequence[Sequence[Option]], times: Sequence[Sequence[float]], limit: float, *bounds_bytes: int
 ) -> list[int]:
-    """As `choose`, with the lowest price on time that keeps the sum of `times` within `limit`, if any price does."""
+    """As `choose`, with the lowest price on time that keeps the sum of `times` within `limit`.
+
+    If it would cost too much to keep that, the limit is exceeded.
+    """
 
     def priced(price: float) -> tuple[list[int], bool]:
         charged = [
@@ -59,10 +63,13 @@ def choose_in_time(
         return picks, sum(own[pick] for own, pick in zip(times, picks, strict=True)) <= limit
 
     best, fast = priced(0)
+    if fast:
+        return best
     unit = sum(choices[pick][1] for choices, pick in zip(options, best, strict=True)) / limit
-    low, high = -6.0, 4.0  # logarithms, in that unit
-    for _ in range(0 if fast else 6):
-        picks, fast = priced(unit * np.exp(middle := (low + high) / 2))
+    low, high = 0.0, _HIGHEST_PRICE
+    best, _ = priced(unit * high)
+    for _ in range(6):
+        picks, fast = priced(unit * (middle := (low + high) / 2))
         best, low, high = (picks, low, middle) if fast else (best, middle, high)
     return best
 

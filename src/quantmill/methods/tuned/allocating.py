@@ -4,6 +4,7 @@ import numpy as np
 
 from quantmill import gguf_types
 from quantmill.methods.tuned.statistics import Measurement, Statistics
+from quantmill.model.stored import EMBEDDINGS, HEAD
 from quantmill.quant import allocation
 from quantmill.records.allocation import Allocation, Choice
 from quantmill.records.results import BudgetResult
@@ -70,7 +71,7 @@ def allocate(budget: BudgetResult, statistics: Statistics, *, fold: bool) -> All
 
 def _decode_time(budget: BudgetResult, statistics: Statistics, name: str, kind: str) -> float:
     """Of the embeddings a token reads one row, unless they are the head as well."""
-    if name == "token_embd.weight" and "output.weight" in budget.options:
+    if name == EMBEDDINGS and HEAD in budget.options:
         return 0.0
     active = statistics.tensors[name].active if name in statistics.tensors else 1.0
     # Only a kept tensor can be unquantized, and then its time goes with its bytes.

@@ -19,7 +19,7 @@ from quantmill.errors import QuantmillError
 from quantmill.methods.tuned import folds, matching, memory
 from quantmill.methods.tuned.measuring import Part
 from quantmill.methods.tuned.observing import Gradients, Inputs, Observer
-from quantmill.methods.tuned.outer import Outer
+from quantmill.methods.tuned.outer import Outer, match_outside
 from quantmill.model.stored import StoredTensor
 from quantmill.model.streamed import OUTSIDE_BLOCKS, StreamedModel
 from quantmill.model.taps import Taps
@@ -161,7 +161,7 @@ class Calibration:
     def _outside(self) -> Iterator[tuple[LayerWalk, list[matching.Match], dict[str, Tensor]]]:
         with self._model.holding(OUTSIDE_BLOCKS):
             parameters = self._model.parameters(OUTSIDE_BLOCKS)
-            yield self._walk, matching.match(self._measured(None), parameters), parameters
+            yield self._walk, match_outside(self._walk, self._measured(None), parameters), parameters
             parameters.clear()
 
     def _part(self, index: int | None) -> list[StoredTensor]:

@@ -11,7 +11,7 @@ from quantmill.methods.tuned.outer import LOGIT_TOKENS
 from quantmill.model.stored import StoredTensor
 from quantmill.model.streamed import OUTSIDE_BLOCKS, StreamedModel
 
-_BATCH_TOKENS = {"cpu": 1024, "cuda": 4096}  # more is no faster
+_BATCH_TOKENS = {"cpu": 1024, "cuda": 4096}
 _BASE_BYTES = {"cpu": 1_000_000_000, "cuda": 700_000_000}  # the libraries, and work that no model's shape decides
 
 
@@ -62,9 +62,8 @@ def _statistics_bytes(matrices: Sequence[StoredTensor], tokens: int) -> int:
     inputs = {}
     for tensor in matrices:
         role = tuple(part in tensor.name for part in (".ffn", "_down", "_out"))  # tensors with one role share an input
-        inputs[tensor.matrices, tensor.columns, role] = (
-            1 if pools_experts(tensor) else tensor.matrices
-        ) * tensor.columns**2
+        hessians = 1 if pools_experts(tensor) else tensor.matrices
+        inputs[tensor.matrices, tensor.columns, role] = hessians * tensor.columns**2
     outputs = sum(tensor.rows**2 for tensor in matrices if compensates_rows(tensor, tokens))
     sketches = sum(max(4096, 128 * tensor.matrices) * tensor.columns for tensor in matrices)
     return 6 * (sum(inputs.values()) + outputs) + 8 * sketches + 12 * max((t.columns**2 for t in matrices), default=0)

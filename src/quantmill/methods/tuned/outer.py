@@ -9,13 +9,30 @@ import torch
 from torch import Tensor
 
 from quantmill.errors import QuantmillError
-from quantmill.methods.tuned.matching import Match
+from quantmill.methods.tuned.matching import Match, match
 from quantmill.methods.tuned.observing import Gradients, Inputs, Observer
+from quantmill.model.stored import EMBEDDINGS, HEAD, StoredTensor
 from quantmill.model.taps import Taps
 from quantmill.model.walk import LayerWalk, ReachedError
 from quantmill.quant.moments import Moments
 
 LOGIT_TOKENS = 128
+
+
+def match_outside(walk: LayerWalk, tensors: Sequence[StoredTensor], parameters: Mapping[str, Tensor]) -> list[Match]:
+    """A head can have the very values of the embeddings, so it is looked for among nothing else."""
+    head = {name: parameter for name, parameter in parameters.items() if parameter is _head_weights(walk)}
+    return [found for tensor in tensors for found in match([tensor], head if tensor.name == HEAD else parameters)]
+
+
+def _head_weights(walk: LayerWalk) -> Tensor | None:
+    return getattr(walk.model.module.get_output_embeddings(), "weight", None)
+
+
+def _multiplied(matches: Sequence[Match]) -> list[Match]:
+    """A file can hold tied embeddings twice, and then each copy has one use."""
+    has_head = any(found.tensor.name == HEAD for found in matches)
+    return [found for found in matches if not (has_head and found.tensor.name == EMBEDDINGS)]
 
 
 @dataclass
@@ -30,8 +47,7 @@ class Outer:
         walk: LayerWalk, matches: Sequence[Match], parameters: Mapping[str, Tensor], rest: Iterable[Tensor], tokens: int
     ) -> "Outer":
         """`rest` are the last hidden states of the windows that are not held out. They need no logits."""
-        observer = Observer(matches)
-        head = getattr(walk.model.module.get_output_embeddings(), "weight", None)
+        observer, head = Observer(_multiplied(matches)), _head_weights(walk)
 
         def watch(parameter: str, matrix: int, inputs: Tensor) -> None:
             observer(parameter, matrix, inputs)
@@ -42,10 +58,10 @@ class Outer:
             with Taps(parameters, watch), suppress(ReachedError):
                 walk.logits(hidden)
         gradients = {}
-        for match in matches:
-            weights = match.weights(parameters)
+        for found in matches:
+            weights = found.weights(parameters)
             scales = weights.new_ones(len(weights), weights.shape[2])
-            gradients[match.tensor.name] = Gradients.empty(match.tensor, weights, scales, tokens)
+            gradients[found.tensor.name] = Gradients.empty(found.tensor, weights, scales, tokens)
         return Outer(observer.inputs, Inputs(), gradients, tokens)
 
     def draw(
@@ -55,7 +71,7 @@ class Outer:
 
         Its square is the Fisher information, which is the curvature of the KL divergence.
         """
-        observer = Observer(matches, self.gradients)
+        observer = Observer(_multiplied(matches), self.gradients)
         self.held_out, generator = observer.inputs, torch.Generator().manual_seed(0)
         for hidden in windows:
             gradients = []
@@ -83,7 +99,7 @@ class Outer:
 
         To a table of embeddings the gradients are what inputs are to a matrix. A tied table gets a blend of both.
         """
-        names = {match.parameter: match.tensor.name for match in matches}
+        names = {found.parameter: found.tensor.name for found in matches if found.tensor.name != HEAD}
         halves: dict[str, list[Moments]] = {}
         energies = dict.fromkeys(names.values(), 0.0)
 
