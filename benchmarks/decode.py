@@ -1,6 +1,6 @@
 """The time that an engine takes to decode with each tensor type, for `gguf_types.DECODE_TIMES`.
 
-python -m benchmarks.decode, in the folder of a finished run whose first model has rows that divide by 256.
+python -m benchmarks.decode, in the folder of a finished run. It times the types that the first model can have.
 
 The time does not depend on the weights, so each file is the model's header and zeros.
 """
@@ -25,8 +25,10 @@ def main() -> None:
     engine = Engine(manifest.jobs[0].link.load(EngineResult).request, os.cpu_count() or 1)
     reference = manifest.rows[0].file.artifact
     with contextlib.redirect_stdout(io.StringIO()), open_library(engine.layout) as library:
-        names = budget.quantized_names(engine, reference, tables.tensors(library, reference))
-        for kind in gguf_types.DECODE_TIMES:
+        tensors = tables.tensors(library, reference)
+        names = budget.quantized_names(engine, reference, tensors)
+        narrow = any(tensor.columns % 256 for tensor in tensors if tensor.name in names)
+        for kind in gguf_types.NARROW_TYPES if narrow else gguf_types.DECODE_TIMES:
             with tempfile.TemporaryDirectory() as scratch:
                 tables.start_file(library, reference, path := Path(scratch, "zeros.gguf"), dict.fromkeys(names, kind))
                 (run,) = tools.bench(
@@ -34,7 +36,7 @@ def main() -> None:
                 )
                 seconds[kind] = 1 / max(run["samples_ts"])
     for kind, found in seconds.items():
-        print(f"{kind:8} {found / seconds['Q4_K']:.2f}")
+        print(f"{kind:8} {found / seconds['Q4_0'] * gguf_types.DECODE_TIMES['Q4_0']:.2f}")
 
 
 if __name__ == "__main__":

@@ -8,19 +8,19 @@ FLOAT_TYPES = ("F32", "F16", "BF16")
 ALL_TYPES = tuple(dict.fromkeys(WIDE_TYPES + CODEBOOK_TYPES + NARROW_TYPES + FLOAT_TYPES))
 HIGHEST_TYPE, HIGHEST_BITS = "Q8_0", 8.5
 
-# The time to decode with each, over that with Q4_K, from `benchmarks.decode` on a CPU. GPUs tell them apart less.
+# The time to decode with each, over that with Q4_K, on a CPU; docs/benchmarks.md has the method.
 DECODE_TIMES = {
     "Q2_K": 0.80,
     "Q4_K": 1.00,
     "Q4_0": 1.05,
-    "IQ4_NL": 1.09,
+    "IQ4_NL": 1.05,
     "IQ4_XS": 1.31,
-    "Q5_0": 1.37,
+    "Q5_0": 1.55,
     "IQ1_S": 1.39,
     "Q5_K": 1.41,
     "IQ1_M": 1.43,
     "Q3_K": 1.45,
-    "Q5_1": 1.48,
+    "Q5_1": 1.62,
     "IQ2_S": 1.49,
     "Q6_K": 1.51,
     "IQ2_XS": 1.51,
