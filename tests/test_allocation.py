@@ -53,9 +53,12 @@ def test_a_limit_on_time_is_kept_at_little_cost():
         return sum(own[pick] for own, pick in zip(times, picks, strict=True))
 
     free = allocation.choose(options, budget)
-    limited = allocation.choose_in_time(options, times, 0.95 * time(free), budget)
-    assert time(limited) <= 0.95 * time(free) and totals(options, limited)[0] <= budget
-    assert totals(options, limited)[1] < 1.5 * totals(options, free)[1]
+    limited = allocation.choose_in_time(options, times, 0.97 * time(free), budget)
+    assert time(limited) <= 0.97 * time(free) and totals(options, limited)[0] <= budget
+    # A limit that would cost too much is approached, and exceeded.
+    strained = allocation.choose_in_time(options, times, 0.7 * time(free), budget)
+    assert 0.7 * time(free) < time(strained) < time(limited)
+    assert totals(options, limited)[1] < totals(options, strained)[1] < 1.5 * totals(options, free)[1]
     assert allocation.choose_in_time(options, times, time(free), budget) == free
 
 
