@@ -15,7 +15,7 @@ from quantmill.quant import solver
 from quantmill.quant.factor import Factor
 from quantmill.quant.grids import STEP, Grid
 
-_BATCH_BYTES = {"cpu": 3 * 10**8, "cuda": 10**10}
+_BATCH_BYTES = {"cpu": 10**9, "cuda": 10**10}
 _BYTES_PER_WEIGHT = 24  # of the copies that rounding makes
 _COPIED_BYTES = 2**26
 _FLOATS = {"F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
