@@ -102,7 +102,7 @@ def test_a_match_is_no_larger_than_the_real_stock_file(tuner, kind):
 
 
 def test_bits_and_sizes_are_met_from_below(engine, tuner):
-    assert 0.995 * 3.5 <= verify.read_back(engine, tuner.make(Target(bpw=3.5))[0], "tuned").bpw <= 3.5
+    assert 0.995 * 3.5 <= verify.read_back(engine, tuner.make(Target(bpw=3.5))[0], "tuned", recipe=False).bpw <= 3.5
     assert 995_000 <= tuner.make(Target(size_bytes=10**6))[0].stat().st_size <= 10**6
     assert {choice.type for choice in tuner.make(Target(bpw=12.0))[1].tensors.values()} == {"Q8_0"}
 

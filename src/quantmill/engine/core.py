@@ -54,6 +54,7 @@ class Engine:
     def __init__(self, request: EngineRequest, threads: int) -> None:
         self.threads = threads
         self.layout, self._provenance = provision.provide(request, threads)
+        self._usages: dict[str, str] = {}
 
     @cached_property
     def _probe(self) -> tuple[str, list[tuple[str, str]]]:
@@ -83,9 +84,14 @@ class Engine:
             [self.layout.tools / tool, *arguments], env=env, cwd=cwd, check=check, with_errors=with_errors
         )
 
+    def usage(self, tool: str) -> str:
+        """Its help, from which its abilities are read. Some tools exit with 1 after printing it."""
+        if tool not in self._usages:
+            self._usages[tool] = self.run(tool, "--help", check=False)
+        return self._usages[tool]
+
     def types(self) -> list[str]:
-        usage = self.run("llama-quantize", "--help", check=False)  # it exits with 1 after printing its help
-        if not (types := re.findall(r"^\s*\d+\s+or\s+(\w+)\s*:", usage, re.MULTILINE)):
+        if not (types := re.findall(r"^\s*\d+\s+or\s+(\w+)\s*:", self.usage("llama-quantize"), re.MULTILINE)):
             raise QuantmillError(f"engine: {self.layout.tools}/llama-quantize lists no types; check that it runs")
         return types
 

@@ -39,7 +39,7 @@ def recipe(engine: Engine, model: Path, kind: str) -> dict[str, str]:
     import gguf  # slow to import
     import numpy as np
 
-    if "--dry-run" not in engine.run("llama-quantize", "--help", check=False):
+    if "--dry-run" not in engine.usage("llama-quantize"):
         raise QuantmillError("engine: tuned variants need `llama-quantize --dry-run`; use a newer llama.cpp")
     with tempfile.TemporaryDirectory() as scratch:
         # Some recipes depend on whether there is an importance matrix, but none on what it holds.

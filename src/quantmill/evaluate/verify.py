@@ -6,7 +6,6 @@ from pathlib import Path
 
 import numpy as np
 
-from quantmill.config.models import TUNED
 from quantmill.corpus import prompts
 from quantmill.engine import tables
 from quantmill.engine.core import Engine
@@ -19,14 +18,15 @@ from quantmill.records.results import FileResult
 _PROBE_TOKENS = 8
 
 
-def read_back(engine: Engine, path: Path, kind: str) -> FileResult:
+def read_back(engine: Engine, path: Path, kind: str, *, recipe: bool = True) -> FileResult:
+    """`kind` is a type of llama-quantize's, or else not a `recipe` but a label."""
     with open_runtime(engine, path, length=_PROBE_TOKENS, check=True) as runtime:
         tokens = runtime.tokenize(prompts.probe_text(), add_special=True)[:_PROBE_TOKENS]
         if not all(np.isfinite(logits).all() for logits in runtime.logits(tokens)):
             raise QuantmillError(f"the {kind} file loads, but its output is not finite; check the weights, or use BF16")
     with open_library(engine.layout) as library:
         tensors, types = tables.tensors(library, path), tables.types(library)
-    block = 1 if kind == TUNED else _nominal_block(kind, types)
+    block = _nominal_block(kind, types) if recipe else 1
 
     parameters = sum(tensor.elements for tensor in tensors)
     sha256, tensors_sha256 = _hashes(path, tensors[0].offset)

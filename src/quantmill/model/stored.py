@@ -11,12 +11,18 @@ if TYPE_CHECKING:
 
 EMBEDDINGS, HEAD = "token_embd.weight", "output.weight"
 
-_ALIGNMENT = 32
+_ALIGNMENT = 32  # the default of GGUF, which converters keep
 
 
 def padded(size_bytes: int) -> int:
     """What a tensor takes up in the file."""
     return size_bytes + -size_bytes % _ALIGNMENT
+
+
+def float_dtype(kind: str) -> "torch.dtype":
+    import torch  # slow to import, and most steps only look at the table
+
+    return {"F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}[kind]
 
 
 class TensorType(NamedTuple):
@@ -58,7 +64,7 @@ class StoredTensor:
 
     def read(self, first_row: int, rows: int, device: "torch.device | str") -> "torch.Tensor":
         """Rows of an unquantized tensor, in float32."""
-        import torch  # slow to import, and most steps only look at the table
+        import torch
 
-        dtype = {"F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}[self.kind]
-        return torch.frombuffer(self.read_bytes(first_row, rows), dtype=dtype).view(rows, -1).to(device).float()
+        values = torch.frombuffer(self.read_bytes(first_row, rows), dtype=float_dtype(self.kind))
+        return values.view(rows, -1).to(device).float()

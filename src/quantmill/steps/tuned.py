@@ -16,7 +16,7 @@ def run(job: Job) -> FileResult:
     limit_bytes = Manifest.load().max_memory_bytes(job.spec.link)
     with job.output() as path:
         making.write(job.engine, job.file("reference"), statistics, allocation, path, limit_bytes)
-        return verify.read_back(job.engine, path, TUNED)
+        return verify.read_back(job.engine, path, TUNED, recipe=False)
 
 
 if __name__ == "__main__":

@@ -10,15 +10,14 @@ from tqdm import tqdm
 from quantmill import gguf_types
 from quantmill.errors import QuantmillError
 from quantmill.methods.tuned.statistics import Statistics
-from quantmill.model.stored import StoredTensor
+from quantmill.model.stored import StoredTensor, float_dtype
 from quantmill.quant import solver
 from quantmill.quant.factor import Factor
 from quantmill.quant.grids import STEP, Grid
 
-_BATCH_BYTES = {"cpu": 10**9, "cuda": 10**10}
+_BATCH_BYTES = {"cpu": 3 * 10**8, "cuda": 10**10}
 _BYTES_PER_WEIGHT = 24  # of the copies that rounding makes
 _COPIED_BYTES = 2**26
-_FLOATS = {"F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
 
 
 class _Piece(NamedTuple):
@@ -62,20 +61,23 @@ class Builder:
         statistics: Statistics,
         grids: Mapping[str, Grid],
         compensated: Collection[str],
-        folds: Collection[str],
+        folds: Mapping[str, Sequence[str]],
         device: str,
         max_memory_bytes: int | None = None,
     ) -> None:
-        """`compensated` names tensors, and `folds` the producers of those that are to be applied."""
+        """`compensated` names tensors, and `folds` leads from the producer of each fold to its consumers."""
         self._statistics, self._grids, self._device = statistics, grids, device
         self._compensated, self._folds = compensated, folds
-        self._producers = {consumer: producer for producer in folds for consumer in statistics.folds[producer]}
+        self._producers = {consumer: producer for producer, consumers in folds.items() for consumer in consumers}
         limits = [max_memory_bytes, torch.cuda.mem_get_info()[0] if device == "cuda" else None]
         self._batch_bytes = min([_BATCH_BYTES[device], *(limit // 2 for limit in limits if limit)])
         self._width = solver.rows_at_once(torch.device(device))
+        self._last_key: list[tuple[str, int]] = []
+        self._compensator: solver.Compensator | None = None
 
     def write(self, sources: Sequence[StoredTensor], targets: Sequence[StoredTensor]) -> None:
         alike: dict[_Recipe, list[_Piece]] = {}
+        self._compensator = None
         with targets[0].path.open("r+b") as file, torch.no_grad():
             for source, target in zip(sources, targets, strict=True):
                 if target.kind == source.kind and source.name not in self._folds and source.name not in self._producers:
@@ -112,14 +114,18 @@ class Builder:
 
     def _round(self, recipe: _Recipe, batch: Sequence[_Piece]) -> Tensor:
         weights = torch.stack([self._weights(piece) for piece in batch])
-        if recipe.kind in _FLOATS:
-            return weights.to(_FLOATS[recipe.kind]).view(torch.uint8)
+        if recipe.kind in gguf_types.FLOAT_TYPES:
+            return weights.to(float_dtype(recipe.kind)).view(torch.uint8)
         grid = self._grids[recipe.kind]
         if not recipe.compensated:
             return solver.plain(weights, grid, torch.cat([self._importance(piece) for piece in batch])).packed
-        inputs = Factor.join([self._inputs(piece) for piece in batch]).regrouped(grid.step)
+        # The slabs of a tall matrix follow one another, and share its factor.
+        if (key := [(piece.source.name, piece.matrix) for piece in batch]) != self._last_key or not self._compensator:
+            self._compensator = None  # frees it first
+            inputs = Factor.join([self._inputs(piece) for piece in batch]).regrouped(grid.step)
+            self._last_key, self._compensator = key, solver.Compensator(inputs)
         outputs = Factor.join([self._factor(piece, recipe.band) for piece in batch]) if recipe.band else None
-        return solver.Compensator(inputs).solve(weights, grid, outputs).packed
+        return self._compensator.solve(weights, grid, outputs).packed
 
     def _weights(self, piece: _Piece) -> Tensor:
         name = piece.source.name
