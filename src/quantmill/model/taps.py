@@ -9,7 +9,7 @@ from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
 # The positions of the input and of the weights among the arguments.
-_PRODUCTS: dict[Any, tuple[int, int]] = {
+PRODUCTS: dict[Any, tuple[int, int]] = {
     functional.linear: (0, 1),
     functional.embedding: (0, 1),
     torch.matmul: (0, 1),
@@ -23,22 +23,26 @@ _PRODUCTS: dict[Any, tuple[int, int]] = {
 Watcher = Callable[[str, int, Tensor], Callable[[Tensor], None] | None]
 
 
+def matrices(parameters: Mapping[str, Tensor]) -> dict[tuple[int, int], tuple[str, int]]:
+    return {
+        (matrix.data_ptr(), matrix.numel()): (name, index)
+        for name, parameter in parameters.items()
+        if parameter.dim() in (2, 3)
+        for index, matrix in enumerate(parameter if parameter.dim() == 3 else [parameter])
+    }
+
+
 class Taps(TorchFunctionMode):
     """A matrix is known by its address, so one expert's slice of a fused parameter is recognized too."""
 
     def __init__(self, parameters: Mapping[str, Tensor], watcher: Watcher) -> None:
         super().__init__()
         self._watcher = watcher
-        self._matrices = {
-            (matrix.data_ptr(), matrix.numel()): (name, index)
-            for name, parameter in parameters.items()
-            if parameter.dim() in (2, 3)
-            for index, matrix in enumerate(parameter if parameter.dim() == 3 else [parameter])
-        }
+        self._matrices = matrices(parameters)
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         listener = None
-        if (positions := _PRODUCTS.get(func)) and len(args) > positions[1]:
+        if (positions := PRODUCTS.get(func)) and len(args) > positions[1]:
             inputs, weights = (args[position] for position in positions)
             if found := self._matrices.get((weights.data_ptr(), weights.numel())):
                 with torch.no_grad():

@@ -5,6 +5,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from quantmill.quant import precision
+
 _STRIP = 256
 
 
@@ -33,9 +35,10 @@ class Moments:
     def add(self, vectors: Tensor, matrix: int = 0) -> None:
         unit = vectors / vectors.norm(dim=1, keepdim=True).clamp_(min=1e-20)
         self.counts[matrix] += len(unit)
+        factors = unit.bfloat16() if precision.halves(unit) else unit
         for strip in self.strips:
             _, height, stop = strip.shape
-            strip[0 if self.pooled else matrix].addmm_(unit[:, stop - height : stop].T, unit[:, :stop])
+            strip[0 if self.pooled else matrix] += factors[:, stop - height : stop].T @ factors[:, :stop]
         self.diagonal[matrix] += unit.square_().sum(0)
 
     def merge(self, other: "Moments", weight: float = 1.0) -> None:

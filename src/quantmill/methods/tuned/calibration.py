@@ -20,6 +20,7 @@ from quantmill.methods.tuned import folds, matching, memory
 from quantmill.methods.tuned.measuring import Part
 from quantmill.methods.tuned.observing import Gradients, Inputs, Observer
 from quantmill.methods.tuned.outer import Outer, match_outside
+from quantmill.model.halving import Halving
 from quantmill.model.stored import StoredTensor
 from quantmill.model.streamed import OUTSIDE_BLOCKS, StreamedModel
 from quantmill.model.taps import Taps
@@ -105,7 +106,8 @@ class Calibration:
                         output = self._walk.run(block, self._read(hidden, batch))
                     yield output
 
-            self._hidden(index + 1).write(outputs())
+            with Halving(parameters):
+                self._hidden(index + 1).write(outputs())
         for name, moments in observer.inputs.moments.items():
             if not moments.diagonal.isfinite().all():
                 raise QuantmillError(f"the input of {name} is not finite; check the model's weights up to there")
@@ -119,7 +121,8 @@ class Calibration:
         with self._outside() as held:
             outer = Outer.start(*held, (self._read(hidden, batch) for batch in self._rest), self.held_out_tokens)
             windows = (self._read(hidden, range(window, window + 1)) for window in range(self._held_out_count))
-            self._kept("gradients", depth).write(outer.draw(*held, windows))
+            with Halving(held[2]):
+                self._kept("gradients", depth).write(outer.draw(*held, windows))
         self._save(_OUTER, outer)
         self._spent.append(hidden.path)
 
@@ -144,7 +147,8 @@ class Calibration:
                     output = self._walk.run(block, leaf := self._read(inputs, batch).requires_grad_())
                 return torch.autograd.grad(output, leaf, self._read(later, batch))[0]
 
-            self._kept("gradients", index).write(map(earlier, self._held_out))
+            with Halving(parameters):
+                self._kept("gradients", index).write(map(earlier, self._held_out))
             parameters.clear()
         part.finish(observer.inputs, gradients, self._grids, self._folder)
         self._spent += [inputs.path, later.path]

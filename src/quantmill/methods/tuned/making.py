@@ -31,7 +31,7 @@ def calibrate(
     from quantmill.model.streamed import StreamedModel
 
     model = StreamedModel(source, trust_remote_code=trust_remote_code, device=_device(), exact=False)
-    with open_library(engine.layout) as library:
+    with open_library(engine.layout, engine.threads) as library:
         tensors, grids = tables.tensors(library, reference), GRIDS | encoder.grids(library, engine.threads)
         quantized = budget.quantized_names(engine, reference, tensors)
         calibration = Calibration(model, tensors, quantized, windows, grids, folder, max_memory_bytes)
@@ -50,7 +50,7 @@ def write(
 ) -> None:
     kinds = {name: choice.type for name, choice in allocation.tensors.items()}
     compensated = {name for name, choice in allocation.tensors.items() if choice.rounding == "compensated"}
-    with open_library(engine.layout) as library:
+    with open_library(engine.layout, engine.threads) as library:
         grids = GRIDS | encoder.grids(library, engine.threads)
         builder = Builder(statistics, grids, compensated, allocation.folds, _device(), max_memory_bytes)
         builder.write(tables.tensors(library, reference), tables.start_file(library, reference, output, kinds))

@@ -1,0 +1,20 @@
+"""Where products in bfloat16 pay."""
+
+from functools import cache
+
+import torch
+from torch import Tensor
+
+_FEWEST_VECTORS = 32  # below this, setting up for a new shape takes longer than the product
+
+
+def halves(vectors: Tensor) -> bool:
+    """With instructions for it bfloat16 is several times as fast as float32, and without them far slower."""
+    return vectors.numel() >= _FEWEST_VECTORS * vectors.shape[-1] and _has_bfloat16(vectors.device.type)
+
+
+@cache
+def _has_bfloat16(device: str) -> bool:
+    if device == "cuda":
+        return bool(torch.cuda.is_bf16_supported(including_emulation=False))
+    return bool(torch.backends.mkldnn.is_available() and torch.cpu._is_avx512_bf16_supported())
