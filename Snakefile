@@ -33,7 +33,7 @@ include: "workflow/rules/catalog.smk"
 
 
 onstart:
-    start(plan)
+    start(plan, workflow)
 
 
 onsuccess:

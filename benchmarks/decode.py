@@ -12,7 +12,7 @@ import tempfile
 from pathlib import Path
 
 from quantmill import gguf_types
-from quantmill.engine import tables, tools
+from quantmill.engine import bench, tables
 from quantmill.engine.core import Engine
 from quantmill.engine.library import open_library
 from quantmill.methods.tuned import budget
@@ -31,9 +31,9 @@ def main() -> None:
         for kind in gguf_types.NARROW_TYPES if narrow else gguf_types.DECODE_TIMES:
             with tempfile.TemporaryDirectory() as scratch:
                 tables.start_file(library, reference, path := Path(scratch, "zeros.gguf"), dict.fromkeys(names, kind))
-                (run,) = tools.bench(
+                (run,) = bench.run(
                     engine, path, engine.offload(path, 256), prompt=0, generate=12, depth=0, repetitions=3
-                )
+                ).tests
                 seconds[kind] = 1 / max(run["samples_ts"])
     for kind, found in seconds.items():
         print(f"{kind:8} {found / seconds['Q4_0'] * gguf_types.DECODE_TIMES['Q4_0']:.2f}")

@@ -20,7 +20,7 @@ from statistics import geometric_mean, median
 from benchmarks.perplexity import Scorer
 from quantmill import files, paths
 from quantmill.corpus import windows
-from quantmill.engine import tools
+from quantmill.engine import bench
 from quantmill.engine.core import Engine
 from quantmill.methods import stock
 from quantmill.records.jobs import Link, Manifest
@@ -82,7 +82,7 @@ class Bench:
         def decode_tps(path: Path) -> float:
             offload = self.engine.offload(path, 256)
             with contextlib.redirect_stdout(io.StringIO()):
-                runs = tools.bench(self.engine, path, offload, prompt=0, generate=32, depth=0, repetitions=2)
+                runs = bench.run(self.engine, path, offload, prompt=0, generate=32, depth=0, repetitions=2).tests
             return float(runs[0]["avg_ts"])
 
         return median(decode_tps(ours) / decode_tps(theirs) for _ in range(_SPEED_ROUNDS))

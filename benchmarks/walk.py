@@ -50,7 +50,7 @@ def matrices(folder: Path) -> list[StoredTensor]:
     """The shards stand in for a reference GGUF."""
     found = []
     for path in sorted(folder.glob("*.safetensors")):
-        with path.open("rb") as file:
+        with path.open("rb") as file:  # model.folder reads these too, but needs more than torch
             (length,) = struct.unpack("<Q", file.read(8))
             header = json.loads(file.read(length))
         for name, entry in header.items():

@@ -25,11 +25,15 @@ calibration: calibration
 
 variants:                     # a list expands into one variant for each value
   - {method: stock, type: [Q8_0, Q4_K_M, Q3_K_M]}
-  - {method: tuned, match: Q4_K_M}   # no larger than that stock file, and closer to the original; or `bpw`, or `size`
+  - {method: tuned, match: Q4_K_M}   # no larger than that stock file, and closer to the original; or `bpw`, `size`, `fit`
 
 evaluate:
   divergence: [heldout]
-  speed: {prompt: 128, generate: 16, depths: [0], repetitions: 3}   # or false
+  speed: {prompt: 128, generate: 16, depths: [0, 256], repetitions: 3}   # or false
+
+catalog:                      # the hardware to give fit tables and recommendations for
+  gpus: [RTX 4090, M4 16GB]
+  contexts: [8192]
 
 # The default engine needs no compiler, but is slow. For real work, build llama.cpp for your machine:
 # engine: {git: https://github.com/ggml-org/llama.cpp, ref: b9222}

@@ -1,8 +1,11 @@
+import json
+
 import pytest
 
 from quantmill.engine.library import open_library
+from quantmill.sizing import Sizer
 from tests import tiny
-from tests.project import engine_for
+from tests.project import engine_for, request_for
 
 
 def pytest_addoption(parser):
@@ -19,6 +22,20 @@ def engine(pytestconfig):
 def library(engine):
     with open_library(engine.layout) as opened:
         yield opened
+
+
+@pytest.fixture(scope="session")
+def sizer(pytestconfig):
+    return Sizer(request_for(path=path) if (path := pytestconfig.getoption("engine")) else None)
+
+
+@pytest.fixture(scope="session")
+def outline_of(sizer, tmp_path_factory):
+    def outline_of(config):
+        (path := tmp_path_factory.mktemp("config") / "config.json").write_text(json.dumps(config))
+        return sizer.from_config(path)
+
+    return outline_of
 
 
 @pytest.fixture(scope="session")

@@ -57,10 +57,13 @@ class Project:
         return {row["name"]: row for row in self.catalog["variants"]}
 
 
-def engine_for(identity=None, **settings):
+def request_for(identity=None, **settings):
     config = models.Engine(**settings)
-    request = EngineRequest(config=config, identity=identity or provision.local_identity(config))
-    return Engine(provision.decide_cuda(request), 2)
+    return EngineRequest(config=config, identity=identity or provision.local_identity(config))
+
+
+def engine_for(identity=None, **settings):
+    return Engine(provision.decide_cuda(request_for(identity, **settings)), 2)
 
 
 def mirror_engine(engine, target):

@@ -9,6 +9,10 @@ from collections import Counter
 
 import pytest
 
+from quantmill import hardware
+from quantmill.fit import advice
+from quantmill.fit.anatomy import anatomy
+from quantmill.fit.setup import Setup
 from tests import tiny
 from tests.project import ROOT, Project, mirror_engine, replace
 
@@ -51,6 +55,8 @@ def project(first, tmp_path):
 def test_the_catalog_describes_the_files(first, engine):
     rows, used = first.rows, engine.info.model_dump() | {"origin": "", "version": ""}
     assert first.catalog["schema_version"] == 1 and first.catalog["warnings"] == []
+    assert first.catalog["recommendations"][0]["variant"] == "Q8_0" and rows["Q8_0"]["fit"][0]["verdict"] == "headroom"
+    assert rows["Q8_0"]["sha256"] in (first.folder / "results/catalog/index.html").read_text()
     assert [(row["name"], row["method"], row["status"]) for row in rows.values()] == [
         ("reference", "reference", "ok"),
         ("Q8_0", "stock", "ok"),
@@ -128,6 +134,78 @@ def test_tuned_variants_share_one_calibration(project):
     assert project.run() == {*made, "divergence/tiny/tuned-12bpw/heldout", "catalog"}
     assert "short" in [flag["code"] for flag in project.rows["tuned-12bpw"]["flags"]]
     assert project.run() == set()
+
+
+def test_a_tuned_variant_fills_the_card_that_it_is_to_fit(project, sizer):
+    outline, _ = sizer.from_gguf(project.folder / project.rows["reference"]["path"])
+    setup = Setup(hardware.resolve("4090", hardware.table()), 1024)
+    use = advice.assess(
+        anatomy(outline), advice.Candidate("", "", sizer.stock(outline, ["Q4_K_M"])["Q4_K_M"]), setup
+    ).devices[0]
+    room_gib = (use.weight_bytes + use.cache_bytes + use.working_bytes[1]) / 2**30
+    project.config["devices"] = [
+        {"name": "small", "memory_gib": room_gib, "reserve_gib": 0, "bandwidth_gbs": 9, "tflops": 1}
+    ]
+    project.config["variants"] = [
+        {"method": "tuned", "fit": [{"gpu": "small", "context": tokens} for tokens in ("1k", 2048)]}
+    ]
+    project.config |= {
+        "catalog": {"gpus": "small", "contexts": [1024, 1280]},
+        "evaluate": {"divergence": [], "speed": False},
+    }
+    planned = project.command("quantmill", "plan")
+    project.run(status=1)
+    made, impossible = project.rows["tuned-small-1k"], project.rows["tuned-small-2k"]
+    assert [fit["verdict"] for fit in made["fit"]] == ["fits", "tight"] and made["flags"] == []
+    assert 0.99 * use.weight_bytes < made["fit"][0]["devices"][0]["weight_bytes"] <= use.weight_bytes
+    tensors = json.loads((project.folder / made["tuning"]["allocation"]).read_text())["tensors"]
+    assert tensors["token_embd.weight"]["type"] == "Q8_0"  # it stays in the host's memory
+    assert (
+        f"~{made['bytes'] / 1e6:.1f} MB" in planned and "too small" in planned and "fewer tokens" in impossible["error"]
+    )
+    assert [(found["variant"], found["change"]) for found in project.catalog["recommendations"]] == [
+        ("tuned-small-1k", None),
+        ("tuned-small-1k", "a context of 1024 tokens"),
+    ]
+
+
+def test_the_plan_foresees_sizes_and_makes_nothing(first, project):
+    assert "Everything is up to date" in project.command("quantmill", "plan")
+    shutil.rmtree(project.folder / "results")
+    lines = project.command("quantmill", "plan").splitlines()
+    for name, row in first.rows.items():
+        cells = next(line for line in lines if f"| {name} " in line).split("|")
+        assert (cells[3].strip(), cells[4].strip()) == (f"~{row['bytes'] / 1e6:.1f} MB", f"~{row['bpw']:.2f}")
+    assert [line.partition(":")[0] for line in lines if ": ~" in line] == ["Disk", "Peak memory", "Time"]
+    assert not (project.folder / "results").exists()
+
+
+def test_a_run_too_large_for_the_disk_says_so_at_the_start(project, llama):
+    huge = shutil.copytree(llama, project.folder / "huge")
+    tiny.edit_json(huge / "config.json", hidden_size=16384, intermediate_size=65536, num_hidden_layers=500)
+    copies = shutil.disk_usage(project.folder).free // (3 * 10**12) + 1
+    project.config["models"] += [{"source": str(huge), "name": f"huge{index}"} for index in range(copies)]
+    assert project.run(status=1) == set() and "error: this run needs about" in project.output
+    del project.config["models"][1:]
+    assert project.run() == set()
+
+
+def test_speeds_of_other_machines_join_the_catalog_and_replace_estimates(project):
+    theirs = project.catalog
+    for row in theirs["variants"]:
+        for run in row["speed"]:
+            run |= {"decode_tps": 77.0, "hardware": run["hardware"] | {"gpus": ["NVIDIA GeForce RTX 3090"]}}
+    theirs["variants"][1]["tensor_types"] = {"Q2_K": 1}
+    (project.folder / "other.json").write_text(json.dumps(theirs))
+    project.config["catalog"] = {"speeds": "other.json", "gpus": [3090, "2x 3090"], "contexts": 32}
+    assert project.run() == {"catalog"} and "Decode t/s (2)" in project.output and ", 77.0 t/s" in project.output
+    timed, unlike = project.rows["Q4_K_M"], project.rows["Q8_0"]
+    assert (len(timed["speed"]), len(unlike["speed"])) == (4, 2) and "Q8_0 of other types" in project.catalog[
+        "warnings"
+    ][0]
+    assert [fit["speed_source"] for fit in timed["fit"]] == ["measured", "estimated"]
+    asked = project.command("quantmill", "fit", timed["path"], "--gpu", "3090", "--context", "32", "--json")
+    assert json.loads(asked)["variants"][0]["decode_tps"] == pytest.approx(77)
 
 
 def test_an_added_variant_runs_only_its_own_jobs(project):

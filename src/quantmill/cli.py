@@ -6,7 +6,7 @@ import sys
 from importlib.metadata import version
 from pathlib import Path
 
-from quantmill import files, lock, paths, workflow
+from quantmill import files, fit_command, forecast, lock, paths, reports, workflow
 from quantmill.errors import QuantmillError
 
 _INIT_FILES = (paths.DEFAULT_CONFIG, "config/schema.json", "profiles/slurm/config.yaml")
@@ -41,6 +41,11 @@ def pin(named: list[str], *, update: bool) -> None:
     print(f"The pins are in {path}")
 
 
+def plan(named: list[str], cores: int) -> None:
+    planned = workflow.make_plan(workflow.configfiles(named))
+    print(reports.plan(forecast.forecast(planned.manifest(), planned.due(), cores)))
+
+
 def _commits(pins: lock.Lock) -> dict[str, str]:
     return {key: model.commit for key, model in pins.models.items() if model.commit} | pins.datasets | pins.engines
 
@@ -54,7 +59,14 @@ def _parser() -> argparse.ArgumentParser:
     runner = commands.add_parser("run", help="run the workflow; other flags go to Snakemake", allow_abbrev=False)
     locker = commands.add_parser("lock", help="check the config and pin its models, datasets and engine")
     locker.add_argument("--update", action="store_true", help="move every pin to what its name means now")
-    for command in (runner, locker):
+    planner = commands.add_parser("plan", help="show what a run would make and take, without fetching weights")
+    planner.add_argument(
+        "--cores", type=fit_command.at_least(1), default=len(os.sched_getaffinity(0)), help="default: all"
+    )
+    fit_command.add_flags(
+        fitter := commands.add_parser("fit", help="say whether a model fits some hardware, and how fast it runs")
+    )
+    for command in (runner, locker, planner, fitter):
         command.add_argument(
             "--configfile",
             "--configfiles",
@@ -77,6 +89,10 @@ def main() -> None:
             init(arguments.folder)
         elif arguments.command == "lock":
             pin(arguments.configfile, update=arguments.update)
+        elif arguments.command == "plan":
+            plan(arguments.configfile, arguments.cores)
+        elif arguments.command == "fit":
+            fit_command.run(arguments)
         else:
             run(arguments.configfile, flags)
     except (QuantmillError, OSError) as error:

@@ -1,4 +1,4 @@
-"""The tensor types that a tuned file is made of."""
+"""The tensor types that tuned files and caches are made of."""
 
 # For rows that divide into blocks of 256, and for those that divide into blocks of 32 only.
 WIDE_TYPES = ("Q4_K", "Q2_K", "Q3_K", "IQ4_XS", "Q5_K", "Q6_K", "Q8_0")
@@ -7,6 +7,9 @@ NARROW_TYPES = ("Q4_0", "IQ4_NL", "Q4_1", "Q5_0", "Q5_1", "Q8_0")
 FLOAT_TYPES = ("F32", "F16", "BF16")
 ALL_TYPES = tuple(dict.fromkeys(WIDE_TYPES + CODEBOOK_TYPES + NARROW_TYPES + FLOAT_TYPES))
 HIGHEST_TYPE, HIGHEST_BITS = "Q8_0", 8.5
+
+CACHE_BITS = {"f16": 16.0, "q8_0": 8.5, "q5_1": 6.0, "q5_0": 5.5, "q4_1": 5.0, "q4_0": 4.5, "iq4_nl": 4.5}
+CACHE_BITS |= {"bf16": 16.0, "f32": 32.0}
 
 # The time to decode with each, over that with Q4_K, on a CPU; docs/benchmarks.md has the method.
 DECODE_TIMES = {

@@ -48,16 +48,21 @@ def explained(repo: str, revision: str) -> Iterator[None]:
         ) from error
 
 
-def model_listing(repo: str, revision: str) -> tuple[str, dict[str, PinnedFile]]:
-    """The commit that `revision` names, and the files at the top of the repository."""
+def config_file(repo: str, revision: str) -> Path:
     with explained(repo, revision):
         # Fetching by name also notes the name's commit in the cache, which is all that an offline run has to go by.
         try:
-            snapshot = Path(hf.hf_hub_download(repo, "config.json", revision=revision)).parent
+            return Path(hf.hf_hub_download(repo, "config.json", revision=revision))
         except errors.RemoteEntryNotFoundError as error:
             raise QuantmillError(f"{repo} has no config.json; name a model in the transformers format") from error
         except errors.LocalEntryNotFoundError as error:
             raise error.__cause__ or error from None
+
+
+def model_listing(repo: str, revision: str) -> tuple[str, dict[str, PinnedFile]]:
+    """The commit that `revision` names, and the files at the top of the repository."""
+    snapshot = config_file(repo, revision).parent
+    with explained(repo, revision):
         if constants.HF_HUB_OFFLINE:
             cached = (path for path in snapshot.iterdir() if path.is_file())
             return snapshot.name, {path.name: PinnedFile(bytes=path.stat().st_size, sha256=None) for path in cached}

@@ -10,6 +10,7 @@ STEP_KEYS = {
     "weights": ("model",),
     "documents": ("corpus",),
     "convert": ("model",),
+    "outline": ("model",),
     "parity": ("model",),
     "corpus": ("model", "corpus"),
     "overlap": ("model", "corpus"),
@@ -41,7 +42,9 @@ MANIFEST = RESULTS + "/records/plan.json"
 CATALOG_JSON = RESULTS + "/catalog/catalog.json"
 CATALOG_CSV = RESULTS + "/catalog/catalog.csv"
 CATALOG_TABLE = RESULTS + "/catalog/README.md"
-CATALOG_FILES = (CATALOG_JSON, CATALOG_CSV, CATALOG_TABLE)
+CATALOG_SITE = RESULTS + "/catalog/index.html"
+CATALOG_CHARTS = RESULTS + "/catalog/plotly.min.js"
+CATALOG_FILES = (CATALOG_JSON, CATALOG_CSV, CATALOG_TABLE, CATALOG_SITE, CATALOG_CHARTS)
 
 DEFAULT_CONFIG = "config/config.yaml"
 

@@ -5,7 +5,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from quantmill import files, hub, lock
+from quantmill import files, hub, lock, paths
 from quantmill.config import matrix
 from quantmill.config.models import Config, Engine, Model, Source
 from quantmill.corpus import documents, local
@@ -13,6 +13,7 @@ from quantmill.engine import git, provision
 from quantmill.errors import QuantmillError
 from quantmill.lock import Lock, ModelPin, PinnedFile
 from quantmill.model import folder
+from quantmill.records.catalog import Catalog
 from quantmill.schema import fingerprint
 
 _SNIFF_CHARS = 4096
@@ -26,6 +27,7 @@ class Pins:
     models: dict[str, ModelPin] = field(default_factory=dict)
     commits: dict[str, dict[str, str]] = field(default_factory=dict)  # by corpus, then by source index
     contents: dict[str, dict[str, str]] = field(default_factory=dict)  # likewise: hashes of local text
+    speeds: list[str] = field(default_factory=list)  # hashes of other machines' catalogs
 
 
 def resolve(config: Config, lock_path: Path, *, update: bool = False) -> Pins:
@@ -36,14 +38,17 @@ def resolve(config: Config, lock_path: Path, *, update: bool = False) -> Pins:
         commits, contents = pins.commits.setdefault(name, {}), pins.contents.setdefault(name, {})
         for index, source in enumerate(corpus.sources):
             with _at(f"corpora.{name}.sources[{index}]"):
-                if source.dataset and not _is_local(source.dataset):
+                if source.dataset and not is_local(source.dataset):
                     commits[str(index)] = _pin_dataset(source, known)
                 elif not source.builtin:
                     contents[str(index)] = _hash_text(source)
     for index, (name, model) in enumerate(matrix.models(config).items()):
         with _at(f"models[{index}]"):
             pins.models[name] = _pin_model(model, known)
-    pins.engine = _pin_engine(config.engine, known)
+    pins.engine = pin_engine(config.engine, known)
+    for index, name in enumerate(config.catalog.speeds):
+        with _at(f"catalog.speeds[{index}]"):
+            pins.speeds.append(_hash_catalog(Path(name).expanduser()))
 
     merged = Lock(
         models=stored.models | known.models,
@@ -63,11 +68,13 @@ def _at(key: str) -> Iterator[None]:
         raise QuantmillError(f"{key}: {error}") from error
 
 
-def _is_local(source: str) -> bool:
+def is_local(source: str) -> bool:
+    if "://" in source:
+        raise QuantmillError(f"{source} is a URL; give the Hub id, such as org/name")
     return source.startswith((".", "/", "~")) or source.partition("@")[0].count("/") > 1 or Path(source).exists()
 
 
-def _repo_and_revision(source: str, revision: str | None) -> tuple[str, str]:
+def repo_and_revision(source: str, revision: str | None) -> tuple[str, str]:
     repo, _, inline = source.partition("@")
     if inline and revision:
         raise QuantmillError(f"{source} already names a revision; remove `revision`")
@@ -75,14 +82,12 @@ def _repo_and_revision(source: str, revision: str | None) -> tuple[str, str]:
 
 
 def _pin_model(model: Model, known: Lock) -> ModelPin:
-    if "://" in model.source:
-        raise QuantmillError(f"{model.source} is a URL; give the Hub id, such as org/name")
-    if _is_local(model.source):
+    if is_local(model.source):
         if model.revision:
             raise QuantmillError(f"{model.source} is a local folder, which has no revisions; remove `revision`")
         known.models[model.source] = _pin_folder(model.source)
         return known.models[model.source]
-    repo, revision = _repo_and_revision(model.source, model.revision)
+    repo, revision = repo_and_revision(model.source, model.revision)
     if (key := f"{repo}@{revision}") not in known.models:
         commit, listing = hub.model_listing(repo, revision)
         chosen = folder.choose_files(repo, listing, lambda name: hub.small_file(repo, commit, name))
@@ -111,7 +116,7 @@ def _pin_folder(source: str) -> ModelPin:
 
 
 def _pin_dataset(source: Source, known: Lock) -> str:
-    repo, revision = _repo_and_revision(str(source.dataset), source.revision)
+    repo, revision = repo_and_revision(str(source.dataset), source.revision)
     if (key := f"{repo}@{revision}") not in known.datasets:
         known.datasets[key] = hub.dataset_commit(repo, revision)
     return known.datasets[key]
@@ -125,7 +130,14 @@ def _hash_text(source: Source) -> str:
     return fingerprint([[path.name for path in found], files.digests(found)])
 
 
-def _pin_engine(engine: Engine, known: Lock) -> str:
+def _hash_catalog(path: Path) -> str:
+    if path.resolve() == Path(paths.CATALOG_JSON).resolve():
+        raise QuantmillError(f"{path} is written by this run; name a copy of it")
+    Catalog.load(path)
+    return files.sha256(path)
+
+
+def pin_engine(engine: Engine, known: Lock) -> str:
     if not engine.git:
         return provision.local_identity(engine)
     ref = engine.ref or "HEAD"

@@ -1,9 +1,11 @@
 """From a config and its pins to the jobs of the DAG."""
 
 from collections.abc import Callable
+from dataclasses import asdict
+from pathlib import Path
 from typing import Any
 
-from quantmill import paths
+from quantmill import hardware, paths
 from quantmill.config import matrix
 from quantmill.config.models import DEFAULT_LENGTH, Config, Model
 from quantmill.errors import QuantmillError
@@ -13,7 +15,7 @@ from quantmill.records.results import EngineRequest, EngineResult
 from quantmill.schema import fingerprint
 
 # Raise a step's version when the same settings would now give another result: Snakemake does not notice edits to code.
-STEP_VERSIONS = dict.fromkeys(paths.STEP_KEYS, 1)
+STEP_VERSIONS = dict.fromkeys(paths.STEP_KEYS, 1) | {"catalog": 2}
 
 
 class Plan:
@@ -32,10 +34,24 @@ class Plan:
             self._add_model(name, model)
         self._results = [spec.link for spec in self._jobs.values()]
         content = [[link.fingerprint for link in self._results], [row.model_dump() for row in self._rows]]
-        self.catalog = self._add("catalog", [], {"plan": fingerprint(content)})
+        shown = [config.model_dump(include={"catalog", "devices"}), pins.speeds]
+        self.catalog = self._add("catalog", [], {"plan": fingerprint([content, shown])})
 
     def manifest(self) -> Manifest:
-        return Manifest(jobs=list(self._jobs.values()), rows=self._rows, pins=self._pins.models)
+        jobs, config = list(self._jobs.values()), self._config
+        return Manifest(
+            jobs=jobs, rows=self._rows, pins=self._pins.models, catalog=config.catalog, devices=config.devices
+        )
+
+    def due(self) -> list[Spec]:
+        """The jobs that lack their result or their file, and all that follow from them."""
+        due: dict[str, Spec] = {}
+        for spec in self._jobs.values():
+            link, parents = spec.link, self._results if spec.step == "catalog" else spec.parents.values()
+            whole = link.is_done() and all(Path(output).exists() for output in link.outputs)
+            if not whole or any(parent.fingerprint in due for parent in parents):
+                due[link.fingerprint] = spec
+        return list(due.values())
 
     def links(self) -> list[Link]:
         return [*self._results, self.catalog]
@@ -84,7 +100,7 @@ class Plan:
         def speed(variant: str, file: Link) -> Link | None:
             if not evaluate.speed:
                 return None
-            settings = evaluate.speed.model_dump()
+            settings = {key: value for key, value in evaluate.speed if value != [] or key == "depths"}
             return self._add("speed", [name, variant], settings, engine=engine, file=file, parity=parity)
 
         scores = {
@@ -92,7 +108,12 @@ class Plan:
             for corpus in evaluate.divergence
         }
         timed = speed(paths.REFERENCE_NAME, reference)
-        self._rows.append(Row(model=name, variant=None, file=reference, parity=parity, divergence=scores, speed=timed))
+        outline = self._add("outline", [name], engine=engine, reference=reference)
+        self._rows.append(
+            Row(
+                model=name, variant=None, file=reference, parity=parity, divergence=scores, speed=timed, outline=outline
+            )
+        )
         for variant in self._variants:
             made = self._add_variant(name, variant, corpora[variant.calibration], weights, proven)
             file = made["file"]
@@ -127,6 +148,8 @@ class Plan:
             return {"file": self._add("stock", key, {"type": variant.type}, imatrix=imatrix, **proven)}
         statistics = self._add("calibrate", calibration, corpus=corpus, weights=weights, **proven)
         wanted = variant.model_dump(include={"target", "keep"}, exclude_defaults=True)
+        if fit := variant.target.fit:
+            wanted["devices"] = [asdict(d) for d in hardware.resolve(fit.gpu, hardware.table(self._config.devices))]
         budget = self._add("budget", key, {"keep": [], **wanted}, engine=self._engine, reference=proven["reference"])
         allocation = self._add("allocate", key, {"fold": variant.fold}, budget=budget, statistics=statistics)
         made = {"statistics": statistics, "allocation": allocation}

@@ -6,9 +6,9 @@ import sys
 from base64 import urlsafe_b64encode
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn
 
-from quantmill import paths, pinning
+from quantmill import forecast, paths, pinning
 from quantmill.catalog import writing
 from quantmill.config import reading
 from quantmill.errors import QuantmillError
@@ -46,8 +46,7 @@ def load_plan(workflow: Any) -> Plan:
         if not workflow.output_settings.dryrun:
             _drop_untracked_stale_records(plan)
     except (QuantmillError, OSError) as error:
-        print(f"error: {error}", file=sys.stderr, flush=True)
-        os._exit(1)  # Snakemake would add a traceback to any exception, SystemExit included
+        _refuse(error)
     return plan
 
 
@@ -56,15 +55,27 @@ def step(name: str) -> str:
     return f"{{PYTHON}} -P -m quantmill.steps.{name} --threads {{threads}} {{params.spec:q}}"
 
 
-def start(plan: Plan) -> None:
-    plan.manifest().save()
+def start(plan: Plan, workflow: Any) -> None:
+    """A run that cannot fit on the disk ends here."""
+    manifest, due = plan.manifest(), {str(path) for job in workflow.dag.needrun_jobs() for path in job.output}
+    try:
+        forecast.check_disk(manifest, [spec for spec in manifest.jobs if spec.link.record in due])
+        manifest.save()
+    except (QuantmillError, OSError) as error:
+        workflow.persistence.unlock()
+        _refuse(error)
+
+
+def _refuse(error: Exception) -> NoReturn:
+    print(f"error: {error}", file=sys.stderr, flush=True)
+    os._exit(1)  # Snakemake would add a traceback to any exception, SystemExit included
 
 
 def finish() -> None:
     if Path(paths.CATALOG_TABLE).exists():
         table = Path(paths.CATALOG_TABLE).read_text(encoding="utf-8")
         print("\n" + table.encode(sys.stdout.encoding, errors="replace").decode(sys.stdout.encoding))
-        print(f"The catalog is in {Path(paths.CATALOG_TABLE).parent.absolute()}", flush=True)
+        print(f"The catalog is in {Path(paths.CATALOG_TABLE).parent.absolute()}; open index.html there", flush=True)
 
 
 def finish_failed(plan: Plan) -> None:

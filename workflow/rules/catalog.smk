@@ -1,5 +1,5 @@
 rule catalog:
-    """Compile all records into JSON, CSV and a Markdown table."""
+    """Compile all records into JSON, CSV, Markdown and the site."""
     input:
         plan.results(),
     output:

@@ -42,6 +42,21 @@ rule convert:
         step("convert")
 
 
+rule outline:
+    """Keep the reference's header, which the catalog's fit tables are computed from."""
+    input:
+        unpack(plan.inputs("outline")),
+    output:
+        paths.record("outline"),
+    log:
+        paths.log("outline"),
+    localrule: True
+    params:
+        spec=plan.spec("outline"),
+    shell:
+        step("outline")
+
+
 rule parity:
     """Prove that the GGUF has the token ids and logits that transformers gives."""
     input:

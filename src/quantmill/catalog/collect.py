@@ -6,7 +6,7 @@ from importlib.metadata import version
 from typing import Any
 
 from quantmill import paths
-from quantmill.catalog.models import Catalog, CorpusEntry, Entry, Flag, ModelEntry, Tuning
+from quantmill.records.catalog import Catalog, CorpusEntry, Entry, Flag, ModelEntry, Tuning
 from quantmill.records.jobs import Link, Manifest, Row
 from quantmill.records.results import (
     AllocateResult,
@@ -40,7 +40,7 @@ def collect(manifest: Manifest) -> Catalog:
 
     entries = []
     for row, file in zip(manifest.rows, made, strict=True):
-        links = [row.file, row.parity, *row.divergence.values(), *filter(None, [row.speed])]
+        links = [row.file, row.parity, *row.divergence.values(), *filter(None, [row.speed, row.outline])]
         error = next(filter(None, (cause(link.fingerprint) for link in links)), None)
         complete = file is not None and all(link.is_done() for link in links)
         speed = row.speed.find(SpeedResult) if row.speed else None
@@ -57,6 +57,7 @@ def collect(manifest: Manifest) -> Catalog:
                 flags=_flags(row, file, twins[row.model, file.tensors_sha256]) if file else [],
                 divergence={name: found for name, link in row.divergence.items() if (found := link.find(Divergence))},
                 speed=speed.runs if speed else [],
+                skipped_speed=speed.skipped if speed else [],
                 **(_file_fields(row.file, file) if file else {}),
             )
         )

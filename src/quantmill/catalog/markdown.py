@@ -1,10 +1,10 @@
-"""The catalog's README.md, which is also what a run prints. Columns are padded so that it reads in a terminal."""
+"""The catalog's README.md, which is also what a run prints."""
 
-import re
 from collections import Counter
 from collections.abc import Iterable, Sequence
 
-from quantmill.catalog.models import Catalog, Entry, ModelEntry
+from quantmill import text
+from quantmill.records.catalog import Catalog, Entry, ModelEntry, Recommendation
 from quantmill.records.results import Divergence, Speed
 
 _SLOW_MARK = "†"
@@ -16,24 +16,25 @@ def render(catalog: Catalog) -> str:
     for model in catalog.models:
         entries = [entry for entry in catalog.variants if entry.model == model.name]
         source = f"Source: {model.source}" + (f" at {model.commit[:12]}" if model.commit else "")
-        blocks += [f"## {_escape(model.name)}", _escape(source), _table(entries), _bullets(_notes(model, entries))]
+        blocks += [
+            f"## {text.escape(model.name)}",
+            text.escape(source),
+            _table(entries),
+            _bullets(_notes(model, entries)),
+        ]
+        blocks += _sweeps(entries) + _fit(entries, [r for r in catalog.recommendations if r.model == model.name])
     if catalog.warnings:
         blocks += ["## Warnings", _bullets(catalog.warnings)]
     return "\n\n".join(filter(None, blocks)) + "\n"
 
 
-def _escape(text: str) -> str:
-    """An underscore inside a word, as in Q4_K_M, means nothing to Markdown."""
-    return re.sub(r"[\\*|<]|\](?=[(\[])|(?<!\w)_", r"\\\g<0>", " ".join(text.split()))
-
-
 def _bullets(lines: Iterable[str]) -> str:
-    return "\n".join(f"- {_escape(line)}" for line in lines)
+    return "\n".join(f"- {text.escape(line)}" for line in lines)
 
 
 def _table(entries: Sequence[Entry]) -> str:
     corpora = list(dict.fromkeys(corpus for entry in entries for corpus in entry.divergence))
-    depths = list(dict.fromkeys(speed.depth for entry in entries for speed in entry.speed))
+    depths = list(dict.fromkeys(speed.depth for entry in entries for speed in entry.headline_speeds()))
     header = ["Variant", "Size", "bpw"]
     for corpus in corpora:
         header += [f"{title} {corpus}" if len(corpora) > 1 else title for title in ("KLD", "KLD p99", "Top-1", "PPL")]
@@ -42,28 +43,54 @@ def _table(entries: Sequence[Entry]) -> str:
     rows = [[*header, "Status"]]
     for entry in entries:
         name = f"{entry.name} ({entry.type})" if entry.method == "reference" and entry.type else entry.name
-        cells = [name, _size(entry.bytes), f"{entry.bpw:.2f}" if entry.bpw else ""]
+        cells = [name, text.size(entry.bytes), f"{entry.bpw:.2f}" if entry.bpw else ""]
         for corpus in corpora:
             cells += _quality(entry.divergence.get(corpus))
         for depth in depths:
-            cells += _speed(next((speed for speed in entry.speed if speed.depth == depth), None))
+            cells += _speed(next((speed for speed in entry.headline_speeds() if speed.depth == depth), None))
         rows.append([*cells, ", ".join([entry.status, *(flag.code for flag in entry.flags)])])
+    return text.table(rows, left=(0, -1))
 
-    rows = [[_escape(cell) for cell in row] for row in rows]
-    widths = [max(3, *map(len, column)) for column in zip(*rows, strict=True)]
-    text_columns = (0, len(widths) - 1)
-    rows.insert(1, ["-" * width if i in text_columns else ":".rjust(width, "-") for i, width in enumerate(widths)])
-    padded = (
-        [cell.ljust(widths[i]) if i in text_columns else cell.rjust(widths[i]) for i, cell in enumerate(row)]
-        for row in rows
+
+def _sweeps(entries: Sequence[Entry]) -> list[str]:
+    """Every run, where there are more than the main table shows, with the machines side by side."""
+    if all(entry.speed == entry.headline_speeds() and not entry.skipped_speed for entry in entries):
+        return []
+    machines = list(dict.fromkeys(run.hardware.describe() for entry in entries for run in entry.speed))
+    marks = {machine: f" ({index + 1})" * (len(machines) > 1) for index, machine in enumerate(machines)}
+    titles = ("Prefill t/s", "Decode t/s", "Peak memory", "Fastest")
+    rows = [["Variant", "Depth", "Settings", *(title + marks[machine] for machine in machines for title in titles)]]
+    for entry in entries:
+        runs = {(run.depth, run.settings.describe(), run.hardware.describe()): run for run in reversed(entry.speed)}
+        for depth, settings in dict.fromkeys((run.depth, run.settings.describe()) for run in entry.speed):
+            rows.append([entry.name, str(depth), settings])
+            for run in (runs.get((depth, settings, machine)) for machine in machines):
+                peaks = {"RAM": run.peak_ram_bytes, "GPU": run.peak_gpu_bytes} if run else {}
+                peak = ", ".join(f"{text.memory(size)} {where}" for where, size in peaks.items() if size)
+                rows[-1] += [*_speed(run), peak, ", ".join(run.fastest) if run else ""]
+    notes = [f"{mark} {machine}." for machine, mark in marks.items() if mark]
+    notes += (
+        f"Skipped {skip.settings.describe()}: {skip.reason}." for entry in entries for skip in entry.skipped_speed
     )
-    return "\n".join(f"| {' | '.join(row)} |" for row in padded)
+    return ["### Measured speed", text.table(rows, left=(0, 2)), _bullets(dict.fromkeys(notes))]
 
 
-def _size(size_bytes: int | None) -> str:
-    if size_bytes is None:
-        return ""
-    return f"{size_bytes / 1e9:.2f} GB" if size_bytes >= 1e9 else f"{size_bytes / 1e6:.1f} MB"
+def _fit(entries: Sequence[Entry], recommendations: Sequence[Recommendation]) -> list[str]:
+    if not (fitted := [entry for entry in entries if entry.fit]):
+        return []
+    rows = [["Variant", *(f"{fit.gpus}, {fit.context} tokens" for fit in fitted[0].fit)]]
+    for entry in fitted:
+        rows.append([entry.name])
+        for fit in entry.fit:
+            decode = text.rate(fit.decode_tps, measured=fit.speed_source == "measured")
+            rows[-1].append(fit.verdict + f", {decode} t/s" * (fit.verdict != "does not fit"))
+    notes = ["Memory is estimated, and so is a decode speed that is marked ~."]
+    for found in recommendations:
+        choice = (
+            f"run {found.variant}" if not found.change else f"nothing fits; {found.variant} does with {found.change}"
+        )
+        notes.append(f"On {found.gpus} at {found.context} tokens, {choice if found.variant else 'nothing fits'}.")
+    return ["### Fit", text.table(rows, left=range(len(rows[0]))), _bullets(notes)]
 
 
 def _quality(found: Divergence | None) -> list[str]:
@@ -90,12 +117,14 @@ def _notes(model: ModelEntry, entries: Sequence[Entry]) -> list[str]:
     if scored:
         sets = ", ".join(f"{tokens:,} tokens of {corpus}" for corpus, tokens in scored.items())
         notes.append(f"KLD from the reference, in nats ± standard error, on {sets}.")
-    speeds = [speed for entry in entries for speed in entry.speed]
+    speeds = [speed for entry in entries for speed in entry.headline_speeds()]
     for speed in speeds:
         notes.append(
             f"Speed ± standard deviation of {speed.repetitions} runs, for {speed.prompt} prompt and {speed.generate} "
             f"generated tokens, on {speed.hardware.describe()}."
         )
+        if speed.fastest:
+            notes.append("Each speed is that of the settings that decode fastest.")
         if missing := speed.engine.missing_cpu_features:
             notes.append(
                 f"{_SLOW_MARK} This llama.cpp build lacks the machine's {', '.join(missing)} instructions, so it is "

@@ -4,7 +4,7 @@ import csv
 import io
 from typing import Any
 
-from quantmill.catalog.models import Catalog, Entry
+from quantmill.records.catalog import Catalog, Entry
 
 _FIRST = (
     "model",
@@ -22,6 +22,7 @@ _FIRST = (
 )
 _DIVERGENCE = ("kld", "kld_stderr", "kld_p99", "top1", "perplexity", "tokens")
 _SPEED = ("prefill_tps", "prefill_stdev_tps", "decode_tps", "decode_stdev_tps")
+_FIT = ("verdict", "decode_tps", "prefill_tps", "speed_source")
 
 
 def render(catalog: Catalog) -> str:
@@ -40,10 +41,19 @@ def _cells(entry: Entry) -> dict[str, Any]:
         cells[f"engine_{column}"] = getattr(entry.engine, column, None)
     for corpus, divergence in entry.divergence.items():
         cells |= {f"{corpus}.{column}": getattr(divergence, column) for column in _DIVERGENCE}
-    for speed in entry.speed:
+    for speed in entry.headline_speeds():
         cells["speed_hardware"] = speed.hardware.describe()
         cells["speed_missing_cpu_features"] = " ".join(speed.engine.missing_cpu_features)
         cells |= {f"depth_{speed.depth}.{column}": getattr(speed, column) for column in _SPEED}
         if speed.hardware.offload:
             cells[f"depth_{speed.depth}.offload"] = f"partial: {speed.hardware.offload}"
-    return cells
+        if speed.fastest:
+            cells[f"depth_{speed.depth}.settings"] = f"fastest: {speed.settings.describe()}"
+    for fit in entry.fit:
+        cells |= {f"fit.{fit.gpus}@{fit.context}.{column}": getattr(fit, column) for column in _FIT}
+    return {column: _inert(cell) for column, cell in cells.items()}
+
+
+def _inert(cell: Any) -> Any:
+    """A spreadsheet would run text that starts like a formula."""
+    return f"'{cell}" if isinstance(cell, str) and cell.lstrip().startswith(("=", "+", "-", "@")) else cell

@@ -3,12 +3,20 @@
 from pathlib import Path
 
 from quantmill import files, paths
-from quantmill.catalog import collect, markdown, spreadsheet
+from quantmill.catalog import collect, fits, machines, markdown, site, spreadsheet
 from quantmill.records.jobs import Manifest
 
 
 def write(manifest: Manifest) -> None:
-    catalog = collect.collect(manifest)
-    files.write_text(Path(paths.CATALOG_JSON), catalog.model_dump_json(indent=2) + "\n")
-    files.write_text(Path(paths.CATALOG_CSV), spreadsheet.render(catalog))
-    files.write_text(Path(paths.CATALOG_TABLE), markdown.render(catalog))
+    catalog = machines.merge(collect.collect(manifest), manifest.catalog.speeds)
+    offers = fits.offers(manifest, catalog)
+    catalog = fits.annotate(catalog, manifest, offers)
+    texts = {
+        paths.CATALOG_JSON: catalog.model_dump_json(indent=2) + "\n",
+        paths.CATALOG_CSV: spreadsheet.render(catalog),
+        paths.CATALOG_TABLE: markdown.render(catalog),
+        paths.CATALOG_SITE: site.render(catalog, offers, manifest.catalog, manifest.devices),
+        paths.CATALOG_CHARTS: site.chart_library(),
+    }
+    for path, text in texts.items():
+        files.write_text(Path(path), text)

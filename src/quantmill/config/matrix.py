@@ -6,13 +6,14 @@ from collections.abc import Collection, Iterable
 from pathlib import Path
 from typing import Any
 
-from quantmill import paths
+from quantmill import hardware, paths
 from quantmill.config.models import (
     BUILTIN_CALIBRATION,
     BUILTIN_HELDOUT,
     TUNED,
     Config,
     Corpus,
+    FitTarget,
     Model,
     VariantEntry,
     check_name,
@@ -64,16 +65,19 @@ _TYPE_SHAPE = re.compile(r"[A-Z]+\d+(_[A-Z0-9]+)*")
 
 
 class Target(Strict):
-    """One of the three."""
+    """One of the four."""
 
     match: str | None = None
     bpw: float | None = None
     size_bytes: int | None = None
+    fit: FitTarget | None = None
 
     @property
     def label(self) -> str:
         if self.match:
             return f"the size of {self.match}"
+        if self.fit:
+            return f"the room on {self.fit.gpu} at {self.fit.context} tokens"
         return f"{self.bpw:g} bpw" if self.bpw else f"{self.size_bytes} bytes"
 
 
@@ -145,6 +149,7 @@ def _choices(entry: VariantEntry, method: str) -> list[tuple[str, dict[str, Any]
         *((kind.upper(), Target(match=kind.upper())) for kind in entry.match),
         *((f"{bits:g}bpw", Target(bpw=bits)) for bits in entry.bpw),
         *((size.replace(" ", ""), Target(size_bytes=parse_bytes(size))) for size in entry.size),
+        *((_fit_word(fit), Target(fit=fit)) for fit in entry.fit),
     ]
     shared = {
         "type": None,
@@ -155,6 +160,12 @@ def _choices(entry: VariantEntry, method: str) -> list[tuple[str, dict[str, Any]
     return [(word, {"target": target, **shared}) for word, target in targets]
 
 
+def _fit_word(fit: FitTarget) -> str:
+    context = f"{fit.context // 1024}k" if fit.context % 1024 == 0 else str(fit.context)
+    parts = [re.sub(r"[^\w.+-]", "", fit.gpu.replace(",", "+")), context + f"x{fit.sequences}" * (fit.sequences > 1)]
+    return "-".join(parts + [fit.cache_type] * (fit.cache_type != "f16"))
+
+
 def check(config: Config) -> None:
     """Check what spans several keys."""
     known = corpora(config)
@@ -163,6 +174,7 @@ def check(config: Config) -> None:
     for index, name in enumerate(config.evaluate.divergence):
         _check_choice(f"evaluate.divergence[{index}]", name, known, "a corpus")
     models(config)
+    _check_devices(config)
 
     engine, expanded = config.engine, variants(config)
     pinned = not (engine.git or engine.source or engine.path)
@@ -178,6 +190,16 @@ def check(config: Config) -> None:
         [("the unquantized model", paths.REFERENCE_NAME), *((f"variants[{v.entry}]", v.name) for v in expanded)],
         "remove one, or set a `name` that differs, such as `my-{type}`",
     )
+
+
+def _check_devices(config: Config) -> None:
+    named = [(f"catalog.gpus[{index}]", names) for index, names in enumerate(config.catalog.gpus)]
+    named += [(f"variants[{i}].fit.gpu", fit.gpu) for i, entry in enumerate(config.variants) for fit in entry.fit]
+    for key, names in named:
+        try:
+            hardware.resolve(names, hardware.table(config.devices))
+        except QuantmillError as error:
+            raise QuantmillError(f"{key}: {error}") from error
 
 
 def check_types(wanted: Iterable[Variant], offered: Collection[str]) -> None:

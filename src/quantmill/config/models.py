@@ -1,12 +1,13 @@
 """The keys of a config. config/schema.json is generated from these models."""
 
+import math
 import re
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
 from quantmill import gguf_types
-from quantmill.config.sizes import parse_bytes
+from quantmill.config.sizes import parse_bytes, parse_tokens
 from quantmill.errors import suggestion
 from quantmill.schema import Strict
 
@@ -15,8 +16,10 @@ BUILTIN_HELDOUT = "builtin-heldout"
 STOCK, TUNED = "stock", "tuned"
 METHODS = [STOCK, TUNED]
 DEFAULT_TYPES = ["Q8_0", "Q6_K", "Q5_K_M", "Q4_K_M", "Q3_K_M"]
+DEFAULT_GPUS = ["RTX 4090"]
 DEFAULT_LENGTH = 512
 
+_MOST_TIMINGS = 1000
 _SPLIT = re.compile(r"(?P<name>[\w.-]+)(?:\[(?P<start>\d*):(?P<stop>\d*)\])?")
 
 
@@ -73,6 +76,26 @@ def _check_tensor_type(kind: str) -> str:
     return kind.upper()
 
 
+def _check_cache_type(kind: str) -> str:
+    if kind.lower() not in gguf_types.CACHE_BITS:
+        raise ValueError(f'"{kind}" is not a cache type; {suggestion(kind, gguf_types.CACHE_BITS)}')
+    return kind.lower()
+
+
+def _as_devices(value: Any) -> Any:
+    """YAML reads `4090` as a number."""
+    return str(value) if type(value) is int else value
+
+
+def _as_splits(value: Any) -> Any:
+    """A list of numbers is one split."""
+    return [value] if isinstance(value, list) and value and not isinstance(value[0], list) else value
+
+
+def _listed(item: Any) -> BeforeValidator:
+    return BeforeValidator(_as_list, json_schema_input_type=item | list[item])
+
+
 def _as_speed(value: Any) -> Any:
     return {} if value is True else None if value is False else value
 
@@ -84,6 +107,11 @@ Depth = Annotated[int, Field(ge=0)]
 Texts = Annotated[list[Text], BeforeValidator(_as_list, json_schema_input_type=str | list[str])]
 Bits = Annotated[float, Field(gt=0, le=32)]
 Size = Annotated[str, BeforeValidator(_as_size, json_schema_input_type=str | int)]
+Tokens = Annotated[int, BeforeValidator(parse_tokens, json_schema_input_type=str | int)]
+CacheType = Annotated[str, AfterValidator(_check_cache_type)]
+Devices = Annotated[Text, BeforeValidator(_as_devices, json_schema_input_type=str | int)]
+Positive = Annotated[float, Field(gt=0, le=1e6)]
+Split = Annotated[list[Annotated[float, Field(ge=0)]], Field(min_length=2)]
 Kept = Annotated[
     dict[Text, Annotated[str, AfterValidator(_check_tensor_type)] | None],
     BeforeValidator(_as_keep, json_schema_input_type=str | list[str] | dict[str, str | None]),
@@ -141,17 +169,25 @@ class Corpus(Strict):
     seed: int = Field(0, ge=0, description="Decides which text is drawn and what is generated.")
 
 
+class FitTarget(Strict):
+    gpu: Devices = Field(description="A device, or several, as in `2x RTX 3090` or `RTX 5090 + RTX 4090`.")
+    context: Tokens = Field(description="Tokens of each sequence, such as `8192` or `32k`.")
+    sequences: Count = Field(1, description="Sequences that are served at once.")
+    cache_type: CacheType = Field("f16", description="The type of the KV cache, such as `q8_0`.")
+
+
 class VariantEntry(Strict):
     method: Annotated[Texts, AfterValidator(_check_methods)] = Field(
         min_length=1, description="`stock`: llama-quantize. `tuned`: measured types and compensated rounding."
     )
     type: Texts = Field([], description="For `stock`: any type that the engine's llama-quantize offers.")
     match: Texts = Field([], description="For `tuned`: be no larger than the stock file of this type.")
-    bpw: Annotated[list[Bits], BeforeValidator(_as_list, json_schema_input_type=Bits | list[Bits])] = Field(
-        [], description="For `tuned`: at most this many bits per weight."
-    )
-    size: Annotated[list[Size], BeforeValidator(_as_list, json_schema_input_type=Size | list[Size])] = Field(
+    bpw: Annotated[list[Bits], _listed(Bits)] = Field([], description="For `tuned`: at most this many bits per weight.")
+    size: Annotated[list[Size], _listed(Size)] = Field(
         [], description="For `tuned`: a file of at most this size, such as `200MB` or `22.5GiB`."
+    )
+    fit: Annotated[list[FitTarget], _listed(FitTarget)] = Field(
+        [], description="For `tuned`: the best file that fits a card with a context."
     )
     keep: Kept = Field({}, description="For `tuned`: patterns of tensors to leave unquantized, or patterns with types.")
     fold: bool = Field(True, description="For `tuned`: move scales between neighbouring tensors. LoRA needs `false`.")
@@ -165,7 +201,7 @@ class VariantEntry(Strict):
 
     @model_validator(mode="after")
     def _keys_suit_methods(self) -> Self:
-        targets = ["match", "bpw", "size"]
+        targets = ["match", "bpw", "size", "fit"]
         for method, keys in {STOCK: ["type"], TUNED: [*targets, "keep", "fold", "max_memory"]}.items():
             given = [key for key in keys if getattr(self, key) != VariantEntry.model_fields[key].default]
             if given and method not in self.method:
@@ -174,17 +210,34 @@ class VariantEntry(Strict):
         if STOCK in self.method and not self.type:
             raise ValueError("a stock variant needs a type; add one, such as `type: Q4_K_M`")
         if TUNED in self.method and sum(bool(getattr(self, key)) for key in targets) != 1:
-            raise ValueError("a tuned variant needs exactly one of match, bpw and size, such as `match: Q4_K_M`")
+            raise ValueError("a tuned variant needs exactly one of match, bpw, size and fit, such as `match: Q4_K_M`")
         return self
 
 
 class Speed(Strict):
     prompt: Count = Field(512, description="Tokens of the prefill test.")
     generate: Count = Field(128, description="Tokens of the decode test.")
-    depths: Annotated[list[Depth], BeforeValidator(_as_list, json_schema_input_type=Depth | list[Depth])] = Field(
+    depths: Annotated[list[Depth], _listed(Depth)] = Field(
         [0], description="Tokens already in the context when a test starts."
     )
     repetitions: int = Field(5, ge=2, description="Runs of each test, which give the spread.")
+    flash_attention: Annotated[list[bool], _listed(bool)] = Field([], description="To sweep: `true` and `false`.")
+    batch: Annotated[list[Count], _listed(Count)] = Field([], description="To sweep: batch sizes.")
+    micro_batch: Annotated[list[Count], _listed(Count)] = Field([], description="To sweep: micro-batch sizes.")
+    cache_type: Annotated[list[CacheType], _listed(CacheType)] = Field([], description="To sweep: KV cache types.")
+    gpu_layers: Annotated[list[Depth], _listed(Depth)] = Field([], description="To sweep: layers on the GPUs.")
+    tensor_split: Annotated[list[Split], BeforeValidator(_as_splits, json_schema_input_type=Split | list[Split])] = (
+        Field([], description="To sweep: each GPU's share of the layers, such as `[[1, 1], [4, 3]]`.")
+    )
+    cpu_experts: Annotated[list[Depth], _listed(Depth)] = Field(
+        [], description="To sweep: layers whose experts stay on the CPU."
+    )
+
+    @model_validator(mode="after")
+    def _not_endless(self) -> Self:
+        if (count := math.prod(len(values) or 1 for _, values in self if isinstance(values, list))) > _MOST_TIMINGS:
+            raise ValueError(f"its lists give {count} combinations for each file; keep to {_MOST_TIMINGS}")
+        return self
 
 
 class Evaluate(Strict):
@@ -222,6 +275,35 @@ class Engine(Strict):
         return self
 
 
+class Device(Strict):
+    name: Text = Field(description="What `gpus` and `--gpu` call it.")
+    memory_gib: Positive = Field(description="Its memory.")
+    bandwidth_gbs: Positive = Field(description="Its memory's bandwidth, in GB/s.")
+    tflops: Positive = Field(description="Its dense FP16 rate, on tensor cores if it has any.")
+    backend: Literal["CUDA", "ROCm", "Metal", "CPU"] = Field(
+        "CUDA", description="Whose costs its speed is estimated with."
+    )
+    hbm: bool = Field(False, description="Its memory is HBM, of whose bandwidth decoding uses less.")
+    unified: bool = Field(False, description="It shares the machine's memory, as Metal and CPU devices always do.")
+    reserve_gib: Annotated[float, Field(ge=0)] | None = Field(None, description="The memory that a model cannot use.")
+
+    @model_validator(mode="after")
+    def _some_left(self) -> Self:
+        if (self.reserve_gib or 0) >= self.memory_gib:
+            raise ValueError("reserve_gib leaves it no memory; lower it")
+        return self
+
+
+class Catalog(Strict):
+    gpus: Annotated[list[Devices], _listed(Devices)] = Field(
+        DEFAULT_GPUS, description=f"The hardware to give fit tables for. Default: {', '.join(DEFAULT_GPUS)}."
+    )
+    contexts: Annotated[list[Tokens], _listed(Tokens)] = Field(
+        [], description="The contexts to give them at. Default: 8192, or the model's context if that is shorter."
+    )
+    speeds: Texts = Field([], description="Copies of other machines' catalog.json, whose speeds are shown too.")
+
+
 class Config(Strict):
     """A quantmill config."""
 
@@ -239,3 +321,5 @@ class Config(Strict):
         default_factory=lambda: Engine.model_validate({}),
         description="Where llama.cpp comes from. Default: the pinned conda-forge build.",
     )
+    catalog: Catalog = Field(default_factory=lambda: Catalog.model_validate({}), description="What the catalog shows.")
+    devices: list[Device] = Field([], description="Hardware to add to the table of devices.")

@@ -117,5 +117,7 @@ def _keys_at(location: Sequence[int | str]) -> list[str]:
 
     node = schema
     for part in location:
+        if isinstance(part, int) and "items" not in node:  # a mapping that may stand for a list of them
+            continue
         node = container(node.get("items") or node.get("additionalProperties") or node["properties"][part])
     return list(node["properties"])

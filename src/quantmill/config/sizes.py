@@ -1,4 +1,4 @@
-"""Sizes as people write them: `200MB`, `24 GB`, `22.5GiB`, or a number of bytes."""
+"""Sizes as people write them: `200MB`, `24 GB`, `22.5GiB` or a number of bytes, and `32k` tokens."""
 
 import re
 from decimal import Decimal
@@ -15,3 +15,12 @@ def parse_bytes(size: str | int) -> int:
     if not found or size_bytes < 1000:
         raise ValueError(f'"{size}" is not a size; write it with a unit, such as 200MB, 24 GB or 22.5GiB')
     return size_bytes
+
+
+def parse_tokens(tokens: str | int) -> int:
+    """A k is 1024."""
+    found = re.fullmatch(r"(\d{1,3}(?:[,_]\d{3})+|\d{1,9}) *([km]?)", str(tokens).strip().lower())
+    count = int(re.sub("[,_]", "", found[1])) * 1024 ** " km".index(found[2] or " ") if found else 0
+    if not 0 < count <= 2**26:
+        raise ValueError(f'"{tokens}" is not a number of tokens; write one from 1 to 64M, such as 8192 or 32k')
+    return count

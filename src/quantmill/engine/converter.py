@@ -26,11 +26,15 @@ def convert(engine: Engine, source: Path, output: Path) -> str:
     """Convert without loss, and return the type that the file has."""
     kind = folder.lossless_type(source)
     options = ["--outtype", kind.lower()]
-    # Converters that have this flag expect the layers unless it is given. Older ones never read them.
-    if folder.lost_prediction_layers(source) and b'"--no-mtp"' in engine.layout.converter.read_bytes():
+    if folder.lost_prediction_layers(source) and keeps_prediction(engine):
         options.append("--no-mtp")
     _run(engine, source, output, *options)
     return kind
+
+
+def keeps_prediction(engine: Engine) -> bool:
+    """Converters that have this flag expect multi-token prediction layers unless it is given. Older ones drop them."""
+    return b'"--no-mtp"' in engine.layout.converter.read_bytes()
 
 
 def _run(engine: Engine, source: Path, output: Path, *options: str) -> None:

@@ -10,10 +10,10 @@ from quantmill import devices
 from quantmill.engine import process, provision
 from quantmill.engine.library import open_library
 from quantmill.errors import QuantmillError
-from quantmill.records.results import EngineInfo, EngineRequest
+from quantmill.records.results import EngineInfo, EngineRequest, Settings
 
 BATCH_TOKENS = 512
-_ALL_LAYERS = 999
+ALL_LAYERS = 999
 
 
 @dataclass(frozen=True)
@@ -24,7 +24,7 @@ class Offload:
 
     @property
     def partial(self) -> bool:
-        return self.gpu_layers != _ALL_LAYERS
+        return self.gpu_layers != ALL_LAYERS
 
     def arguments(self, *, bench: bool = False) -> list[str]:
         """To llama-bench a comma means another run, so it has separators of its own."""
@@ -44,7 +44,7 @@ class Offload:
         flags = dict(zip(words[::2], words[1::2], strict=True))
         layers = int(flags["-ngl"])
         return Offload(
-            gpu_layers=_ALL_LAYERS if layers < 0 else layers,
+            gpu_layers=ALL_LAYERS if layers < 0 else layers,
             split=[float(share) for share in flags.get("-ts", "").split(",") if share],
             overrides=re.findall(r"([^,]+)=([^,=]+)", flags.get("-ot", "")),
         )
@@ -60,6 +60,10 @@ class Engine:
     def _probe(self) -> tuple[str, list[tuple[str, str]]]:
         with open_library(self.layout) as library:
             return library.call("system_info"), library.call("gpus")
+
+    @property
+    def version(self) -> str:
+        return self._provenance.version
 
     @property
     def gpus(self) -> list[str]:
@@ -95,7 +99,7 @@ class Engine:
             raise QuantmillError(f"engine: {self.layout.tools}/llama-quantize lists no types; check that it runs")
         return types
 
-    def offload(self, model: Path, context: int, sequences: int = 1) -> Offload:
+    def offload(self, model: Path, context: int, sequences: int = 1, settings: Settings | None = None) -> Offload:
         """As much of the model as fits in the free memory of the visible GPUs, by the engine's own projection."""
         if not self.gpus:
             return Offload(gpu_layers=0)
@@ -104,5 +108,6 @@ class Engine:
                 f"engine: using a GPU needs llama-fit-params in {self.layout.tools}; build it, "
                 'or hide the GPUs with CUDA_VISIBLE_DEVICES=""'
             )
-        sizes = ["-c", context, "-np", sequences, "-b", BATCH_TOKENS, "-ub", BATCH_TOKENS]
+        settings = settings or Settings(batch=BATCH_TOKENS, micro_batch=BATCH_TOKENS)
+        sizes = ["-c", context, "-np", sequences, *settings.arguments()]
         return Offload.parse(self.run("llama-fit-params", "-m", model.absolute(), *sizes))

@@ -11,6 +11,8 @@ from quantmill.engine.header import Headers
 
 _SHAPE_OFFSET = 16  # in a ggml_tensor, after its type and its buffer
 _ROWS_PER_TASK = 4
+_VALUE_TYPES: dict[str, Any] = {"BOOL": ctypes.c_bool, "FLOAT32": ctypes.c_float, "FLOAT64": ctypes.c_double}
+_VALUE_TYPES |= {f"{u}INT{n}": getattr(ctypes, f"c_{u.lower()}int{n}") for u in ("", "U") for n in (8, 16, 32, 64)}
 
 
 class Ggml:
@@ -35,6 +37,25 @@ class Ggml:
                 kind = self._name(self.c.gguf_get_tensor_type(file, index))
                 offset = self.c.gguf_get_data_offset(file) + self.c.gguf_get_tensor_offset(file, index)
                 found.append((name.decode(), kind, math.prod(more), rows, columns, offset, self.c.ggml_nbytes(tensor)))
+        return found
+
+    def metadata(self, path: str) -> dict[str, Any]:
+        """Without the tokenizer, and without lists of text."""
+        found: dict[str, Any] = {}
+        kinds = {self.headers.constant(f"GGUF_TYPE_{name}"): kind for name, kind in _VALUE_TYPES.items()}
+        with self._open(path) as (file, _):
+            for index in range(self.c.gguf_get_n_kv(file)):
+                key, kind = self.c.gguf_get_key(file, index).decode(), self.c.gguf_get_kv_type(file, index)
+                if key.startswith("tokenizer."):
+                    continue
+                if kind in kinds:
+                    found[key] = kinds[kind].from_address(self.c.gguf_get_val_data(file, index)).value
+                elif kind == self.headers.constant("GGUF_TYPE_STRING"):
+                    found[key] = self.c.gguf_get_val_str(file, index).decode(errors="replace")
+                elif (item := kinds.get(self.c.gguf_get_arr_type(file, index))) and (
+                    count := self.c.gguf_get_arr_n(file, index)
+                ):
+                    found[key] = list((item * count).from_address(self.c.gguf_get_arr_data(file, index)))
         return found
 
     def write_header(self, source: str, target: str, kinds: dict[str, int], file_type: str) -> None:

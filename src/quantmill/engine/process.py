@@ -1,5 +1,6 @@
 """Running external programs, with their output in the job's log and its essence in any error."""
 
+import os
 import re
 import signal
 import subprocess
@@ -7,6 +8,7 @@ import tempfile
 from collections import deque
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
 from quantmill.errors import QuantmillError
 
@@ -29,7 +31,11 @@ def essence(output: Iterable[str]) -> str:
     return " | ".join(([line for line in lines if _TROUBLE.search(line)] or lines)[-3:])[:700] or "no output"
 
 
-def run(
+def run(command: Sequence[object], **options: Any) -> str:
+    return measure(command, **options)[0]
+
+
+def measure(
     command: Sequence[object],
     *,
     env: Mapping[str, str] | None = None,
@@ -37,8 +43,8 @@ def run(
     name: str | None = None,
     check: bool = True,
     with_errors: bool = False,
-) -> str:
-    """Run a program and return its standard output. Its standard error is printed as it comes, or returned too."""
+) -> tuple[str, int]:
+    """Returns its output and its peak resident bytes. Standard error is printed as it comes, or returned too."""
     words = [str(word) for word in command]
     name = name or Path(words[0]).name
     print("$", *words, flush=True)
@@ -61,7 +67,8 @@ def run(
                 for line in child.stderr or ():
                     print(line, end="", flush=True)
                     tail.append(line)
-                child.wait()
+                _, status, usage = os.wait4(child.pid, 0)
+                child.returncode = os.waitstatus_to_exitcode(status)
             finally:
                 child.kill()
         stdout.seek(0)
@@ -69,4 +76,4 @@ def run(
     print(output, end="", flush=True)
     if check and child.returncode:
         raise failure(name, child.returncode, [*output.splitlines()[-50:], *tail])
-    return output
+    return output, 1024 * usage.ru_maxrss

@@ -16,6 +16,7 @@ from quantmill.records.results import EngineRequest
 from quantmill.schema import Strict, fingerprint
 
 _CODE_SUFFIXES = {".c", ".cpp", ".cu", ".cuh", ".h", ".hpp", ".inc", ".inl", ".in", ".cmake", ".txt", ".py"}
+_MARKER = "provenance.json"  # written last, so it says that the build is whole
 
 
 class Provenance(Strict):
@@ -48,19 +49,28 @@ def decide_cuda(request: EngineRequest) -> EngineRequest:
     return EngineRequest(config=config, identity=request.identity)
 
 
+def _prefix(request: EngineRequest) -> Path:
+    config = request.config
+    if config.git or config.source:  # a native build runs only on the kind of machine that it was built for
+        machine = [devices.cpu_flags(), config.cuda and [devices.visible_gpus(), os.environ.get("CUDAARCHS")]]
+        name = f"built-{fingerprint([request.identity, config.cuda, machine])[:16]}"
+    else:
+        name = f"conda-{fingerprint(conda.pins(bool(config.cuda)))[:16]}"
+    return files.cache_dir() / "engines" / name
+
+
+def is_ready(request: EngineRequest) -> bool:
+    return bool(request.config.path) or (_prefix(request) / _MARKER).exists()
+
+
 def provide(request: EngineRequest, threads: int) -> tuple[layout.Layout, Provenance]:
     config = request.config
     if config.path:
         found = _own_build(config)
         return found, _identify(found, "path", request)
 
-    if config.git or config.source:  # a native build runs only on the kind of machine that it was built for
-        machine = [devices.cpu_flags(), config.cuda and [devices.visible_gpus(), os.environ.get("CUDAARCHS")]]
-        name = f"built-{fingerprint([request.identity, config.cuda, machine])[:16]}"
-    else:
-        name = f"conda-{fingerprint(conda.pins(bool(config.cuda)))[:16]}"
-    prefix = files.cache_dir() / "engines" / name
-    marker = prefix / "provenance.json"  # written last, so it says that the build is whole
+    prefix = _prefix(request)
+    marker = prefix / _MARKER
     if not marker.exists():
         prefix.parent.mkdir(parents=True, exist_ok=True)
         with FileLock(prefix.with_suffix(".lock")):

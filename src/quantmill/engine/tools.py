@@ -1,13 +1,11 @@
-"""llama-imatrix, llama-quantize and llama-bench."""
+"""llama-imatrix and llama-quantize."""
 
-import json
 import re
 import shutil
 import tempfile
 from pathlib import Path
-from typing import Any
 
-from quantmill.engine.core import BATCH_TOKENS, Engine, Offload
+from quantmill.engine.core import BATCH_TOKENS, Engine
 from quantmill.errors import QuantmillError
 
 
@@ -34,13 +32,13 @@ def quantize(engine: Engine, model: Path, matrix: Path, kind: str, output: Path)
     engine.run("llama-quantize", "--imatrix", matrix.name, *arguments, cwd=matrix.parent)
 
 
-def recipe(engine: Engine, model: Path, kind: str) -> dict[str, str]:
+def recipe(engine: Engine, model: Path, kind: str, *, with_imatrix: bool = True) -> dict[str, str]:
     """The type that each tensor would get in a stock file."""
     import gguf  # slow to import
     import numpy as np
 
     if "--dry-run" not in engine.usage("llama-quantize"):
-        raise QuantmillError("engine: tuned variants need `llama-quantize --dry-run`; use a newer llama.cpp")
+        raise QuantmillError("engine: sizes and tuned variants need `llama-quantize --dry-run`; use a newer llama.cpp")
     with tempfile.TemporaryDirectory() as scratch:
         # Some recipes depend on whether there is an importance matrix, but none on what it holds.
         writer = gguf.GGUFWriter(matrix := Path(scratch) / "imatrix.gguf", "imatrix")
@@ -53,19 +51,9 @@ def recipe(engine: Engine, model: Path, kind: str) -> dict[str, str]:
         writer.write_kv_data_to_file()
         writer.write_tensors_to_file()
         writer.close()
-        report = engine.run("llama-quantize", "--dry-run", "--imatrix", matrix, model, kind, with_errors=True)
+        options = ["--dry-run", "--allow-requantize", *["--imatrix", matrix] * with_imatrix]
+        report = engine.run("llama-quantize", *options, model, kind, with_errors=True)
     lines = re.findall(r"^\[ *\d+/ *\d+\] +(\S+) +- .*?type = +(\w+),.*?MiB(?: -> .*?\((\w+)\))?", report, re.MULTILINE)
+    if not lines:
+        raise QuantmillError("engine: `llama-quantize --dry-run` listed no tensors; use another version")
     return {name: (new or old).upper() for name, old, new in lines}
-
-
-def bench(
-    engine: Engine, model: Path, offload: Offload, *, prompt: int, generate: int, depth: int, repetitions: int
-) -> list[dict[str, Any]]:
-    """One result for prefill and one for decode."""
-    output = engine.run(
-        "llama-bench",
-        *("-m", model.name, "-p", prompt, "-n", generate, "-d", depth, "-r", repetitions),
-        *("-t", engine.threads, "-o", "jsonl", *offload.arguments(bench=True)),
-        cwd=model.parent,  # a comma in the path of a folder would be read as a list of models
-    )
-    return [json.loads(line) for line in output.splitlines() if line.startswith("{")]

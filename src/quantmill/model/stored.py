@@ -2,12 +2,9 @@
 
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 from quantmill.errors import QuantmillError
-
-if TYPE_CHECKING:
-    import torch
 
 EMBEDDINGS, HEAD = "token_embd.weight", "output.weight"
 
@@ -17,12 +14,6 @@ _ALIGNMENT = 32  # the default of GGUF, which converters keep
 def padded(size_bytes: int) -> int:
     """What a tensor takes up in the file."""
     return size_bytes + -size_bytes % _ALIGNMENT
-
-
-def float_dtype(kind: str) -> "torch.dtype":
-    import torch  # slow to import, and most steps only look at the table
-
-    return {"F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}[kind]
 
 
 class TensorType(NamedTuple):
@@ -61,10 +52,3 @@ class StoredTensor:
             if file.readinto(data) != len(data):
                 raise QuantmillError(f"{self.path} is cut short in {self.name}; delete it and run again")
         return data
-
-    def read(self, first_row: int, rows: int, device: "torch.device | str") -> "torch.Tensor":
-        """Rows of an unquantized tensor, in float32."""
-        import torch
-
-        values = torch.frombuffer(self.read_bytes(first_row, rows), dtype=float_dtype(self.kind))
-        return values.view(rows, -1).to(device).float()

@@ -1,9 +1,13 @@
 """The form of catalog.json. Fields may be added, never renamed or removed."""
 
+from pathlib import Path
 from typing import Any, Literal
 
+from quantmill import files
+from quantmill.errors import QuantmillError
 from quantmill.lock import Shape
-from quantmill.records.results import Divergence, EngineInfo, ParityResult, SourceShare, Speed
+from quantmill.records.fit import Fit
+from quantmill.records.results import Divergence, EngineInfo, ParityResult, Skipped, SourceShare, Speed
 from quantmill.schema import Strict
 
 SCHEMA_VERSION = 1
@@ -41,6 +45,23 @@ class Entry(Strict):
     divergence: dict[str, Divergence]
     tasks: dict[str, Any] = {}
     speed: list[Speed]
+    skipped_speed: list[Skipped] = []
+    fit: list[Fit] = []
+
+    def headline_speeds(self) -> list[Speed]:
+        """For each depth, the run that decodes fastest on the first machine."""
+        own = [run for run in self.speed if run.hardware.describe() == self.speed[0].hardware.describe()]
+        depths = dict.fromkeys(run.depth for run in own)
+        return [max((run for run in own if run.depth == depth), key=lambda run: run.decode_tps) for depth in depths]
+
+
+class Recommendation(Strict):
+    model: str
+    gpus: str
+    context: int
+    variant: str | None  # None if no single change makes any fit
+    change: str | None  # that it needs, if nothing fits as asked
+    command: str | None
 
 
 class CorpusEntry(Strict):
@@ -68,3 +89,18 @@ class Catalog(Strict):
     models: list[ModelEntry]
     variants: list[Entry]
     warnings: list[str]
+    recommendations: list[Recommendation] = []
+
+    @staticmethod
+    def load(path: Path) -> "Catalog":
+        with files.open_text(path) as file:
+            text = file.read()
+        try:
+            catalog = Catalog.model_validate_json(text)
+        except ValueError as error:
+            raise QuantmillError(
+                f"{path} is not a catalog.json, or is from a newer quantmill; name one, or upgrade"
+            ) from error
+        if catalog.schema_version > SCHEMA_VERSION:
+            raise QuantmillError(f"{path} has schema version {catalog.schema_version}; upgrade quantmill to read it")
+        return catalog

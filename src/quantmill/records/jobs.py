@@ -7,6 +7,7 @@ from typing import Any, TypeVar
 
 from quantmill import files, paths
 from quantmill.config.matrix import Variant
+from quantmill.config.models import Catalog, Device
 from quantmill.errors import QuantmillError
 from quantmill.lock import ModelPin
 from quantmill.schema import Strict, canonical_json, fingerprint
@@ -112,6 +113,7 @@ class Row(Strict):
     speed: Link | None
     statistics: Link | None = None  # these two for a tuned variant
     allocation: Link | None = None
+    outline: Link | None = None  # for the reference
 
 
 class Manifest(Strict):
@@ -121,6 +123,8 @@ class Manifest(Strict):
     jobs: list[Spec]
     rows: list[Row]
     pins: dict[str, ModelPin]
+    catalog: Catalog = Catalog.model_validate({})
+    devices: list[Device] = []
 
     def max_memory_bytes(self, job: Link) -> int | None:
         """The least that any variant allows which needs this job. It is no part of a spec, so it rebuilds nothing."""

@@ -1,5 +1,7 @@
 """The result of each step. Fields may be added with a default, never renamed or removed."""
 
+from typing import Literal
+
 from quantmill.config.models import Engine
 from quantmill.lock import ModelPin
 from quantmill.schema import Strict
@@ -130,6 +132,36 @@ class Hardware(Strict):
         return " + ".join([*self.gpus, f"{self.cpu} ({self.threads} threads)"])
 
 
+class Settings(Strict):
+    """One combination of a sweep. None is the engine's default, or for placement as much on the GPUs as fits."""
+
+    flash_attention: bool | None = None
+    batch: int | None = None
+    micro_batch: int | None = None
+    cache_type: str | None = None
+    gpu_layers: int | None = None
+    tensor_split: list[float] | None = None
+    cpu_experts: int | None = None
+
+    def arguments(self, *, bench: bool = False) -> list[str]:
+        """For llama-server, or for llama-bench, to which a comma means another run and `on` can mean off."""
+        attention = {True: "1" if bench else "on", False: "0" if bench else "off", None: None}[self.flash_attention]
+        split = ("/" if bench else ",").join(f"{share:g}" for share in self.tensor_split or ()) or None
+        flags = {"-fa": attention, "-b": self.batch, "-ub": self.micro_batch}
+        flags |= {"-ctk": self.cache_type, "-ctv": self.cache_type, "-ngl": self.gpu_layers, "-ts": split}
+        flags |= {"--n-cpu-moe": self.cpu_experts}
+        return [word for flag, value in flags.items() if value is not None for word in (flag, str(value))]
+
+    def describe(self) -> str:
+        return " ".join(self.arguments()) or "defaults"
+
+
+class Skipped(Strict):
+    depth: int
+    settings: Settings
+    reason: str
+
+
 class Speed(Strict):
     depth: int
     prompt: int
@@ -141,10 +173,15 @@ class Speed(Strict):
     repetitions: int
     hardware: Hardware
     engine: EngineInfo
+    settings: Settings = Settings()
+    peak_ram_bytes: int | None = None
+    peak_gpu_bytes: int | None = None  # the buffers that llama.cpp allocated, on all GPUs
+    fastest: list[Literal["prefill", "decode"]] = []  # of a sweep's settings at this depth
 
 
 class SpeedResult(Strict):
     runs: list[Speed]
+    skipped: list[Skipped] = []
 
 
 class CatalogResult(Strict):

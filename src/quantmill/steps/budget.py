@@ -1,17 +1,17 @@
 """Turn a tuned variant's target into bytes, and refuse one that cannot be met."""
 
 from quantmill.config.matrix import Keep, Target
+from quantmill.hardware import Device
 from quantmill.methods.tuned import budget
 from quantmill.records.results import BudgetResult
 from quantmill.steps.harness import Job, main
 
 
 def run(job: Job) -> BudgetResult:
-    target, keep = (
-        Target.model_validate(job.spec.settings["target"]),
-        map(Keep.model_validate, job.spec.settings["keep"]),
-    )
-    return budget.resolve(job.engine, job.file("reference"), target, list(keep))
+    settings = job.spec.settings
+    target, keep = Target.model_validate(settings["target"]), [*map(Keep.model_validate, settings["keep"])]
+    devices = [Device(**fields) for fields in settings.get("devices", ())]
+    return budget.resolve(job.engine, job.file("reference"), target, keep, devices)
 
 
 if __name__ == "__main__":

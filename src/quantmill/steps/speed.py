@@ -7,7 +7,7 @@ from quantmill.steps.harness import Job, main
 
 
 def run(job: Job) -> SpeedResult:
-    return SpeedResult(runs=speed.measure(job.engine, job.file("file"), Speed.model_validate(job.spec.settings)))
+    return speed.measure(job.engine, job.file("file"), Speed.model_validate(job.spec.settings))
 
 
 if __name__ == "__main__":

@@ -11,6 +11,9 @@ from quantmill.engine import tables, tools
 from quantmill.engine.core import Engine
 from quantmill.engine.library import open_library
 from quantmill.errors import QuantmillError, suggestion
+from quantmill.fit import anatomy, memory
+from quantmill.fit.setup import Setup
+from quantmill.hardware import Device
 from quantmill.model.stored import StoredTensor, TensorType, padded
 from quantmill.quant.allocation import FILL
 from quantmill.records.results import BudgetResult
@@ -24,12 +27,19 @@ def quantized_names(engine: Engine, reference: Path, tensors: Sequence[StoredTen
     }
 
 
-def resolve(engine: Engine, reference: Path, target: Target, keep: Sequence[Keep]) -> BudgetResult:
+def resolve(
+    engine: Engine, reference: Path, target: Target, keep: Sequence[Keep], devices: Sequence[Device] = ()
+) -> BudgetResult:
+    """`devices` are those of a `fit` target."""
     with open_library(engine.layout) as library:
         tensors, known = tables.tensors(library, reference), tables.types(library)
+        outline = tables.outline(library, reference)[0]
     quantized = quantized_names(engine, reference, tensors)
     pinned = _pinned(tensors, quantized, keep, known)
-    parameters = sum(tensor.elements for tensor in tensors)
+    # What the devices do not hold costs them nothing, so it gets the highest type.
+    elsewhere = anatomy.not_loaded(outline, unified=devices[0].unified) if target.fit else set()
+    pinned = dict.fromkeys(elsewhere & quantized, gguf_types.HIGHEST_TYPE) | pinned
+    parameters = outline.parameters
 
     def stored_bytes(tensor: StoredTensor, kind: str) -> int:
         """Bits per weight count neither the header nor the padding."""
@@ -48,6 +58,12 @@ def resolve(engine: Engine, reference: Path, target: Target, keep: Sequence[Keep
     fixed_bytes = header_bytes + sum(stored_bytes(t, t.kind) for t in tensors if t.name not in quantized)
     if recipe := _recipe(engine, reference, tensors, target.match) if target.match else {}:
         total_bytes = header_bytes + sum(stored_bytes(tensor, recipe[tensor.name]) for tensor in tensors)
+    elif target.fit:
+        highest = {name: max(sizes, key=sizes.__getitem__) for name, sizes in options.items()}
+        model, setup = anatomy.anatomy(outline), Setup.of(target.fit, devices)
+        setup.check(model)
+        total_bytes = header_bytes + memory.room_for_weights(model, setup, anatomy.gguf_sizes(outline, highest))
+        total_bytes += sum(stored_bytes(t, highest.get(t.name, t.kind)) for t in tensors if t.name in elsewhere)
     else:
         total_bytes = target.size_bytes or math.floor((target.bpw or 0) * parameters / 8)
 
@@ -63,7 +79,8 @@ def resolve(engine: Engine, reference: Path, target: Target, keep: Sequence[Keep
         raise QuantmillError(
             f"{target.label} is too small: the smallest possible file has {file_bytes} bytes "
             f"({math.ceil(file_bytes / 1e4) / 100:.2f} MB, {math.ceil(100 * bpw) / 100:.2f} bpw); "
-            f"ask for at least that{', or keep fewer tensors' if pinned else ''}"
+            + ("choose fewer tokens, a smaller cache_type or a larger card" if target.fit else "ask for at least that")
+            + ", or keep fewer tensors" * bool(keep)
         )
     return BudgetResult(
         target=target.label,

@@ -10,7 +10,8 @@ from tqdm import tqdm
 from quantmill import gguf_types
 from quantmill.errors import QuantmillError
 from quantmill.methods.tuned.statistics import Statistics
-from quantmill.model.stored import StoredTensor, float_dtype
+from quantmill.model.stored import StoredTensor
+from quantmill.model.values import FLOATS, read_rows
 from quantmill.quant import solver
 from quantmill.quant.factor import Factor
 from quantmill.quant.grids import STEP, Grid
@@ -114,8 +115,8 @@ class Builder:
 
     def _round(self, recipe: _Recipe, batch: Sequence[_Piece]) -> Tensor:
         weights = torch.stack([self._weights(piece) for piece in batch])
-        if recipe.kind in gguf_types.FLOAT_TYPES:
-            return weights.to(float_dtype(recipe.kind)).view(torch.uint8)
+        if recipe.kind in FLOATS:
+            return weights.to(FLOATS[recipe.kind]).view(torch.uint8)
         grid = self._grids[recipe.kind]
         if not recipe.compensated:
             return solver.plain(weights, grid, torch.cat([self._importance(piece) for piece in batch])).packed
@@ -129,7 +130,7 @@ class Builder:
 
     def _weights(self, piece: _Piece) -> Tensor:
         name = piece.source.name
-        weights = piece.source.read(piece.first_row, len(piece.rows), self._device)
+        weights = read_rows(piece.source, piece.first_row, len(piece.rows), self._device)
         if name in self._producers:
             weights *= self._statistics.scales(self._producers[name], piece.matrices, self._device)
         if name in self._folds:

@@ -15,6 +15,7 @@ from torch import Tensor, nn
 from quantmill.methods.tuned.matching import Match
 from quantmill.model.stored import StoredTensor
 from quantmill.model.taps import Taps
+from quantmill.model.values import read_rows
 
 _TOLERANCE = 1e-3
 
@@ -100,7 +101,7 @@ def _norms(tensors: Sequence[StoredTensor], parameters: Mapping[str, Tensor]) ->
     found = []
     for tensor in tensors:
         if tensor.name.endswith("norm.weight") and tensor.kind == "F32" and tensor.elements == tensor.columns:
-            stored = tensor.read(0, 1, "cpu")[0]
+            stored = read_rows(tensor, 0, 1, "cpu")[0]
             found += [
                 (tensor.name, name, offset)
                 for name, parameter in parameters.items()

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from quantmill.gguf_types import FLOAT_TYPES
 from quantmill.model.stored import StoredTensor
+from quantmill.model.values import read_rows
 
 _COMPARED_ROWS = 64
 
@@ -60,7 +61,7 @@ def _views(tensor: StoredTensor, parameters: Mapping[str, Tensor]) -> Iterator[t
 def _identical(tensor: StoredTensor, views: list[tuple[str, bool, Tensor]]) -> Match | None:
     """The usual case: a whole parameter, or one half of a fused one."""
     rows = range(tensor.rows - 1, -1, -(tensor.rows // _COMPARED_ROWS | 1))
-    sample = torch.cat([tensor.read(row, 1, views[0][2].device) for row in rows])
+    sample = torch.cat([read_rows(tensor, row, 1, views[0][2].device) for row in rows])
     for name, transposed, matrix in views:
         for start in (0, len(matrix) - tensor.rows):
             if torch.equal(matrix[[start + row for row in rows]], sample):
@@ -69,7 +70,7 @@ def _identical(tensor: StoredTensor, views: list[tuple[str, bool, Tensor]]) -> M
 
 
 def _rearranged(tensor: StoredTensor, views: list[tuple[str, bool, Tensor]]) -> Match | None:
-    stored = tensor.read(0, tensor.rows, views[0][2].device)
+    stored = read_rows(tensor, 0, tensor.rows, views[0][2].device)
     wanted = _signatures(stored)
     for name, transposed, matrix in views:
         if (rows := _positions(wanted, _signatures(matrix))) is None:

@@ -1,0 +1,249 @@
+// The fit model of quantmill/fit, function for function. tests/test_site.py holds the two to the same figures.
+const Model = (() => {
+  const MIB = 2 ** 20, GIB = 2 ** 30, BATCH = 512, STEP = 256, LINK = 25e9;
+  const sum = (values) => values.reduce((total, value) => total + value, 0);
+  const dot = (work, costs) => sum(work.map((amount, i) => amount * costs[i]));
+  const roundUp = (tokens, step) => Math.ceil(tokens / step) * step;
+  const isVllm = (setup) => setup.engine === "vllm";
+  const cacheBits = (setup) => new Map(DATA.caches[setup.engine]).get(setup.cache);
+
+  function capacity(device) {
+    const bytes = device.memory_bytes;
+    if (device.reserve_bytes !== null) return bytes - device.reserve_bytes;
+    if (device.backend === "Metal") return Math.floor(device.memory_gib > 32 ? (bytes * 3) / 4 : (bytes * 2) / 3);
+    return device.unified ? Math.floor((bytes * 9) / 10) : bytes - (3 * GIB) / 4;
+  }
+
+  function describe(devices) {
+    const alike = devices.length > 1 && devices.every((device) => device.name === devices[0].name);
+    return alike ? `${devices.length}x ${devices[0].name}` : devices.map((device) => device.name).join(" + ");
+  }
+
+  function problem(model, setup) {
+    const { devices } = setup, offloads = setup.gpuLayers !== null || setup.cpuExperts > 0;
+    if (devices.some((device) => capacity(device) <= 0)) return "That leaves a device no memory beyond its reserve.";
+    if (devices.length > 1 && devices.some((device) => device.unified)) return "A device with unified memory works alone.";
+    if (cacheBits(setup) === undefined) return `${setup.engine} has no ${setup.cache} cache.`;
+    if (cacheBits(setup) < 16 && !isVllm(setup) && !model.quantizable_cache) return "This model's heads do not divide into the blocks of a quantized cache.";
+    if (setup.cpuExperts && !model.experts) return "This model has no experts to keep on the CPU.";
+    if (offloads && (isVllm(setup) || devices[0].unified)) return "Only llama.cpp on a GPU with its own memory can keep a part on the CPU.";
+    if (isVllm(setup) && ["Metal", "CPU"].includes(devices[0].backend)) return `vLLM is not modelled on ${devices[0].name}.`;
+    if (isVllm(setup) && model.layers.some((layer) => layer.heads % devices.length)) return `vLLM cannot share this model's heads between ${devices.length} GPUs.`;
+    return null;
+  }
+
+  function cells(window, setup) {
+    const [step, batch] = isVllm(setup) ? [16, 2048] : [STEP, BATCH];
+    return roundUp(window ? Math.min(setup.context, window + batch) : setup.context, step);
+  }
+
+  function kvBytes(model, setup) {
+    const bits = cacheBits(setup) * setup.sequences;
+    return model.layers.map((layer) => Math.floor((layer.cached * layer.kv_width * cells(layer.window, setup) * bits) / 8));
+  }
+
+  const recurrentBytes = (model, setup) => setup.sequences * sum(model.layers.map((layer) => layer.state_bytes));
+
+  function workingBytes(model, setup, head, staged) {
+    const mask = BATCH * cells(0, setup) * 2, copies = setup.devices.length > 1 ? 4 : 1;
+    const widest = Math.max(...model.layers.map((layer) => layer.kv_width * cells(layer.window, setup)));
+    const unpacked = 2 * widest * setup.sequences * (cacheBits(setup) !== 16);
+    const layer = 4 * BATCH * (8 * model.hidden + 4 * model.widest) + unpacked;
+    const logits = 4 * BATCH * (model.vocabulary + 2 * model.hidden) * head;
+    return [4 * BATCH * model.widest + mask, layer + logits + (1 + 2 * copies) * mask + staged + 256 * MIB];
+  }
+
+  function split(totals, first, capacities, working) {
+    const before = [0], last = capacities.length - 1;
+    totals.forEach((total, i) => before.push(before[i] + total));
+    const spans = (load) => {
+      const found = [];
+      let stop = totals.length;
+      for (let index = last; index > 0; index--) {
+        let start = Math.max(first, stop - (index === last));
+        while (start > first && before[stop] - before[start - 1] + working[index] <= load * capacities[index]) start--;
+        found.unshift([start, stop]);
+        stop = start;
+      }
+      return [[first, stop], ...found];
+    };
+    let low = 0, high = (before.at(-1) + Math.max(...working)) / Math.min(...capacities);
+    for (let round = 0; round < 40 && last > 0; round++) {
+      const middle = (low + high) / 2, rest = before[spans(middle)[0][1]] - before[first];
+      if (rest + working[0] <= middle * capacities[0]) high = middle;
+      else low = middle;
+    }
+    return spans(high);
+  }
+
+  function tensorParallel(model, sizes, setup) {
+    const count = setup.devices.length;
+    const weights = sum(sizes.layer_bytes) + sum(sizes.expert_bytes) + sizes.lookup_bytes - sizes.shared_bytes;
+    const kv = kvBytes(model, setup).map((bytes, i) => bytes && Math.floor(bytes / Math.min(count, model.layers[i].kv_heads)));
+    const batch = 2 * 2048 * (2 * model.hidden + Math.floor((3 * model.widest) / count));
+    return setup.devices.map((device) => ({
+      device,
+      capacity: Math.min(capacity(device), Math.floor(0.9 * device.memory_bytes)),
+      span: [0, model.layers.length],
+      weights: Math.floor(weights / count),
+      cache: sum(kv) + Math.floor(recurrentBytes(model, setup) / count),
+      working: [256 * MIB + batch, 2048 * MIB + 4 * batch + 8 * model.vocabulary * setup.sequences],
+    }));
+  }
+
+  function place(model, sizes, setup) {
+    if (isVllm(setup)) return tensorParallel(model, sizes, setup);
+    const count = model.layers.length, { devices, cpuExperts } = setup;
+    const first = setup.gpuLayers === null ? 0 : Math.max(0, count - setup.gpuLayers);
+    const caches = kvBytes(model, setup).map((bytes, i) => bytes + setup.sequences * model.layers[i].state_bytes);
+    const weights = sizes.layer_bytes.map((dense, i) => dense + sizes.expert_bytes[i] * (i >= cpuExperts || i < first));
+    const staged = Math.max(0, ...weights.slice(0, Math.min(first, count - 1)), ...sizes.expert_bytes.slice(0, cpuExperts));
+    const working = devices.map((_, i) => workingBytes(model, setup, i === devices.length - 1, i === 0 ? staged : 0));
+    const spans = split(weights.map((bytes, i) => bytes + caches[i]), first, devices.map(capacity), working.map((range) => range[1]));
+    const share = (device, room, span, range) => (
+      { device, capacity: room, span, weights: sum(weights.slice(...span)), cache: sum(caches.slice(...span)), working: range }
+    );
+    const shares = devices.map((device, i) => share(device, capacity(device), spans[i], working[i]));
+    if (devices[0].unified) {
+      shares[0].weights += sizes.lookup_bytes - sizes.shared_bytes;
+      return shares;
+    }
+    const inputs = BATCH * (2 * cells(0, setup) + 4 * model.hidden);
+    const host = share(DATA.host, null, [0, first], [inputs, first ? working[0][1] : 3 * inputs * (devices.length > 1 ? 4 : 1)]);
+    host.weights += sizes.lookup_bytes + sum(sizes.expert_bytes.slice(first, cpuExperts)) - sizes.shared_bytes * (first === count);
+    return [...shares, host];
+  }
+
+  function verdict(shares) {
+    const limited = shares.filter((share) => share.capacity);
+    const [low, high] = [0, 1].map((end) => Math.max(...limited.map((s) => (s.weights + s.cache + s.working[end]) / s.capacity)));
+    return high <= 0.85 ? "headroom" : high <= 1 ? "fits" : low <= 1 ? "tight" : "does not fit";
+  }
+
+  const fits = (model, sizes, setup) => !problem(model, setup) && ["headroom", "fits"].includes(verdict(place(model, sizes, setup)));
+
+  function most(limit, works) {
+    let low = 0, high = limit;
+    while (low < high) {
+      const middle = Math.ceil((low + high) / 2);
+      if (works(middle)) low = middle;
+      else high = middle - 1;
+    }
+    return low;
+  }
+
+  function longestContext(model, sizes, setup) {
+    const limit = Math.max(model.native_context, setup.context);
+    return Math.min(limit, STEP * most(Math.ceil(limit / STEP), (n) => fits(model, sizes, { ...setup, context: n * STEP })));
+  }
+
+  function loads(model, sizes, setup, shares, depth, tokens, borrow) {
+    const active = model.experts ? model.active_experts / model.experts : 0, touched = 1 - (1 - active) ** tokens;
+    const part = isVllm(setup) ? 1 / setup.devices.length : 1, bits = cacheBits(setup);
+    return shares.map((share) => {
+      const onHost = share.capacity === null, [start, stop] = share.span, lent = onHost && borrow;
+      const load = { bytes: 0, weights: 0, layers: 0, cache: 0, attention: 0 };
+      model.layers.slice(start, onHost ? Math.max(stop, setup.cpuExperts) : stop).forEach((layer, offset) => {
+        const index = start + offset, seen = layer.window ? Math.min(depth, layer.window) : depth;
+        if (onHost || index >= setup.cpuExperts) {
+          load.bytes += part * sizes.expert_bytes[index] * touched;
+          load.weights += part * layer.expert_weights * active;
+        }
+        if (index >= stop) return;
+        load.bytes += part * sizes.layer_bytes[index];
+        load.weights += part * layer.weights;
+        load.layers += layer.weights > 0;
+        load.cache += part * ((layer.kv_width * seen * bits) / 8 + 2 * layer.state_bytes);
+        load.attention += part * layer.attention_width * seen;
+      });
+      const device = lent ? shares[0].device : share.device;
+      return { ...load, borrowed: load.bytes * lent, bandwidth: device.bandwidth_gbs * 1e9, rate: device.tflops * 1e12, hbm: device.hbm, costs: DATA.costs[device.backend] };
+    });
+  }
+
+  function estimate(model, sizes, setup, shares, depth) {
+    const count = setup.sequences, together = (seconds) => (isVllm(setup) ? Math.max(...seconds) : sum(seconds));
+    const decoding = loads(model, sizes, setup, shares, depth, count, false);
+    const works = decoding.map((l) => [l.bytes / l.bandwidth, (2 * l.weights * count) / l.rate, (count * l.cache) / l.bandwidth, (2 * l.attention * count) / l.rate, l.layers * 1e-5, (l.bytes / l.bandwidth) * l.hbm]);
+    const reading = loads(model, sizes, setup, shares, depth, BATCH, true).map((l) => (
+      dot([l.bytes / l.bandwidth / BATCH, (2 * l.weights) / l.rate, (4 * model.widest * l.layers) / l.bandwidth, (2 * l.attention) / l.rate], l.costs[1]) + l.borrowed / LINK / BATCH
+    ));
+    const shared = isVllm(setup) && shares.length > 1 ? model.layers.length : 0;
+    return {
+      decode: 1 / (together(works.map((work, i) => dot(work, decoding[i].costs[0]))) + shared * 4e-5),
+      ceiling: 1 / together(works.map((work) => work[0] + work[2])),
+      prefill: 1 / (together(reading) + (8 * model.hidden * shared * (1 - 1 / shares.length)) / LINK),
+    };
+  }
+
+  function speeds(model, variant, setup, shares, depth) {
+    const found = { ...estimate(model, variant.sizes, setup, shares, depth), source: "estimated" };
+    const plain = setup.sequences === 1 && !isVllm(setup) && setup.gpuLayers === null && !setup.cpuExperts;
+    const names = JSON.stringify(setup.devices.map((device) => device.name));
+    const [best] = variant.timings
+      .filter((timing) => plain && JSON.stringify(timing.devices) === names && timing.cache_type === setup.cache)
+      .sort((a, b) => Math.abs(a.depth - depth) - Math.abs(b.depth - depth) || b.decode_tps - a.decode_tps);
+    if (!best) return found;
+    const there = estimate(model, variant.sizes, setup, shares, best.depth);
+    return {
+      decode: (found.decode * best.decode_tps) / there.decode,
+      prefill: (found.prefill * best.prefill_tps) / there.prefill,
+      ceiling: found.ceiling,
+      source: best.depth === depth ? "measured" : "scaled",
+    };
+  }
+
+  const quote = (word) => (/^[\w@%+=:,./-]+$/.test(word) ? word : `'${word.replaceAll("'", `'"'"'`)}'`);
+
+  function command(path, setup, shares) {
+    const several = setup.devices.length > 1, words = [];
+    if (isVllm(setup)) {
+      words.push("vllm", "serve", path, "--max-model-len", setup.context, "--max-num-seqs", setup.sequences);
+      if (several) words.push("--tensor-parallel-size", setup.devices.length);
+      if (setup.cache === "fp8") words.push("--kv-cache-dtype", "fp8");
+    } else {
+      const layers = setup.devices[0].backend === "CPU" ? 0 : setup.gpuLayers ?? 999;
+      words.push("llama-server", "-m", path, "-c", roundUp(setup.context, STEP) * setup.sequences, "-np", setup.sequences, "-ngl", layers, "-fa", "on");
+      if (several) words.push("-ts", shares.slice(0, -1).map(({ span }) => span[1] - span[0]).join());
+      if (setup.cache !== "f16") words.push("-ctk", setup.cache, "-ctv", setup.cache);
+      if (setup.cpuExperts) words.push("--n-cpu-moe", setup.cpuExperts);
+    }
+    return words.map(String).map(quote).join(" ");
+  }
+
+  function assess(model, variant, setup) {
+    const shares = place(model, variant.sizes, setup), kv = sum(kvBytes(model, setup)), recurrent = recurrentBytes(model, setup);
+    return {
+      shares, kv, recurrent,
+      total: [0, 1].map((end) => variant.sizes.file_bytes + kv + recurrent + sum(shares.map((share) => share.working[end]))),
+      verdict: verdict(shares),
+      speeds: speeds(model, variant, setup, shares, setup.context),
+      command: command(variant.path, setup, shares),
+    };
+  }
+
+  function suggestions(model, variant, setup, others) {
+    const found = [], works = (changes) => fits(model, variant.sizes, { ...setup, ...changes });
+    const add = (change, changes) => found.push({ change, variant, setup: { ...setup, ...changes } });
+    const [smaller] = others.filter((other) => fits(model, other.sizes, setup)).sort((a, b) => b.sizes.file_bytes - a.sizes.file_bytes);
+    if (smaller) found.push({ change: "a smaller variant", variant: smaller, setup });
+    const cache = ["q8_0", "q4_0", "fp8"].find((kind) => works({ cache: kind }));
+    if (cache) add(`a ${cache} cache`, { cache });
+    const context = longestContext(model, variant.sizes, setup), depth = model.layers.length - 1;
+    if (context) add(`a context of ${context} tokens`, { context });
+    const cpuExperts = Array.from({ length: depth }, (_, i) => i + 1).find((count) => works({ cpuExperts: count }));
+    const gpuLayers = cpuExperts ? 0 : most(depth, (count) => works({ gpuLayers: count }));
+    if (cpuExperts) add(`the experts of ${cpuExperts} layers on the CPU`, { cpuExperts });
+    if (gpuLayers) add(`${gpuLayers} of ${depth + 1} layers on the GPU`, { gpuLayers });
+    const own = setup.devices[0];
+    const alike = DATA.devices
+      .filter((device) => device.backend === own.backend && device.unified === own.unified)
+      .sort((a, b) => a.memory_gib - b.memory_gib || b.bandwidth_gbs - a.bandwidth_gbs);
+    const many = (own.unified ? [] : [own, alike.at(-1)]).flatMap((device) => [2, 3, 4, 5, 6, 7, 8].map((count) => Array(count).fill(device)));
+    const devices = [...alike.map((device) => [device]), ...many].find((some) => works({ devices: some }));
+    if (devices) add(describe(devices), { devices });
+    return found;
+  }
+
+  return { assess, describe, fits, longestContext, place, problem, speeds, suggestions };
+})();

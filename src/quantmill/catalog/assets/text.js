@@ -1,0 +1,16 @@
+// Figures in the words of quantmill/text.py, and elements that hold user text only as text.
+const Words = {
+  size: (bytes) => (bytes >= 1e9 ? `${(bytes / 1e9).toFixed(2)} GB` : `${(bytes / 1e6).toFixed(1)} MB`),
+  memory: (...sizes) => `${sizes.map((bytes) => (bytes / 2 ** 30).toFixed(Math.max(...sizes) >= 10 * 2 ** 30 ? 1 : 2)).join("–")} GiB`,
+  count: (number) => number.toLocaleString("en"),
+  rate: (tps) => `~${Words.count(Number(tps.toPrecision(2)))}`,
+  machine: ({ hardware }) => [...hardware.gpus, `${hardware.cpu} (${hardware.threads} threads)`].join(" + "),
+  engine: (engine) => `llama.cpp ${engine.version} (${engine.origin}${engine.commit ? `, commit ${engine.commit}` : ""}), ${engine.backend} backend`,
+  settings: (settings) => Object.entries(settings).filter(([, value]) => value !== null).map(([key, value]) => `${key}: ${value}`).join(", ") || "defaults",
+};
+
+function make(tag, properties, ...children) {
+  const element = Object.assign(document.createElement(tag), properties);
+  element.append(...children);
+  return element;
+}

@@ -1,0 +1,103 @@
+"""The fit of each file on the config's hardware, and which file to run there."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from statistics import fmean
+
+from quantmill import hardware, paths
+from quantmill.config import models
+from quantmill.fit import advice, anatomy, memory
+from quantmill.fit.advice import Candidate
+from quantmill.fit.setup import Setup
+from quantmill.records.catalog import Catalog, Entry, Recommendation
+from quantmill.records.jobs import Manifest
+from quantmill.records.outline import Outline
+from quantmill.records.results import FileResult
+
+_USUAL_CONTEXT = 8192
+_CLOSE_KLD = 0.01  # a variant nearer than this is preferred to the reference, which is slower
+
+
+@dataclass(frozen=True)
+class Offer:
+    """The files of one model."""
+
+    outline: Outline
+    anatomy: anatomy.Anatomy
+    candidates: dict[str, Candidate]
+    tensor_types: dict[str, dict[str, str]]
+    ranking: list[str]  # of the rows that are ok, best first
+
+
+def offers(manifest: Manifest, catalog: Catalog) -> dict[str, Offer]:
+    table, found = hardware.table(manifest.devices), {}
+    for row, entry in zip(manifest.rows, catalog.variants, strict=True):
+        if row.outline and (outline := row.outline.find(Outline)):
+            ranking = _ranking([other for other in catalog.variants if other.model == row.model])
+            found[row.model] = Offer(outline, anatomy.anatomy(outline), {}, {}, ranking)
+        if (offer := found.get(row.model)) and entry.path:
+            kinds = offer.tensor_types[entry.name] = row.file.load(FileResult).tensor_types
+            sizes = anatomy.gguf_sizes(offer.outline, kinds, entry.bytes)
+            offer.candidates[entry.name] = Candidate(entry.name, entry.path, sizes, advice.timings(entry.speed, table))
+    return found
+
+
+def _ranking(entries: Sequence[Entry]) -> list[str]:
+    """By KLD. Where none is measured, each bit less is taken to make it four times as large."""
+
+    def loss(entry: Entry) -> tuple[float, int]:
+        klds = [found.kld for found in entry.divergence.values()] or [4 ** (4 - (entry.bpw or 0))]
+        return _CLOSE_KLD if entry.method == paths.REFERENCE_NAME else fmean(klds), entry.bytes or 0
+
+    return [entry.name for entry in sorted((entry for entry in entries if entry.status == "ok"), key=loss)]
+
+
+def contexts(shown: models.Catalog, offer: Offer | None) -> list[int]:
+    native = offer.anatomy.native_context if offer else 0
+    return list(dict.fromkeys(shown.contexts)) or [min(_USUAL_CONTEXT, native or _USUAL_CONTEXT)]
+
+
+def annotate(catalog: Catalog, manifest: Manifest, offered: Mapping[str, Offer]) -> Catalog:
+    table = hardware.table(manifest.devices)
+    machines = dict.fromkeys(hardware.resolve(names, table) for names in manifest.catalog.gpus)
+    setups = {
+        model: [Setup(devices, context) for devices in machines for context in contexts(manifest.catalog, offer)]
+        for model, offer in offered.items()
+    }
+    entries = []
+    for entry in catalog.variants:
+        if (offer := offered.get(entry.model)) and (candidate := offer.candidates.get(entry.name)):
+            entry = entry.model_copy(
+                update={"fit": [advice.assess(offer.anatomy, candidate, setup) for setup in setups[entry.model]]}
+            )
+        entries.append(entry)
+    recommendations = [
+        _recommend(model, offer, setup, table)
+        for model, offer in offered.items()
+        if offer.ranking
+        for setup in setups[model]
+    ]
+    warnings = [
+        f"{model}: {warning}"
+        for model, offer in offered.items()
+        for setup in setups[model]
+        for warning in advice.warnings(offer.anatomy, setup)
+    ]
+    warnings = list(dict.fromkeys(catalog.warnings + warnings))
+    return catalog.model_copy(update={"variants": entries, "recommendations": recommendations, "warnings": warnings})
+
+
+def _recommend(model: str, offer: Offer, setup: Setup, table: Sequence[hardware.Device]) -> Recommendation:
+    ranked = [offer.candidates[name] for name in offer.ranking]
+    best, change, used = next((c for c in ranked if memory.fits(offer.anatomy, c.sizes, setup)), None), None, setup
+    if best is None:
+        smallest = min(ranked, key=lambda candidate: candidate.sizes.file_bytes)
+        change, best, used = next(advice.suggestions(offer.anatomy, smallest, setup, (), table), (None, None, setup))
+    return Recommendation(
+        model=model,
+        gpus=hardware.describe(setup.devices),
+        context=setup.context,
+        variant=best.name if best else None,
+        change=change,
+        command=advice.command(best.path, used, memory.place(offer.anatomy, best.sizes, used)) if best else None,
+    )

@@ -1,0 +1,25 @@
+"""Speeds from the catalogs of other machines."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+from quantmill.records.catalog import Catalog
+
+
+def merge(catalog: Catalog, others: Sequence[str]) -> Catalog:
+    """A row's speed depends on its tensors' types and not on their values, so the files need not be identical."""
+    entries, warnings = {(entry.model, entry.name): entry for entry in catalog.variants}, []
+    for name in others:
+        shared = [row for row in Catalog.load(Path(name).expanduser()).variants if (row.model, row.name) in entries]
+        if not any(row.speed for row in shared):
+            warnings.append(f"{Path(name).name} has no speeds for any row of this catalog")
+        for theirs in shared:
+            ours = entries[theirs.model, theirs.name]
+            if (ours.tensor_types, ours.bpw) == (theirs.tensor_types, theirs.bpw):
+                added = [run for run in theirs.speed if run not in ours.speed]
+                entries[ours.model, ours.name] = ours.model_copy(update={"speed": ours.speed + added})
+            elif ours.path and theirs.speed:
+                warnings.append(
+                    f"{ours.model}: {Path(name).name} timed a {ours.name} of other types, which is left out"
+                )
+    return catalog.model_copy(update={"variants": list(entries.values()), "warnings": catalog.warnings + warnings})

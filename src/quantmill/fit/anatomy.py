@@ -1,0 +1,160 @@
+"""What decides a model's memory and speed, layer by layer, and the bytes that one of its files gives each layer."""
+
+from collections import defaultdict
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from quantmill.errors import QuantmillError
+from quantmill.fit.architectures import FAMILIES
+from quantmill.records.outline import Outline
+
+_VOUCHED = {family.architecture for family in FAMILIES.values()} | {
+    "nemotron_h_moe",
+    "qwen2vl",
+    "qwen3vl",
+    "qwen3vlmoe",
+}
+# Every so many layers one attends to the whole context. llama.cpp ignores the windows of others, such as Mistral.
+_FULL_EVERY = {"gemma2": 2, "gemma3": 6, "gemma3n": 5, "gpt-oss": 2, "cohere2": 4, "olmo2": 4, "llama4": 4}
+_DEFAULT_WINDOWS = {"gemma2": 4096, "llama4": 8192}
+_LOOKED_UP = ("token_embd.weight", "per_layer_token_embd.weight", "position_embd.weight")
+
+
+@dataclass(frozen=True)
+class Layer:
+    weights: int = 0  # without the experts
+    expert_weights: int = 0
+    heads: int = 0
+    kv_heads: int = 0
+    kv_width: int = 0  # values that attention reads for each token
+    cached: bool = False  # or else it reads another layer's cache
+    attention_width: int = 0  # products for each pair of tokens
+    window: int = 0  # 0 for the whole context
+    state_bytes: int = 0  # for each sequence
+
+
+@dataclass(frozen=True, eq=False)
+class Anatomy:
+    architecture: str
+    vouched: bool
+    layers: tuple[Layer, ...]  # the head is the last
+    hidden: int
+    widest: int  # of what a token becomes inside a layer
+    vocabulary: int
+    native_context: int  # 0 if unknown
+    experts: int
+    active_experts: int
+    quantizable_cache: bool  # heads divide into blocks of 32
+
+
+@dataclass(frozen=True, eq=False)
+class Sizes:
+    file_bytes: int
+    lookup_bytes: int  # the embeddings, of which a token reads one row
+    shared_bytes: int  # what the head has in common with them
+    layer_bytes: tuple[int, ...]  # without the experts; the head is the last
+    expert_bytes: tuple[int, ...]
+
+
+def anatomy(outline: Outline) -> Anatomy:
+    metadata, name = outline.metadata, outline.architecture
+    if "block_count" not in metadata or metadata.get("attention.causal") is False:
+        raise QuantmillError(f"a {name} file is not a model that generates text; name one that is")
+    shapes: dict[int | None, dict[str, list[int]]] = defaultdict(dict)
+    for tensor in outline.tensors:
+        shapes[tensor.layer][tensor.name.split(".", 2)[-1]] = tensor.shape
+
+    number, loaded = outline.number, outline.loaded_layers
+    hidden, weights = number("embedding_length"), sizes(outline, {t.name: t.elements for t in outline.tensors}, 0)
+    pattern, head_sizes, layers = "attention.sliding_window_pattern", [], []
+    for index in range(loaded):
+        own, fields = shapes[index], {}
+        if "attn_output.weight" in own:
+            every = number(pattern, default=_FULL_EVERY[name]) if name in _FULL_EVERY else 0
+            listed = isinstance(metadata.get(pattern), list)
+            sliding = bool(number(pattern, index) if listed else every and (index + 1) % every)
+            heads = number("attention.head_count", index)
+            kv_heads = number("attention.head_count_kv", index, heads)
+            key, value = (
+                (sliding and number(f"attention.{part}_length_swa"))
+                or number(f"attention.{part}_length", default=hidden // max(1, heads))
+                for part in ("key", "value")
+            )
+            indexer = number("attention.indexer.key_length") * ("indexer.attn_k.weight" in own)
+            head_sizes += [key, value]
+            fields = {
+                "heads": heads,
+                "kv_heads": kv_heads,
+                "kv_width": kv_heads * (key + value * ("attention.key_length_mla" not in metadata))
+                + indexer * number("attention.indexer.types", index, 1),
+                "cached": index < loaded - number("attention.shared_kv_layers"),
+                "attention_width": heads * (key + value),
+                "window": sliding * number("attention.sliding_window", default=_DEFAULT_WINDOWS.get(name, 0)),
+            }
+        kernel, channels, *_ = own.get("ssm_conv1d.weight") or own.get("shortconv.conv.weight") or (1, 0)
+        state = (kernel - 1) * channels + bool(channels) * number("ssm.state_size") * number("ssm.inner_size")
+        layers.append(Layer(weights.layer_bytes[index], weights.expert_bytes[index], state_bytes=4 * state, **fields))  # type: ignore[arg-type]
+    layers += [Layer(count) for count in weights.layer_bytes[loaded:]]
+
+    active = number("expert_used_count")
+    widths = [
+        max(shape[:2]) * (active if "_exps" in part else 1)
+        for index in range(loaded)
+        for part, shape in shapes[index].items()
+    ]
+    return Anatomy(
+        architecture=name,
+        vouched=name in _VOUCHED and not outline.guessed,
+        layers=tuple(layers),
+        hidden=hidden,
+        widest=max(widths, default=hidden),
+        vocabulary=outline.vocabulary,
+        native_context=number("context_length"),
+        experts=number("expert_count"),
+        active_experts=active,
+        quantizable_cache=all(size % 32 == 0 for size in head_sizes),
+    )
+
+
+def sizes(outline: Outline, tensor_bytes: Mapping[str, int], file_bytes: int) -> Sizes:
+    """Prediction layers are in the file and are not loaded."""
+    count = outline.number("block_count")
+    dense, experts, lookup_bytes = [0] * (count + 1), [0] * (count + 1), 0
+    for tensor in outline.tensors:
+        if tensor.name in _LOOKED_UP:
+            lookup_bytes += tensor_bytes[tensor.name]
+        elif (layer := tensor.layer) is None:
+            dense[-1] += tensor_bytes[tensor.name]
+        elif layer < outline.loaded_layers:
+            (experts if "_exps." in tensor.name else dense)[layer] += tensor_bytes[tensor.name]
+    shared_bytes = 0 if "output.weight" in tensor_bytes else tensor_bytes.get(_LOOKED_UP[0], 0)
+    dense[-1] += shared_bytes
+    return Sizes(file_bytes, lookup_bytes, shared_bytes, tuple(dense), tuple(experts))
+
+
+def not_loaded(outline: Outline, *, unified: bool) -> set[str]:
+    """The tensors that take none of a GPU's memory: prediction layers, and embeddings that are not the head as well."""
+    names = {tensor.name for tensor in outline.tensors}
+    looked_up = () if unified else _LOOKED_UP if "output.weight" in names else _LOOKED_UP[1:]
+    return {t.name for t in outline.tensors if t.name in looked_up or (t.layer or 0) >= outline.loaded_layers}
+
+
+def gguf_sizes(outline: Outline, kinds: Mapping[str, str] | None = None, file_bytes: int | None = None) -> Sizes:
+    """Of the GGUF whose tensors have these types."""
+    tensor_bytes = outline.tensor_bytes(kinds)
+    return sizes(outline, tensor_bytes, file_bytes or outline.header_bytes + sum(tensor_bytes.values()))
+
+
+# The bits of a block's matrices. INT4 has a 16-bit scale for each group of 128.
+SAFETENSORS_BITS = {"BF16": 16.0, "F16": 16.0, "FP8": 8.0, "INT8": 8.0, "INT4": 4.125}
+
+
+def safetensors_sizes(outline: Outline, kind: str) -> Sizes:
+    """Everything else has 16 bits. What the source has in fewer bits stays so."""
+    stored, tensor_bytes = outline.tensor_bytes(), {}
+    for tensor in outline.tensors:
+        bits = SAFETENSORS_BITS[kind] if tensor.layer is not None and tensor.kind != "F32" else 16
+        tensor_bytes[tensor.name] = int(tensor.elements * bits / 8)
+        if tensor.kind == "MXFP4":
+            tensor_bytes[tensor.name] = min(tensor_bytes[tensor.name], stored[tensor.name])
+    return sizes(outline, tensor_bytes, sum(tensor_bytes.values()))

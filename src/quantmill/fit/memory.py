@@ -1,0 +1,201 @@
+"""Where an engine puts a model, how much each device then holds, and whether that fits."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from functools import lru_cache
+from itertools import accumulate
+
+from quantmill.fit.anatomy import Anatomy, Layer, Sizes
+from quantmill.fit.setup import VLLM, Setup
+from quantmill.hardware import HOST, Device
+from quantmill.records.fit import Verdict
+
+Range = tuple[int, int]
+
+CONTEXT_STEP = 256  # llama.cpp rounds each sequence's cache up to this
+_MIB = 2**20
+_HEADROOM = 0.85
+_POOL_BYTES = 256 * _MIB  # what a backend allocates outside the buffers that it logs
+_PIPELINE_COPIES = 4
+_VLLM_SHARE, _VLLM_BATCH, _VLLM_BLOCK = 0.9, 2048, 16
+_VLLM_OVERHEAD_BYTES = (256 * _MIB, 2048 * _MIB)  # CUDA graphs and NCCL
+
+
+@dataclass(frozen=True)
+class Share:
+    """What one device holds."""
+
+    device: Device
+    capacity_bytes: int | None  # None for the host's memory, which is taken to suffice
+    layers: range
+    weight_bytes: int
+    cache_bytes: int  # with recurrent state
+    working_bytes: Range
+
+    @property
+    def total_bytes(self) -> Range:
+        fixed_bytes = self.weight_bytes + self.cache_bytes
+        return fixed_bytes + self.working_bytes[0], fixed_bytes + self.working_bytes[1]
+
+
+def cells(layer: Layer, setup: Setup) -> int:
+    """Tokens that a layer keeps room for, in one sequence. A window also holds the batch that is being read."""
+    step, batch = (_VLLM_BLOCK, _VLLM_BATCH) if setup.engine == VLLM else (CONTEXT_STEP, setup.micro_batch)
+    tokens = min(setup.context, layer.window + batch) if layer.window else setup.context
+    return -(-tokens // step) * step
+
+
+@lru_cache(maxsize=1024)
+def kv_bytes(model: Anatomy, setup: Setup) -> tuple[int, ...]:
+    """Of each layer, for all sequences."""
+    bits = setup.cache_bits * setup.sequences
+    return tuple(int(layer.cached * layer.kv_width * cells(layer, setup) * bits / 8) for layer in model.layers)
+
+
+def recurrent_bytes(model: Anatomy, setup: Setup) -> int:
+    return setup.sequences * sum(layer.state_bytes for layer in model.layers)
+
+
+@lru_cache(maxsize=1024)
+def compute_bytes(model: Anatomy, setup: Setup, *, head: bool) -> Range:
+    """A device's compute buffer. Builds differ most in whether they keep room for a whole batch's logits."""
+    batch, full = setup.micro_batch, cells(Layer(), setup)
+    mask_bytes, attention_bytes = batch * full * 2, 0
+    for layer in set(model.layers):
+        tokens = cells(layer, setup)
+        unpacked_bytes = 2 * layer.kv_width * tokens * setup.sequences * (setup.cache_bits != 16)
+        attention_bytes = max(
+            attention_bytes, unpacked_bytes + 4 * batch * layer.heads * tokens * (not setup.flash_attention)
+        )
+    layer_bytes = 4 * batch * (8 * model.hidden + 4 * model.widest) + attention_bytes
+    logit_bytes = 4 * batch * (model.vocabulary + 2 * model.hidden) * head
+    copies = _PIPELINE_COPIES if len(setup.devices) > 1 else 1
+    return 4 * batch * model.widest + mask_bytes, layer_bytes + logit_bytes + (1 + 2 * copies) * mask_bytes
+
+
+def working_bytes(model: Anatomy, setup: Setup, *, head: bool, staged_bytes: int = 0) -> Range:
+    low, high = compute_bytes(model, setup, head=head)
+    return low, high + staged_bytes + _POOL_BYTES
+
+
+def place(model: Anatomy, sizes: Sizes, setup: Setup) -> list[Share]:
+    """One share for each device, and last the host's unless memory is unified."""
+    if setup.engine == VLLM:
+        return _tensor_parallel(model, sizes, setup)
+    count, devices = len(model.layers), setup.devices
+    first = 0 if setup.gpu_layers is None else max(0, count - setup.gpu_layers)
+    caches = [
+        kv + setup.sequences * layer.state_bytes for kv, layer in zip(kv_bytes(model, setup), model.layers, strict=True)
+    ]
+    weights = [
+        dense + experts * (index >= setup.cpu_experts or index < first)
+        for index, (dense, experts) in enumerate(zip(sizes.layer_bytes, sizes.expert_bytes, strict=True))
+    ]
+    # To read a prompt, the first GPU borrows the weights that the CPU keeps, a layer at a time.
+    staged_bytes = max([0, *weights[: min(first, count - 1)], *sizes.expert_bytes[: setup.cpu_experts]])
+    working = [
+        working_bytes(model, setup, head=index == len(devices) - 1, staged_bytes=staged_bytes * (index == 0))
+        for index in range(len(devices))
+    ]
+    totals = [weight + cache for weight, cache in zip(weights, caches, strict=True)]
+    spans = _split(totals, first, [device.capacity_bytes for device in devices], [high for _, high in working])
+
+    def share(device: Device, capacity_bytes: int | None, span: range, own_working: Range) -> Share:
+        held = (sum(sizes[span.start : span.stop]) for sizes in (weights, caches))
+        return Share(device, capacity_bytes, span, *held, own_working)  # type: ignore[arg-type,call-arg]
+
+    shares = [share(d, d.capacity_bytes, span, w) for d, span, w in zip(devices, spans, working, strict=True)]
+    if devices[0].unified:
+        return [replace(shares[0], weight_bytes=shares[0].weight_bytes + sizes.lookup_bytes - sizes.shared_bytes)]
+    inputs_bytes = setup.micro_batch * (2 * cells(Layer(), setup) + 4 * model.hidden)
+    high = working[0][1] if first else 3 * inputs_bytes * (_PIPELINE_COPIES if len(devices) > 1 else 1)
+    host = share(HOST, None, range(first), (inputs_bytes, high))
+    kept_bytes = sizes.lookup_bytes + sum(sizes.expert_bytes[first : setup.cpu_experts])
+    return [*shares, replace(host, weight_bytes=host.weight_bytes + kept_bytes - sizes.shared_bytes * (first == count))]
+
+
+def _split(totals: Sequence[int], first: int, capacities: Sequence[int], working: Sequence[int]) -> list[range]:
+    """Runs of layers, from `first` on, that leave the fullest device as empty as can be. The last has the head."""
+    before = [0, *accumulate(totals)]
+
+    def spans(load: float) -> list[range]:
+        found, stop = [], len(totals)
+        for index in range(len(capacities) - 1, 0, -1):
+            start = max(first, stop - (index == len(capacities) - 1))
+            while start > first and before[stop] - before[start - 1] + working[index] <= load * capacities[index]:
+                start -= 1
+            found.append(range(start, stop))
+            stop = start
+        return [range(first, stop), *reversed(found)]
+
+    low, high = 0.0, (before[-1] + max(working)) / min(capacities)
+    for _ in range(40 * (len(capacities) > 1)):
+        middle = (low + high) / 2
+        rest = before[spans(middle)[0].stop] - before[first]
+        low, high = (low, middle) if rest + working[0] <= middle * capacities[0] else (middle, high)
+    return spans(high)
+
+
+def _tensor_parallel(model: Anatomy, sizes: Sizes, setup: Setup) -> list[Share]:
+    """Each GPU has a slice of every layer. A layer with fewer KV heads than there are GPUs has its cache copied."""
+    count = len(setup.devices)
+    weight_bytes = sum(sizes.layer_bytes) + sum(sizes.expert_bytes) + sizes.lookup_bytes - sizes.shared_bytes
+    caches = zip(kv_bytes(model, setup), model.layers, strict=True)
+    cache_bytes = (
+        sum(kv // min(count, layer.kv_heads) for kv, layer in caches if kv) + recurrent_bytes(model, setup) // count
+    )
+    batch_bytes = 2 * _VLLM_BATCH * (2 * model.hidden + 3 * model.widest // count)
+    low, high = _VLLM_OVERHEAD_BYTES
+    working = (low + batch_bytes, high + 4 * batch_bytes + 8 * model.vocabulary * setup.sequences)
+    everything = range(len(model.layers))
+    return [
+        Share(
+            device,
+            min(device.capacity_bytes, int(_VLLM_SHARE * device.memory_bytes)),
+            everything,
+            weight_bytes // count,
+            cache_bytes,
+            working,
+        )
+        for device in setup.devices
+    ]
+
+
+def verdict(shares: Sequence[Share]) -> Verdict:
+    """Of the fullest device."""
+    low, high = (max(s.total_bytes[end] / s.capacity_bytes for s in shares if s.capacity_bytes) for end in (0, 1))
+    return "headroom" if high <= _HEADROOM else "fits" if high <= 1 else "tight" if low <= 1 else "does not fit"
+
+
+def fits(model: Anatomy, sizes: Sizes, setup: Setup) -> bool:
+    """Wherever in its range the working memory lies."""
+    return setup.problem(model) is None and verdict(place(model, sizes, setup)) in ("headroom", "fits")
+
+
+def most(limit: int, works: Callable[[int], bool]) -> int:
+    """The highest number up to `limit` that works, or 0."""
+    low, high = 0, limit
+    while low < high:
+        middle = (low + high + 1) // 2
+        low, high = (middle, high) if works(middle) else (low, middle - 1)
+    return low
+
+
+def longest_context(model: Anatomy, sizes: Sizes, setup: Setup) -> int:
+    """It looks no further than the model's own context, or the one asked for if that is longer."""
+    limit = max(model.native_context, setup.context)
+    steps = most(-(-limit // CONTEXT_STEP), lambda n: fits(model, sizes, replace(setup, context=n * CONTEXT_STEP)))
+    return min(limit, steps * CONTEXT_STEP)
+
+
+def room_for_weights(model: Anatomy, setup: Setup, largest: Sizes) -> int:
+    """The bytes of weights that surely fit on the devices, if no layer is larger than in `largest`."""
+    caches = [
+        kv + setup.sequences * layer.state_bytes for kv, layer in zip(kv_bytes(model, setup), model.layers, strict=True)
+    ]
+    # A layer is not divided, so up to one layer's room goes unused on all devices but one.
+    unused_bytes = max(map(sum, zip(caches[:-1], largest.layer_bytes, largest.expert_bytes, strict=False)))
+    room_bytes = -sum(caches) - unused_bytes * (len(setup.devices) - 1)
+    for index, device in enumerate(setup.devices):
+        room_bytes += device.capacity_bytes - working_bytes(model, setup, head=index == len(setup.devices) - 1)[1]
+    return room_bytes

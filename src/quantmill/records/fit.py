@@ -1,0 +1,60 @@
+"""What the fit model says, in catalog.json and from `quantmill fit`. Fields may be added, never renamed or removed."""
+
+from typing import Literal
+
+from quantmill.schema import Strict
+
+Verdict = Literal["headroom", "fits", "tight", "does not fit"]
+
+
+class DeviceUse(Strict):
+    name: str
+    capacity_bytes: int | None  # None for the host's memory
+    layers: int
+    weight_bytes: int
+    cache_bytes: int
+    working_bytes: list[int]  # low and high
+
+
+class Fit(Strict):
+    gpus: str
+    context: int
+    sequences: int
+    cache_type: str
+    engine: str
+    gpu_layers: int | None
+    cpu_experts: int
+    kv_bytes: int
+    recurrent_bytes: int
+    total_bytes: list[int]  # low and high
+    verdict: Verdict
+    longest_context: int
+    devices: list[DeviceUse]
+    decode_tps: float
+    prefill_tps: float
+    ceiling_tps: float
+    speed_source: Literal["measured", "scaled", "estimated"]
+    command: str
+
+
+class Answer(Fit):
+    name: str
+    file_bytes: int
+    file_source: Literal["measured", "estimated"]
+    first_token_seconds: float
+    latency_seconds: float
+    suggestion: str | None  # how it differs from what was asked for
+
+
+class Report(Strict):
+    model: str
+    architecture: str
+    vouched: bool
+    parameters: int
+    native_context: int | None
+    sized_with: str  # the llama.cpp whose recipes give the sizes
+    prompt: int
+    answer: int
+    prefill_gpus: str | None
+    variants: list[Answer]
+    warnings: list[str]
