@@ -8,14 +8,14 @@ import pytest
 
 from benchmarks.allocations import allocation
 from quantmill import hardware
-from quantmill.engine import converter, sparse
+from quantmill.engine import converter, sparse, tools
 from quantmill.errors import QuantmillError
 from quantmill.fit import architectures, memory
 from quantmill.fit.anatomy import anatomy, gguf_sizes
 from quantmill.fit.setup import Setup
 from tests import tiny
 from tests.architectures import CONFIGS
-from tests.project import ROOT
+from tests.project import ROOT, engine_for, mirror_engine, replace
 
 CARD = hardware.resolve("RTX 4090", hardware.table())
 # The default converter cannot read Gemma 4's config as transformers now hands it over.
@@ -91,12 +91,27 @@ def test_sizes_are_those_of_real_files_with_their_fallbacks(sizer, converted, tm
         assert gguf_sizes(outline, kinds).layer_bytes == gguf_sizes(real).layer_bytes
 
 
+def test_a_float32_source_can_be_halved(sizer, outline_of):
+    single, half = (outline_of(CONFIGS["llama"] | {"dtype": dtype}) for dtype in ("float32", "bfloat16"))
+    assert (
+        sizer.stock(single, ["BF16"])["BF16"].file_bytes == gguf_sizes(half).file_bytes < gguf_sizes(single).file_bytes
+    )
+
+
+def test_an_engine_with_no_dry_run_borrows_the_recipes_of_the_default_one(engine, llama_gguf, tmp_path, capsys):
+    real = engine.layout.tools / "llama-quantize"
+    old = f'#!/bin/sh\n[ "$1" = --help ] || exit 1\n"{real}" --help | grep -v dry-run'
+    replace(mirror_engine(engine, tmp_path) / "bin/llama-quantize", old)
+    assert tools.recipe(engine_for(path=str(tmp_path)), llama_gguf, "Q2_K") == tools.recipe(engine, llama_gguf, "Q2_K")
+    assert "has no dry run, so recipes are those of b" in capsys.readouterr().err
+
+
 def test_a_header_or_a_shard_stands_for_the_whole_file(sizer, llama_gguf, tmp_path):
     whole, size_bytes = sizer.from_gguf(llama_gguf)
     (tmp_path / "start.gguf").write_bytes(llama_gguf.read_bytes()[: whole.header_bytes + 1000])
     assert sizer.from_gguf(tmp_path / "start.gguf") == (whole, size_bytes)
 
-    sizer.engine.run("llama-gguf-split", "--split-max-tensors", 8, llama_gguf, tmp_path / "part")
+    engine_for(cuda=False).run("llama-gguf-split", "--split-max-tensors", 8, llama_gguf, tmp_path / "part")
     shards = sorted(tmp_path.glob("part-*"))
     outline, size_bytes = sizer.from_gguf(shards[1])
     assert outline.tensors == whole.tensors and size_bytes == sum(shard.stat().st_size for shard in shards)
@@ -119,6 +134,7 @@ def test_the_header_of_a_real_tokenizer_is_foreseen(sizer, engine, bpe, tmp_path
         ({"hidden_size": None}, 'it has no "hidden_size"'),
         ({"num_attention_heads": 0}, '"num_attention_heads" is 0, and must be'),
         ({"vocab_size": "many"}, "\"vocab_size\" is 'many'"),
+        ({"model_type": "rwkv", "num_attention_heads": None}, "does not know the architecture rwkv.*name its GGUF"),
         ({"num_hidden_layers": 10**6}, "llama.cpp takes 512"),
         ({"num_experts": 2, "num_experts_per_tok": 4}, "uses 4 experts, and there are 2"),
     ],

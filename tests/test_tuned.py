@@ -1,5 +1,6 @@
 """Tuned files of tiny models, made and measured with the real engine."""
 
+import contextlib
 import re
 import shutil
 from contextlib import nullcontext
@@ -16,9 +17,11 @@ from quantmill.evaluate import verify
 from quantmill.methods import stock
 from quantmill.methods.tuned import allocating, budget, making, matching, observing
 from quantmill.methods.tuned.statistics import Statistics
+from quantmill.model.halving import Halving
 from quantmill.model.stored import StoredTensor
 from quantmill.model.streamed import StreamedModel
 from quantmill.model.walk import LayerWalk
+from quantmill.quant import precision
 from tests import tiny
 from tests.tuning import Tuner
 
@@ -241,3 +244,20 @@ def test_tensors_are_matched_by_their_values(tmp_path):
     ]
     (found,) = matching.match(tensors, parameters)
     assert found.tensor.name == "t0" and torch.equal(found.weights(parameters), stored)
+
+
+def test_bfloat16_products_give_nearly_the_same_outputs_and_gradients(llama, monkeypatch):
+    monkeypatch.setattr(precision, "_has_bfloat16", lambda device: True)
+    model = StreamedModel(llama, device="cpu", exact=False)
+    walk, hidden = LayerWalk(model, [(2, 200)]), torch.randn(2, 200, 256, generator=torch.Generator().manual_seed(0))
+    block, found = walk.blocks[0], []
+    with model.holding(block):
+        for mode in (contextlib.nullcontext(), Halving(model.parameters(block))):
+            with mode, torch.profiler.profile() as profile:
+                added = walk.run(block, leaf := hidden.clone().requires_grad_()) - leaf
+            fused = any("scaled_dot_product" in event.name for event in profile.events())
+            found.append((added.detach(), torch.autograd.grad(added, leaf, hidden)[0], fused))
+    (*exact, fused), (*halved, still_fused) = found
+    assert fused and not still_fused
+    for ours, theirs in zip(halved, exact, strict=True):
+        assert 1e-4 < (ours - theirs).norm() / theirs.norm() < 0.02

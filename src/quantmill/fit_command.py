@@ -19,7 +19,7 @@ def run(arguments: argparse.Namespace) -> None:
     if arguments.configfile or Path(paths.DEFAULT_CONFIG).exists():
         configfiles = workflow.configfiles(arguments.configfile)
         config = reading.load(configfiles)
-        identity = pinning.pin_engine(config.engine, lock.read(paths.lock_for(configfiles[-1])))
+        identity = pinning.locked_engine(config.engine, lock.read(paths.lock_for(configfiles[-1]))) or ""
         request = EngineRequest(config=config.engine, identity=identity)
     table = hardware.table(config.devices if config else ())
     names = {key: " + ".join(getattr(arguments, key)) for key in ("gpu", "prefill_gpu")}

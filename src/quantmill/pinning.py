@@ -45,7 +45,7 @@ def resolve(config: Config, lock_path: Path, *, update: bool = False) -> Pins:
     for index, (name, model) in enumerate(matrix.models(config).items()):
         with _at(f"models[{index}]"):
             pins.models[name] = _pin_model(model, known)
-    pins.engine = pin_engine(config.engine, known)
+    pins.engine = _pin_engine(config.engine, known)
     for index, name in enumerate(config.catalog.speeds):
         with _at(f"catalog.speeds[{index}]"):
             pins.speeds.append(_hash_catalog(Path(name).expanduser()))
@@ -137,10 +137,16 @@ def _hash_catalog(path: Path) -> str:
     return files.sha256(path)
 
 
-def pin_engine(engine: Engine, known: Lock) -> str:
-    if not engine.git:
-        return provision.local_identity(engine)
-    ref = engine.ref or "HEAD"
-    if (key := f"{engine.git}@{ref}") not in known.engines:
-        known.engines[key] = git.resolve(engine.git, ref)
-    return known.engines[key]
+def locked_engine(engine: Engine, known: Lock) -> str | None:
+    """Its identity, unless that would have to be asked of a remote repository."""
+    return known.engines.get(_engine_key(engine)) if engine.git else provision.local_identity(engine)
+
+
+def _pin_engine(engine: Engine, known: Lock) -> str:
+    if not (identity := locked_engine(engine, known)):
+        identity = known.engines[_engine_key(engine)] = git.resolve(str(engine.git), engine.ref or "HEAD")
+    return identity
+
+
+def _engine_key(engine: Engine) -> str:
+    return f"{engine.git}@{engine.ref or 'HEAD'}"

@@ -5,7 +5,7 @@ import sys
 from collections.abc import Iterable
 from pathlib import Path
 
-from quantmill.config import matrix, models
+from quantmill.config import matrix
 from quantmill.engine import converter, provision, sparse, tables
 from quantmill.engine.core import Engine
 from quantmill.engine.library import open_library
@@ -23,9 +23,7 @@ class Sizer:
             if request.config.git or request.config.source:
                 print("The config's engine is not built yet, so sizes are those of the default one", file=sys.stderr)
             request = None
-        default = models.Engine.model_validate({"cuda": False})
-        request = request or EngineRequest(config=default, identity=provision.local_identity(default))
-        self.engine = Engine(request, min(8, os.cpu_count() or 1))
+        self.engine = Engine(request or provision.default_request(), min(8, os.cpu_count() or 1)).sizing
 
     def from_config(self, path: Path) -> Outline:
         config = folder.text_config(folder.read_json(path))

@@ -58,7 +58,7 @@ def _model(model: ModelEntry, entries: Sequence[Entry], offer: Offer | None) -> 
     if offer is None:
         return data | {"anatomy": None, "ranking": []}
     outline = offer.outline
-    matrices = [tensor for tensor in outline.tensors if tensor.kind != "F32" or min(tensor.shape[:2]) >= 32]
+    matrices = [tensor for tensor in outline.tensors if tensor.is_matrix]
     kinds = list(outline.block_sizes)
     for variant in data["variants"]:
         if candidate := offer.candidates.get(variant["name"]):

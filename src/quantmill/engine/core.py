@@ -2,6 +2,7 @@
 
 import re
 import shlex
+import sys
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
@@ -93,6 +94,15 @@ class Engine:
         if tool not in self._usages:
             self._usages[tool] = self.run(tool, "--help", check=False)
         return self._usages[tool]
+
+    @cached_property
+    def sizing(self) -> "Engine":
+        """An engine that can list a recipe's types without quantizing, which the default one for CUDA cannot."""
+        if "--dry-run" in self.usage("llama-quantize"):
+            return self
+        other = Engine(provision.default_request(), self.threads)
+        print(f"llama.cpp {self.version} has no dry run, so recipes are those of {other.version}", file=sys.stderr)
+        return other
 
     def types(self) -> list[str]:
         if not (types := re.findall(r"^\s*\d+\s+or\s+(\w+)\s*:", self.usage("llama-quantize"), re.MULTILINE)):

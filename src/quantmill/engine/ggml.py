@@ -40,7 +40,7 @@ class Ggml:
         return found
 
     def metadata(self, path: str) -> dict[str, Any]:
-        """Without the tokenizer, and without lists of text."""
+        """Without the tokenizer, lists of text, and numbers that JSON cannot hold."""
         found: dict[str, Any] = {}
         kinds = {self.headers.constant(f"GGUF_TYPE_{name}"): kind for name, kind in _VALUE_TYPES.items()}
         with self._open(path) as (file, _):
@@ -56,7 +56,7 @@ class Ggml:
                     count := self.c.gguf_get_arr_n(file, index)
                 ):
                     found[key] = list((item * count).from_address(self.c.gguf_get_arr_data(file, index)))
-        return found
+        return {key: value for key, value in found.items() if _is_finite(value)}
 
     def write_header(self, source: str, target: str, kinds: dict[str, int], file_type: str) -> None:
         """Write the header of `source` with other tensor types. It keeps its length."""
@@ -107,6 +107,10 @@ class Ggml:
         finally:
             self.c.gguf_free(file)
             self.c.ggml_free(shapes)
+
+
+def _is_finite(value: Any) -> bool:
+    return isinstance(value, str) or all(map(math.isfinite, value if isinstance(value, list) else [value]))
 
 
 def _address(data: bytes) -> int:

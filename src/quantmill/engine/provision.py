@@ -42,6 +42,12 @@ def local_identity(config: models.Engine) -> str:
     return fingerprint([conda.pins(cuda) for cuda in (False, True) if config.cuda in (None, cuda)])
 
 
+def default_request() -> EngineRequest:
+    """The engine that works on any machine, with no build."""
+    config = models.Engine.model_validate({"cuda": False})
+    return EngineRequest(config=config, identity=local_identity(config))
+
+
 def decide_cuda(request: EngineRequest) -> EngineRequest:
     if request.config.path or request.config.cuda is not None:
         return request

@@ -48,7 +48,7 @@ def recipes(engine: Engine, outline: Outline, kinds: Iterable[str], *, imatrix: 
     """For each of llama-quantize's types, the type of every tensor. A 16-bit file is the converter's own."""
     kinds = list(dict.fromkeys(kinds))
     found = {
-        kind: {t.name: t.kind if t.kind in ("F32", "MXFP4") else kind for t in outline.tensors}
+        kind: {t.name: kind if t.is_matrix and t.kind != "MXFP4" else t.kind for t in outline.tensors}
         for kind in kinds
         if kind in _HALVES
     }

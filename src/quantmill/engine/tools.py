@@ -37,8 +37,6 @@ def recipe(engine: Engine, model: Path, kind: str, *, with_imatrix: bool = True)
     import gguf  # slow to import
     import numpy as np
 
-    if "--dry-run" not in engine.usage("llama-quantize"):
-        raise QuantmillError("engine: sizes and tuned variants need `llama-quantize --dry-run`; use a newer llama.cpp")
     with tempfile.TemporaryDirectory() as scratch:
         # Some recipes depend on whether there is an importance matrix, but none on what it holds.
         writer = gguf.GGUFWriter(matrix := Path(scratch) / "imatrix.gguf", "imatrix")
@@ -52,7 +50,7 @@ def recipe(engine: Engine, model: Path, kind: str, *, with_imatrix: bool = True)
         writer.write_tensors_to_file()
         writer.close()
         options = ["--dry-run", "--allow-requantize", *["--imatrix", matrix] * with_imatrix]
-        report = engine.run("llama-quantize", *options, model, kind, with_errors=True)
+        report = engine.sizing.run("llama-quantize", *options, model, kind, with_errors=True)
     lines = re.findall(r"^\[ *\d+/ *\d+\] +(\S+) +- .*?type = +(\w+),.*?MiB(?: -> .*?\((\w+)\))?", report, re.MULTILINE)
     if not lines:
         raise QuantmillError("engine: `llama-quantize --dry-run` listed no tensors; use another version")

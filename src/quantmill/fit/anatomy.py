@@ -153,7 +153,7 @@ def safetensors_sizes(outline: Outline, kind: str) -> Sizes:
     """Everything else has 16 bits. What the source has in fewer bits stays so."""
     stored, tensor_bytes = outline.tensor_bytes(), {}
     for tensor in outline.tensors:
-        bits = SAFETENSORS_BITS[kind] if tensor.layer is not None and tensor.kind != "F32" else 16
+        bits = SAFETENSORS_BITS[kind] if tensor.layer is not None and tensor.is_matrix else 16
         tensor_bytes[tensor.name] = int(tensor.elements * bits / 8)
         if tensor.kind == "MXFP4":
             tensor_bytes[tensor.name] = min(tensor_bytes[tensor.name], stored[tensor.name])

@@ -307,8 +307,16 @@ def outline(config: Mapping[str, Any], float_type: str = "BF16", *, prediction_l
     """`config` is that of the language model alone."""
     model_type = str(config.get("model_type")).removesuffix("_text")
     family = FAMILIES.get(model_type, _Family("llama", _unknown))
-    model = Blueprint({**family.defaults, **config}, family.architecture, float_type, prediction_layers)
-    family.build(model)
+    try:
+        model = Blueprint({**family.defaults, **config}, family.architecture, float_type, prediction_layers)
+        family.build(model)
+    except QuantmillError as error:
+        if model_type in FAMILIES:
+            raise
+        cause = str(error).partition(";")[0]
+        raise QuantmillError(
+            f"quantmill does not know the architecture {model_type}, and cannot guess at it as {cause}; name its GGUF"
+        ) from error
     return Outline(
         architecture=model.architecture,
         metadata=model.metadata,

@@ -7,7 +7,6 @@ from quantmill.errors import QuantmillError
 from quantmill.records.outline import Tensor, Value
 
 _MOST_LAYERS = 512  # in llama.cpp
-_NEVER_HALVED = ("norm", "ffn_gate_inp", "conv")
 
 
 class Blueprint:
@@ -41,9 +40,7 @@ class Blueprint:
             "logit_scale": 1.0,
         }
         self.add(None, "token_embd.weight", self.hidden, self.vocabulary)
-        self.add(
-            None, "token_embd_norm.weight" if architecture.startswith("lfm2") else "output_norm.weight", self.hidden
-        )
+        self.add(None, "output_norm.weight", self.hidden)
         if not config.get("tie_word_embeddings"):
             self.add(None, "output.weight", self.hidden, self.vocabulary)
 
@@ -57,7 +54,7 @@ class Blueprint:
                 raise QuantmillError(f'"{key}" is {value!r}, and must be a whole number above zero; correct it')
             return value
         if default is None:
-            raise QuantmillError(f'it has no "{keys[0]}"; name the config.json of a language model')
+            raise QuantmillError(f'it has no "{keys[0]}"; add it')
         return default
 
     def per_layer(self, key: str) -> list[Any] | None:
@@ -67,10 +64,9 @@ class Blueprint:
         return None if values is None else list(values)
 
     def add(self, layer: int | None, name: str, *shape: int, kind: str | None = None) -> None:
-        halved = len(shape) > 1 and name.endswith(".weight") and not any(part in name for part in _NEVER_HALVED)
-        full_name = name if layer is None else f"blk.{layer}.{name}"
+        tensor = Tensor(name=name if layer is None else f"blk.{layer}.{name}", kind=kind or "F32", shape=[*shape])
         self.tensors.append(
-            Tensor(name=full_name, kind=kind or (self._float_type if halved else "F32"), shape=[*shape])
+            tensor.model_copy(update={"kind": kind or self._float_type}) if tensor.is_matrix else tensor
         )
 
     def linear(self, layer: int, name: str, inputs: int, outputs: int, *, bias: bool = False) -> None:

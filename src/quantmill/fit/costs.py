@@ -83,7 +83,7 @@ def cost(step: str, work: Workload) -> Cost:
 
 def _hessian_entries(tensor: Tensor) -> int:
     """Of its inputs, unless another tensor has the same ones, and of its outputs."""
-    if tensor.kind == "F32":
+    if not tensor.is_matrix:
         return 0
     columns, rows, matrices = [*tensor.shape, 1][:3]
     if "ffn_gate" in tensor.name or "ffn_up" in tensor.name:

@@ -18,6 +18,12 @@ class Tensor(Strict):
         return math.prod(self.shape)
 
     @property
+    def is_matrix(self) -> bool:
+        """One that the converter writes in the model's own type, and not always in F32."""
+        small = any(part in self.name for part in ("norm", "ffn_gate_inp", "conv1d", "conv.conv"))
+        return self.name.endswith(".weight") and self.elements > self.shape[0] and not small
+
+    @property
     def layer(self) -> int | None:
         return int(self.name.split(".")[1]) if self.name.startswith("blk.") else None
 

@@ -2,13 +2,16 @@
 
 from quantmill.engine import tables
 from quantmill.engine.library import open_library
+from quantmill.fit.anatomy import anatomy
 from quantmill.records.outline import Outline
 from quantmill.steps.harness import Job, main
 
 
 def run(job: Job) -> Outline:
     with open_library(job.engine.layout) as library:
-        return tables.outline(library, job.file("reference"))[0]
+        outline = tables.outline(library, job.file("reference"))[0]
+    anatomy(outline)  # what it refuses then fails this row, and not the catalog
+    return outline
 
 
 if __name__ == "__main__":
