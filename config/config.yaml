@@ -29,7 +29,7 @@ variants:                     # a list expands into one variant for each value
 
 evaluate:
   divergence: [heldout]
-  speed: {prompt: 128, generate: 16, depths: [0, 256], repetitions: 3}   # or false
+  speed: {prompt: 128, generate: 16, depths: [0], repetitions: 3}   # or false
 
 catalog:                      # the hardware to give fit tables and recommendations for
   gpus: [RTX 4090, M4 16GB]

@@ -1,6 +1,6 @@
 """Tuned files of tiny models, made and measured with the real engine."""
 
-import contextlib
+import gc
 import re
 import shutil
 from contextlib import nullcontext
@@ -56,7 +56,7 @@ ARCHITECTURES = {
 def one_library(library):
     """ggml takes many seconds to prepare its codebooks in each new process."""
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(making, "open_library", lambda layout: nullcontext(library))
+        patch.setattr(making, "open_library", lambda *_: nullcontext(library))
         yield
 
 
@@ -202,6 +202,16 @@ def test_a_stopped_walk_resumes_holding_one_block_at_a_time(tuner, tmp_path, mon
     }
 
 
+def test_a_finished_block_leaves_nothing_in_memory(tuner, tmp_path):
+    def alive():
+        gc.collect()
+        return sum(type(found) is observing.Gradients for found in gc.get_objects())
+
+    before = alive()
+    tuner.calibrate(tmp_path)
+    assert alive() <= before
+
+
 def test_too_little_memory_is_refused_with_a_figure_that_works(tuner, tmp_path):
     with pytest.raises(QuantmillError, match="max_memory: one block") as caught:
         tuner.calibrate(tmp_path, max_memory_bytes=10**8)
@@ -252,7 +262,7 @@ def test_bfloat16_products_give_nearly_the_same_outputs_and_gradients(llama, mon
     walk, hidden = LayerWalk(model, [(2, 200)]), torch.randn(2, 200, 256, generator=torch.Generator().manual_seed(0))
     block, found = walk.blocks[0], []
     with model.holding(block):
-        for mode in (contextlib.nullcontext(), Halving(model.parameters(block))):
+        for mode in (nullcontext(), Halving(model.parameters(block))):
             with mode, torch.profiler.profile() as profile:
                 added = walk.run(block, leaf := hidden.clone().requires_grad_()) - leaf
             fused = any("scaled_dot_product" in event.name for event in profile.events())

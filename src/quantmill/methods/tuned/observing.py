@@ -1,5 +1,6 @@
 """Gathering the statistics of one part of the model while it runs."""
 
+import weakref
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
@@ -65,7 +66,9 @@ class Observer:
         self._matches: dict[str, list[Match]] = {}
         for match in matches:
             self._matches.setdefault(match.parameter, []).append(match)
-        self._last: tuple[Tensor, int, str] | None = None  # an input, the matrix that it went into, and its owner
+        # An input, the matrix that it went into, and its owner. The input's graph holds this observer, by its hooks,
+        # and the garbage collector cannot see through it.
+        self._last: tuple[weakref.ref[Tensor], int, str] | None = None
 
     def __call__(self, parameter: str, matrix: int, inputs: Tensor) -> Callable[[Tensor], None] | None:
         if not inputs.is_floating_point() or parameter not in self._matches:
@@ -73,14 +76,14 @@ class Observer:
         vectors = inputs.detach().reshape(-1, inputs.shape[-1])
         for match in self._matches[parameter]:
             tensor, plain = match.tensor, isinstance(match.columns, slice)
-            if plain and self._last and self._last[0] is inputs and self._last[1] == matrix:
+            if plain and self._last and self._last[0]() is inputs and self._last[1] == matrix:
                 self.inputs.owners.setdefault(tensor.name, self._last[2])
             if self.inputs.owners.setdefault(tensor.name, tensor.name) == tensor.name:
                 if tensor.name not in self.inputs.moments:
                     empty = Moments.empty(tensor.matrices, tensor.columns, inputs.device, pooled=pools_experts(tensor))
                     self.inputs.moments[tensor.name] = empty
                 self.inputs.moments[tensor.name].add(vectors[:, match.columns], matrix)
-                self._last = (inputs, matrix, tensor.name) if plain else None
+                self._last = (weakref.ref(inputs), matrix, tensor.name) if plain else None
         return partial(self._listen, parameter, matrix, vectors) if self._gradients else None
 
     def _listen(self, parameter: str, matrix: int, vectors: Tensor, gradient: Tensor) -> None:
