@@ -1,6 +1,7 @@
 """Make a GGUF with auto-round from one of quantmill's corpora, for `benchmarks.tuned --rival`, and time it.
 
-python benchmarks/rival.py MODEL CORPUS.jsonl SCHEME OUTPUT_DIR, in an environment of its own with auto-round and gguf.
+python benchmarks/rival.py MODEL CORPUS.jsonl SCHEME OUTPUT_DIR, in an environment of its own with auto-round.
+It needs a newer gguf than the released one: put a recent llama.cpp's gguf-py on PYTHONPATH.
 
 It uses `iters=0`, which auto-round recommends for GGUF and which is its fastest way with calibration.
 """
@@ -22,8 +23,8 @@ def main() -> None:
     arguments = parser.parse_args()
     windows = [torch.tensor([json.loads(line)["tokens"]]) for line in Path(arguments.corpus).read_bytes().splitlines()]
     start = time.perf_counter()
-    # bfloat16 is many times slower on a CPU without instructions for it.
-    model = AutoModelForCausalLM.from_pretrained(arguments.model, dtype=torch.float32)
+    halved = torch.cpu._is_avx512_bf16_supported()  # as in quantmill, since it is many times slower without
+    model = AutoModelForCausalLM.from_pretrained(arguments.model, dtype=torch.bfloat16 if halved else torch.float32)
     AutoRound(
         model,
         AutoTokenizer.from_pretrained(arguments.model),
@@ -32,7 +33,7 @@ def main() -> None:
         dataset=windows,
         nsamples=len(windows),
         seqlen=windows[0].shape[1],
-        amp=False,
+        amp=halved,
     ).quantize_and_save(arguments.output, format=f"gguf:{arguments.scheme.lower()}")
     print(f"auto-round {arguments.scheme}: {time.perf_counter() - start:.0f} s")
 

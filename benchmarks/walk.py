@@ -42,6 +42,7 @@ _NAMES = {
 class Figures(NamedTuple):
     walk_seconds: float
     rounding_seconds: float
+    walk_peak_bytes: int
     peak_bytes: int
     predicted_kld: float  # with Q4_K throughout
 
@@ -71,7 +72,7 @@ def measure(folder: Path, device: str, arguments: argparse.Namespace) -> Figures
     start = time.perf_counter()
     model = StreamedModel(folder, device=device, exact=False)
     Calibration(model, tensors, names, windows, GRIDS, work, arguments.max_memory).run()
-    middle, statistics = time.perf_counter(), Statistics.load(work)
+    middle, walk_bytes, statistics = time.perf_counter(), peak_bytes(device), Statistics.load(work)
     for kind, bits in _BITS.items():
         (output := folder / "tuned").write_bytes(b"")
         targets, offset = [], 0
@@ -81,7 +82,7 @@ def measure(folder: Path, device: str, arguments: argparse.Namespace) -> Figures
             offset += size_bytes
         Builder(statistics, GRIDS, names, statistics.folds, device, arguments.max_memory).write(tensors, targets)
     predicted = sum(min(found.losses["Q4_K"]) for found in statistics.tensors.values())
-    return Figures(middle - start, time.perf_counter() - middle, peak_bytes(device), predicted)
+    return Figures(middle - start, time.perf_counter() - middle, walk_bytes, peak_bytes(device), predicted)
 
 
 def main() -> None:
@@ -109,8 +110,9 @@ def main() -> None:
                 print(
                     f"{device:4} {layers:3} layers: walk {found.walk_seconds:.1f} s ({ratios[0]:.2f} times the first), "
                     f"six sizes {found.rounding_seconds:.1f} s ({ratios[1]:.2f}), "
-                    f"peak {found.peak_bytes / 1e9:.2f} GB ({ratios[2]:.2f}), "
-                    f"predicted KLD {found.predicted_kld:.4g} ({ratios[3]:.3f})",
+                    f"peak of the walk {found.walk_peak_bytes / 1e9:.2f} GB ({ratios[2]:.2f}), "
+                    f"of both {found.peak_bytes / 1e9:.2f} GB ({ratios[3]:.2f}), "
+                    f"predicted KLD {found.predicted_kld:.4g} ({ratios[4]:.3f})",
                     flush=True,
                 )
 

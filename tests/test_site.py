@@ -231,6 +231,15 @@ def test_the_table_sorts_and_opens_a_variant_by_keyboard(visit, published):
     assert (kind, heatmap["z"][heatmap["y"].index("ffn_down_exps")][heatmap["x"].index("5")]) == ("Q3_K", 3.4375)
 
 
+def test_the_arrow_keys_walk_through_the_gpus(visit):
+    page, seen = visit(), []
+    page.locator("#gpu").focus()
+    for _ in range(4):
+        page.keyboard.press("ArrowDown")
+        seen.append(page.locator("#table-setup").text_content())
+    assert seen == [f"{device.name} at 8,192 tokens" for device in TABLE[:4]]
+
+
 def test_it_follows_the_theme_and_fits_a_phone(visit):
     backgrounds = []
     for scheme in ("light", "dark"):

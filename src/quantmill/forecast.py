@@ -21,6 +21,7 @@ from quantmill.errors import QuantmillError
 from quantmill.fit import anatomy, architectures, memory
 from quantmill.fit.costs import Cost, Workload, cost
 from quantmill.fit.setup import Setup
+from quantmill.gguf_types import HIGHEST_TYPE
 from quantmill.lock import ModelPin
 from quantmill.model import folder
 from quantmill.records.jobs import Manifest, Spec
@@ -29,7 +30,7 @@ from quantmill.records.results import EngineRequest, FileResult
 from quantmill.sizing import Sizer
 
 _ROUGH_MARGIN = 2.0  # over the nominal sizes, which leave out the types that recipes raise and those that fall back
-_HIGHEST = "Q8_0"
+_NO_CHECK_VARIABLE = "QUANTMILL_NO_DISK_CHECK"
 
 
 class File(NamedTuple):
@@ -70,7 +71,9 @@ class _Model:
             if outline.guessed:
                 raise QuantmillError("quantmill cannot vouch for its architecture")
             if sizer:
-                self._stock = sizer.stock(outline, [_HIGHEST, *filter(None, (variant.recipe for variant in variants))])
+                self._stock = sizer.stock(
+                    outline, [HIGHEST_TYPE, *filter(None, (variant.recipe for variant in variants))]
+                )
             self.outline = outline
         except QuantmillError as error:
             self.problem = str(error)
@@ -92,12 +95,12 @@ class _Model:
             return self._recipe_bytes(str(variant.recipe))
         target = variant.target
         wanted = target.size_bytes or int((target.bpw or 32) * self.parameters / 8) + self.header_bytes
-        if target.fit and self.outline and (largest := self._stock.get(_HIGHEST)):
+        if target.fit and self.outline and (largest := self._stock.get(HIGHEST_TYPE)):
             setup = Setup.of(target.fit, hardware.resolve(target.fit.gpu, table))
             room_bytes = memory.room_for_weights(anatomy.anatomy(self.outline), setup, largest)
             elsewhere_bytes = (largest.lookup_bytes - largest.shared_bytes) * (not setup.devices[0].unified)
             wanted = room_bytes + elsewhere_bytes + self.header_bytes if room_bytes > 0 else 0
-        return min(wanted, self._recipe_bytes(_HIGHEST))
+        return min(wanted, self._recipe_bytes(HIGHEST_TYPE))
 
     @property
     def header_bytes(self) -> int:
@@ -142,15 +145,9 @@ def _forecast(manifest: Manifest, jobs: Sequence[Spec], cores: int, exact: bool)
         found.files.append(File(row.model, name, size_bytes, bpw, False, "too small" if bpw < 1.56 else None))
 
     needs: dict[Path, int] = {}
+    native = bool(request.config.git or request.config.source or request.config.path)
     for spec in jobs:
-        work, place = (
-            Workload(
-                cores=cores,
-                gpu=bool(gpus),
-                native=bool(request.config.git or request.config.source or request.config.path),
-            ),
-            Path(paths.RESULTS),
-        )
+        work, place = Workload(cores=cores, gpu=bool(gpus), native=native), Path(paths.RESULTS)
         if spec.step == "engine":
             work.ready, place = provision.is_ready(request), files.cache_dir()
         elif spec.step == "weights":
@@ -167,9 +164,11 @@ def _forecast(manifest: Manifest, jobs: Sequence[Spec], cores: int, exact: bool)
         replaced_bytes = _size_bytes(spec.link.artifact) if spec.step in paths.ARTIFACTS else 0
         needs[place] = needs.get(place, 0) + taken.disk_bytes - replaced_bytes
     found.steps = {step: found.steps[step] for step in paths.STEP_KEYS if step in found.steps}
-    found.disks = _disks(needs)
+    taken_by_all = [taken for costs in found.steps.values() for taken in costs]
+    scratch_bytes = max((taken.scratch_bytes for taken in taken_by_all), default=0)
+    found.disks = _disks(needs | {Path(paths.RESULTS): needs.get(Path(paths.RESULTS), 0) + scratch_bytes})
     found.warnings += filter(None, map(_shortage, found.disks))
-    peak_bytes = max((taken.memory_bytes for costs in found.steps.values() for taken in costs), default=0)
+    peak_bytes = max((taken.memory_bytes for taken in taken_by_all), default=0)
     if peak_bytes > (ram_bytes := os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")) and not gpus:
         found.warnings.append(
             f"this machine has {text.memory(ram_bytes)} of memory, so some jobs will be very slow or fail"
@@ -224,7 +223,9 @@ def _shortage(disk: Disk) -> str | None:
 
 def check_disk(manifest: Manifest, jobs: Sequence[Spec]) -> None:
     """The engine is asked for true sizes only where the nominal ones come close."""
+    if os.environ.get(_NO_CHECK_VARIABLE):
+        return
     rough = forecast(manifest, jobs, 1, exact=False)
     if any(disk.needed_bytes * _ROUGH_MARGIN > disk.free_bytes for disk in rough.disks):
         for shortage in filter(None, map(_shortage, forecast(manifest, jobs, 1).disks)):
-            raise QuantmillError(shortage)
+            raise QuantmillError(f"{shortage}; if that is wrong, set {_NO_CHECK_VARIABLE}=1")

@@ -19,6 +19,7 @@ class Cost(NamedTuple):
     disk_bytes: int = 0
     memory_bytes: int = _PYTHON_BYTES
     seconds: float = 1
+    scratch_bytes: int = 0  # on disk, while it runs
 
 
 @dataclass
@@ -68,9 +69,10 @@ def cost(step: str, work: Workload) -> Cost:
         "imatrix": Cost(work.parameters // 500, loaded_bytes, running),
         "stock": Cost(work.file_bytes, _PYTHON_BYTES + 7 * largest, 2 + copying + rounding),
         "calibrate": Cost(
-            sum(hessians) + scratch_bytes,
+            sum(hessians),
             walk_bytes,
             20 + 1.2 * work.tokens * token_seconds + rounding * (0.5 if work.gpu else 8),
+            scratch_bytes,
         ),
         "tuned": Cost(
             work.file_bytes, _TORCH_BYTES + 6 * max(hessians), 4 + copying + rounding * (0.3 if work.gpu else 2)

@@ -56,8 +56,14 @@ def recurrent_bytes(model: Anatomy, setup: Setup) -> int:
     return setup.sequences * sum(layer.state_bytes for layer in model.layers)
 
 
+def _cache_bytes(model: Anatomy, setup: Setup) -> list[int]:
+    """Of each layer, with its recurrent state."""
+    pairs = zip(kv_bytes(model, setup), model.layers, strict=True)
+    return [kv + setup.sequences * layer.state_bytes for kv, layer in pairs]
+
+
 @lru_cache(maxsize=1024)
-def compute_bytes(model: Anatomy, setup: Setup, *, head: bool) -> Range:
+def _compute_bytes(model: Anatomy, setup: Setup, *, head: bool) -> Range:
     """A device's compute buffer. Builds differ most in whether they keep room for a whole batch's logits."""
     batch, full = setup.micro_batch, cells(Layer(), setup)
     mask_bytes, attention_bytes = batch * full * 2, 0
@@ -74,7 +80,7 @@ def compute_bytes(model: Anatomy, setup: Setup, *, head: bool) -> Range:
 
 
 def working_bytes(model: Anatomy, setup: Setup, *, head: bool, staged_bytes: int = 0) -> Range:
-    low, high = compute_bytes(model, setup, head=head)
+    low, high = _compute_bytes(model, setup, head=head)
     return low, high + staged_bytes + _POOL_BYTES
 
 
@@ -84,9 +90,7 @@ def place(model: Anatomy, sizes: Sizes, setup: Setup) -> list[Share]:
         return _tensor_parallel(model, sizes, setup)
     count, devices = len(model.layers), setup.devices
     first = 0 if setup.gpu_layers is None else max(0, count - setup.gpu_layers)
-    caches = [
-        kv + setup.sequences * layer.state_bytes for kv, layer in zip(kv_bytes(model, setup), model.layers, strict=True)
-    ]
+    caches = _cache_bytes(model, setup)
     weights = [
         dense + experts * (index >= setup.cpu_experts or index < first)
         for index, (dense, experts) in enumerate(zip(sizes.layer_bytes, sizes.expert_bytes, strict=True))
@@ -101,8 +105,8 @@ def place(model: Anatomy, sizes: Sizes, setup: Setup) -> list[Share]:
     spans = _split(totals, first, [device.capacity_bytes for device in devices], [high for _, high in working])
 
     def share(device: Device, capacity_bytes: int | None, span: range, own_working: Range) -> Share:
-        held = (sum(sizes[span.start : span.stop]) for sizes in (weights, caches))
-        return Share(device, capacity_bytes, span, *held, own_working)  # type: ignore[arg-type,call-arg]
+        held = slice(span.start, span.stop)
+        return Share(device, capacity_bytes, span, sum(weights[held]), sum(caches[held]), own_working)
 
     shares = [share(d, d.capacity_bytes, span, w) for d, span, w in zip(devices, spans, working, strict=True)]
     if devices[0].unified:
@@ -190,9 +194,7 @@ def longest_context(model: Anatomy, sizes: Sizes, setup: Setup) -> int:
 
 def room_for_weights(model: Anatomy, setup: Setup, largest: Sizes) -> int:
     """The bytes of weights that surely fit on the devices, if no layer is larger than in `largest`."""
-    caches = [
-        kv + setup.sequences * layer.state_bytes for kv, layer in zip(kv_bytes(model, setup), model.layers, strict=True)
-    ]
+    caches = _cache_bytes(model, setup)
     # A layer is not divided, so up to one layer's room goes unused on all devices but one.
     unused_bytes = max(map(sum, zip(caches[:-1], largest.layer_bytes, largest.expert_bytes, strict=False)))
     room_bytes = -sum(caches) - unused_bytes * (len(setup.devices) - 1)

@@ -29,14 +29,14 @@ const Charts = (() => {
       const some = points.filter((v) => v.method === method && beaten(v) === dominated), color = COLOURS[index % COLOURS.length];
       return {
         ...at(some), name: inert(method) + (dominated ? ", dominated" : ""), mode: points.length <= 12 ? "markers+text" : "markers", cliponaxis: false,
-        text: some.map((v) => inert(v.name)), textposition: dominated || method === "stock" ? "top center" : "bottom center", hoverinfo: "text",
+        text: some.map((v) => inert(v.name)), textposition: "top right", hoverinfo: "text",
         hovertext: some.map((v) => `${inert(v.name)}<br>KLD ${v.divergence[corpus].kld.toPrecision(3)}${dominated ? `<br>dominated by ${inert(v.dominated_by[corpus])}` : ""}`),
         marker: { color, size: 10, symbol: SYMBOLS[index % SYMBOLS.length] + (dominated ? "-open" : "") },
         error_y: { array: some.map((v) => 1.96 * (v.divergence[corpus].kld_stderr ?? 0)), color, thickness: 1.2, width: 5 },
       };
     }));
     const sizes = at(points).x, margin = 0.14 * (sizes.at(-1) - sizes[0] || sizes[0]);
-    const axes = { xaxis: { title: `File size, ${unit}`, range: [sizes[0] - margin, sizes.at(-1) + margin] }, yaxis: { title: "KL divergence, nats", type: "log", dtick: "D2", tickformat: "~g", minorloglabels: "complete" } };
+    const axes = { xaxis: { title: `File size, ${unit}`, range: [sizes[0] - margin / 2, sizes.at(-1) + 2 * margin] }, yaxis: { title: "KL divergence, nats", type: "log", dtick: "D2", tickformat: "~g", minorloglabels: "complete" } };
     draw("quality-chart", [front, ...series].filter((trace) => trace.x.length), axes, "No divergence was measured for this model.");
   }
 
@@ -85,7 +85,7 @@ const Charts = (() => {
       hoverinfo: "text", hoverongaps: false, xgap: 1, ygap: 1, zmin: 1.5, zmax: 9, colorscale: "Viridis",
       colorbar: { title: { text: "Bits" }, thickness: 10, outlinewidth: 0, tickvals: [2, 4, 6, 8, 9], ticktext: ["2", "4", "6", "8", "9+"] },
     };
-    const axes = { height: 110 + 22 * parts.length, xaxis: { title: "Layer", type: "category", showgrid: false, tickangle: 0 }, yaxis: { type: "category", autorange: "reversed", showgrid: false, dtick: 1 } };
+    const axes = { height: 110 + 22 * parts.length, xaxis: { title: "Layer", type: "category", nticks: Math.floor(innerWidth / 50), showgrid: false, tickangle: 0 }, yaxis: { type: "category", autorange: "reversed", showgrid: false, dtick: 1 } };
     draw("bits-chart", cells.length ? [map] : [], axes, "This variant has no GGUF file.");
   }
 

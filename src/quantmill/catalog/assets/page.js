@@ -38,7 +38,7 @@
 
   function showChoices() {
     const { model, setup } = state, current = Model.describe(setup.devices);
-    const machines = new Map([...DATA.machines.map((names) => names.map(State.device)), setup.devices, ...DATA.devices.map((device) => [device])].map((some) => [Model.describe(some), some]));
+    const machines = new Map([...DATA.machines.map((names) => names.map(State.device)), ...DATA.devices.map((device) => [device]), setup.devices].map((some) => [Model.describe(some), some]));
     options($("model"), DATA.models.map(({ name }) => name), model.name);
     options($("gpu"), [...machines.keys()], current);
     $("gpu").onchange = (event) => change({ devices: machines.get(event.target.value), gpuLayers: null, cpuExperts: 0 });

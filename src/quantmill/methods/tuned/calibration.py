@@ -86,6 +86,7 @@ class Calibration:
             files.write_text(counter, str(done := done + 1))
             for path in self._spent:
                 path.unlink()
+            memory.release()
         files.remove(self._scratch)
 
     def _embed(self) -> None:

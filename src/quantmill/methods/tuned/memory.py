@@ -1,5 +1,6 @@
 """How much memory the layer walk needs, and so where it runs and with how many windows at a time."""
 
+import ctypes
 import sys
 from collections.abc import Collection, Sequence
 
@@ -55,6 +56,12 @@ def fit(
             )
         tokens = min(tokens, (limit_bytes - base_bytes - fixed_bytes) // max(1, token_bytes))
     return max(1, tokens // length)
+
+
+def release() -> None:
+    """glibc keeps freed memory, whose holes would add up from block to block."""
+    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+        trim(0)
 
 
 def _statistics_bytes(matrices: Sequence[StoredTensor], tokens: int) -> int:
