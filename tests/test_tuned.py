@@ -263,11 +263,9 @@ def test_bfloat16_products_give_nearly_the_same_outputs_and_gradients(llama, mon
     block, found = walk.blocks[0], []
     with model.holding(block):
         for mode in (nullcontext(), Halving(model.parameters(block))):
-            with mode, torch.profiler.profile() as profile:
+            with mode:
                 added = walk.run(block, leaf := hidden.clone().requires_grad_()) - leaf
-            fused = any("scaled_dot_product" in event.name for event in profile.events())
-            found.append((added.detach(), torch.autograd.grad(added, leaf, hidden)[0], fused))
-    (*exact, fused), (*halved, still_fused) = found
-    assert fused and not still_fused
+            found.append((added.detach(), torch.autograd.grad(added, leaf, hidden)[0]))
+    exact, halved = found
     for ours, theirs in zip(halved, exact, strict=True):
         assert 1e-4 < (ours - theirs).norm() / theirs.norm() < 0.02

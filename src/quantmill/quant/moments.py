@@ -32,10 +32,10 @@ class Moments:
     def pooled(self) -> bool:
         return len(self.strips[0]) < len(self.counts)
 
-    def add(self, vectors: Tensor, matrix: int = 0) -> None:
+    def add(self, vectors: Tensor, matrix: int = 0, *, rough: bool = False) -> None:
         unit = vectors / vectors.norm(dim=1, keepdim=True).clamp_(min=1e-20)
         self.counts[matrix] += len(unit)
-        factors = unit.bfloat16() if precision.halves(unit) else unit
+        factors = unit.bfloat16() if rough and precision.halves(unit) else unit
         for strip in self.strips:
             _, height, stop = strip.shape
             strip[0 if self.pooled else matrix] += factors[:, stop - height : stop].T @ factors[:, :stop]

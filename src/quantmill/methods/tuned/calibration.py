@@ -97,7 +97,7 @@ class Calibration:
         block, hidden = self._walk.blocks[index], self._hidden(index)
         with self._model.holding(block):
             parameters = self._model.parameters(block)
-            observer = Observer(matching.match(self._measured(index), parameters))
+            observer = Observer(matching.match(self._measured(index), parameters), rough=True)
 
             def outputs() -> Iterator[Tensor]:
                 for batch in self._held_out:
@@ -122,8 +122,7 @@ class Calibration:
         with self._outside() as held:
             outer = Outer.start(*held, (self._read(hidden, batch) for batch in self._rest), self.held_out_tokens)
             windows = (self._read(hidden, range(window, window + 1)) for window in range(self._held_out_count))
-            with Halving(held[2]):
-                self._kept("gradients", depth).write(outer.draw(*held, windows))
+            self._kept("gradients", depth).write(outer.draw(*held, windows))
         self._save(_OUTER, outer)
         self._spent.append(hidden.path)
 

@@ -33,8 +33,8 @@ def fit(
         fixed_bytes = max(fixed_bytes, 3 * model.size_bytes(name) // 2 + _statistics_bytes(matrices, held_out_tokens))
         widths = sum(min(active, tensor.matrices) * (tensor.rows + tensor.columns) for tensor in matrices)
         token_bytes = max(token_bytes, 12 * widths)
-    score_bytes = 16 if config._attn_implementation == "eager" else 2 * (model.device == "cpu")
-    token_bytes += score_bytes * length * getattr(config, "num_attention_heads", 0)
+    if config._attn_implementation == "eager":
+        token_bytes += 16 * length * getattr(config, "num_attention_heads", 0)
     block_bytes = max(map(model.size_bytes, model.blocks), default=0)
     outer_bytes = 3 * (model.size_bytes(OUTSIDE_BLOCKS) + block_bytes) // 2 + 24 * LOGIT_TOKENS * config.vocab_size
     least_bytes = max(outer_bytes, fixed_bytes + length * token_bytes)

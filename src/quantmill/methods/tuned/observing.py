@@ -60,8 +60,11 @@ class Gradients:
 class Observer:
     """A `Watcher` for the products of these tensors. It listens for gradients only where it has a place for them."""
 
-    def __init__(self, matches: Sequence[Match], gradients: Mapping[str, Gradients] | None = None) -> None:
-        self.inputs = Inputs()
+    def __init__(
+        self, matches: Sequence[Match], gradients: Mapping[str, Gradients] | None = None, *, rough: bool = False
+    ) -> None:
+        """`rough` moments are good enough where they will be stored in bfloat16."""
+        self.inputs, self._rough = Inputs(), rough
         self._gradients = gradients or {}
         self._matches: dict[str, list[Match]] = {}
         for match in matches:
@@ -82,7 +85,7 @@ class Observer:
                 if tensor.name not in self.inputs.moments:
                     empty = Moments.empty(tensor.matrices, tensor.columns, inputs.device, pooled=pools_experts(tensor))
                     self.inputs.moments[tensor.name] = empty
-                self.inputs.moments[tensor.name].add(vectors[:, match.columns], matrix)
+                self.inputs.moments[tensor.name].add(vectors[:, match.columns], matrix, rough=self._rough)
                 self._last = (weakref.ref(inputs), matrix, tensor.name) if plain else None
         return partial(self._listen, parameter, matrix, vectors) if self._gradients else None
 
