@@ -2,8 +2,8 @@
 
 python -m benchmarks.repair RIVAL.gguf REFERENCE.gguf OUTPUT.gguf
 
-Its converter takes the attention layers for Mamba layers, as transformers 5 names their kind anew. So the header is wrong,
-and the rows of queries and keys lack llama.cpp's order. No value changes here.
+Its converter takes the attention layers for Mamba layers, as transformers 5 names their kind anew. So the header is
+wrong, and the rows of queries and keys lack llama.cpp's order. No value changes here.
 """
 
 import argparse
