@@ -15,6 +15,8 @@ wildcard_constraints:
     model="[^/]+",
     variant="[^/]+",
     corpus="[^/]+",
+    task="[^/]+",
+    cache="[^/]+",
 
 
 rule all:
@@ -29,6 +31,7 @@ include: "workflow/rules/sources.smk"
 include: "workflow/rules/calibrate.smk"
 include: "workflow/rules/quantize.smk"
 include: "workflow/rules/evaluate.smk"
+include: "workflow/rules/accuracy.smk"
 include: "workflow/rules/catalog.smk"
 
 

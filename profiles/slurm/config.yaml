@@ -23,6 +23,10 @@ set-resources:
   tuned: *gpu
   reference_scores: *gpu
   divergence: *gpu
+  task: *gpu
+  solve: *gpu
+  long_context: *gpu
+  chat: *gpu
   speed:
     <<: *gpu
     slurm_extra: "'--exclusive'"

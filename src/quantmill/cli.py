@@ -6,7 +6,7 @@ import sys
 from importlib.metadata import version
 from pathlib import Path
 
-from quantmill import files, fit_command, forecast, lock, paths, reports, workflow
+from quantmill import devices, files, fit_command, forecast, lock, paths, reports, workflow
 from quantmill.errors import QuantmillError
 
 _INIT_FILES = (paths.DEFAULT_CONFIG, "config/schema.json", "profiles/slurm/config.yaml")
@@ -60,9 +60,7 @@ def _parser() -> argparse.ArgumentParser:
     locker = commands.add_parser("lock", help="check the config and pin its models, datasets and engine")
     locker.add_argument("--update", action="store_true", help="move every pin to what its name means now")
     planner = commands.add_parser("plan", help="show what a run would make and take, without fetching weights")
-    planner.add_argument(
-        "--cores", type=fit_command.at_least(1), default=len(os.sched_getaffinity(0)), help="default: all"
-    )
+    planner.add_argument("--cores", type=fit_command.at_least(1), default=devices.cores(), help="default: all")
     fit_command.add_flags(
         fitter := commands.add_parser("fit", help="say whether a model fits some hardware, and how fast it runs")
     )

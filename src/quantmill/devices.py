@@ -53,3 +53,7 @@ def visible_gpus() -> list[str]:
         ["nvidia-smi", "--query-gpu=name", "--format=csv,noheader"], capture_output=True, text=True
     )
     return sorted(set(listing.stdout.strip().splitlines())) if listing.returncode == 0 else []
+
+
+def cores() -> int:
+    return len(os.sched_getaffinity(0))

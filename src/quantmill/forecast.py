@@ -30,6 +30,7 @@ from quantmill.records.results import EngineRequest, FileResult
 from quantmill.sizing import Sizer
 
 _ROUGH_MARGIN = 2.0  # over the nominal sizes, which leave out the types that recipes raise and those that fall back
+_USUAL_TASK_ITEMS, _USUAL_ITEM_TOKENS, _CHAT_TOKENS = 2000, 120, 400
 _NO_CHECK_VARIABLE = "QUANTMILL_NO_DISK_CHECK"
 
 
@@ -185,8 +186,12 @@ def _tokens(spec: Spec, corpus: Spec) -> int:
         )
         each = settings["repetitions"] * (settings["prompt"] + 6 * settings["generate"])
         return int(combinations * sum(each + 2 * depth for depth in settings["depths"]))
+    if spec.step in ("task", "solve"):  # a task's size is known only once it is fetched
+        task = settings["task"]
+        written = 2 * task.get("max_tokens", 256) * settings["generates"]
+        return int(task.get("limit", _USUAL_TASK_ITEMS) * (_USUAL_ITEM_TOKENS + written))
     if "corpus" not in settings:
-        return 0
+        return _CHAT_TOKENS * (spec.step == "chat")
     tokens, sources = settings["corpus"].get("samples", 128) * settings["length"], settings["corpus"]["sources"]
     if spec.step == "corpus":
         weights = [(source.get("weight", 1), source.get("builtin") == "generated") for source in sources]

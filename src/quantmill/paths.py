@@ -23,6 +23,12 @@ STEP_KEYS = {
     "reference_scores": ("model", "corpus"),
     "divergence": ("model", "variant", "corpus"),
     "speed": ("model", "variant"),
+    "task_data": ("task",),
+    "task": ("model", "variant", "task"),
+    "solve": ("model", "variant", "task"),
+    "execute": ("model", "variant", "task"),
+    "long_context": ("model", "variant", "cache"),
+    "chat": ("model", "variant"),
     "catalog": (),
 }
 
@@ -37,6 +43,11 @@ STOCK_GGUF = RESULTS + "/models/{model}/stock/{model}-{variant}.gguf"
 STATISTICS = RESULTS + "/models/{model}/statistics/{corpus}"
 TUNED_GGUF = RESULTS + "/models/{model}/tuned/{model}-{variant}.gguf"
 ALLOCATION = RESULTS + "/models/{model}/tuned/{model}-{variant}.allocation.json"
+TASK_DATA = RESULTS + "/tasks/{task}"
+TASK_ITEMS = RESULTS + "/models/{model}/tasks/{variant}/{task}.json"
+SOLUTIONS = RESULTS + "/models/{model}/code/{variant}/{task}.solutions.json"
+OUTCOMES = RESULTS + "/models/{model}/code/{variant}/{task}.outcomes.json"
+ANSWERS = RESULTS + "/models/{model}/answers/{variant}/{task}.{owner}.sqlite"
 
 MANIFEST = RESULTS + "/records/plan.json"
 CATALOG_JSON = RESULTS + "/catalog/catalog.json"
@@ -59,6 +70,10 @@ ARTIFACTS = {
     "allocate": ALLOCATION,
     "tuned": TUNED_GGUF,
     "reference_scores": REFERENCE_SCORES,
+    "task_data": TASK_DATA,
+    "task": TASK_ITEMS,
+    "solve": SOLUTIONS,
+    "execute": OUTCOMES,
 }
 
 

@@ -7,6 +7,7 @@ from pathlib import Path
 
 from quantmill import files, hub, lock, paths
 from quantmill.config import matrix
+from quantmill.config.accuracy import Task
 from quantmill.config.models import Config, Engine, Model, Source
 from quantmill.corpus import documents, local
 from quantmill.engine import git, provision
@@ -14,9 +15,18 @@ from quantmill.errors import QuantmillError
 from quantmill.lock import Lock, ModelPin, PinnedFile
 from quantmill.model import folder
 from quantmill.records.catalog import Catalog
-from quantmill.schema import fingerprint
+from quantmill.schema import Strict, fingerprint
+from quantmill.tasks import index as task_index
+from quantmill.tasks import local as task_files
 
 _SNIFF_CHARS = 4096
+
+
+class TaskPin(Strict):
+    identity: str  # of lm-eval, the task's own files, and local data
+    commits: dict[str, str]  # by dataset
+    executes: bool
+    generates: bool
 
 
 @dataclass
@@ -28,6 +38,7 @@ class Pins:
     commits: dict[str, dict[str, str]] = field(default_factory=dict)  # by corpus, then by source index
     contents: dict[str, dict[str, str]] = field(default_factory=dict)  # likewise: hashes of local text
     speeds: list[str] = field(default_factory=list)  # hashes of other machines' catalogs
+    tasks: dict[str, TaskPin] = field(default_factory=dict)
 
 
 def resolve(config: Config, lock_path: Path, *, update: bool = False) -> Pins:
@@ -39,9 +50,12 @@ def resolve(config: Config, lock_path: Path, *, update: bool = False) -> Pins:
         for index, source in enumerate(corpus.sources):
             with _at(f"corpora.{name}.sources[{index}]"):
                 if source.dataset and not is_local(source.dataset):
-                    commits[str(index)] = _pin_dataset(source, known)
+                    commits[str(index)] = _pin_dataset(*repo_and_revision(source.dataset, source.revision), known)
                 elif not source.builtin:
                     contents[str(index)] = _hash_text(source)
+    for index, (name, task) in enumerate(matrix.tasks(config).items()):
+        with _at(f"evaluate.tasks[{index}]"):
+            pins.tasks[name] = _pin_task(task, known, may_execute=config.evaluate.execute_code)
     for index, (name, model) in enumerate(matrix.models(config).items()):
         with _at(f"models[{index}]"):
             pins.models[name] = _pin_model(model, known)
@@ -115,8 +129,25 @@ def _pin_folder(source: str) -> ModelPin:
     return ModelPin(source=source, commit=None, files=pinned, shape=shape)
 
 
-def _pin_dataset(source: Source, known: Lock) -> str:
-    repo, revision = repo_and_revision(str(source.dataset), source.revision)
+def _pin_task(task: Task, known: Lock, *, may_execute: bool) -> TaskPin:
+    definition = task_index.define(task)
+    if definition.executes and not may_execute:
+        raise QuantmillError(
+            f"{task.name} is scored by running code that the model wrote; to allow that, in a sandbox, "
+            "set `evaluate.execute_code: true`"
+        )
+    if definition.executes and task.metric not in (None, task_index.CODE_METRIC):
+        raise QuantmillError(f"metric: {task.name} reports only {task_index.CODE_METRIC}; remove it")
+    try:
+        remote = {} if task.data else definition.hub_datasets
+        commits = {repo: _pin_dataset(repo, revision, known) for repo, revision in remote.items()}
+    except QuantmillError as error:
+        raise QuantmillError(f"{error}. Without the Hub, name a local file with `data`") from error
+    identity = fingerprint([definition.identity, files.digests(task_files.files_of(task, definition))])
+    return TaskPin(identity=identity, commits=commits, executes=definition.executes, generates=definition.generates)
+
+
+def _pin_dataset(repo: str, revision: str, known: Lock) -> str:
     if (key := f"{repo}@{revision}") not in known.datasets:
         known.datasets[key] = hub.dataset_commit(repo, revision)
     return known.datasets[key]

@@ -7,6 +7,7 @@ from typing import Any
 
 from quantmill import hardware, paths
 from quantmill.config import matrix
+from quantmill.config.accuracy import DEFAULT_LONG_LENGTH, Task
 from quantmill.config.models import DEFAULT_LENGTH, Config, Model
 from quantmill.errors import QuantmillError
 from quantmill.pinning import Pins
@@ -15,13 +16,14 @@ from quantmill.records.results import EngineRequest, EngineResult
 from quantmill.schema import fingerprint
 
 # Raise a step's version when the same settings would now give another result: Snakemake does not notice edits to code.
-STEP_VERSIONS = dict.fromkeys(paths.STEP_KEYS, 1) | {"catalog": 2}
+STEP_VERSIONS = dict.fromkeys(paths.STEP_KEYS, 1) | {"catalog": 3}
 
 
 class Plan:
     def __init__(self, config: Config, pins: Pins) -> None:
         self._config, self._pins = config, pins
         self._variants, self._corpora = matrix.variants(config), matrix.used_corpora(config)
+        self._tasks = matrix.tasks(config)
         self._jobs: dict[tuple[str, ...], Spec] = {}
         self._rows: list[Row] = []
 
@@ -34,14 +36,12 @@ class Plan:
             self._add_model(name, model)
         self._results = [spec.link for spec in self._jobs.values()]
         content = [[link.fingerprint for link in self._results], [row.model_dump() for row in self._rows]]
-        shown = [config.model_dump(include={"catalog", "devices"}), pins.speeds]
+        shown = [config.model_dump(include={"catalog", "devices", "gates"}), pins.speeds]
         self.catalog = self._add("catalog", [], {"plan": fingerprint([content, shown])})
 
     def manifest(self) -> Manifest:
-        jobs, config = list(self._jobs.values()), self._config
-        return Manifest(
-            jobs=jobs, rows=self._rows, pins=self._pins.models, catalog=config.catalog, devices=config.devices
-        )
+        shown = {key: getattr(self._config, key) for key in ("catalog", "devices", "gates")}
+        return Manifest(jobs=list(self._jobs.values()), rows=self._rows, pins=self._pins.models, **shown)
 
     def due(self) -> list[Spec]:
         """The jobs that lack their result or their file, and all that follow from them."""
@@ -97,46 +97,65 @@ class Plan:
         proven = {"engine": engine, "reference": reference, "parity": parity}
         corpora = {corpus: self._add_corpus(name, corpus, weights, proven) for corpus in self._corpora}
 
-        def speed(variant: str, file: Link) -> Link | None:
-            if not evaluate.speed:
-                return None
-            settings = {key: value for key, value in evaluate.speed if value != [] or key == "depths"}
-            return self._add("speed", [name, variant], settings, engine=engine, file=file, parity=parity)
-
-        scores = {
-            corpus: self._add("reference_scores", [name, corpus], corpus=corpora[corpus], **proven)
-            for corpus in evaluate.divergence
+        shared = {
+            "weights": weights,
+            "outline": self._add("outline", [name], engine=engine, reference=reference),
+            **proven,
         }
-        timed = speed(paths.REFERENCE_NAME, reference)
-        outline = self._add("outline", [name], engine=engine, reference=reference)
-        self._rows.append(
-            Row(
-                model=name, variant=None, file=reference, parity=parity, divergence=scores, speed=timed, outline=outline
-            )
-        )
+        self._add_row(name, None, {"file": reference, "outline": shared["outline"]}, shared, corpora)
         for variant in self._variants:
             made = self._add_variant(name, variant, corpora[variant.calibration], weights, proven)
-            file = made["file"]
-            divergence = {
-                corpus: self._add(
-                    "divergence",
-                    [name, variant.name, corpus],
-                    engine=engine,
-                    file=file,
-                    corpus=corpora[corpus],
-                    reference_scores=scores[corpus],
-                )
-                for corpus in scores
-            }
-            timed = speed(variant.name, file)
-            self._rows.append(
-                Row(model=name, variant=variant, parity=parity, divergence=divergence, speed=timed, **made)
-            )
+            self._add_row(name, variant, made, shared, corpora)
 
         calibrations = sorted({variant.calibration for variant in self._variants})
-        for corpus in scores if calibrations else ():
+        for corpus in evaluate.divergence if calibrations else ():
             others = {f"calibration_{index}": corpora[other] for index, other in enumerate(calibrations)}
             self._add("overlap", [name, corpus], corpus=corpora[corpus], **others)
+
+    def _add_row(
+        self,
+        model: str,
+        variant: matrix.Variant | None,
+        made: dict[str, Link],
+        shared: dict[str, Link],
+        corpora: dict[str, Link],
+    ) -> None:
+        """The jobs that measure a file."""
+        evaluate, key = self._config.evaluate, [model, variant.name if variant else paths.REFERENCE_NAME]
+        proven = {role: shared[role] for role in ("engine", "reference", "parity")}
+        run = {"engine": self._engine, "file": made["file"]}
+        checked = run | {"parity": shared["parity"]}
+
+        def against(corpus: str) -> dict[str, Link]:
+            scores = self._add("reference_scores", [model, corpus], corpus=corpora[corpus], **proven)
+            return {"corpus": corpora[corpus], "reference_scores": scores}
+
+        measured: dict[str, Any] = {"divergence": {}, "speed": None, **made}
+        for corpus in evaluate.divergence:
+            parents = against(corpus)
+            measured["divergence"][corpus] = (
+                self._add("divergence", [*key, corpus], **run, **parents) if variant else parents["reference_scores"]
+            )
+        if evaluate.speed:
+            settings = {name: value for name, value in evaluate.speed if value != [] or name == "depths"}
+            measured["speed"] = self._add("speed", key, settings, **checked)
+        if long := evaluate.long_context:
+            parents = run | against(long.built_name) | {"outline": shared["outline"]}
+            measured["long_context"] = [
+                self._add("long_context", [*key, cache], {"depths": long.depths}, **parents)
+                for cache in dict.fromkeys(long.cache_types)
+            ]
+        if evaluate.chat:
+            measured["chat"] = self._add("chat", key, weights=shared["weights"], **checked)
+        tasks = {name: self._add_task([*key, name], task, checked) for name, task in self._tasks.items()}
+        self._rows.append(Row(model=model, variant=variant, parity=shared["parity"], tasks=tasks, **measured))
+
+    def _add_task(self, key: list[str], task: Task, parents: dict[str, Link]) -> Link:
+        pin, settings = self._pins.tasks[key[-1]], {"task": task.model_dump(exclude_defaults=True)}
+        data = self._add("task_data", key[-1:], settings | pin.model_dump(include={"identity", "commits"}))
+        step = "solve" if pin.executes else "task"
+        taken = self._add(step, key, settings | {"generates": pin.generates}, data=data, **parents)
+        return self._add("execute", key, solutions=taken) if pin.executes else taken
 
     def _add_variant(
         self, model: str, variant: matrix.Variant, corpus: Link, weights: Link, proven: dict[str, Link]
@@ -157,10 +176,13 @@ class Plan:
 
     def _add_corpus(self, model: str, name: str, weights: Link, proven: dict[str, Link]) -> Link:
         corpus, context = self._corpora[name], self._pins.models[model].shape.context
-        length = corpus.length or min(DEFAULT_LENGTH, context or DEFAULT_LENGTH)
+        asked, usual, where = corpus.length, DEFAULT_LENGTH, f"corpora.{name}"
+        if (long := self._config.evaluate.long_context) and name == long.built_name:
+            asked, usual, where = long.length, DEFAULT_LONG_LENGTH, "evaluate.long_context"
+        length = asked or min(usual, context or usual)
         if context and length > context:
             raise QuantmillError(
-                f"corpora.{name}.length: {length} tokens is more than the {context} of {model}'s context; lower it"
+                f"{where}.length: {length} tokens is more than the {context} of {model}'s context; lower it"
             )
         # Without its defaults a setting keeps its fingerprint when a later version adds a key.
         described = corpus.model_dump(exclude_defaults=True)

@@ -43,3 +43,7 @@ def duration(seconds: float) -> str:
         if seconds >= 1.5 * length:
             return f"~{float(f'{seconds / length:.2g}'):g} {unit}"
     return f"~{float(f'{seconds:.2g}'):g} s"
+
+
+def with_error(value: float, stderr: float | None) -> str:
+    return f"{value:.3g}" + (f" ± {stderr:.2g}" if stderr else "")

@@ -6,6 +6,8 @@ from importlib.metadata import version
 from typing import Any
 
 from quantmill import paths
+from quantmill.catalog import accuracy
+from quantmill.records.accuracy import ChatResult, LongContextResult, TaskDataResult, TaskResult
 from quantmill.records.catalog import Catalog, CorpusEntry, Entry, Flag, ModelEntry, Tuning
 from quantmill.records.jobs import Link, Manifest, Row
 from quantmill.records.results import (
@@ -39,11 +41,18 @@ def collect(manifest: Manifest) -> Catalog:
             twins[row.model, file.tensors_sha256].append(_name(row))
 
     entries = []
-    for row, file in zip(manifest.rows, made, strict=True):
-        links = [row.file, row.parity, *row.divergence.values(), *filter(None, [row.speed, row.outline])]
+    for row, file, tasks in zip(manifest.rows, made, accuracy.task_entries(manifest.rows), strict=True):
+        links = row.links()
         error = next(filter(None, (cause(link.fingerprint) for link in links)), None)
         complete = file is not None and all(link.is_done() for link in links)
         speed = row.speed.find(SpeedResult) if row.speed else None
+        divergence = {name: found for name, link in row.divergence.items() if (found := link.find(Divergence))}
+        chat = row.chat.find(ChatResult) if row.chat else None
+        rejections = list(accuracy.rejections(manifest.gates, divergence, tasks))
+        flags = [
+            *(_flags(row, file, twins[row.model, file.tensors_sha256]) if file else ()),
+            *accuracy.flags(tasks, chat),
+        ]
         entries.append(
             Entry(
                 model=row.model,
@@ -54,8 +63,13 @@ def collect(manifest: Manifest) -> Catalog:
                 calibration=row.variant.calibration if row.variant else None,
                 status="failed" if error else "ok" if complete else "missing",
                 error=error,
-                flags=_flags(row, file, twins[row.model, file.tensors_sha256]) if file else [],
-                divergence={name: found for name, link in row.divergence.items() if (found := link.find(Divergence))},
+                flags=flags
+                + [Flag(code="rejected", message="rejected, as " + " and ".join(rejections))] * bool(rejections),
+                rejected=bool(rejections),
+                divergence=divergence,
+                tasks=tasks,
+                long_context=[run for link in row.long_context if (run := link.find(LongContextResult))],
+                chat=chat if chat and chat.has_template else None,
                 speed=speed.runs if speed else [],
                 skipped_speed=speed.skipped if speed else [],
                 **(_file_fields(row.file, file) if file else {}),
@@ -131,6 +145,10 @@ def _models(manifest: Manifest) -> tuple[list[ModelEntry], list[str]]:
             warnings += corpus.warnings
         elif link.step == "overlap" and (overlap := link.find(OverlapResult)):
             warnings += overlap.warnings
+        elif link.step == "task_data" and (data := link.find(TaskDataResult)):
+            warnings += data.warnings
+        elif link.step in ("task", "execute") and (task := link.find(TaskResult)):
+            warnings += task.warnings
     models = []
     for row in manifest.rows:
         if row.variant is None:

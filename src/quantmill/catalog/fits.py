@@ -26,7 +26,7 @@ class Offer:
     anatomy: anatomy.Anatomy
     candidates: dict[str, Candidate]
     tensor_types: dict[str, dict[str, str]]
-    ranking: list[str]  # of the rows that are ok, best first
+    ranking: list[str]  # of the rows that are ok and not rejected, best first
 
 
 def offers(manifest: Manifest, catalog: Catalog) -> dict[str, Offer]:
@@ -49,7 +49,7 @@ def _ranking(entries: Sequence[Entry]) -> list[str]:
         klds = [found.kld for found in entry.divergence.values()] or [4 ** (4 - (entry.bpw or 0))]
         return _CLOSE_KLD if entry.method == paths.REFERENCE_NAME else fmean(klds), entry.bytes or 0
 
-    return [entry.name for entry in sorted((entry for entry in entries if entry.status == "ok"), key=loss)]
+    return [entry.name for entry in sorted(entries, key=loss) if entry.status == "ok" and not entry.rejected]
 
 
 def contexts(shown: models.Catalog, offer: Offer | None) -> list[int]:

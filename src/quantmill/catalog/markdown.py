@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Iterable, Sequence
 
 from quantmill import text
+from quantmill.catalog import tables
 from quantmill.records.catalog import Catalog, Entry, ModelEntry, Recommendation
 from quantmill.records.results import Divergence, Speed
 
@@ -22,6 +23,12 @@ def render(catalog: Catalog) -> str:
             _table(entries),
             _bullets(_notes(model, entries)),
         ]
+        for table in tables.of(entries):
+            blocks += [
+                f"### {table.title}",
+                text.table(table.rows, table.left) if table.rows else "",
+                _bullets(table.notes),
+            ]
         blocks += _sweeps(entries) + _fit(entries, [r for r in catalog.recommendations if r.model == model.name])
     if catalog.warnings:
         blocks += ["## Warnings", _bullets(catalog.warnings)]
@@ -96,7 +103,7 @@ def _fit(entries: Sequence[Entry], recommendations: Sequence[Recommendation]) ->
 def _quality(found: Divergence | None) -> list[str]:
     if found is None:
         return [""] * 4
-    kld = f"{found.kld:.3g}" + (f" ± {found.kld_stderr:.2g}" if found.kld_stderr else "")
+    kld = text.with_error(found.kld, found.kld_stderr)
     perplexity = f"{found.perplexity:.2f}" if found.perplexity < 1e6 else f"{found.perplexity:.2e}"
     return [kld, f"{found.kld_p99:.3g}", f"{found.top1:.1%}", perplexity]
 

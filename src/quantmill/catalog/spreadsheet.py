@@ -21,6 +21,7 @@ _FIRST = (
     "sha256",
 )
 _DIVERGENCE = ("kld", "kld_stderr", "kld_p99", "top1", "perplexity", "tokens")
+_TASK = ("metric", "score", "stderr", "n", "rank", "at_chance")
 _SPEED = ("prefill_tps", "prefill_stdev_tps", "decode_tps", "decode_stdev_tps")
 _FIT = ("verdict", "decode_tps", "prefill_tps", "speed_source")
 
@@ -41,6 +42,12 @@ def _cells(entry: Entry) -> dict[str, Any]:
         cells[f"engine_{column}"] = getattr(entry.engine, column, None)
     for corpus, divergence in entry.divergence.items():
         cells |= {f"{corpus}.{column}": getattr(divergence, column) for column in _DIVERGENCE}
+    for name, task in entry.tasks.items():
+        cells |= {f"tasks.{name}.{column}": getattr(task, column) for column in _TASK}
+        cells |= {f"tasks.{name}.difference_{column}": value for column, value in task.difference or ()}
+    for run in entry.long_context:
+        cells[f"long_context.{run.cache_type}.kld"] = run.kld
+        cells |= {f"long_context.{run.cache_type}.retrieval@{found.depth:g}": found.score for found in run.retrieval}
     for speed in entry.headline_speeds():
         cells["speed_hardware"] = speed.hardware.describe()
         cells["speed_missing_cpu_features"] = " ".join(speed.engine.missing_cpu_features)

@@ -7,6 +7,8 @@ from pathlib import Path
 from typing import Any
 
 from quantmill import hardware, paths
+from quantmill.config.accuracy import BUILTIN_LONG, DEFAULT_LONG_LENGTH, Task
+from quantmill.config.fields import check_name
 from quantmill.config.models import (
     BUILTIN_CALIBRATION,
     BUILTIN_HELDOUT,
@@ -16,7 +18,6 @@ from quantmill.config.models import (
     FitTarget,
     Model,
     VariantEntry,
-    check_name,
 )
 from quantmill.config.sizes import parse_bytes
 from quantmill.errors import QuantmillError, suggestion
@@ -111,13 +112,25 @@ def corpora(config: Config) -> dict[str, Corpus]:
         sources = [{"builtin": kind, "split": split, "weight": weight} for kind, weight in weights.items()]
         return Corpus.model_validate({"sources": sources, "samples": samples})
 
-    return {BUILTIN_CALIBRATION: builtin("train", 128), BUILTIN_HELDOUT: builtin("test", 32), **config.corpora}
+    known = {BUILTIN_CALIBRATION: builtin("train", 128), BUILTIN_HELDOUT: builtin("test", 32)}
+    known[BUILTIN_LONG] = Corpus.model_validate({"sources": [{"builtin": "code", "split": "test"}]})
+    return known | config.corpora
 
 
 def used_corpora(config: Config) -> dict[str, Corpus]:
     names = [variant.calibration for variant in variants(config)] + config.evaluate.divergence
     known = corpora(config)
-    return {name: known[name] for name in names}
+    used = {name: known[name] for name in names}
+    if long := config.evaluate.long_context:
+        sizes = {"samples": long.samples, "length": long.length or DEFAULT_LONG_LENGTH}
+        used[long.built_name] = known[long.corpus].model_copy(update=sizes)
+    return used
+
+
+def tasks(config: Config) -> dict[str, Task]:
+    named = [(task.alias or task.name, task) for task in config.evaluate.tasks]
+    _check_distinct(((f"evaluate.tasks[{i}]", name) for i, (name, _) in enumerate(named)), "give one an `alias`")
+    return dict(named)
 
 
 def models(config: Config) -> dict[str, Model]:
@@ -173,7 +186,11 @@ def check(config: Config) -> None:
     _check_choice("calibration", config.calibration, known, "a corpus")
     for index, name in enumerate(config.evaluate.divergence):
         _check_choice(f"evaluate.divergence[{index}]", name, known, "a corpus")
+    if long := config.evaluate.long_context:
+        _check_choice("evaluate.long_context.corpus", long.corpus, known, "a corpus")
+    _check_gates(config)
     models(config)
+    tasks(config)
     _check_devices(config)
 
     engine, expanded = config.engine, variants(config)
@@ -190,6 +207,13 @@ def check(config: Config) -> None:
         [("the unquantized model", paths.REFERENCE_NAME), *((f"variants[{v.entry}]", v.name) for v in expanded)],
         "remove one, or set a `name` that differs, such as `my-{type}`",
     )
+
+
+def _check_gates(config: Config) -> None:
+    """A gate without its measurement would pass everything."""
+    for gate, measurement in {"max_kld": "divergence", "max_task_drop": "tasks"}.items():
+        if getattr(config.gates, gate) is not None and not getattr(config.evaluate, measurement):
+            raise QuantmillError(f"gates.{gate}: nothing measures this; fill in evaluate.{measurement}, or remove it")
 
 
 def _check_devices(config: Config) -> None:

@@ -7,7 +7,9 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
 from quantmill import gguf_types
-from quantmill.config.sizes import parse_bytes, parse_tokens
+from quantmill.config.accuracy import Gates, LongContext, NamedTask
+from quantmill.config.fields import CacheType, Count, Depth, Name, Text, Texts, Tokens, as_list, listed, switched
+from quantmill.config.sizes import parse_bytes
 from quantmill.errors import suggestion
 from quantmill.schema import Strict
 
@@ -21,16 +23,6 @@ DEFAULT_LENGTH = 512
 
 _MOST_TIMINGS = 1000
 _SPLIT = re.compile(r"(?P<name>[\w.-]+)(?:\[(?P<start>\d*):(?P<stop>\d*)\])?")
-
-
-def check_name(name: str) -> str:
-    """Names become file names, so they must not be able to leave the results folder."""
-    if not re.fullmatch(r"\w[\w .+-]*(?<! )", name) or len(name.encode()) > 100:
-        raise ValueError(
-            f'"{name}" cannot be a name; use up to 100 letters, digits, spaces and . _ + -, '
-            "starting with a letter or digit"
-        )
-    return name
 
 
 def parse_split(split: str) -> tuple[str, int, int | None]:
@@ -47,10 +39,6 @@ def _check_methods(methods: list[str]) -> list[str]:
     return methods
 
 
-def _as_list(value: Any) -> Any:
-    return value if isinstance(value, list) else [value]
-
-
 def _as_model(value: Any) -> Any:
     return {"source": value} if isinstance(value, str) else value
 
@@ -64,7 +52,7 @@ def _as_keep(value: Any) -> Any:
     """A pattern without a type keeps its tensors unquantized."""
     if isinstance(value, dict):
         return value
-    patterns = _as_list(value)
+    patterns = as_list(value)
     if not all(isinstance(pattern, str) for pattern in patterns):
         raise ValueError("give a list of patterns, or a mapping from patterns to types such as {token_embd: Q8_0}")
     return dict.fromkeys(patterns)
@@ -74,12 +62,6 @@ def _check_tensor_type(kind: str) -> str:
     if kind.upper() not in gguf_types.ALL_TYPES:
         raise ValueError(f'"{kind}" is not a tensor type; {suggestion(kind, gguf_types.ALL_TYPES)}')
     return kind.upper()
-
-
-def _check_cache_type(kind: str) -> str:
-    if kind.lower() not in gguf_types.CACHE_BITS:
-        raise ValueError(f'"{kind}" is not a cache type; {suggestion(kind, gguf_types.CACHE_BITS)}')
-    return kind.lower()
 
 
 def _as_devices(value: Any) -> Any:
@@ -92,23 +74,8 @@ def _as_splits(value: Any) -> Any:
     return [value] if isinstance(value, list) and value and not isinstance(value[0], list) else value
 
 
-def _listed(item: Any) -> BeforeValidator:
-    return BeforeValidator(_as_list, json_schema_input_type=item | list[item])
-
-
-def _as_speed(value: Any) -> Any:
-    return {} if value is True else None if value is False else value
-
-
-Name = Annotated[str, AfterValidator(check_name)]
-Text = Annotated[str, Field(min_length=1)]
-Count = Annotated[int, Field(ge=1)]
-Depth = Annotated[int, Field(ge=0)]
-Texts = Annotated[list[Text], BeforeValidator(_as_list, json_schema_input_type=str | list[str])]
 Bits = Annotated[float, Field(gt=0, le=32)]
 Size = Annotated[str, BeforeValidator(_as_size, json_schema_input_type=str | int)]
-Tokens = Annotated[int, BeforeValidator(parse_tokens, json_schema_input_type=str | int)]
-CacheType = Annotated[str, AfterValidator(_check_cache_type)]
 Devices = Annotated[Text, BeforeValidator(_as_devices, json_schema_input_type=str | int)]
 Positive = Annotated[float, Field(gt=0, le=1e6)]
 Split = Annotated[list[Annotated[float, Field(ge=0)]], Field(min_length=2)]
@@ -182,11 +149,11 @@ class VariantEntry(Strict):
     )
     type: Texts = Field([], description="For `stock`: any type that the engine's llama-quantize offers.")
     match: Texts = Field([], description="For `tuned`: be no larger than the stock file of this type.")
-    bpw: Annotated[list[Bits], _listed(Bits)] = Field([], description="For `tuned`: at most this many bits per weight.")
-    size: Annotated[list[Size], _listed(Size)] = Field(
+    bpw: Annotated[list[Bits], listed(Bits)] = Field([], description="For `tuned`: at most this many bits per weight.")
+    size: Annotated[list[Size], listed(Size)] = Field(
         [], description="For `tuned`: a file of at most this size, such as `200MB` or `22.5GiB`."
     )
-    fit: Annotated[list[FitTarget], _listed(FitTarget)] = Field(
+    fit: Annotated[list[FitTarget], listed(FitTarget)] = Field(
         [], description="For `tuned`: the best file that fits a card with a context."
     )
     keep: Kept = Field({}, description="For `tuned`: patterns of tensors to leave unquantized, or patterns with types.")
@@ -217,19 +184,19 @@ class VariantEntry(Strict):
 class Speed(Strict):
     prompt: Count = Field(512, description="Tokens of the prefill test.")
     generate: Count = Field(128, description="Tokens of the decode test.")
-    depths: Annotated[list[Depth], _listed(Depth)] = Field(
+    depths: Annotated[list[Depth], listed(Depth)] = Field(
         [0], description="Tokens already in the context when a test starts."
     )
     repetitions: int = Field(5, ge=2, description="Runs of each test, which give the spread.")
-    flash_attention: Annotated[list[bool], _listed(bool)] = Field([], description="To sweep: `true` and `false`.")
-    batch: Annotated[list[Count], _listed(Count)] = Field([], description="To sweep: batch sizes.")
-    micro_batch: Annotated[list[Count], _listed(Count)] = Field([], description="To sweep: micro-batch sizes.")
-    cache_type: Annotated[list[CacheType], _listed(CacheType)] = Field([], description="To sweep: KV cache types.")
-    gpu_layers: Annotated[list[Depth], _listed(Depth)] = Field([], description="To sweep: layers on the GPUs.")
+    flash_attention: Annotated[list[bool], listed(bool)] = Field([], description="To sweep: `true` and `false`.")
+    batch: Annotated[list[Count], listed(Count)] = Field([], description="To sweep: batch sizes.")
+    micro_batch: Annotated[list[Count], listed(Count)] = Field([], description="To sweep: micro-batch sizes.")
+    cache_type: Annotated[list[CacheType], listed(CacheType)] = Field([], description="To sweep: KV cache types.")
+    gpu_layers: Annotated[list[Depth], listed(Depth)] = Field([], description="To sweep: layers on the GPUs.")
     tensor_split: Annotated[list[Split], BeforeValidator(_as_splits, json_schema_input_type=Split | list[Split])] = (
         Field([], description="To sweep: each GPU's share of the layers, such as `[[1, 1], [4, 3]]`.")
     )
-    cpu_experts: Annotated[list[Depth], _listed(Depth)] = Field(
+    cpu_experts: Annotated[list[Depth], listed(Depth)] = Field(
         [], description="To sweep: layers whose experts stay on the CPU."
     )
 
@@ -242,16 +209,15 @@ class Speed(Strict):
 
 class Evaluate(Strict):
     divergence: Texts = Field([BUILTIN_HELDOUT], description="The corpora to measure divergence on; `[]` for none.")
-    speed: Annotated[Speed | None, BeforeValidator(_as_speed, json_schema_input_type=Speed | bool)] = Field(
+    speed: Annotated[Speed | None, switched(Speed)] = Field(
         default_factory=lambda: Speed.model_validate({}), description="Settings for llama-bench, or `false`."
     )
-    tasks: list[Any] = Field([], description="Must be empty: this version measures no task accuracy.")
-
-    @model_validator(mode="after")
-    def _no_tasks(self) -> Self:
-        if self.tasks:
-            raise ValueError("this version measures no task accuracy; set `tasks: []`")
-        return self
+    tasks: Annotated[list[NamedTask], listed(NamedTask)] = Field([], description="lm-eval tasks to run on every file.")
+    execute_code: bool = Field(False, description="Allow code that a model wrote to run, in a sandbox.")
+    long_context: Annotated[LongContext | None, switched(LongContext)] = Field(
+        None, description="Measure what a long context and a quantized cache cost: `true`, or settings."
+    )
+    chat: bool = Field(True, description="Check that each file of a chat model is prompted and stops as it should.")
 
 
 class Engine(Strict):
@@ -295,10 +261,10 @@ class Device(Strict):
 
 
 class Catalog(Strict):
-    gpus: Annotated[list[Devices], _listed(Devices)] = Field(
+    gpus: Annotated[list[Devices], listed(Devices)] = Field(
         DEFAULT_GPUS, description=f"The hardware to give fit tables for. Default: {', '.join(DEFAULT_GPUS)}."
     )
-    contexts: Annotated[list[Tokens], _listed(Tokens)] = Field(
+    contexts: Annotated[list[Tokens], listed(Tokens)] = Field(
         [], description="The contexts to give them at. Default: 8192, or the model's context if that is shorter."
     )
     speeds: Texts = Field([], description="Copies of other machines' catalog.json, whose speeds are shown too.")
@@ -317,6 +283,7 @@ class Config(Strict):
         description=f"What to make of every model; lists expand. Default: stock {', '.join(DEFAULT_TYPES)}.",
     )
     evaluate: Evaluate = Field(default_factory=lambda: Evaluate.model_validate({}), description="What to measure.")
+    gates: Gates = Field(default_factory=lambda: Gates.model_validate({}), description="Limits that reject a variant.")
     engine: Engine = Field(
         default_factory=lambda: Engine.model_validate({}),
         description="Where llama.cpp comes from. Default: the pinned conda-forge build.",

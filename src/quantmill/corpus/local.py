@@ -29,15 +29,20 @@ def paths_of(location: str) -> list[Path]:
 
 def read(source: Source, passage_chars: int) -> Iterator[Document]:
     for path in paths_of(str(source.path)):
-        suffix = Path(path.name.lower().removesuffix(".gz")).suffix
-        if suffix in (".jsonl", ".ndjson", ".json"):
-            yield from from_rows(_json_rows(path), source, passage_chars)
-        elif suffix in (".csv", ".tsv"):
-            yield from from_rows(_table_rows(path, source.field), source, passage_chars)
-        elif suffix == ".parquet":
-            yield from from_rows(_parquet_rows(path), source, passage_chars)
-        else:
+        if (rows := rows_of(path, source.field)) is None:
             yield from _text(path, source.min_chars, passage_chars)
+        else:
+            yield from from_rows(rows, source, passage_chars)
+
+
+def rows_of(path: Path, field: str | None = None) -> Rows | None:
+    """None for a file whose suffix is not that of a format with rows."""
+    suffix = Path(path.name.lower().removesuffix(".gz")).suffix
+    if suffix in (".jsonl", ".ndjson", ".json"):
+        return _json_rows(path)
+    if suffix in (".csv", ".tsv"):
+        return _table_rows(path, field)
+    return _parquet_rows(path) if suffix == ".parquet" else None
 
 
 def from_rows(rows: Rows, source: Source, passage_chars: int) -> Iterator[Document]:

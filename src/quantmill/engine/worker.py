@@ -106,6 +106,14 @@ class Llama(Ggml):
         if check:
             # A check runs on the CPU, from the mapped file: repacking would copy it all into memory.
             params.devices, params.use_extra_bufts = ctypes.addressof(self.no_devices), False
+        return self._load(path, params)
+
+    def load_vocabulary(self, path: str) -> int:
+        params = self.c.llama_model_default_params()
+        params.vocab_only = True
+        return self._load(path, params)
+
+    def _load(self, path: str, params: Any) -> int:
         self.model = self.c.llama_model_load_from_file(path.encode(), params)
         if not self.model:
             raise RuntimeError("cannot load the file")
@@ -113,14 +121,28 @@ class Llama(Ggml):
         self.vocab_size = int(self.c.llama_vocab_n_tokens(self.vocab))
         return self.vocab_size
 
-    def open_context(self, tokens: int, batch: int, sequences: int, threads: int, exact: bool) -> None:
+    def describe(self) -> tuple[int | None, int | None, int, str | None]:
+        """The loaded model's BOS, EOS, context and chat template."""
+        bos, eos = self.c.llama_vocab_bos(self.vocab), self.c.llama_vocab_eos(self.vocab)
+        context = self._metadata(f"{self._metadata('general.architecture')}.context_length")
+        template = self.c.llama_model_chat_template(self.model, None)
+        return None if bos < 0 else bos, None if eos < 0 else eos, int(context or 0), template and template.decode()
+
+    def _metadata(self, key: str) -> str:
+        value = ctypes.create_string_buffer(256)
+        self.c.llama_model_meta_val_str(self.model, key.encode(), value, len(value))
+        return value.value.decode()
+
+    def open_context(
+        self, tokens: int, batch: int, sequences: int, shared: bool, threads: int, cache: str, attention: str
+    ) -> None:
         params = self.c.llama_context_default_params()
         params.n_ctx, params.n_seq_max = tokens, sequences
+        params.kv_unified = params.swa_full = shared  # a fork may need what has left another sequence's window
         params.n_batch = params.n_ubatch = batch
         params.n_threads = params.n_threads_batch = threads
-        if exact:
-            params.type_k = params.type_v = self.headers.constant("GGML_TYPE_F32")
-            params.flash_attn_type = self.headers.constant("LLAMA_FLASH_ATTN_TYPE_DISABLED")
+        params.type_k = params.type_v = self.headers.constant(f"GGML_TYPE_{cache}")
+        params.flash_attn_type = self.headers.constant(f"LLAMA_FLASH_ATTN_TYPE_{attention}")
         self.context = self.c.llama_init_from_model(self.model, params)
         if not self.context:
             raise RuntimeError(f"cannot allocate a context of {tokens} tokens")
@@ -131,27 +153,43 @@ class Llama(Ggml):
         count = self.c.llama_tokenize(self.vocab, data, len(data), tokens, len(tokens), add_special, True)
         return list(tokens[:count])
 
+    def detokenize(self, tokens: list[int], special: bool) -> str:
+        text, piece = b"", ctypes.create_string_buffer(4096)
+        for token in tokens:
+            size = self.c.llama_token_to_piece(self.vocab, token, piece, len(piece), 0, special)
+            text += piece.raw[: max(size, 0)]
+        return text.decode(errors="replace")
+
     def ends_generation(self) -> list[int]:
         return [token for token in range(self.vocab_size) if self.c.llama_vocab_is_eog(self.vocab, token)]
 
     def reset(self) -> None:
         self.c.llama_memory_clear(self.c.llama_get_memory(self.context), True)
 
-    def decode(self, tokens: list[int], positions: list[int], sequences: list[int]) -> list[memoryview]:
-        """One row of logits per token."""
+    def fork(self, source: int, target: int) -> None:
+        self.c.llama_memory_seq_cp(self.c.llama_get_memory(self.context), source, target, -1, -1)
+
+    def drop(self, sequence: int) -> None:
+        self.c.llama_memory_seq_rm(self.c.llama_get_memory(self.context), sequence, -1, -1)
+
+    def decode(
+        self, tokens: Sequence[int], positions: Sequence[int], sequences: Sequence[int], wanted: Sequence[bool]
+    ) -> list[memoryview]:
+        """One row of logits for each token that is wanted."""
         count, ids = len(tokens), _array(ctypes.c_int32, sequences)
         arrays = {
             "token": _array(ctypes.c_int32, tokens),
             "pos": _array(ctypes.c_int32, positions),
             "n_seq_id": _array(ctypes.c_int32, [1] * count),
             "seq_id": _array(ctypes.c_void_p, [ctypes.addressof(ids) + 4 * index for index in range(count)]),
-            "logits": _array(ctypes.c_int8, [1] * count),
+            "logits": _array(ctypes.c_int8, wanted),
         }
         pointers = {field: ctypes.addressof(array) for field, array in arrays.items()}
         if status := self.c.llama_decode(self.context, self.headers.struct("llama_batch")(n_tokens=count, **pointers)):
             raise RuntimeError(f"cannot evaluate the model (status {status})")
         row = ctypes.c_char * (4 * self.vocab_size)
-        return [memoryview(row.from_address(self.c.llama_get_logits_ith(self.context, i))) for i in range(count)]
+        addresses = (self.c.llama_get_logits_ith(self.context, index) for index in range(count) if wanted[index])
+        return [memoryview(row.from_address(address)) for address in addresses]
 
 
 def serve(channel: socket.socket) -> None:

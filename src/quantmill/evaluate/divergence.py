@@ -1,5 +1,6 @@
 """Divergence from the reference model, at every position that has a next token."""
 
+import itertools
 import os
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -11,6 +12,7 @@ from tqdm import tqdm
 
 from quantmill.errors import QuantmillError
 from quantmill.maths import divergence as maths
+from quantmill.records.accuracy import Span
 from quantmill.runtime import Runtime
 
 Windows = Sequence[Sequence[int]]
@@ -34,6 +36,13 @@ def score_reference(runtime: Runtime, windows: Windows, output: Path, threads: i
 
 
 def score_variant(runtime: Runtime, windows: Windows, reference: Path, threads: int) -> dict[str, Any]:
+    return _summary(*compare(runtime, windows, reference, threads))
+
+
+def compare(
+    runtime: Runtime, windows: Windows, reference: Path, threads: int
+) -> tuple[maths.Floats, maths.Floats, maths.Floats]:
+    """Each position's KLD, whether the likeliest token is the reference's, and the surprise."""
     shape = (len(windows), len(windows[0]) - 1)
     dtype = maths.sketch_dtype(runtime.vocab_size)
     if reference.stat().st_size != shape[0] * shape[1] * dtype.itemsize:
@@ -47,7 +56,16 @@ def score_variant(runtime: Runtime, windows: Windows, reference: Path, threads: 
         agreed[window, positions] = maths.same_top(sketch, log_probs)
 
     surprise = _scan(runtime, windows, visit, threads)
-    return _summary(klds, agreed, surprise)
+    return klds, agreed, surprise
+
+
+def by_position(klds: maths.Floats, agreed: maths.Floats) -> list[Span]:
+    """In spans that double in length."""
+    length, spans = klds.shape[1] + 1, []
+    for start, end in itertools.pairwise([0, length // 8, length // 4, length // 2, length]):
+        kld, stderr = maths.mean_and_stderr(klds[:, start:end])
+        spans.append(Span(start=start, end=end, kld=kld, kld_stderr=stderr, top1=float(agreed[:, start:end].mean())))
+    return spans
 
 
 def _scan(

@@ -1,6 +1,6 @@
 """Proof that a converted model is the same model: the same token ids and logits as transformers gives."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -10,6 +10,7 @@ from quantmill.corpus import prompts
 from quantmill.engine.core import Engine
 from quantmill.engine.runtime import LlamaRuntime, open_runtime
 from quantmill.errors import QuantmillError, one_line
+from quantmill.evaluate.likelihood import common_length
 from quantmill.maths.divergence import log_softmax
 from quantmill.model import folder, tokenizer
 from quantmill.model.streamed import StreamedModel
@@ -83,7 +84,7 @@ def token_mismatch(source: tokenizer.Tokenizer, runtime: LlamaRuntime) -> str | 
                 f"its token ids differ: only {side} starts a text with BOS; make add_bos_token in "
                 "tokenizer_config.json agree with the post_processor in tokenizer.json"
             )
-        at = _first_difference(expected, found)
+        at = common_length(expected, found)
         return (
             f"its token ids differ at {source.decode(expected[at : at + 4])!r}: transformers gives "
             f"{expected[at : at + 4]} and llama.cpp {found[at : at + 4]}; check that the tokenizer files belong "
@@ -97,11 +98,6 @@ def token_mismatch(source: tokenizer.Tokenizer, runtime: LlamaRuntime) -> str | 
                 "in llama.cpp; list it as a special token in tokenizer.json and tokenizer_config.json"
             )
     return None
-
-
-def _first_difference(one: Sequence[int], other: Sequence[int]) -> int:
-    pairs = enumerate(zip(one, other, strict=False))
-    return next((index for index, (a, b) in pairs if a != b), min(len(one), len(other)))
 
 
 def _likely_cause(config: Mapping[str, Any], *, from_the_start: bool) -> str:

@@ -80,6 +80,11 @@ def cost(step: str, work: Workload) -> Cost:
         "reference_scores": Cost(work.tokens * min(_SKETCH_BYTES, vocabulary // 5), loaded_bytes, 1.5 * running),
         "divergence": Cost(0, loaded_bytes, 1.2 * running),
         "speed": Cost(0, work.file_bytes + _PYTHON_BYTES, running),
+        "task_data": Cost(0, _TORCH_BYTES, 10),
+        "task": Cost(0, _PYTHON_BYTES + loaded_bytes, 5 + running),
+        "solve": Cost(0, _PYTHON_BYTES + loaded_bytes, 5 + running),
+        "long_context": Cost(0, loaded_bytes, 3 * running),
+        "chat": Cost(0, _TORCH_BYTES + work.file_bytes, 3 + running),
     }.get(step, Cost())
 
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from datetime import datetime
+from functools import cached_property
 from typing import Any
 
 from jinja2 import TemplateError
@@ -33,7 +34,17 @@ class Tokenizer:
         first = tokenizer.encode("a")[0]
         self.bos: int | None = first if first != tokenizer.encode("a", add_special_tokens=False)[0] else None
         self.has_template = bool(tokenizer.chat_template)
-        self.size: int = max(tokenizer.get_vocab().values()) + 1
+        self.declared_bos: int | None = tokenizer.bos_token_id
+        self.eos: int | None = tokenizer.eos_token_id
+
+    @cached_property
+    def size(self) -> int:
+        return int(max(self._tokenizer.get_vocab().values())) + 1
+
+    def encode(self, text: str, *, special: bool) -> list[int]:
+        """With `special`, the tokenizer adds its BOS, unless the text starts with that."""
+        added = special and not (self.bos is not None and text.startswith(self.decode([self.bos]).strip()))
+        return list(self._tokenizer.encode(text, add_special_tokens=added, verbose=False))
 
     def with_special(self, text: str) -> list[int]:
         return list(self._tokenizer.encode(text, verbose=False))
@@ -42,17 +53,22 @@ class Tokenizer:
         """Plain text, in which something that looks like a special token is just text."""
         return list(self._tokenizer.encode(text, add_special_tokens=False, split_special_tokens=True, verbose=False))
 
-    def conversation(self, messages: Messages, *, tools: Any = None, prompt: bool = False) -> list[int]:
+    def render(self, messages: Messages, *, tools: Any = None, prompt: bool = False, **options: Any) -> str:
         try:
-            rendered = self._tokenizer.apply_chat_template(
+            rendered: str = self._tokenizer.apply_chat_template(
                 list(messages),
                 tools=tools,
                 tokenize=False,
                 add_generation_prompt=prompt,
                 chat_template=_FIXED_DATE + self._tokenizer.get_chat_template(tools=tools),
+                **options,
             )
         except (TemplateError, TypeError, ValueError) as error:
             raise RejectedConversationError(one_line(error)) from error
+        return rendered
+
+    def conversation(self, messages: Messages, *, tools: Any = None, prompt: bool = False) -> list[int]:
+        rendered = self.render(messages, tools=tools, prompt=prompt)
         for turn in messages:  # many templates pass over a role that they do not know
             if turn["role"] not in _USUAL_ROLES and turn["content"].strip() not in rendered:
                 raise RejectedConversationError(f'it drops turns of the role "{turn["role"]}"')
@@ -72,8 +88,9 @@ class Tokenizer:
     def added_tokens(self) -> dict[int, str]:
         return {token: str(added) for token, added in self._tokenizer.added_tokens_decoder.items()}
 
-    def decode(self, tokens: Sequence[int]) -> str:
-        return str(self._tokenizer.decode(list(tokens), clean_up_tokenization_spaces=False))
+    def decode(self, tokens: Sequence[int], *, special: bool = True) -> str:
+        options = {"skip_special_tokens": not special, "clean_up_tokenization_spaces": False}
+        return str(self._tokenizer.decode(list(tokens), **options))
 
 
 def load(model: WeightsResult, name: str) -> Tokenizer:

@@ -1,11 +1,12 @@
 """The form of catalog.json. Fields may be added, never renamed or removed."""
 
 from pathlib import Path
-from typing import Any, Literal
+from typing import Literal
 
 from quantmill import files
 from quantmill.errors import QuantmillError
 from quantmill.lock import Shape
+from quantmill.records.accuracy import ChatResult, LongContextResult, TaskEntry
 from quantmill.records.fit import Fit
 from quantmill.records.results import Divergence, EngineInfo, ParityResult, Skipped, SourceShare, Speed
 from quantmill.schema import Strict
@@ -14,7 +15,18 @@ SCHEMA_VERSION = 1
 
 
 class Flag(Strict):
-    code: Literal["fallback", "identical", "mismatch", "short", "unmeasured", "unreached"]
+    code: Literal[
+        "fallback",
+        "identical",
+        "mismatch",
+        "short",
+        "unmeasured",
+        "unreached",
+        "chance",
+        "chat-prompt",
+        "chat-stop",
+        "rejected",
+    ]
     message: str
 
 
@@ -43,7 +55,10 @@ class Entry(Strict):
     tuning: Tuning | None = None
     flags: list[Flag]
     divergence: dict[str, Divergence]
-    tasks: dict[str, Any] = {}
+    tasks: dict[str, TaskEntry] = {}
+    long_context: list[LongContextResult] = []
+    chat: ChatResult | None = None
+    rejected: bool = False  # by a gate, which its flag names
     speed: list[Speed]
     skipped_speed: list[Skipped] = []
     fit: list[Fit] = []

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from quantmill import files, paths
+from quantmill.config.accuracy import Gates
 from quantmill.config.matrix import Variant
 from quantmill.config.models import Catalog, Device
 from quantmill.errors import QuantmillError
@@ -114,6 +115,14 @@ class Row(Strict):
     statistics: Link | None = None  # these two for a tuned variant
     allocation: Link | None = None
     outline: Link | None = None  # for the reference
+    tasks: dict[str, Link] = {}
+    long_context: list[Link] = []
+    chat: Link | None = None
+
+    def links(self) -> list[Link]:
+        """Those that it needs to be complete."""
+        measured = [*self.divergence.values(), self.speed, *self.tasks.values(), *self.long_context, self.chat]
+        return [link for link in (self.file, self.parity, *measured, self.outline) if link]
 
 
 class Manifest(Strict):
@@ -125,6 +134,7 @@ class Manifest(Strict):
     pins: dict[str, ModelPin]
     catalog: Catalog = Catalog.model_validate({})
     devices: list[Device] = []
+    gates: Gates = Gates.model_validate({})
 
     def max_memory_bytes(self, job: Link) -> int | None:
         """The least that any variant allows which needs this job. It is no part of a spec, so it rebuilds nothing."""

@@ -1,0 +1,68 @@
+"""The keys of a config that ask for task scores, long-context measurements and quality gates."""
+
+from typing import Annotated, Any
+
+from pydantic import BeforeValidator, Field
+
+from quantmill.config.fields import CacheType, Count, Depth, Name, Text, Tokens, listed
+from quantmill.schema import Strict
+
+BUILTIN_LONG = "builtin-long"
+DEFAULT_LONG_LENGTH = 8192
+EVALUATED = "test"  # in `data`, whichever split the task is scored on
+
+Share = Annotated[float, Field(ge=0, le=1)]
+
+
+def _as_task(value: Any) -> Any:
+    return {"name": value} if isinstance(value, str) else value
+
+
+def _as_splits(value: Any) -> Any:
+    if not isinstance(value, str | dict):
+        raise ValueError("give a file, or a file for each split, such as {test: a.jsonl, train: b.jsonl}")
+    return {EVALUATED: value} if isinstance(value, str) else value
+
+
+class Task(Strict):
+    name: Name = Field(description="An lm-eval task or group, such as `arc_easy`.")
+    alias: Name | None = Field(None, description="The name in the catalog. Default: `name`.")
+    limit: Count | None = Field(None, description="Score only this many items, of each task in a group.")
+    shuffle: bool = Field(False, description="Draw the `limit` items at random, and not from the start.")
+    num_fewshot: Depth | None = Field(None, description="Solved examples before each item. Default: the task's own.")
+    chat_template: bool = Field(False, description="Put the prompts through the model's chat template.")
+    data: Annotated[dict[Text, Text], BeforeValidator(_as_splits, json_schema_input_type=str | dict[str, str])] = Field(
+        {}, description="A local file in place of the task's dataset, or a file for each split."
+    )
+    include: Text | None = Field(None, description="Your own task YAML, or a folder of them.")
+    metric: Text | None = Field(None, description="The headline metric, such as `acc` or `exact_match,strict-match`.")
+    max_tokens: Count | None = Field(None, description="The longest answer to generate. Default: the task's own.")
+
+
+NamedTask = Annotated[Task, BeforeValidator(_as_task, json_schema_input_type=str | Task)]
+
+
+class LongContext(Strict):
+    length: Annotated[Tokens, Field(ge=256)] | None = Field(
+        None, description="Tokens, such as `32k`. Default: 8192, or the model's context if that is shorter."
+    )
+    cache_types: Annotated[list[CacheType], listed(CacheType)] = Field(
+        ["f16", "q8_0", "q4_0"], min_length=1, description="The types of KV cache to measure each file with."
+    )
+    corpus: Text = Field(BUILTIN_LONG, description="The corpus whose sources give the text.")
+    samples: Count = Field(4, description="The number of texts of that length.")
+    depths: Annotated[list[Share], listed(Share)] = Field(
+        [0.0, 0.25, 0.5, 0.75, 1.0], description="Where to hide the facts to retrieve, from 0 (the start) to 1."
+    )
+
+    @property
+    def built_name(self) -> str:
+        """Of the corpus when it is cut to this length. No name in a config has an @."""
+        return f"{self.corpus}@long"
+
+
+class Gates(Strict):
+    max_kld: Annotated[float, Field(gt=0)] | None = Field(None, description="The largest KLD on any corpus.")
+    max_task_drop: Share | None = Field(
+        None, description="The largest fall below the reference on any task: `0.02` is two points."
+    )

@@ -1,0 +1,50 @@
+"""The kinds of value that keys in several parts of a config take."""
+
+import re
+from typing import Annotated, Any
+
+from pydantic import AfterValidator, BeforeValidator, Field
+
+from quantmill import gguf_types
+from quantmill.config.sizes import parse_tokens
+from quantmill.errors import suggestion
+
+
+def check_name(name: str) -> str:
+    """Names become file names, so they must not be able to leave the results folder."""
+    if not re.fullmatch(r"\w[\w .+-]*(?<! )", name) or len(name.encode()) > 100:
+        raise ValueError(
+            f'"{name}" cannot be a name; use up to 100 letters, digits, spaces and . _ + -, '
+            "starting with a letter or digit"
+        )
+    return name
+
+
+def as_list(value: Any) -> Any:
+    return value if isinstance(value, list) else [value]
+
+
+def _check_cache_type(kind: str) -> str:
+    if kind.lower() not in gguf_types.CACHE_BITS:
+        raise ValueError(f'"{kind}" is not a cache type; {suggestion(kind, gguf_types.CACHE_BITS)}')
+    return kind.lower()
+
+
+def listed(item: Any) -> BeforeValidator:
+    return BeforeValidator(as_list, json_schema_input_type=item | list[item])
+
+
+def switched(settings: Any) -> BeforeValidator:
+    """`true` for the default settings, and `false` for none."""
+    return BeforeValidator(
+        lambda value: {} if value is True else None if value is False else value, json_schema_input_type=settings | bool
+    )
+
+
+Name = Annotated[str, AfterValidator(check_name)]
+Text = Annotated[str, Field(min_length=1)]
+Count = Annotated[int, Field(ge=1)]
+Depth = Annotated[int, Field(ge=0)]
+Texts = Annotated[list[Text], BeforeValidator(as_list, json_schema_input_type=str | list[str])]
+Tokens = Annotated[int, BeforeValidator(parse_tokens, json_schema_input_type=str | int)]
+CacheType = Annotated[str, AfterValidator(_check_cache_type)]

@@ -1,0 +1,32 @@
+"""95% intervals for scores, and for the difference of two scores on the same items."""
+
+import math
+from collections.abc import Sequence
+from statistics import NormalDist, fmean, stdev
+
+_Z = NormalDist().inv_cdf(0.975)
+
+
+def stderr(scores: Sequence[float]) -> float | None:
+    return stdev(scores) / math.sqrt(len(scores)) if len(scores) > 1 else None
+
+
+def beats_chance(share: float, count: int, chance: float) -> bool:
+    """Whether Wilson's interval lies above `chance`."""
+    return share - chance > _Z * math.sqrt(chance * (1 - chance) / count)
+
+
+def paired_interval(scores: Sequence[float], reference: Sequence[float]) -> tuple[float, float] | None:
+    """Bonett and Price's for right-or-wrong items, which keeps its coverage when few flip. Otherwise Student's."""
+    differences = [ours - theirs for ours, theirs in zip(scores, reference, strict=True)]
+    if {*scores, *reference} <= {0, 1}:
+        count = len(differences) + 2
+        gained, lost = (differences.count(1) + 1) / count, (differences.count(-1) + 1) / count
+        margin = _Z * math.sqrt((gained + lost - (gained - lost) ** 2) / count)
+        return max(-1.0, gained - lost - margin), min(1.0, gained - lost + margin)
+    if (error := stderr(differences)) is None:
+        return None
+    from scipy.special import stdtrit
+
+    margin = float(stdtrit(len(differences) - 1, 0.975)) * error
+    return fmean(differences) - margin, fmean(differences) + margin

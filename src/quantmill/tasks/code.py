@@ -1,0 +1,28 @@
+"""HumanEval and MBPP: from a model's answer to a program that tests it."""
+
+import re
+from collections.abc import Mapping
+from typing import Any
+
+_FENCED = re.compile(r"^([ \t]*)```[^\n`]*\n(.*?)(?:^[ \t]*```|```[ \t]*$|\Z)", re.DOTALL | re.MULTILINE)
+
+
+def program(item: Mapping[str, Any], tests: str, answer: str, *, prose: bool) -> list[str]:
+    """The parts to run in order. With `prose` the answer is a chat turn, and otherwise it continues the prompt."""
+    if "entry_point" not in item:
+        return [extract(answer, r"\w+") if prose else answer, item.get("test_setup_code") or "", tests]
+    code = extract(answer, re.escape(item["entry_point"])) if prose else answer
+    whole = prose and _defines(code, re.escape(item["entry_point"]))
+    return [item["prompt"], code, tests] if whole else [item["prompt"] + code, tests]  # the prompt has the imports
+
+
+def extract(answer: str, name: str) -> str:
+    """The first block that defines a function whose name matches, or else the first block, or else all of it."""
+    answer = answer.rpartition("</think>")[2].replace("\r\n", "\n")
+    blocks = [re.sub(rf"(?m)^{indent}", "", code) for indent, code in _FENCED.findall(answer)]
+    bare = answer.partition("```")[0].partition("[DONE]")[0].replace("[BEGIN]", "")
+    return next((code for code in [*blocks, bare] if _defines(code, name)), [*blocks, bare][0])
+
+
+def _defines(code: str, name: str) -> bool:
+    return bool(re.search(rf"(?m)^def {name}\s*\(", code))
