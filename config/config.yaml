@@ -30,6 +30,10 @@ variants:                     # a list expands into one variant for each value
 evaluate:
   divergence: [heldout]
   speed: {prompt: 128, generate: 16, depths: [0], repetitions: 3}   # or false
+  # tasks: [arc_easy, {name: hellaswag, limit: 1000}]               # any of lm-eval's
+  # long_context: {length: 8k}                                      # what a quantized cache costs
+
+# gates: {max_kld: 0.2}       # a variant beyond this is never recommended
 
 catalog:                      # the hardware to give fit tables and recommendations for
   gpus: [RTX 4090, M4 16GB]

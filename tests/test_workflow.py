@@ -40,6 +40,7 @@ def first(tmp_path_factory, engine, llama):
         "evaluate": {"divergence": ["heldout"], "tasks": [], "speed": {"prompt": 16, "generate": 4, "depths": [0, 32]}},
         "engine": {"path": str(own)},
     }
+    config["evaluate"]["chat"] = False
     project = Project(folder, config)
     (folder / "my notes.txt").write_text(tiny.prose(1, 30))
     (folder / "test.txt").write_text(tiny.prose(2, 100))

@@ -9,7 +9,7 @@ from typing import Any
 import jinja2
 
 from quantmill import hardware, paths, text
-from quantmill.catalog import fits
+from quantmill.catalog import fits, tables
 from quantmill.catalog.fits import Offer
 from quantmill.config import models
 from quantmill.fit import anatomy, speed
@@ -24,11 +24,9 @@ def chart_library() -> str:
 def render(catalog: Catalog, offers: Mapping[str, Offer], shown: models.Catalog, own: Sequence[models.Device]) -> str:
     table = hardware.table(own)
     machines = [hardware.resolve(names, table) for names in shown.gpus or models.DEFAULT_GPUS]
+    rows = {model.name: [entry for entry in catalog.variants if entry.model == model.name] for model in catalog.models}
     data = {
-        "models": [
-            _model(model, [entry for entry in catalog.variants if entry.model == model.name], offers.get(model.name))
-            for model in catalog.models
-        ],
+        "models": [_model(model, rows[model.name], offers.get(model.name)) for model in catalog.models],
         "devices": [asdict(device) | {"name": device.name} for device in table],
         "host": asdict(hardware.HOST),
         "machines": [[device.name for device in machine] for machine in machines],
@@ -46,13 +44,15 @@ def render(catalog: Catalog, offers: Mapping[str, Offer], shown: models.Catalog,
     environment.policies["json.dumps_kwargs"] = {"separators": (",", ":")}
     environment.filters["size"] = text.size
     template = environment.get_template("index.html.jinja")
-    return template.render(catalog=catalog, data=data, charts=Path(paths.CATALOG_CHARTS).name)
+    accuracy = [tables.of(entries) for entries in rows.values()]
+    return template.render(catalog=catalog, data=data, tables=accuracy, charts=Path(paths.CATALOG_CHARTS).name)
 
 
 def _model(model: ModelEntry, entries: Sequence[Entry], offer: Offer | None) -> dict[str, Any]:
     data = model.model_dump(include={"name", "source", "commit", "parameters", "corpora"})
     data["variants"] = [
-        entry.model_dump(exclude={"fit", "tuning"}) | {"dominated_by": _dominated_by(entry, entries)}
+        entry.model_dump(exclude={"fit", "tuning", "tasks", "long_context"})
+        | {"dominated_by": _dominated_by(entry, entries)}
         for entry in entries
     ]
     if offer is None:

@@ -112,7 +112,8 @@ def _keys_at(location: Sequence[int | str]) -> list[str]:
     schema = Config.model_json_schema()
 
     def container(node: dict[str, Any]) -> dict[str, Any]:
-        node = next((option for option in node.get("anyOf", []) if "$ref" in option), node)
+        while options := [option for option in node.get("anyOf", []) if option.keys() & {"$ref", "anyOf"}]:
+            node = options[0]
         return schema["$defs"][node["$ref"].rpartition("/")[2]] if "$ref" in node else node
 
     node = schema

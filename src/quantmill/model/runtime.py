@@ -34,7 +34,7 @@ class TransformersRuntime(Runtime):
         self._module, config = module, module.config.get_text_config()
         self.vocab_size = config.vocab_size
         kinds = set(getattr(config, "layer_types", None) or ())
-        self._batches = kinds <= {"full_attention", "sliding_attention"} and not module._is_stateful
+        self._batches = kinds <= {"full_attention", "sliding_attention"}
         self._sequences: dict[int, _Sequence] = {}
 
     def feed(self, pieces: Sequence[Piece]) -> Iterator[Logits]:
@@ -95,7 +95,7 @@ class TransformersRuntime(Runtime):
         kept = max(1, *(width - len(piece.tokens) + piece.outputs for piece in batch if piece.outputs), 1)
         inputs = {"input_ids": ids, "position_ids": positions, "attention_mask": mask}
         inputs = {name: tensor.to(device) for name, tensor in inputs.items()}
-        logits = self._module(**inputs, past_key_values=cache, use_cache=True, logits_to_keep=kept).logits
+        logits = self._module(**inputs, cache=cache, use_cache=True, logits_to_keep=kept).logits
         tensors, rows = [tensor for layer in cache.layers for tensor in (layer.keys, layer.values)], []
         for row, (piece, one) in enumerate(zip(batch, held, strict=True)):
             merged = one.segments.pop() if one.segments and _tokens(one.segments[-1]) < _SHORT_SEGMENT_TOKENS else None
@@ -110,9 +110,8 @@ class TransformersRuntime(Runtime):
         held = self._held(piece.sequence)
         state = held.state if len(piece.tokens) == 1 else None
         ids = torch.tensor([[*(held.tokens if state is None else ()), *piece.tokens]], device=self._module.device)
-        name = "past_key_values" if "past_key_values" in self._module.forward.__annotations__ else "cache_params"
-        output = self._module(input_ids=ids, use_cache=True, logits_to_keep=max(1, piece.outputs), **{name: state})
-        held.state = output[name]
+        output = self._module(input_ids=ids, use_cache=True, logits_to_keep=max(1, piece.outputs), cache=state)
+        held.state = output.cache
         return output.logits[0, output.logits.shape[1] - piece.outputs :]  # type: ignore[no-any-return]
 
 

@@ -22,7 +22,7 @@
 
   function recommend() {
     const { model, setup } = state, ranked = offered(state), where = `${Model.describe(setup.devices)} with ${Words.count(setup.context)} tokens`;
-    if (!ranked.length) return { reason: "This model has no finished file. The table below says why." };
+    if (!ranked.length) return { reason: "This model has no finished file that passes its gates. The table below says why." };
     if (Model.problem(model.anatomy, setup)) return { reason: Model.problem(model.anatomy, setup) };
     const variant = ranked.find((other) => Model.fits(model.anatomy, other.sizes, setup));
     if (variant) {
@@ -87,7 +87,7 @@
     if (anatomy && !anatomy.vouched) warnings.push("quantmill cannot vouch for this architecture, so its memory and speed are guesses.");
     if (anatomy?.native_context && anatomy.native_context < state.setup.context) warnings.push(`That is beyond the model's native context of ${Words.count(anatomy.native_context)} tokens.`);
     if (state.setup.engine === "vllm") warnings.push("The figures for vLLM follow its documented defaults, and were never checked against it.");
-    warnings.push(...(variant?.flags ?? []).filter(({ code }) => code === "mismatch").map(({ message }) => `${variant.name}: ${message}.`));
+    warnings.push(...(variant?.flags ?? []).filter(({ code }) => code === "mismatch" || code.startsWith("chat-")).map(({ message }) => `${variant.name}: ${message}.`));
     fill("warnings", ...warnings.map((warning) => make("li", {}, warning)));
   }
 
@@ -164,6 +164,8 @@
       ["Engine", variant.engine && Words.engine(variant.engine)], ["File", code(variant.path)], ["SHA-256", code(variant.sha256)],
       ["Tensors", Object.entries(variant.tensor_types ?? {}).map(([kind, count]) => `${count} ${kind}`).join(", ")], ...variant.flags.map(({ code: flag, message }) => [`Flag: ${flag}`, message]),
     ]));
+    const answer = (sample) => make("samp", {}, sample.answer, make("small", {}, sample.stopped ? "" : " (it did not stop)"));
+    fill("samples", ...terms((variant.chat?.samples ?? []).map((sample) => [`Asked: ${sample.prompt}`, answer(sample)])));
     $("timings").hidden = !runs.length;
     const rate = (run, test) => `${run[`${test}_tps`].toFixed(1)} ± ${run[`${test}_stdev_tps`].toFixed(1)}${run.fastest.includes(test) ? ", fastest" : ""}`;
     $("timings").querySelector("tbody").replaceChildren(...[...runs].sort((a, b) => a.depth - b.depth).map((run) => {
@@ -182,6 +184,7 @@
     showChoices();
     showRecommendation(pick);
     showTable(pick.variant);
+    document.querySelectorAll(".accuracy").forEach((section) => (section.hidden = DATA.models[section.dataset.model] !== model));
     showCalculator(variant);
     showDetails(variant);
     fill("speed-setup", Model.describe(setup.devices));
