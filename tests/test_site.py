@@ -11,15 +11,17 @@ import pytest
 from playwright.sync_api import expect, sync_playwright
 
 from quantmill import hardware
-from quantmill.catalog import fits, markdown, site, spreadsheet
+from quantmill.catalog import accuracy, fits, markdown, site, spreadsheet
 from quantmill.config import models
 from quantmill.engine import sparse
 from quantmill.fit import advice, anatomy, memory
 from quantmill.fit.setup import CACHES, Setup
 from quantmill.lock import Shape
+from quantmill.records.accuracy import ChatResult, Sample
 from quantmill.records.catalog import Catalog, Entry, ModelEntry
 from quantmill.records.results import Divergence, Hardware, Speed
 from tests.architectures import CONFIGS, QWEN_30B, QWEN_72B
+from tests.test_statistics import result
 
 TABLE = hardware.table()
 HOSTILE = "=1+1 </script><img src=x onerror=alert(1)> `id` $(id) 'a' [b](c) | d"
@@ -53,6 +55,8 @@ def published(sizer, outline_of, engine, tmp_path_factory):
                 **{"error": None, "flags": [], "speed": runs, "path": candidates[kind].path, "bytes": sizes.file_bytes},
                 **{"bpw": 8 * sizes.file_bytes / outline.parameters, "sha256": "ab" * 32, "engine": engine.info},
                 divergence={"heldout": Divergence(corpus_sha256="", engine=engine.info, **scores)},
+                tasks={"quiz": accuracy.task_entry(result([1, 1, 1, 0], engine), result([1] * 4, engine), [], "")},
+                chat=ChatResult(has_template=True, samples=[Sample(prompt="Why?", answer=HOSTILE, stopped=True)]),
             )
             entries.append(entry)
         offers[name] = fits.Offer(outline, anatomy.anatomy(outline), candidates, recipes, sorted(KLDS, key=KLDS.get))
@@ -109,6 +113,13 @@ def test_the_top_recommends_the_best_file_that_fits_with_a_command_to_copy(visit
     page.locator("#gpu").select_option("RTX 4060 8GB")
     expect(page.locator("#reason")).to_contain_text("Nothing fits")
     expect(page.locator("#command")).to_contain_text("--n-cpu-moe")
+
+
+def test_task_scores_and_sample_answers_are_shown(visit):
+    page = visit()
+    expect(page.locator(".accuracy:visible tbody tr").first).to_contain_text("75.0%")
+    expect(page.locator(".accuracy:visible tbody tr").first).to_contain_text("no measurable difference")
+    expect(page.locator("#samples dd")).to_have_text(HOSTILE)
 
 
 def test_a_measurement_and_an_estimate_look_different(visit):
