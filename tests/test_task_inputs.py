@@ -44,7 +44,7 @@ def adapted(path, dataset):
 
 
 def test_plain_choices_take_the_columns_of_their_dataset(tmp_path):
-    path = items.write(tmp_path / "a.jsonl", [ITEM])
+    path = items.write(tmp_path / "a.jsonl", [ITEM | {"gold": 1.0}])
     assert adapted(path, "Rowan/hellaswag") == [
         {"activity_label": "Baking", "ctx_a": "A man stirs.", "ctx_b": "he", "endings": ITEM["choices"], "label": "1"}
     ]
@@ -55,7 +55,7 @@ def test_plain_choices_take_the_columns_of_their_dataset(tmp_path):
 
 def test_a_spreadsheet_gives_the_same_items(tmp_path):
     with (tmp_path / "a.csv").open("w", encoding="utf-8-sig", newline="") as file:
-        csv.writer(file).writerows([["question", "answer"], *(row.values() for row in items.sums(3))])
+        csv.writer(file).writerows([["question", "answer"], [" "], *(row.values() for row in items.sums(3))])
     assert adapted(tmp_path / "a.csv", "openai/gsm8k") == items.sums(3)
 
 

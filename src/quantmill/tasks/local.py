@@ -40,7 +40,8 @@ def read(location: str) -> list[Row]:
         for where, row in found:
             if not isinstance(row, dict):
                 raise QuantmillError(f'{where}: an item must have columns, as in {{"question": "..."}}; correct it')
-            rows.append({"_where": where} | {str(column).strip(): value for column, value in row.items()})
+            if any(str(value).strip() for value in row.values() if value is not None):
+                rows.append({"_where": where} | {str(column).strip(): value for column, value in row.items()})
     if not rows:
         raise QuantmillError(f"{location} holds no items; add some")
     usual = [column for column in rows[0] if 2 * sum(column in row for row in rows) > len(rows)]
@@ -73,9 +74,9 @@ def _plain(row: Mapping[str, Any]) -> tuple[str, list[str], int]:
     query, choices, gold = row["query"], row["choices"], row["gold"]
     if not (isinstance(query, str) and isinstance(choices, list) and all(isinstance(c, str) and c for c in choices)):
         raise ValueError("query must be a text, and choices a list of texts")
-    if str(gold).strip() not in map(str, range(len(choices))):
+    if (number := str(gold).strip().removesuffix(".0")) not in map(str, range(len(choices))):
         raise ValueError(f"gold must count from 0 to {len(choices) - 1}, and is {gold!r}")
-    return query, choices, int(gold)
+    return query, choices, int(number)
 
 
 def _arc(row: Row) -> Row:
