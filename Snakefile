@@ -30,6 +30,7 @@ rule all:
 include: "workflow/rules/sources.smk"
 include: "workflow/rules/calibrate.smk"
 include: "workflow/rules/quantize.smk"
+include: "workflow/rules/checkpoints.smk"
 include: "workflow/rules/evaluate.smk"
 include: "workflow/rules/accuracy.smk"
 include: "workflow/rules/catalog.smk"

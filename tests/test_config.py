@@ -6,7 +6,7 @@ import pytest
 import yaml
 
 from quantmill import paths, workflow
-from quantmill.config import matrix, reading
+from quantmill.config import expansion, matrix, reading
 from quantmill.errors import QuantmillError
 from tests import tiny
 from tests.project import ROOT, Project
@@ -30,7 +30,7 @@ variants:
   - {method: [stock], type: Q2_K, name: "small-{type}"}
 """,
     )
-    assert [(variant.name, variant.type, variant.calibration) for variant in matrix.variants(config)] == [
+    assert [(variant.name, variant.type, variant.calibration) for variant in expansion.variants(config)] == [
         ("Q8_0", "Q8_0", "builtin-calibration"),
         ("Q8_0-code", "Q8_0", "code"),
         ("Q4_K_M", "Q4_K_M", "builtin-calibration"),
@@ -50,10 +50,10 @@ variants:
   - {method: tuned, size: 200 MB, max_memory: 16GiB}
 """,
     )
-    variants = {variant.name: variant for variant in matrix.variants(config)}
+    variants = {variant.name: variant for variant in expansion.variants(config)}
     assert list(variants) == ["Q8_0", "tuned-Q4_K_M", "tuned-Q2_K", "b-3.5bpw", "b-4bpw", "tuned-200MB"]
-    assert not variants["Q8_0"].keep and variants["tuned-Q2_K"].keep == [matrix.Keep(pattern="output", type=None)]
-    assert variants["b-4bpw"].keep == [matrix.Keep(pattern="blk.0.*", type="Q8_0")]
+    assert not variants["Q8_0"].keep and variants["tuned-Q2_K"].keep == [expansion.Keep(pattern="output", type=None)]
+    assert variants["b-4bpw"].keep == [expansion.Keep(pattern="blk.0.*", type="Q8_0")]
     assert (variants["tuned-200MB"].target.size_bytes, variants["tuned-200MB"].max_memory_bytes) == (2 * 10**8, 2**34)
 
 
@@ -61,7 +61,7 @@ def test_only_models_is_required(here):
     config = load(here, "models: [org/one@v2, {source: org/two, name: second}]")
     assert list(matrix.models(config)) == ["one", "second"]
     assert list(matrix.used_corpora(config)) == ["builtin-calibration", "builtin-heldout"]
-    assert len(matrix.variants(config)) == 5 and config.evaluate.speed.prompt == 512
+    assert len(expansion.variants(config)) == 5 and config.evaluate.speed.prompt == 512
 
 
 @pytest.mark.parametrize(
@@ -132,7 +132,7 @@ def test_the_schema_and_the_manual_are_current():
 def test_shipped_configs_are_valid_and_pinned(path):
     config = reading.load([path])
     pinned = json.loads(paths.lock_for(path).read_text())["models"]
-    assert len(matrix.variants(config)) >= 4
+    assert len(expansion.variants(config)) >= 4
     assert list(pinned) == [f"{model.source}@main" for model in config.models]
 
 

@@ -10,7 +10,7 @@ import pytest
 import torch
 
 from quantmill import gguf_types
-from quantmill.config.matrix import Keep, Target
+from quantmill.config.expansion import Keep, Target
 from quantmill.engine import tables, tools
 from quantmill.errors import QuantmillError
 from quantmill.evaluate import verify
@@ -21,7 +21,7 @@ from quantmill.model.halving import Halving
 from quantmill.model.stored import StoredTensor
 from quantmill.model.streamed import StreamedModel
 from quantmill.model.walk import LayerWalk
-from quantmill.quant import precision
+from quantmill.quant import moments, precision
 from tests import tiny
 from tests.tuning import Tuner
 
@@ -168,7 +168,7 @@ def test_experts_that_are_never_reached_are_reported(engine, tmp_path, bpe, monk
     with tiny.edited_weights(source) as tensors:
         tensors["model.layers.1.mlp.router.bias"][2] = -1000
     if pooled:
-        monkeypatch.setattr(observing, "_MOST_EXPERT_ELEMENTS", 0)
+        monkeypatch.setattr(moments, "_MOST_EXPERT_ELEMENTS", 0)
     tuner = Tuner(engine, source, samples=16)
     path, allocation = tuner.make(Target(match="Q4_K_M"))
     unreached = {

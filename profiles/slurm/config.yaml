@@ -21,12 +21,17 @@ set-resources:
   imatrix: *gpu
   calibrate: *gpu
   tuned: *gpu
+  sensitivity: *gpu
+  checkpoint: *gpu
+  reload: *gpu
+  fold: *gpu
   reference_scores: *gpu
   divergence: *gpu
   task: *gpu
   solve: *gpu
   long_context: *gpu
   chat: *gpu
-  speed:
+  speed: &alone
     <<: *gpu
     slurm_extra: "'--exclusive'"
+  timing: *alone

@@ -39,12 +39,26 @@ def remove(path: Path) -> None:
 def staged(target: Path) -> Iterator[Path]:
     """Yield a unique name to write to, and rename it to `target` only if the block succeeds."""
     target.parent.mkdir(parents=True, exist_ok=True)
-    part = target.absolute().with_name(f".{target.name}.{uuid.uuid4().hex[:8]}.part")
+    part = _part(target)
     try:
         yield part
         part.replace(target)
     finally:
         remove(part)
+
+
+@contextmanager
+def scratch(beside: Path) -> Iterator[Path]:
+    """A temporary folder on the disk of a job's file, which `sweep` finds if the job is killed."""
+    (part := _part(beside)).mkdir(parents=True)
+    try:
+        yield part
+    finally:
+        remove(part)
+
+
+def _part(target: Path) -> Path:
+    return target.absolute().with_name(f".{target.name}.{uuid.uuid4().hex[:8]}.part")
 
 
 @contextmanager

@@ -15,7 +15,8 @@ from typing import NamedTuple
 from huggingface_hub import constants
 
 from quantmill import devices, files, hardware, hub, paths, text
-from quantmill.config.matrix import Variant
+from quantmill.config.expansion import Scheme, Variant
+from quantmill.config.variants import SINQ_METHODS
 from quantmill.engine import provision
 from quantmill.errors import QuantmillError
 from quantmill.fit import anatomy, architectures, memory
@@ -65,10 +66,7 @@ class _Model:
         self._pin, self._stock, self.problem = pin, {}, None
         self.outline: Outline | None = None
         try:
-            path = folder.locate(pin, ["config.json"]) / "config.json"
-            outline = (
-                sizer.from_config(path) if sizer else architectures.outline(folder.text_config(folder.read_json(path)))
-            )
+            outline = _outline(pin, sizer)
             if outline.guessed:
                 raise QuantmillError("quantmill cannot vouch for its architecture")
             if sizer:
@@ -92,6 +90,12 @@ class _Model:
     def file_bytes(self, variant: Variant | None, table: Sequence[hardware.Device]) -> int:
         if variant is None:
             return self.reference_bytes
+        if scheme := variant.scheme:
+            asked = scheme.size_bytes or int((scheme.bpw or 0) * self.parameters / 8)
+            bits = _scheme_bits(scheme)
+            if self.outline and self._stock:
+                return asked or anatomy.checkpoint_sizes(self.outline, bits).file_bytes
+            return asked or int(self.parameters * (bits + 1) / 8)
         if variant.recipe or variant.target is None:
             return self._recipe_bytes(str(variant.recipe))
         target = variant.target
@@ -111,6 +115,24 @@ class _Model:
         if kind in self._stock:
             return self._stock[kind].file_bytes
         return int(self.parameters * (int(next(iter(re.findall(r"\d+", kind)), 8)) + 0.5) / 8)
+
+
+def _outline(pin: ModelPin, sizer: Sizer | None) -> Outline:
+    if pin.is_gguf:
+        if not sizer or (pin.commit and hub.absent(pin, pin.weight_files)):
+            raise QuantmillError("its GGUF is not fetched yet")
+        return sizer.from_gguf(folder.gguf_of(pin))[0]
+    path = folder.locate(pin, ["config.json"]) / "config.json"
+    return sizer.from_config(path) if sizer else architectures.outline(folder.text_config(folder.read_json(path)))
+
+
+def _scheme_bits(scheme: Scheme) -> float:
+    """Of a quantized weight, with its share of the scales. A KLD budget is taken to leave most layers at 8 bits."""
+    if scheme.method in SINQ_METHODS:
+        stored = {3: 3.2, 5: 32 / 6, 6: 6.4}.get(scheme.bits, scheme.bits)
+        return stored + 16 * (1 + (scheme.tiling == "2d")) / (scheme.group_size or 64)
+    scales = (16 + scheme.bits * (not scheme.symmetric)) / (scheme.group_size or 128)
+    return (8 if scheme.kld else scheme.bits) + scales * (scheme.granularity == "group")
 
 
 def forecast(manifest: Manifest, jobs: Iterable[Spec], cores: int, *, exact: bool = True) -> Forecast:
@@ -136,7 +158,7 @@ def _forecast(manifest: Manifest, jobs: Sequence[Spec], cores: int, exact: bool)
         return described
 
     for row in manifest.rows if exact else ():
-        name = row.variant.name if row.variant else paths.REFERENCE_NAME
+        name = row.name
         if row.file.fingerprint not in due and (made := row.file.find(FileResult)):
             found.files.append(File(row.model, name, made.bytes, made.bpw, True, None))
             continue
@@ -160,6 +182,7 @@ def _forecast(manifest: Manifest, jobs: Sequence[Spec], cores: int, exact: bool)
             own, file = model(spec.key["model"]), spec.parents.get("file", spec.link)
             work.outline, work.parameters = own.outline, own.parameters
             work.file_bytes = own.file_bytes(variants.get(file.fingerprint), table)
+            work.in_transformers = spec.step == "timing" or (file.step == "checkpoint" and file != spec.link)
             work.tokens = _tokens(spec, specs[spec.parents["corpus"].fingerprint] if "corpus" in spec.parents else spec)
         found.steps.setdefault(spec.step, []).append(taken := cost(spec.step, work))
         replaced_bytes = _size_bytes(spec.link.artifact) if spec.step in paths.ARTIFACTS else 0
@@ -180,7 +203,7 @@ def _forecast(manifest: Manifest, jobs: Sequence[Spec], cores: int, exact: bool)
 def _tokens(spec: Spec, corpus: Spec) -> int:
     """That the job runs the model on. A generated token counts as the several that could be read in its time."""
     settings = corpus.settings
-    if spec.step == "speed":
+    if spec.step in ("speed", "timing"):
         combinations = math.prod(
             len(values) for key, values in settings.items() if isinstance(values, list) and key != "depths"
         )

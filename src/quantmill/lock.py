@@ -2,14 +2,14 @@
 
 from pathlib import Path
 
-from pydantic import ValidationError
+from pydantic import Field, ValidationError
 
 from quantmill import files
 from quantmill.errors import QuantmillError
 from quantmill.schema import Strict
 
 FORMAT_VERSION = 1
-WEIGHT_SUFFIXES = (".safetensors", ".bin")
+WEIGHT_SUFFIXES = (".safetensors", ".bin", ".gguf")
 
 
 class PinnedFile(Strict):
@@ -23,6 +23,10 @@ class Shape(Strict):
     hidden_size: int | None
     vocab_size: int | None
     context: int | None
+    quantization: str | None = Field(None, exclude_if=lambda value: value is None)  # so that older pins keep their hash
+
+
+GGUF_SHAPE = Shape(architecture="GGUF", layers=None, hidden_size=None, vocab_size=None, context=None)
 
 
 class ModelPin(Strict):
@@ -30,6 +34,11 @@ class ModelPin(Strict):
     commit: str | None  # None for a local folder, which its hashes pin
     files: dict[str, PinnedFile]
     shape: Shape
+
+    @property
+    def is_gguf(self) -> bool:
+        """Then `source` is the file, or its Hub repository, and the shape is not known beforehand."""
+        return self.shape.architecture == GGUF_SHAPE.architecture
 
     @property
     def weight_files(self) -> list[str]:

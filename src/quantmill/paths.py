@@ -10,6 +10,7 @@ STEP_KEYS = {
     "weights": ("model",),
     "documents": ("corpus",),
     "convert": ("model",),
+    "unpack": ("model",),
     "outline": ("model",),
     "parity": ("model",),
     "corpus": ("model", "corpus"),
@@ -20,9 +21,14 @@ STEP_KEYS = {
     "budget": ("model", "variant"),
     "allocate": ("model", "variant"),
     "tuned": ("model", "variant"),
+    "sensitivity": ("model", "corpus"),
+    "checkpoint": ("model", "variant"),
+    "reload": ("model", "variant"),
+    "fold": ("model", "corpus"),
     "reference_scores": ("model", "corpus"),
     "divergence": ("model", "variant", "corpus"),
     "speed": ("model", "variant"),
+    "timing": ("model", "variant"),
     "task_data": ("task",),
     "task": ("model", "variant", "task"),
     "solve": ("model", "variant", "task"),
@@ -43,6 +49,9 @@ STOCK_GGUF = RESULTS + "/models/{model}/stock/{model}-{variant}.gguf"
 STATISTICS = RESULTS + "/models/{model}/statistics/{corpus}"
 TUNED_GGUF = RESULTS + "/models/{model}/tuned/{model}-{variant}.gguf"
 ALLOCATION = RESULTS + "/models/{model}/tuned/{model}-{variant}.allocation.json"
+CHECKPOINT = RESULTS + "/models/{model}/safetensors/{model}-{variant}"
+UNPACKED = RESULTS + "/models/{model}/unpacked"
+FOLDED_GGUF = RESULTS + "/models/{model}/folded/{corpus}.gguf"
 TASK_DATA = RESULTS + "/tasks/{task}"
 TASK_ITEMS = RESULTS + "/models/{model}/tasks/{variant}/{task}.json"
 SOLUTIONS = RESULTS + "/models/{model}/code/{variant}/{task}.solutions.json"
@@ -63,12 +72,15 @@ DEFAULT_CONFIG = "config/config.yaml"
 ARTIFACTS = {
     "documents": DOCUMENTS,
     "convert": REFERENCE_GGUF,
+    "unpack": UNPACKED,
     "corpus": CORPUS,
     "imatrix": IMATRIX,
     "stock": STOCK_GGUF,
     "calibrate": STATISTICS,
     "allocate": ALLOCATION,
     "tuned": TUNED_GGUF,
+    "checkpoint": CHECKPOINT,
+    "fold": FOLDED_GGUF,
     "reference_scores": REFERENCE_SCORES,
     "task_data": TASK_DATA,
     "task": TASK_ITEMS,

@@ -1,24 +1,27 @@
 """Resolving a config against its lock file, and checking its inputs, without fetching any weights."""
 
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 
 from quantmill import files, hub, lock, paths
-from quantmill.config import matrix
+from quantmill.config import expansion, matrix
 from quantmill.config.accuracy import Task
 from quantmill.config.models import Config, Engine, Model, Source
 from quantmill.corpus import documents, local
 from quantmill.engine import git, provision
-from quantmill.errors import QuantmillError
-from quantmill.lock import Lock, ModelPin, PinnedFile
+from quantmill.errors import QuantmillError, suggestion
+from quantmill.fit import architectures, groups
+from quantmill.lock import GGUF_SHAPE, Lock, ModelPin
 from quantmill.model import folder
 from quantmill.records.catalog import Catalog
 from quantmill.schema import Strict, fingerprint
 from quantmill.tasks import index as task_index
 from quantmill.tasks import local as task_files
 
+_HUB_GGUF = re.compile(r"(?P<repo>\w[\w.-]*/[\w.-]+)/(?P<file>.+\.gguf)(?P<revision>@.+)?")
 _SNIFF_CHARS = 4096
 
 
@@ -56,9 +59,13 @@ def resolve(config: Config, lock_path: Path, *, update: bool = False) -> Pins:
     for index, (name, task) in enumerate(matrix.tasks(config).items()):
         with _at(f"evaluate.tasks[{index}]"):
             pins.tasks[name] = _pin_task(task, known, may_execute=config.evaluate.execute_code)
+    variants = expansion.variants(config)
     for index, (name, model) in enumerate(matrix.models(config).items()):
         with _at(f"models[{index}]"):
             pins.models[name] = _pin_model(model, known)
+        for variant in variants:
+            with _at(f"variants[{variant.entry}], for {name}"):
+                _check_variant(variant, pins.models[name])
     pins.engine = _pin_engine(config.engine, known)
     for index, name in enumerate(config.catalog.speeds):
         with _at(f"catalog.speeds[{index}]"):
@@ -96,10 +103,14 @@ def repo_and_revision(source: str, revision: str | None) -> tuple[str, str]:
 
 
 def _pin_model(model: Model, known: Lock) -> ModelPin:
+    if re.search(r"-\d{5}-of-\d{5}\.gguf(@|$)", model.source):
+        raise QuantmillError(f"{model.source} is one shard of several; join them with `llama-gguf-split --merge`")
+    if (named := _HUB_GGUF.fullmatch(model.source)) and not Path(model.source.partition("/")[0]).exists():
+        return _pin_hub_gguf(named["repo"] + (named["revision"] or ""), named["file"], model.revision, known)
     if is_local(model.source):
         if model.revision:
             raise QuantmillError(f"{model.source} is a local folder, which has no revisions; remove `revision`")
-        known.models[model.source] = _pin_folder(model.source)
+        known.models[model.source] = folder.pin_local(model.source)
         return known.models[model.source]
     repo, revision = repo_and_revision(model.source, model.revision)
     if (key := f"{repo}@{revision}") not in known.models:
@@ -112,21 +123,33 @@ def _pin_model(model: Model, known: Lock) -> ModelPin:
     return known.models[key]
 
 
-def _pin_folder(source: str) -> ModelPin:
-    root = Path(source).expanduser()
-    if not root.is_dir():
-        raise QuantmillError(
-            f"{source} is not a folder; name the one with config.json. Relative paths start from {Path.cwd()}"
-        )
-    names = [path.name for path in root.iterdir() if path.is_file() and not path.name.startswith(".")]
-    chosen = [root / name for name in folder.choose_files(source, names, root.joinpath)]
-    shape = folder.read_shape(source, root / "config.json")
-    for path in chosen:
-        if path.suffix == ".safetensors":
-            folder.safetensors_header(path)
-    hashed = zip(chosen, files.digests(chosen), strict=True)
-    pinned = {path.name: PinnedFile(bytes=path.stat().st_size, sha256=digest) for path, digest in hashed}
-    return ModelPin(source=source, commit=None, files=pinned, shape=shape)
+def _pin_hub_gguf(source: str, name: str, revision: str | None, known: Lock) -> ModelPin:
+    repo, revision = repo_and_revision(source, revision)
+    if (key := f"{repo}/{name}@{revision}") not in known.models:
+        commit, listing = hub.model_listing(repo, revision)
+        if name not in listing:
+            raise QuantmillError(f"{repo} has no {name}; {suggestion(name, [n for n in listing if '.gguf' in n])}")
+        known.models[key] = ModelPin(source=repo, commit=commit, files={name: listing[name]}, shape=GGUF_SHAPE)
+    return known.models[key]
+
+
+def _check_variant(variant: expansion.Variant, pin: ModelPin) -> None:
+    """What a config.json cannot settle, such as the shapes that `keep` leaves, the variant's job checks first."""
+    if (scheme := variant.scheme) and scheme.group_size and set(scheme.keep) <= {"lm_head"} and not pin.is_gguf:
+        groups.group_size(scheme, _block_shapes(folder.locate(pin, ["config.json"]) / "config.json"))
+
+
+def _block_shapes(config: Path) -> list[tuple[int, int]]:
+    try:
+        outline = architectures.outline(folder.text_config(folder.read_json(config)))
+    except QuantmillError:
+        return []
+    known = [] if outline.guessed else outline.tensors
+    # llama.cpp splits a latent attention's matrix by head, and transformers does not.
+    matrices = (
+        t for t in known if t.layer is not None and t.is_matrix and not t.name.endswith(("k_b.weight", "v_b.weight"))
+    )
+    return [(tensor.shape[1], tensor.shape[0]) for tensor in matrices]
 
 
 def _pin_task(task: Task, known: Lock, *, may_execute: bool) -> TaskPin:

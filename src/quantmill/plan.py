@@ -8,7 +8,9 @@ from typing import Any
 from quantmill import hardware, paths
 from quantmill.config import matrix
 from quantmill.config.accuracy import DEFAULT_LONG_LENGTH, Task
+from quantmill.config.expansion import Scheme, Variant, variants
 from quantmill.config.models import DEFAULT_LENGTH, Config, Model
+from quantmill.config.variants import FOLDED_METHODS, STOCK
 from quantmill.errors import QuantmillError
 from quantmill.pinning import Pins
 from quantmill.records.jobs import Link, Manifest, Row, Spec
@@ -22,7 +24,7 @@ STEP_VERSIONS = dict.fromkeys(paths.STEP_KEYS, 1) | {"catalog": 3}
 class Plan:
     def __init__(self, config: Config, pins: Pins) -> None:
         self._config, self._pins = config, pins
-        self._variants, self._corpora = matrix.variants(config), matrix.used_corpora(config)
+        self._variants, self._corpora = variants(config), matrix.used_corpora(config)
         self._tasks = matrix.tasks(config)
         self._jobs: dict[tuple[str, ...], Spec] = {}
         self._rows: list[Row] = []
@@ -92,9 +94,11 @@ class Plan:
         source = {"pin": fingerprint(pin.model_dump()), "trust_remote_code": model.trust_remote_code}
         weights = self._add("weights", [name], source, engine=engine)
         reference = self._add("convert", [name], engine=engine, weights=weights)
-        allowed = {"allow_mismatch": model.allow_mismatch}
-        parity = self._add("parity", [name], allowed, engine=engine, weights=weights, reference=reference)
-        proven = {"engine": engine, "reference": reference, "parity": parity}
+        proven = {"engine": engine, "reference": reference}
+        if not pin.is_gguf:
+            proven["parity"] = self._add(
+                "parity", [name], {"allow_mismatch": model.allow_mismatch}, weights=weights, **proven
+            )
         corpora = {corpus: self._add_corpus(name, corpus, weights, proven) for corpus in self._corpora}
 
         shared = {
@@ -104,10 +108,11 @@ class Plan:
         }
         self._add_row(name, None, {"file": reference, "outline": shared["outline"]}, shared, corpora)
         for variant in self._variants:
-            made = self._add_variant(name, variant, corpora[variant.calibration], weights, proven)
+            text = {"corpus": corpora[variant.calibration]} if variant.calibration else {}
+            made = self._add_variant(name, variant, text, weights, proven)
             self._add_row(name, variant, made, shared, corpora)
 
-        calibrations = sorted({variant.calibration for variant in self._variants})
+        calibrations = sorted({variant.calibration for variant in self._variants if variant.calibration})
         for corpus in evaluate.divergence if calibrations else ():
             others = {f"calibration_{index}": corpora[other] for index, other in enumerate(calibrations)}
             self._add("overlap", [name, corpus], corpus=corpora[corpus], **others)
@@ -115,16 +120,18 @@ class Plan:
     def _add_row(
         self,
         model: str,
-        variant: matrix.Variant | None,
+        variant: Variant | None,
         made: dict[str, Link],
         shared: dict[str, Link],
         corpora: dict[str, Link],
     ) -> None:
         """The jobs that measure a file."""
         evaluate, key = self._config.evaluate, [model, variant.name if variant else paths.REFERENCE_NAME]
-        proven = {role: shared[role] for role in ("engine", "reference", "parity")}
+        proven = {role: shared[role] for role in ("engine", "reference", "parity") if role in shared}
         run = {"engine": self._engine, "file": made["file"]}
-        checked = run | {"parity": shared["parity"]}
+        if "reload" in made:
+            run = {"weights": shared["weights"], "file": made["file"], "reload": made["reload"]}
+        checked = run | {role: link for role, link in proven.items() if role == "parity"}
 
         def against(corpus: str) -> dict[str, Link]:
             scores = self._add("reference_scores", [model, corpus], corpus=corpora[corpus], **proven)
@@ -136,19 +143,26 @@ class Plan:
             measured["divergence"][corpus] = (
                 self._add("divergence", [*key, corpus], **run, **parents) if variant else parents["reference_scores"]
             )
-        if evaluate.speed:
+        if evaluate.speed and "reload" in made:
+            sizes = evaluate.speed.model_dump(include={"prompt", "generate", "depths", "repetitions"})
+            source = {"weights": self._walkable(model, shared["weights"]), "reference": shared["reference"]}
+            measured["speed"] = self._add("timing", key, sizes, **run | source)
+            measured["source_speed"] = self._add("timing", [model, paths.REFERENCE_NAME], sizes, **source)
+        elif evaluate.speed:
             settings = {name: value for name, value in evaluate.speed if value != [] or name == "depths"}
             measured["speed"] = self._add("speed", key, settings, **checked)
-        if long := evaluate.long_context:
+        if (long := evaluate.long_context) and "reload" not in made:
             parents = run | against(long.built_name) | {"outline": shared["outline"]}
             measured["long_context"] = [
                 self._add("long_context", [*key, cache], {"depths": long.depths}, **parents)
                 for cache in dict.fromkeys(long.cache_types)
             ]
         if evaluate.chat:
-            measured["chat"] = self._add("chat", key, weights=shared["weights"], **checked)
+            measured["chat"] = self._add(
+                "chat", key, **checked | {role: shared[role] for role in ("weights", "engine")}
+            )
         tasks = {name: self._add_task([*key, name], task, checked) for name, task in self._tasks.items()}
-        self._rows.append(Row(model=model, variant=variant, parity=shared["parity"], tasks=tasks, **measured))
+        self._rows.append(Row(model=model, variant=variant, parity=shared.get("parity"), tasks=tasks, **measured))
 
     def _add_task(self, key: list[str], task: Task, parents: dict[str, Link]) -> Link:
         pin, settings = self._pins.tasks[key[-1]], {"task": task.model_dump(exclude_defaults=True)}
@@ -158,14 +172,29 @@ class Plan:
         return self._add("execute", key, solutions=taken) if pin.executes else taken
 
     def _add_variant(
-        self, model: str, variant: matrix.Variant, corpus: Link, weights: Link, proven: dict[str, Link]
+        self, model: str, variant: Variant, text: dict[str, Link], weights: Link, proven: dict[str, Link]
     ) -> dict[str, Link]:
         """The jobs that make its file, by their names in a row."""
-        key, calibration = [model, variant.name], [model, variant.calibration]
+        key, calibration = [model, variant.name], [model, variant.calibration or ""]
+        if variant.method != STOCK:
+            weights = self._walkable(model, weights)
+        if variant.scheme:
+            return self._add_checkpoint(key, variant, variant.scheme, text | {"weights": weights})
+        made = {}
+        if variant.method in FOLDED_METHODS:
+            calibration[1] += f"@{variant.method}"  # no name in a config has an @
+            made["statistics"] = self._add(
+                "fold", calibration, {"method": variant.method}, weights=weights, **text, **proven
+            )
+            proven = proven | {"reference": made["statistics"]}
         if variant.target is None:
-            imatrix = self._add("imatrix", calibration, corpus=corpus, **proven)
-            return {"file": self._add("stock", key, {"type": variant.type}, imatrix=imatrix, **proven)}
-        statistics = self._add("calibrate", calibration, corpus=corpus, weights=weights, **proven)
+            imatrix = {"imatrix": self._add("imatrix", calibration, **text, **proven)} if text else {}
+            return {"file": self._add("stock", key, {"type": variant.type}, **imatrix, **proven), **made}
+        if self._pins.models[model].is_gguf:  # its tensors must have the values of the unpacked model's
+            proven = proven | {
+                "reference": self._add("stock", [model, "@BF16"], {"type": "BF16", "grow": True}, **proven)
+            }
+        statistics = self._add("calibrate", calibration, **text, weights=weights, **proven)
         wanted = variant.model_dump(include={"target", "keep"}, exclude_defaults=True)
         if fit := variant.target.fit:
             wanted["devices"] = [asdict(d) for d in hardware.resolve(fit.gpu, hardware.table(self._config.devices))]
@@ -173,6 +202,23 @@ class Plan:
         allocation = self._add("allocate", key, {"fold": variant.fold}, budget=budget, statistics=statistics)
         made = {"statistics": statistics, "allocation": allocation}
         return {"file": self._add("tuned", key, **made, **proven), **made}
+
+    def _walkable(self, model: str, weights: Link) -> Link:
+        """The job that gives the model as a transformers folder."""
+        is_gguf = self._pins.models[model].is_gguf
+        return self._add("unpack", [model], engine=self._engine, weights=weights) if is_gguf else weights
+
+    def _add_checkpoint(
+        self, key: list[str], variant: Variant, scheme: Scheme, parents: dict[str, Link]
+    ) -> dict[str, Link]:
+        made = {}
+        if scheme.method == "adaptive":  # variants that differ only in their budgets share this
+            common = scheme.model_dump(exclude_defaults=True, exclude={"bpw", "size_bytes", "kld"})
+            owner = [key[0], f"{variant.calibration}@{fingerprint(common)[:8]}"]
+            made["statistics"] = self._add("sensitivity", owner, common, **parents)
+            parents = parents | {"sensitivity": made["statistics"]}
+        file = self._add("checkpoint", key, scheme.model_dump(exclude_defaults=True), **parents)
+        return {"file": file, "reload": self._add("reload", key, file=file, weights=parents["weights"]), **made}
 
     def _add_corpus(self, model: str, name: str, weights: Link, proven: dict[str, Link]) -> Link:
         corpus, context = self._corpora[name], self._pins.models[model].shape.context
@@ -188,6 +234,7 @@ class Plan:
         described = corpus.model_dump(exclude_defaults=True)
         drawn = {"corpus": described, "commits": self._pins.commits[name], "contents": self._pins.contents[name]}
         documents = self._add("documents", [name], drawn)
-        generator = proven if any(source.builtin == "generated" for source in corpus.sources) else {}
+        generates = any(source.builtin == "generated" for source in corpus.sources)
+        generator = proven if generates or self._pins.models[model].is_gguf else {}
         settings = {"corpus": described, "length": length}
         return self._add("corpus", [model, name], settings, documents=documents, weights=weights, **generator)

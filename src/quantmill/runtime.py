@@ -1,7 +1,8 @@
 """The runtime seam: tokens in, logits out. Measurements and generation are written against this alone."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager
 from typing import NamedTuple
 
 import numpy as np
@@ -56,3 +57,6 @@ class Runtime(ABC):
     def advance(self, tokens: Sequence[int]) -> Logits:
         """Append one token to each of the first sequences, and return one row for each."""
         return np.concatenate(list(self.feed([Piece(index, [token], 1) for index, token in enumerate(tokens)])))
+
+
+Opener = Callable[[Room], AbstractContextManager[Runtime]]

@@ -6,10 +6,11 @@ from importlib.metadata import version
 from typing import Any
 
 from quantmill import paths
-from quantmill.catalog import accuracy
+from quantmill.catalog import accuracy, flags
+from quantmill.config.variants import GGUF, SAFETENSORS
 from quantmill.records.accuracy import ChatResult, LongContextResult, TaskDataResult, TaskResult
 from quantmill.records.catalog import Catalog, CorpusEntry, Entry, Flag, ModelEntry, Tuning
-from quantmill.records.jobs import Link, Manifest, Row
+from quantmill.records.jobs import Link, Manifest
 from quantmill.records.results import (
     AllocateResult,
     CorpusResult,
@@ -34,11 +35,12 @@ def collect(manifest: Manifest) -> Catalog:
         own = spec.link.error()
         return inherited or (own and f"{spec.step}: {own}")
 
-    made = [row.file.find(FileResult) if row.file.artifact.is_file() else None for row in manifest.rows]
+    made = [row.file.find(FileResult) if row.file.artifact.exists() else None for row in manifest.rows]
+    references = {row.model: file for row, file in zip(manifest.rows, made, strict=True) if not row.variant}
     twins = defaultdict(list)
     for row, file in zip(manifest.rows, made, strict=True):
         if file:
-            twins[row.model, file.tensors_sha256].append(_name(row))
+            twins[row.model, file.tensors_sha256].append(row.name)
 
     entries = []
     for row, file, tasks in zip(manifest.rows, made, accuracy.task_entries(manifest.rows), strict=True):
@@ -46,24 +48,27 @@ def collect(manifest: Manifest) -> Catalog:
         error = next(filter(None, (cause(link.fingerprint) for link in links)), None)
         complete = file is not None and all(link.is_done() for link in links)
         speed = row.speed.find(SpeedResult) if row.speed else None
+        before = row.source_speed.find(SpeedResult) if row.source_speed else None
         divergence = {name: found for name, link in row.divergence.items() if (found := link.find(Divergence))}
         chat = row.chat.find(ChatResult) if row.chat else None
         rejections = list(accuracy.rejections(manifest.gates, divergence, tasks))
-        flags = [
-            *(_flags(row, file, twins[row.model, file.tensors_sha256]) if file else ()),
+        raised = [
+            *(flags.of_file(row, file, twins[row.model, file.tensors_sha256]) if file else ()),
+            *(flags.of_origin(row, file, manifest.pins[row.model], references[row.model], divergence) if file else ()),
             *accuracy.flags(tasks, chat),
         ]
         entries.append(
             Entry(
                 model=row.model,
-                name=_name(row),
+                name=row.name,
                 method=row.variant.method if row.variant else paths.REFERENCE_NAME,
-                type=row.variant.type if row.variant else file.type if file else None,
+                format=SAFETENSORS if row.reload else GGUF,
+                type=row.variant.type if row.variant and not row.reload else file.type if file else None,
                 tuning=_tuning(row.allocation) if row.allocation else None,
                 calibration=row.variant.calibration if row.variant else None,
                 status="failed" if error else "ok" if complete else "missing",
                 error=error,
-                flags=flags
+                flags=raised
                 + [Flag(code="rejected", message="rejected, as " + " and ".join(rejections))] * bool(rejections),
                 rejected=bool(rejections),
                 divergence=divergence,
@@ -71,6 +76,7 @@ def collect(manifest: Manifest) -> Catalog:
                 long_context=[run for link in row.long_context if (run := link.find(LongContextResult))],
                 chat=chat if chat and chat.has_template else None,
                 speed=speed.runs if speed else [],
+                source_speed=before.runs if before else [],
                 skipped_speed=speed.skipped if speed else [],
                 **(_file_fields(row.file, file) if file else {}),
             )
@@ -78,10 +84,6 @@ def collect(manifest: Manifest) -> Catalog:
 
     models, warnings = _models(manifest)
     return Catalog(quantmill=version("quantmill"), models=models, variants=entries, warnings=warnings)
-
-
-def _name(row: Row) -> str:
-    return row.variant.name if row.variant else paths.REFERENCE_NAME
 
 
 def _file_fields(link: Link, file: FileResult) -> dict[str, Any]:
@@ -92,6 +94,7 @@ def _file_fields(link: Link, file: FileResult) -> dict[str, Any]:
         "sha256": file.sha256,
         "tensor_types": dict(Counter(file.tensor_types.values()).most_common()),
         "engine": file.engine,
+        "quantization": file.quantization,
     }
 
 
@@ -99,40 +102,6 @@ def _tuning(link: Link) -> Tuning | None:
     if (found := link.find(AllocateResult)) is None:
         return None
     return Tuning(allocation=str(link.artifact), **found.model_dump(include=set(Tuning.model_fields)))
-
-
-def _tuning_flags(found: AllocateResult) -> list[Flag]:
-    flags = []
-    if found.short:
-        flags.append(Flag(code="short", message=f"no higher types fit, so it is more than 0.5% below {found.target}"))
-    if names := found.unmeasured_tensors:
-        message = (
-            f"calibration never saw {len(names)} of its matrices used, such as {names[0]}; their types are guessed"
-        )
-        flags.append(Flag(code="unmeasured", message=message))
-    if found.unreached_experts:
-        experts = {(name.split(".")[1], expert) for name, some in found.unreached_experts.items() for expert in some}
-        message = (
-            f"calibration never reached {len(experts)} experts, so they are rounded blindly; use more or wider text"
-        )
-        flags.append(Flag(code="unreached", message=message))
-    return flags
-
-
-def _flags(row: Row, file: FileResult, twins: list[str]) -> list[Flag]:
-    flags = []
-    if (parity := row.parity.find(ParityResult)) and parity.mismatch:
-        flags.append(Flag(code="mismatch", message=f"the GGUF is not the same model as its source: {parity.mismatch}"))
-    if file.fallback_tensors:
-        total = sum(kind != "F32" for kind in file.tensor_types.values())
-        used = ", ".join(sorted({file.tensor_types[name] for name in file.fallback_tensors}))
-        message = f"{len(file.fallback_tensors)} of {total} matrices fell back to {used}"
-        flags.append(Flag(code="fallback", message=f"{message}, as their rows do not divide into blocks"))
-    if row.allocation and (allocated := row.allocation.find(AllocateResult)):
-        flags += _tuning_flags(allocated)
-    if others := [name for name in twins if name != _name(row)]:
-        flags.append(Flag(code="identical", message=f"its tensors are identical to those of {', '.join(others)}"))
-    return flags
 
 
 def _models(manifest: Manifest) -> tuple[list[ModelEntry], list[str]]:
@@ -160,7 +129,7 @@ def _models(manifest: Manifest) -> tuple[list[ModelEntry], list[str]]:
                     commit=pin.commit,
                     shape=pin.shape,
                     parameters=file.parameters if file else None,
-                    parity=row.parity.find(ParityResult),
+                    parity=row.parity.find(ParityResult) if row.parity else None,
                     corpora=corpora[row.model],
                 )
             )

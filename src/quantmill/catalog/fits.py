@@ -1,14 +1,15 @@
 """The fit of each file on the config's hardware, and which file to run there."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from statistics import fmean
 
 from quantmill import hardware, paths
 from quantmill.config import models
+from quantmill.config.variants import GGUF
 from quantmill.fit import advice, anatomy, memory
 from quantmill.fit.advice import Candidate
-from quantmill.fit.setup import Setup
+from quantmill.fit.setup import VLLM, Setup
 from quantmill.records.catalog import Catalog, Entry, Recommendation
 from quantmill.records.jobs import Manifest
 from quantmill.records.outline import Outline
@@ -27,16 +28,26 @@ class Offer:
     candidates: dict[str, Candidate]
     tensor_types: dict[str, dict[str, str]]
     ranking: list[str]  # of the rows that are ok and not rejected, best first
+    served: dict[str, Candidate] = field(default_factory=dict)  # for vLLM, in the same order
 
 
 def offers(manifest: Manifest, catalog: Catalog) -> dict[str, Offer]:
     table, found = hardware.table(manifest.devices), {}
     for row, entry in zip(manifest.rows, catalog.variants, strict=True):
         if row.outline and (outline := row.outline.find(Outline)):
-            ranking = _ranking([other for other in catalog.variants if other.model == row.model])
-            found[row.model] = Offer(outline, anatomy.anatomy(outline), {}, {}, ranking)
+            own = {other.name: other for other in catalog.variants if other.model == row.model}
+            ranked = [own[name] for name in _ranking(list(own.values()))]
+            served = {
+                other.name: Candidate(other.name, other.path, anatomy.checkpoint_sizes(outline, 0, other.bytes or 0))
+                for other in ranked
+                if other.path and other.quantization and other.quantization.layout == "compressed-tensors"
+            }
+            ranking = [other.name for other in ranked if other.format == GGUF]
+            found[row.model] = Offer(outline, anatomy.anatomy(outline), {}, {}, ranking, served)
         if (offer := found.get(row.model)) and entry.path:
             kinds = offer.tensor_types[entry.name] = row.file.load(FileResult).tensor_types
+            if entry.format != GGUF:
+                continue
             sizes = anatomy.gguf_sizes(offer.outline, kinds, entry.bytes)
             offer.candidates[entry.name] = Candidate(entry.name, entry.path, sizes, advice.timings(entry.speed, table))
     return found
@@ -70,6 +81,10 @@ def annotate(catalog: Catalog, manifest: Manifest, offered: Mapping[str, Offer])
             entry = entry.model_copy(
                 update={"fit": [advice.assess(offer.anatomy, candidate, setup) for setup in setups[entry.model]]}
             )
+        elif offer and (candidate := offer.served.get(entry.name)):
+            usable = (replace(setup, engine=VLLM) for setup in setups[entry.model])
+            found = [advice.assess(offer.anatomy, candidate, s) for s in usable if not s.problem(offer.anatomy)]
+            entry = entry.model_copy(update={"fit": found})
         entries.append(entry)
     recommendations = [
         _recommend(model, offer, setup, table)

@@ -10,6 +10,7 @@ from quantmill.records.results import Divergence, Speed
 
 _SLOW_MARK = "†"
 _PARTIAL_MARK = "‡"
+_TRANSFORMERS_MARK = "§"
 
 
 def render(catalog: Catalog) -> str:
@@ -87,11 +88,13 @@ def _fit(entries: Sequence[Entry], recommendations: Sequence[Recommendation]) ->
         return []
     rows = [["Variant", *(f"{fit.gpus}, {fit.context} tokens" for fit in fitted[0].fit)]]
     for entry in fitted:
-        rows.append([entry.name])
+        cells = dict.fromkeys(((fit.gpus, fit.context) for fit in fitted[0].fit), "")
         for fit in entry.fit:
             decode = text.rate(fit.decode_tps, measured=fit.speed_source == "measured")
-            rows[-1].append(fit.verdict + f", {decode} t/s" * (fit.verdict != "does not fit"))
+            cells[fit.gpus, fit.context] = fit.verdict + f", {decode} t/s" * (fit.verdict != "does not fit")
+        rows.append([entry.name + " (vLLM)" * bool(entry.quantization), *cells.values()])
     notes = ["Memory is estimated, and so is a decode speed that is marked ~."]
+    notes += ["The estimates for vLLM were never checked against it."] * any(entry.quantization for entry in fitted)
     for found in recommendations:
         choice = (
             f"run {found.variant}" if not found.change else f"nothing fits; {found.variant} does with {found.change}"
@@ -112,6 +115,7 @@ def _speed(found: Speed | None) -> list[str]:
     if found is None:
         return [""] * 2
     marks = _SLOW_MARK * bool(found.engine.missing_cpu_features) + _PARTIAL_MARK * bool(found.hardware.offload)
+    marks += _TRANSFORMERS_MARK * bool(found.note)
     return [
         f"{found.prefill_tps:.1f} ± {found.prefill_stdev_tps:.1f} {marks}",
         f"{found.decode_tps:.1f} ± {found.decode_stdev_tps:.1f} {marks}",
@@ -139,11 +143,19 @@ def _notes(model: ModelEntry, entries: Sequence[Entry]) -> list[str]:
             )
         if speed.hardware.offload:
             notes.append(f"{_PARTIAL_MARK} Only part of the model fitted on the GPUs; catalog.json has the placement.")
+        if speed.note:
+            notes.append(f"{_TRANSFORMERS_MARK} In {speed.engine.runtime}. {speed.note}.")
+    notes += (
+        f"In {run.engine.runtime} the source reads {run.prefill_tps:.1f} t/s and writes {run.decode_tps:.1f} t/s, "
+        f"at depth {run.depth}."
+        for entry in entries
+        for run in entry.source_speed
+    )
     engines = [entry.engine for entry in entries] + [speed.engine for speed in speeds]
     engines += [found.engine for entry in entries for found in entry.divergence.values()]
     for engine in filter(None, engines):
         commit = f", commit {engine.commit}" if engine.commit and engine.commit not in engine.version else ""
-        notes.append(f"Engine: llama.cpp {engine.version} ({engine.origin}{commit}), {engine.backend} backend.")
+        notes.append(f"Engine: {engine.runtime} {engine.version} ({engine.origin}{commit}), {engine.backend} backend.")
     if model.parity and not model.parity.mismatch:
         notes.append(
             f"The conversion has transformers' token ids, and its logits within {100 * model.parity.logit_error:.2g}%."

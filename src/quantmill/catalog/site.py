@@ -16,6 +16,8 @@ from quantmill.fit import anatomy, speed
 from quantmill.fit.setup import CACHES
 from quantmill.records.catalog import Catalog, Entry, ModelEntry
 
+_MATRICES = ("proj", "proj.weight", "linear.weight", "lm_head.weight")
+
 
 def chart_library() -> str:
     return files("plotly").joinpath("package_data/plotly.min.js").read_text(encoding="utf-8")
@@ -64,7 +66,10 @@ def _model(model: ModelEntry, entries: Sequence[Entry], offer: Offer | None) -> 
         if candidate := offer.candidates.get(variant["name"]):
             variant["sizes"], variant["timings"] = asdict(candidate.sizes), [t._asdict() for t in candidate.timings]
             variant["kinds"] = [kinds.index(offer.tensor_types[candidate.name][tensor.name]) for tensor in matrices]
+        elif types := offer.tensor_types.get(variant["name"]):
+            variant["layers"] = {name: kind for name, kind in types.items() if name.endswith(_MATRICES)}
     return data | {
+        "served": [[name, asdict(candidate.sizes)] for name, candidate in offer.served.items()],
         "anatomy": asdict(offer.anatomy),
         "ranking": offer.ranking,
         "safetensors": asdict(anatomy.safetensors_sizes(outline, "BF16")),

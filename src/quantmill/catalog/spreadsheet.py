@@ -50,12 +50,15 @@ def _cells(entry: Entry) -> dict[str, Any]:
         cells |= {f"long_context.{run.cache_type}.retrieval@{found.depth:g}": found.score for found in run.retrieval}
     for speed in entry.headline_speeds():
         cells["speed_hardware"] = speed.hardware.describe()
+        cells |= {"speed_runtime": speed.engine.runtime, "speed_note": speed.note}
         cells["speed_missing_cpu_features"] = " ".join(speed.engine.missing_cpu_features)
         cells |= {f"depth_{speed.depth}.{column}": getattr(speed, column) for column in _SPEED}
         if speed.hardware.offload:
             cells[f"depth_{speed.depth}.offload"] = f"partial: {speed.hardware.offload}"
         if speed.fastest:
             cells[f"depth_{speed.depth}.settings"] = f"fastest: {speed.settings.describe()}"
+    for speed in entry.source_speed:
+        cells |= {f"depth_{speed.depth}.source_{column}": getattr(speed, column) for column in _SPEED}
     for fit in entry.fit:
         cells |= {f"fit.{fit.gpus}@{fit.context}.{column}": getattr(fit, column) for column in _FIT}
     return {column: _inert(cell) for column, cell in cells.items()}

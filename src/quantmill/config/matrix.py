@@ -1,27 +1,21 @@
 """What a config means once its lists are expanded and its names resolved."""
 
-import itertools
 import re
 from collections.abc import Collection, Iterable
 from pathlib import Path
-from typing import Any
 
 from quantmill import hardware, paths
 from quantmill.config.accuracy import BUILTIN_LONG, DEFAULT_LONG_LENGTH, Task
+from quantmill.config.expansion import Variant, variants
 from quantmill.config.fields import check_name
 from quantmill.config.models import (
     BUILTIN_CALIBRATION,
     BUILTIN_HELDOUT,
-    TUNED,
     Config,
     Corpus,
-    FitTarget,
     Model,
-    VariantEntry,
 )
-from quantmill.config.sizes import parse_bytes
 from quantmill.errors import QuantmillError, suggestion
-from quantmill.schema import Strict
 
 # What the pinned engines offer. Any other engine is asked.
 PINNED_TYPES = [
@@ -65,45 +59,6 @@ PINNED_TYPES = [
 _TYPE_SHAPE = re.compile(r"[A-Z]+\d+(_[A-Z0-9]+)*")
 
 
-class Target(Strict):
-    """One of the four."""
-
-    match: str | None = None
-    bpw: float | None = None
-    size_bytes: int | None = None
-    fit: FitTarget | None = None
-
-    @property
-    def label(self) -> str:
-        if self.match:
-            return f"the size of {self.match}"
-        if self.fit:
-            return f"the room on {self.fit.gpu} at {self.fit.context} tokens"
-        return f"{self.bpw:g} bpw" if self.bpw else f"{self.size_bytes} bytes"
-
-
-class Keep(Strict):
-    pattern: str
-    type: str | None  # None for that of the reference
-
-
-class Variant(Strict):
-    name: str
-    method: str
-    type: str | None  # of a stock variant
-    calibration: str
-    entry: int  # its index in `variants`, for messages
-    target: Target | None = None  # of a tuned variant, like the rest
-    keep: list[Keep] = []
-    fold: bool = True
-    max_memory_bytes: int | None = None
-
-    @property
-    def recipe(self) -> str | None:
-        """The type of llama-quantize's that the variant is, or is sized by."""
-        return self.target.match if self.target else self.type
-
-
 def corpora(config: Config) -> dict[str, Corpus]:
     """The config's corpora and the built-in ones, which a config may redefine."""
 
@@ -118,7 +73,7 @@ def corpora(config: Config) -> dict[str, Corpus]:
 
 
 def used_corpora(config: Config) -> dict[str, Corpus]:
-    names = [variant.calibration for variant in variants(config)] + config.evaluate.divergence
+    names = [variant.calibration for variant in variants(config) if variant.calibration] + config.evaluate.divergence
     known = corpora(config)
     used = {name: known[name] for name in names}
     if long := config.evaluate.long_context:
@@ -137,46 +92,6 @@ def models(config: Config) -> dict[str, Model]:
     named = [(model.name or _default_name(model), model) for model in config.models]
     _check_distinct(((f"models[{index}]", name) for index, (name, _) in enumerate(named)), "give one a `name`")
     return dict(named)
-
-
-def variants(config: Config) -> list[Variant]:
-    expanded = []
-    for index, entry in enumerate(config.variants):
-        for method in entry.method:
-            for (word, fields), calibration in itertools.product(
-                _choices(entry, method), entry.calibration or [config.calibration]
-            ):
-                default = ("tuned-" if method == TUNED else "") + "{type}"
-                name = entry.name or (default if calibration == config.calibration else default + "-{calibration}")
-                for key, value in {"type": word, "target": word, "calibration": calibration}.items():
-                    name = name.replace(f"{{{key}}}", value)
-                expanded.append(Variant(name=name, method=method, calibration=calibration, entry=index, **fields))
-    return expanded
-
-
-def _choices(entry: VariantEntry, method: str) -> list[tuple[str, dict[str, Any]]]:
-    """Each type or target as it is written in a name, and the fields of its variant."""
-    if method != TUNED:
-        return [(kind.upper(), {"type": kind.upper()}) for kind in entry.type]
-    targets = [
-        *((kind.upper(), Target(match=kind.upper())) for kind in entry.match),
-        *((f"{bits:g}bpw", Target(bpw=bits)) for bits in entry.bpw),
-        *((size.replace(" ", ""), Target(size_bytes=parse_bytes(size))) for size in entry.size),
-        *((_fit_word(fit), Target(fit=fit)) for fit in entry.fit),
-    ]
-    shared = {
-        "type": None,
-        "keep": [Keep(pattern=pattern, type=kind) for pattern, kind in entry.keep.items()],
-        "fold": entry.fold,
-        "max_memory_bytes": parse_bytes(entry.max_memory) if entry.max_memory else None,
-    }
-    return [(word, {"target": target, **shared}) for word, target in targets]
-
-
-def _fit_word(fit: FitTarget) -> str:
-    context = f"{fit.context // 1024}k" if fit.context % 1024 == 0 else str(fit.context)
-    parts = [re.sub(r"[^\w.+-]", "", fit.gpu.replace(",", "+")), context + f"x{fit.sequences}" * (fit.sequences > 1)]
-    return "-".join(parts + [fit.cache_type] * (fit.cache_type != "f16"))
 
 
 def check(config: Config) -> None:
@@ -198,7 +113,8 @@ def check(config: Config) -> None:
     check_types([v for v in expanded if pinned or not _TYPE_SHAPE.fullmatch(v.recipe or "")], PINNED_TYPES)
     for variant in expanded:
         key = f"variants[{variant.entry}]"
-        _check_choice(f"{key}.calibration", variant.calibration, known, "a corpus")
+        if variant.calibration:
+            _check_choice(f"{key}.calibration", variant.calibration, known, "a corpus")
         try:
             check_name(variant.name)
         except ValueError as error:
@@ -251,6 +167,6 @@ def _default_name(model: Model) -> str:
     folder = Path(model.source).expanduser()
     last = folder.resolve().name if folder.name in ("", "..") else folder.name
     if not folder.is_dir():
-        last = Path(model.source.partition("@")[0]).name
+        last = Path(model.source.partition("@")[0]).name.removesuffix(".gguf")
     safe = re.sub(r"[^\w .+-]+", "-", last).encode()[:100].decode(errors="ignore")
     return safe.strip(" .+-") or "model"

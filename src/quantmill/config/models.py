@@ -4,19 +4,15 @@ import math
 import re
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import AfterValidator, BeforeValidator, Field, model_validator
+from pydantic import BeforeValidator, Field, model_validator
 
-from quantmill import gguf_types
 from quantmill.config.accuracy import Gates, LongContext, NamedTask
-from quantmill.config.fields import CacheType, Count, Depth, Name, Text, Texts, Tokens, as_list, listed, switched
-from quantmill.config.sizes import parse_bytes
-from quantmill.errors import suggestion
+from quantmill.config.fields import CacheType, Count, Depth, Name, Text, Texts, Tokens, listed, switched
+from quantmill.config.variants import Devices, VariantEntry
 from quantmill.schema import Strict
 
 BUILTIN_CALIBRATION = "builtin-calibration"
 BUILTIN_HELDOUT = "builtin-heldout"
-STOCK, TUNED = "stock", "tuned"
-METHODS = [STOCK, TUNED]
 DEFAULT_TYPES = ["Q8_0", "Q6_K", "Q5_K_M", "Q4_K_M", "Q3_K_M"]
 DEFAULT_GPUS = ["RTX 4090"]
 DEFAULT_LENGTH = 512
@@ -32,41 +28,8 @@ def parse_split(split: str) -> tuple[str, int, int | None]:
     return match["name"], int(match["start"] or 0), int(match["stop"]) if match["stop"] else None
 
 
-def _check_methods(methods: list[str]) -> list[str]:
-    for method in methods:
-        if method not in METHODS:
-            raise ValueError(f'"{method}" is not a method; {suggestion(method, METHODS)}')
-    return methods
-
-
 def _as_model(value: Any) -> Any:
     return {"source": value} if isinstance(value, str) else value
-
-
-def _as_size(value: Any) -> str:
-    parse_bytes(value)
-    return str(value).strip()
-
-
-def _as_keep(value: Any) -> Any:
-    """A pattern without a type keeps its tensors unquantized."""
-    if isinstance(value, dict):
-        return value
-    patterns = as_list(value)
-    if not all(isinstance(pattern, str) for pattern in patterns):
-        raise ValueError("give a list of patterns, or a mapping from patterns to types such as {token_embd: Q8_0}")
-    return dict.fromkeys(patterns)
-
-
-def _check_tensor_type(kind: str) -> str:
-    if kind.upper() not in gguf_types.ALL_TYPES:
-        raise ValueError(f'"{kind}" is not a tensor type; {suggestion(kind, gguf_types.ALL_TYPES)}')
-    return kind.upper()
-
-
-def _as_devices(value: Any) -> Any:
-    """YAML reads `4090` as a number."""
-    return str(value) if type(value) is int else value
 
 
 def _as_splits(value: Any) -> Any:
@@ -74,19 +37,12 @@ def _as_splits(value: Any) -> Any:
     return [value] if isinstance(value, list) and value and not isinstance(value[0], list) else value
 
 
-Bits = Annotated[float, Field(gt=0, le=32)]
-Size = Annotated[str, BeforeValidator(_as_size, json_schema_input_type=str | int)]
-Devices = Annotated[Text, BeforeValidator(_as_devices, json_schema_input_type=str | int)]
 Positive = Annotated[float, Field(gt=0, le=1e6)]
 Split = Annotated[list[Annotated[float, Field(ge=0)]], Field(min_length=2)]
-Kept = Annotated[
-    dict[Text, Annotated[str, AfterValidator(_check_tensor_type)] | None],
-    BeforeValidator(_as_keep, json_schema_input_type=str | list[str] | dict[str, str | None]),
-]
 
 
 class Model(Strict):
-    source: Text = Field(description="A Hub id, `id@revision`, or a local folder.")
+    source: Text = Field(description="A Hub id, `id@revision`, a local folder, or a GGUF: a path or `id/file.gguf`.")
     name: Name | None = Field(None, description="The name in the catalog. Default: the last part of `source`.")
     revision: Text | None = Field(None, description="A branch, tag or commit on the Hub. Default: `main`.")
     trust_remote_code: bool = Field(False, description="Allow the Python code that comes with the model to run.")
@@ -134,51 +90,6 @@ class Corpus(Strict):
         None, description="Tokens in a window. Default: 512, or the model's context if that is shorter."
     )
     seed: int = Field(0, ge=0, description="Decides which text is drawn and what is generated.")
-
-
-class FitTarget(Strict):
-    gpu: Devices = Field(description="A device, or several, as in `2x RTX 3090` or `RTX 5090 + RTX 4090`.")
-    context: Tokens = Field(description="Tokens of each sequence, such as `8192` or `32k`.")
-    sequences: Count = Field(1, description="Sequences that are served at once.")
-    cache_type: CacheType = Field("f16", description="The type of the KV cache, such as `q8_0`.")
-
-
-class VariantEntry(Strict):
-    method: Annotated[Texts, AfterValidator(_check_methods)] = Field(
-        min_length=1, description="`stock`: llama-quantize. `tuned`: measured types and compensated rounding."
-    )
-    type: Texts = Field([], description="For `stock`: any type that the engine's llama-quantize offers.")
-    match: Texts = Field([], description="For `tuned`: be no larger than the stock file of this type.")
-    bpw: Annotated[list[Bits], listed(Bits)] = Field([], description="For `tuned`: at most this many bits per weight.")
-    size: Annotated[list[Size], listed(Size)] = Field(
-        [], description="For `tuned`: a file of at most this size, such as `200MB` or `22.5GiB`."
-    )
-    fit: Annotated[list[FitTarget], listed(FitTarget)] = Field(
-        [], description="For `tuned`: the best file that fits a card with a context."
-    )
-    keep: Kept = Field({}, description="For `tuned`: patterns of tensors to leave unquantized, or patterns with types.")
-    fold: bool = Field(True, description="For `tuned`: move scales between neighbouring tensors. LoRA needs `false`.")
-    max_memory: Size | None = Field(
-        None, description="For `tuned`: the most memory to use, on the GPU if there is one."
-    )
-    calibration: Texts = Field([], description="A corpus to use in place of the top-level `calibration`.")
-    name: Text | None = Field(
-        None, description="Overrides the name. May hold `{type}`, `{target}` and `{calibration}`."
-    )
-
-    @model_validator(mode="after")
-    def _keys_suit_methods(self) -> Self:
-        targets = ["match", "bpw", "size", "fit"]
-        for method, keys in {STOCK: ["type"], TUNED: [*targets, "keep", "fold", "max_memory"]}.items():
-            given = [key for key in keys if getattr(self, key) != VariantEntry.model_fields[key].default]
-            if given and method not in self.method:
-                fix = "write `match` for the size of a stock type" if method == STOCK else "remove it"
-                raise ValueError(f"{given[0]} applies only to the {method} method; {fix}")
-        if STOCK in self.method and not self.type:
-            raise ValueError("a stock variant needs a type; add one, such as `type: Q4_K_M`")
-        if TUNED in self.method and sum(bool(getattr(self, key)) for key in targets) != 1:
-            raise ValueError("a tuned variant needs exactly one of match, bpw, size and fit, such as `match: Q4_K_M`")
-        return self
 
 
 class Speed(Strict):

@@ -7,6 +7,7 @@ from pathlib import Path
 
 from quantmill.engine.core import BATCH_TOKENS, Engine
 from quantmill.errors import QuantmillError
+from quantmill.gguf_types import FLOAT_TYPES
 
 
 def imatrix(engine: Engine, model: Path, text: str, output: Path, *, chunks: int, length: int) -> None:
@@ -26,14 +27,42 @@ def imatrix(engine: Engine, model: Path, text: str, output: Path, *, chunks: int
         shutil.move(written, output)
 
 
-def quantize(engine: Engine, model: Path, matrix: Path, kind: str, output: Path) -> None:
+def quantize(
+    engine: Engine,
+    model: Path,
+    matrix: Path | None,
+    kind: str,
+    output: Path,
+    *,
+    again: bool = False,
+    grow: bool = False,
+) -> None:
+    """With `again` the model has quantized tensors. Those that would not shrink are copied, unless they may `grow`."""
     # The file records the matrix's path as it was given, so give its bare name.
+    options = ["--imatrix", matrix.name] if matrix else []
+    if again:
+        changes = {} if grow else _changes(engine, model, kind, with_imatrix=bool(matrix))
+        kept = [f"^{re.escape(name)}$={old.lower()}" for name, (old, new) in changes.items() if _stays(old, new)]
+        options += ["--allow-requantize", *(word for pin in kept for word in ("--tensor-type", pin))]
     arguments = [model.absolute(), output.absolute(), kind, engine.threads]
-    engine.run("llama-quantize", "--imatrix", matrix.name, *arguments, cwd=matrix.parent)
+    engine.run("llama-quantize", *options, *arguments, cwd=(matrix or model).parent)
 
 
 def recipe(engine: Engine, model: Path, kind: str, *, with_imatrix: bool = True) -> dict[str, str]:
     """The type that each tensor would get in a stock file."""
+    changes = _changes(engine, model, kind, with_imatrix=with_imatrix)
+    return {name: old if _stays(old, new) else new for name, (old, new) in changes.items()}
+
+
+def _stays(old: str, new: str) -> bool:
+    from gguf import GGML_QUANT_SIZES
+
+    rates = {kind.name: size_bytes / block for kind, (block, size_bytes) in GGML_QUANT_SIZES.items()}
+    return old not in FLOAT_TYPES and rates.get(new, 0) >= rates.get(old, 4)
+
+
+def _changes(engine: Engine, model: Path, kind: str, *, with_imatrix: bool) -> dict[str, tuple[str, str]]:
+    """Each tensor's type, and the one that llama-quantize would give it."""
     import gguf  # slow to import
     import numpy as np
 
@@ -54,4 +83,4 @@ def recipe(engine: Engine, model: Path, kind: str, *, with_imatrix: bool = True)
     lines = re.findall(r"^\[ *\d+/ *\d+\] +(\S+) +- .*?type = +(\w+),.*?MiB(?: -> .*?\((\w+)\))?", report, re.MULTILINE)
     if not lines:
         raise QuantmillError("engine: `llama-quantize --dry-run` listed no tensors; use another version")
-    return {name: (new or old).upper() for name, old, new in lines}
+    return {name: (old.upper(), (new or old).upper()) for name, old, new in lines}

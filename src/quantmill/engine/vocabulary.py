@@ -17,8 +17,16 @@ class GgufVocabulary:
         self._library = library
         self.bos_token_id, self.eos_token_id, self.context, self.chat_template = library.call("describe")
 
-    def encode(self, text: str, add_special_tokens: bool = True, **_options: Any) -> list[int]:
-        return list(self._library.call("tokenize", text, add_special_tokens))
+    def encode(self, text: str, add_special_tokens: bool = True, **options: Any) -> list[int]:
+        return list(self._library.call("tokenize", text, add_special_tokens, not options.get("split_special_tokens")))
+
+    def get_vocab(self) -> dict[str, int]:
+        """Only its last entry."""
+        return {"": self._library.call("controls")[1] - 1}
+
+    @property
+    def added_tokens_decoder(self) -> dict[int, str]:
+        return {token: self.decode([token]) for token in self._library.call("controls")[0]}
 
     def decode(self, tokens: Sequence[int], skip_special_tokens: bool = False, **_options: Any) -> str:
         return str(self._library.call("detokenize", list(tokens), not skip_special_tokens))

@@ -147,10 +147,10 @@ class Llama(Ggml):
         if not self.context:
             raise RuntimeError(f"cannot allocate a context of {tokens} tokens")
 
-    def tokenize(self, text: str, add_special: bool) -> list[int]:
+    def tokenize(self, text: str, add_special: bool, parse_special: bool = True) -> list[int]:
         data = text.encode()
         tokens = (ctypes.c_int32 * (len(data) + 8))()
-        count = self.c.llama_tokenize(self.vocab, data, len(data), tokens, len(tokens), add_special, True)
+        count = self.c.llama_tokenize(self.vocab, data, len(data), tokens, len(tokens), add_special, parse_special)
         return list(tokens[:count])
 
     def detokenize(self, tokens: list[int], special: bool) -> str:
@@ -159,6 +159,11 @@ class Llama(Ggml):
             size = self.c.llama_token_to_piece(self.vocab, token, piece, len(piece), 0, special)
             text += piece.raw[: max(size, 0)]
         return text.decode(errors="replace")
+
+    def controls(self) -> tuple[list[int], int]:
+        """The control tokens, and the size of the vocabulary."""
+        size = self.c.llama_vocab_n_tokens(self.vocab)
+        return [token for token in range(size) if self.c.llama_vocab_is_control(self.vocab, token)], size
 
     def ends_generation(self) -> list[int]:
         return [token for token in range(self.vocab_size) if self.c.llama_vocab_is_eog(self.vocab, token)]

@@ -1,6 +1,7 @@
 """Reading a GGUF back: that it loads and gives finite output, and what is really in it."""
 
 import hashlib
+from collections import Counter
 from collections.abc import Mapping
 from pathlib import Path
 
@@ -18,14 +19,17 @@ from quantmill.records.results import FileResult
 _PROBE_TOKENS = 8
 
 
-def read_back(engine: Engine, path: Path, kind: str, *, recipe: bool = True) -> FileResult:
-    """`kind` is a type of llama-quantize's, or else not a `recipe` but a label."""
+def read_back(engine: Engine, path: Path, kind: str | None, *, recipe: bool = True) -> FileResult:
+    """`kind` is a type of llama-quantize's, or else not a `recipe` but a label. None is the commonest type."""
     with open_runtime(engine, path, length=_PROBE_TOKENS, check=True) as runtime:
         tokens = runtime.tokenize(prompts.probe_text(), add_special=True)[:_PROBE_TOKENS]
         if not all(np.isfinite(logits).all() for logits in runtime.logits(tokens)):
-            raise QuantmillError(f"the {kind} file loads, but its output is not finite; check the weights, or use BF16")
+            raise QuantmillError(
+                f"the {kind or 'GGUF'} file loads, but its output is not finite; check the weights, or use BF16"
+            )
     with open_library(engine.layout) as library:
         tensors, types = tables.tensors(library, path), tables.types(library)
+    kind = kind or Counter(tensor.kind for tensor in tensors if tensor.rows > 1).most_common(1)[0][0]
     block = _nominal_block(kind, types) if recipe else 1
 
     parameters = sum(tensor.elements for tensor in tensors)
@@ -38,8 +42,8 @@ def read_back(engine: Engine, path: Path, kind: str, *, recipe: bool = True) -> 
         parameters=parameters,
         bpw=8 * sum(tensor.size_bytes for tensor in tensors) / parameters,
         tensor_types={tensor.name: tensor.kind for tensor in tensors},
-        # What is never quantized, such as a norm, stays F32.
-        fallback_tensors=[tensor.name for tensor in tensors if tensor.columns % block and tensor.kind != "F32"],
+        # What is never quantized, such as a norm, stays F32, and what a source has in MXFP4 stays so.
+        fallback_tensors=[t.name for t in tensors if t.columns % block and t.kind not in ("F32", "MXFP4")],
         engine=engine.info,
     )
 

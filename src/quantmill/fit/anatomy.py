@@ -158,3 +158,14 @@ def safetensors_sizes(outline: Outline, kind: str) -> Sizes:
         if tensor.kind == "MXFP4":
             tensor_bytes[tensor.name] = min(tensor_bytes[tensor.name], stored[tensor.name])
     return sizes(outline, tensor_bytes, sum(tensor_bytes.values()))
+
+
+def checkpoint_sizes(outline: Outline, bits: float = 0, file_bytes: int = 0) -> Sizes:
+    """Of a safetensors variant whose blocks' matrices have these `bits`, or those that give it this size."""
+    quantized = {
+        tensor.name: tensor.elements for tensor in outline.tensors if tensor.layer is not None and tensor.is_matrix
+    }
+    others = {tensor.name: 2 * tensor.elements for tensor in outline.tensors if tensor.name not in quantized}
+    bits = bits or max(1, 8 * (file_bytes - sum(others.values())) / max(1, sum(quantized.values())))
+    tensor_bytes = others | {name: int(elements * bits / 8) for name, elements in quantized.items()}
+    return sizes(outline, tensor_bytes, file_bytes or sum(tensor_bytes.values()))

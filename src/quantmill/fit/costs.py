@@ -32,6 +32,7 @@ class Workload:
     parameters: int = 0
     file_bytes: int = 0  # that the job makes, or else runs
     tokens: int = 0
+    in_transformers: bool = False  # it runs the whole model there
 
 
 def cost(step: str, work: Workload) -> Cost:
@@ -54,6 +55,8 @@ def cost(step: str, work: Workload) -> Cost:
     token_seconds = 2 * active / (_GPU_FLOPS if work.gpu else _CORE_FLOPS * work.cores)
     running = 2 + work.tokens * token_seconds * (1 if work.native or work.gpu else _DEFAULT_ENGINE_SLOWDOWN)
     loaded_bytes = work.file_bytes + _PYTHON_BYTES + 12 * _BATCH_TOKENS * vocabulary
+    if work.in_transformers:
+        loaded_bytes += _TORCH_BYTES + (2 if work.gpu else 4) * work.parameters
     copying, rounding = (
         work.file_bytes / _DISK_BYTES_PER_SECOND,
         work.parameters / _CORE_WEIGHTS_PER_SECOND / work.cores,
@@ -65,6 +68,7 @@ def cost(step: str, work: Workload) -> Cost:
         "parity": Cost(
             0, _TORCH_BYTES + 5 * (outer + block), 10 + 2 * copying + 512 * active / _CORE_FLOPS / work.cores
         ),
+        "unpack": Cost(2 * work.parameters, _TORCH_BYTES + 6 * work.parameters, 20 + 10 * copying),
         "corpus": Cost(8 * work.tokens, _TORCH_BYTES + work.file_bytes * bool(work.tokens), 5 + running),
         "imatrix": Cost(work.parameters // 500, loaded_bytes, running),
         "stock": Cost(work.file_bytes, _PYTHON_BYTES + 7 * largest, 2 + copying + rounding),
@@ -77,6 +81,16 @@ def cost(step: str, work: Workload) -> Cost:
         "tuned": Cost(
             work.file_bytes, _TORCH_BYTES + 6 * max(hessians), 4 + copying + rounding * (0.3 if work.gpu else 2)
         ),
+        "sensitivity": Cost(0, walk_bytes, 20 + 2 * work.tokens * token_seconds + 2 * rounding, 4 * scratch_bytes),
+        "checkpoint": Cost(
+            work.file_bytes,
+            walk_bytes,
+            10 + work.tokens * token_seconds + copying + rounding * (0.3 if work.gpu else 2),
+            4 * work.tokens * hidden,
+        ),
+        "reload": Cost(0, loaded_bytes, 8 + 2 * copying),
+        "fold": Cost(work.file_bytes, walk_bytes, 20 + work.tokens * token_seconds + 5 * copying, work.file_bytes),
+        "timing": Cost(0, loaded_bytes, 5 + 2 * running),
         "reference_scores": Cost(work.tokens * min(_SKETCH_BYTES, vocabulary // 5), loaded_bytes, 1.5 * running),
         "divergence": Cost(0, loaded_bytes, 1.2 * running),
         "speed": Cost(0, work.file_bytes + _PYTHON_BYTES, running),

@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-from quantmill.config.models import FitTarget
+from quantmill.config.variants import FitTarget
 from quantmill.errors import QuantmillError
 from quantmill.fit.anatomy import Anatomy
 from quantmill.gguf_types import CACHE_BITS

@@ -12,10 +12,11 @@ from typing import Any
 
 from quantmill import files, hub
 from quantmill.errors import QuantmillError
-from quantmill.lock import ModelPin, Shape
+from quantmill.lock import GGUF_SHAPE, ModelPin, PinnedFile, Shape
 from quantmill.records.results import WeightsResult
 
 _WEIGHT_SETS = ("model.safetensors", "pytorch_model.bin")  # in order of preference
+_READABLE = ("mxfp4", "fp8", "compressed-tensors")
 _INDEX = ".index.json"
 _SMALL_SUFFIXES = (".json", ".txt", ".model", ".jinja", ".tiktoken", ".py")
 _TOKENIZER_FILES = ("tokenizer.json", "vocab.json", "tekken.json", ".model", ".tiktoken")
@@ -59,13 +60,20 @@ def text_config(config: dict[str, Any]) -> dict[str, Any]:
     return config | dict(config.get("text_config") or {})
 
 
+def quantization(config: dict[str, Any]) -> dict[str, Any]:
+    return dict(config.get("quantization_config") or text_config(config).get("quantization_config") or {})
+
+
 def read_shape(source: str, config_path: Path) -> Shape:
     top = read_json(config_path)
     config = text_config(top)
     if not top.get("architectures"):
         raise QuantmillError(f'the config.json of {source} has no "architectures"; add the model\'s class to it')
-    if config.get("quantization_config"):
-        raise QuantmillError(f"{source} is already quantized; name a BF16, F16 or F32 release of the model")
+    if (settings := quantization(top)) and settings.get("quant_method") not in _READABLE:
+        raise QuantmillError(
+            f"{source} is already quantized with {settings.get('quant_method')}, which quantmill cannot read; "
+            f"name a release that is unquantized, or in one of {', '.join(_READABLE)}"
+        )
 
     def number(*keys: str) -> int | None:
         return next((config[key] for key in keys if isinstance(config.get(key), int)), None)
@@ -76,6 +84,7 @@ def read_shape(source: str, config_path: Path) -> Shape:
         hidden_size=number("hidden_size", "n_embd", "d_model"),
         vocab_size=number("vocab_size"),
         context=number("max_position_embeddings", "n_positions", "max_seq_len"),
+        quantization=settings.get("quant_method"),
     )
 
 
@@ -98,11 +107,12 @@ def safetensors_header(path: Path) -> dict[str, Any]:
 
 
 def lossless_type(folder: Path) -> str:
-    """The GGUF type that holds most of the weights exactly."""
+    """The GGUF type that holds most of the unquantized weights exactly."""
     elements: Counter[str] = Counter()
     for path in folder.glob("*.safetensors"):
-        for tensor in safetensors_header(path).values():
-            elements[tensor["dtype"]] += math.prod(tensor["shape"])
+        for name, tensor in safetensors_header(path).items():
+            if tensor["dtype"] in ("BF16", "F16", "F32", "F64") and "scale" not in name:
+                elements[tensor["dtype"]] += math.prod(tensor["shape"])
     if elements:
         return next(dtype if dtype in ("BF16", "F16") else "F32" for dtype, _ in elements.most_common(1))
     config = read_json(folder / "config.json")
@@ -114,6 +124,38 @@ def lost_prediction_layers(folder: Path) -> bool:
     declared = str(read_json(folder / "config.json").get("model_type")).startswith(("qwen3_next", "qwen3_5"))
     shards = list(folder.glob("*.safetensors"))
     return bool(declared and shards) and not any("mtp." in name for path in shards for name in safetensors_header(path))
+
+
+def pin_local(source: str) -> ModelPin:
+    root = Path(source).expanduser()
+    if root.is_file() and root.suffix == ".gguf":
+        with root.open("rb") as file:
+            if file.read(4) != b"GGUF":
+                raise QuantmillError(
+                    f"{source} is not a GGUF file (a Git LFS pointer, or cut short); download it again"
+                )
+        return ModelPin(source=source, commit=None, files=_hashed([root]), shape=GGUF_SHAPE)
+    if not root.is_dir():
+        raise QuantmillError(
+            f"{source} is not a folder; name the one with config.json, or a GGUF file. Relative paths start from {Path.cwd()}"
+        )
+    names = [path.name for path in root.iterdir() if path.is_file() and not path.name.startswith(".")]
+    chosen = [root / name for name in choose_files(source, names, root.joinpath)]
+    shape = read_shape(source, root / "config.json")
+    for path in chosen:
+        if path.suffix == ".safetensors":
+            safetensors_header(path)
+    return ModelPin(source=source, commit=None, files=_hashed(chosen), shape=shape)
+
+
+def _hashed(paths: list[Path]) -> dict[str, PinnedFile]:
+    hashed = zip(paths, files.digests(paths), strict=True)
+    return {path.name: PinnedFile(bytes=path.stat().st_size, sha256=digest) for path, digest in hashed}
+
+
+def gguf_of(pin: ModelPin) -> Path:
+    (name,) = pin.files
+    return hub.download(pin, [name]) / name if pin.commit else Path(pin.source).expanduser().absolute()
 
 
 def locate(pin: ModelPin, names: list[str]) -> Path:

@@ -2,7 +2,6 @@
 
 import copy
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -10,7 +9,6 @@ import torch
 import transformers
 from torch import Tensor
 
-from quantmill.errors import QuantmillError, one_line
 from quantmill.runtime import Logits, Piece, Runtime
 
 _BATCH_TOKENS = 512  # padding included
@@ -132,19 +130,3 @@ def _padded_cache(held: Sequence[_Sequence], past: int) -> Any:
     for layer in range(len(tensors) // 2):
         cache.update(tensors.pop(0), tensors.pop(0), layer)
     return cache
-
-
-@contextmanager
-def open_runtime(source: str, *, dtype: str = "auto", trust_remote_code: bool = False) -> Iterator[TransformersRuntime]:
-    """Load a folder or a Hub id as `from_pretrained` does for users, over the visible GPUs if there are any."""
-    transformers.logging.disable_progress_bar()
-    try:
-        module = transformers.AutoModelForCausalLM.from_pretrained(
-            source,
-            dtype=dtype,
-            trust_remote_code=trust_remote_code,
-            device_map="auto" if torch.cuda.is_available() else None,
-        )
-    except (OSError, ValueError) as error:
-        raise QuantmillError(f"transformers cannot load {source} ({one_line(error)}); check its files") from error
-    yield TransformersRuntime(module.eval())

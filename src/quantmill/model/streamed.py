@@ -1,6 +1,6 @@
 """A transformers model that holds one block at a time, so that its memory does not grow with its depth."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from pathlib import Path
@@ -8,13 +8,13 @@ from typing import Any
 
 import torch
 import transformers
-from safetensors import safe_open
 from torch import Tensor, nn
 from transformers import core_model_loading as loading
 from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.modeling_utils import LoadStateDictConfig
 
 from quantmill.errors import QuantmillError
+from quantmill.model.checkpoint import Checkpoint
 from quantmill.runtime import Logits
 
 OUTSIDE_BLOCKS = ""  # the name of the part with the embeddings and the head
@@ -28,9 +28,14 @@ class StreamedModel:
     ) -> None:
         """`exact` spells attention out, where the faster kernels leave details such as soft caps aside."""
         transformers.logging.disable_progress_bar()
-        self.module = _empty_model(folder, trust_remote_code, "eager" if exact else None)
+        self.module = empty_model(folder, trust_remote_code, "eager" if exact else None)
         self.blocks = dict(_blocks(self.module))
-        self._stored = self._index(folder)
+        decoder = set(self.module.get_decoder().modules())
+        self.decoder_blocks = [name for name, block in self.blocks.items() if block in decoder]
+        self.checkpoint, self._whole = Checkpoint(folder), set[str]()
+        self.sources, self._stored = self._index(), dict[str, list[str]]()
+        for name, keys in self.sources.items():
+            self._stored.setdefault(self._owner(name), []).extend(keys)
         self.move_to(device or self._roomy_device())
 
     def move_to(self, device: str) -> None:
@@ -56,15 +61,43 @@ class StreamedModel:
         finally:
             self._drop(part)
 
-    def logits(self, tokens: Sequence[int], *, rounded: bool = False) -> Logits:
-        """With `rounded`, whatever enters a matrix is first rounded to bfloat16, as llama.cpp does for such weights."""
-        with torch.no_grad(), self.holding(OUTSIDE_BLOCKS), ExitStack() as hooks:
-            for name, block in self.blocks.items():
-                hooks.enter_context(block.register_forward_pre_hook(partial(self._load, name)))
-                hooks.enter_context(block.register_forward_hook(partial(self._drop, name)))
+    def is_stored_whole(self, name: str) -> bool:
+        """Whether the parameter is one stored tensor, neither split, joined nor transposed."""
+        return name in self._whole
+
+    def stored_form(self, name: str, values: Tensor) -> dict[str, Tensor]:
+        """Values for a parameter of the part that was loaded last, as the checkpoint would hold them."""
+        if self.is_stored_whole(name):
+            return {self.sources[name][0]: values}
+        return dict(loading.revert_weight_conversion(self.module, {name: values}))
+
+    def logits(
+        self, tokens: Sequence[int], *, rounded: bool = False, prepare: Callable[[str], None] = lambda _part: None
+    ) -> Logits:
+        """`prepare` may change each part before it runs: the blocks, and then the head.
+
+        With `rounded`, whatever enters a matrix is first rounded to bfloat16, as llama.cpp does for such weights.
+        """
+
+        def before(block: str, *_hook_arguments: Any) -> None:
+            self._drop(OUTSIDE_BLOCKS)
+            self._load(block)
+            prepare(block)
+
+        def after(block: str, *_hook_arguments: Any) -> None:
+            self._drop(block)
+            if block == self.decoder_blocks[-1]:
+                hooks.close()  # `prepare` may run the model itself
+                self._load(OUTSIDE_BLOCKS)
+                prepare(OUTSIDE_BLOCKS)
+
+        with torch.no_grad(), self.holding(OUTSIDE_BLOCKS), ExitStack() as hooks, ExitStack() as rounding:
+            for name in self.decoder_blocks:
+                hooks.enter_context(self.blocks[name].register_forward_pre_hook(partial(before, name)))
+                hooks.enter_context(self.blocks[name].register_forward_hook(partial(after, name)))
             for module in self.module.modules() if rounded else ():
                 if any(parameter.dim() > 1 for parameter in module.parameters(recurse=False)):
-                    hooks.enter_context(module.register_forward_pre_hook(_round_inputs))
+                    rounding.enter_context(module.register_forward_pre_hook(_round_inputs))
             output = self.module(input_ids=torch.tensor([tokens], device=self.device), use_cache=False)
         return output.logits[0].float().cpu().numpy()  # type: ignore[no-any-return]
 
@@ -73,24 +106,23 @@ class StreamedModel:
         prefixes = (".".join(parts[:length]) for length in range(1, len(parts)))
         return next((prefix for prefix in prefixes if prefix in self.blocks), OUTSIDE_BLOCKS)
 
-    def _index(self, folder: Path) -> dict[str, dict[Path, list[str]]]:
-        """For each block, the stored tensors that transformers would load into it, by file."""
+    def _index(self) -> dict[str, list[str]]:
+        """For each parameter and buffer, the stored tensors that transformers would load into it."""
         transforms = get_model_conversion_mapping(self.module)
         renamings = [entry for entry in transforms if isinstance(entry, loading.WeightRenaming)]
         converters = [entry for entry in transforms if isinstance(entry, loading.WeightConverter)]
         expected, prefix = self.module.state_dict(), self.module.base_model_prefix
-        stored: dict[str, dict[Path, list[str]]] = {}
-        for path in sorted([*folder.glob("*.safetensors"), *folder.glob("*.bin")]):
-            for key in _open(path):
-                target = loading.rename_source_key(key, renamings, converters, prefix, expected)[0]
-                if (target := target if target in expected else key) in expected:
-                    stored.setdefault(self._owner(target), {}).setdefault(path, []).append(key)
-        return stored
+        sources: dict[str, list[str]] = {}
+        for key in self.checkpoint.keys:
+            target, converter = loading.rename_source_key(key, renamings, converters, prefix, expected)
+            if (name := target if target in expected else key) in expected:
+                sources.setdefault(name, []).append(key)
+                if converter is None or name != target:
+                    self._whole.add(name)
+        return sources
 
-    def _load(self, block: str, *_hook_arguments: Any) -> None:
-        tensors: dict[str, Any] = {}
-        for path, keys in self._stored.get(block, {}).items():
-            tensors |= _open(path, keys)
+    def _load(self, block: str) -> None:
+        tensors = {key: _Unread(self.checkpoint, key) for key in self._stored.get(block, ())}
         transforms: list[Any] = get_model_conversion_mapping(self.module)  # they hold state, so each load has its own
         settings = LoadStateDictConfig(device_map={"": self.device}, dtype=torch.float32, weight_mapping=transforms)
         report, _ = loading.convert_and_load_state_dict_in_model(self.module, tensors, settings)
@@ -104,7 +136,7 @@ class StreamedModel:
                     "check that config.json belongs to these weights"
                 )
 
-    def _drop(self, part: str, *_hook_arguments: Any) -> None:
+    def _drop(self, part: str) -> None:
         emptied = {id(parameter): _on_meta(self.module, "", parameter) for parameter in self.parameters(part).values()}
         for module in self.blocks.get(part, self.module).modules():
             for name, parameter in list(module.named_parameters(recurse=False)):
@@ -118,6 +150,16 @@ class StreamedModel:
         return "cuda" if needed < 0.7 * torch.cuda.mem_get_info()[0] else "cpu"
 
 
+class _Unread:
+    """transformers' loader takes `[...]` of a tensor when it needs it."""
+
+    def __init__(self, checkpoint: Checkpoint, key: str) -> None:
+        self._read = partial(checkpoint.read, key)
+
+    def __getitem__(self, part: Any) -> Tensor:
+        return self._read()[part]
+
+
 def _round_inputs(_module: nn.Module, inputs: tuple[Any, ...]) -> tuple[Any, ...]:
     return tuple(x.bfloat16().float() if torch.is_tensor(x) and x.dtype == torch.float32 else x for x in inputs)
 
@@ -126,7 +168,7 @@ def _on_meta(_module: nn.Module, _name: str, parameter: Tensor) -> Any:
     return parameter if parameter.is_meta else nn.Parameter(parameter.to("meta"), requires_grad=False)
 
 
-def _empty_model(folder: Path, trust_remote_code: bool, attention: str | None) -> Any:
+def empty_model(folder: Path, trust_remote_code: bool, attention: str | None) -> Any:
     """The model without its parameters. Buffers that no checkpoint holds, such as rotary frequencies, are real."""
     config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=trust_remote_code)
     options = {"dtype": torch.float32, "attn_implementation": attention, "experts_implementation": "eager"}
@@ -145,12 +187,3 @@ def _blocks(module: nn.Module, prefix: str = "") -> Iterator[tuple[str, nn.Modul
             yield prefix + name, child
         else:
             yield from _blocks(child, f"{prefix}{name}.")
-
-
-def _open(path: Path, keys: Sequence[str] | None = None) -> dict[str, Any]:
-    """Tensors that are read only when used. A pickle is loaded without running its code."""
-    if path.suffix == ".bin":
-        tensors = torch.load(path, map_location="cpu", mmap=True, weights_only=True)
-        return {key: tensors[key] for key in keys or tensors}
-    file = safe_open(path, framework="pt")
-    return {key: file.get_slice(key) for key in keys or file.keys()}

@@ -54,7 +54,7 @@ class LayerWalk:
 
     def run(self, block: str, hidden: Tensor) -> Tensor:
         arguments, keywords = self._calls[hidden.shape[:2]][block]
-        output = self.model.blocks[block](hidden, *arguments, **keywords)
+        output = self.model.blocks[block].forward(hidden, *arguments, **keywords)
         return output if isinstance(output, Tensor) else output[0]
 
     def logits(self, hidden: Tensor) -> Tensor:

@@ -9,29 +9,55 @@ from quantmill.quant.grids import STEP
 
 # Powers of a column's mean square and of its importance. The third is SINQ's balance, and the last leans towards AWQ.
 _POWERS = ((0.0, 0.0), (-0.25, 0.0), (-0.5, 0.0), (-0.375, 0.125))
+AWARE = ((0.0, 0.0), (0.0, 0.125), (0.0, 0.25), (0.0, 0.375), (-0.125, 0.125), (-0.125, 0.25), (-0.25, 0.25))
+_SINKHORN_ROUNDS = 4
 _LIMIT = 8.0
 _ROWS = 128
 
 
-def column_scales(consumers: Sequence[Tensor], importance: Tensor) -> Tensor:
+def column_scales(
+    consumers: Sequence[Tensor], importance: Tensor, powers: Sequence[tuple[float, float]] = _POWERS, group: int = STEP
+) -> Tensor:
     """Scales [sets, columns] for matrices [sets, rows, columns] that read one input. Each set gets those that suit it.
 
     Rounding error goes with the largest weight of a group, so that is what the candidates are judged by.
     """
-    squares = [weights.norm(dim=1).square_() for weights in consumers]
-    shares = [weights.shape[1] / sum(other.shape[1] for other in consumers) for weights in consumers]
-    mean_square = sum(share * part / part.mean(1, keepdim=True) for share, part in zip(shares, squares, strict=True))
-    mean_square = torch.as_tensor(mean_square).nan_to_num(1).clamp(min=1e-12)
+    mean_square = _mean_square(consumers)
     candidates, losses = [], []
-    for of_weights, of_importance in _POWERS:
+    for of_weights, of_importance in powers:
         scales = mean_square**of_weights * importance**of_importance
         scales = (scales / scales.median(1, keepdim=True).values).clamp(1 / _LIMIT, _LIMIT)
-        costs = (importance / scales.square()).unflatten(1, (-1, STEP)).sum(2)
+        costs = (importance / scales.square()).unflatten(1, (-1, group)).sum(2)
         loss = torch.zeros_like(costs[:, 0])
-        for share, weights in zip(shares, consumers, strict=True):
+        for weights in consumers:
+            share = weights.shape[1] / sum(other.shape[1] for other in consumers)
             sample = weights[:, :: max(1, weights.shape[1] // _ROWS)] * scales[:, None]
-            steps = sample.abs_().unflatten(2, (-1, STEP)).amax(3).square_().mean(1)
+            steps = sample.abs_().unflatten(2, (-1, group)).amax(3).square_().mean(1)
             loss += share * (steps * costs).sum(1).clamp(min=1e-30).log()
         candidates.append(scales)
         losses.append(loss)
     return torch.stack(candidates)[torch.stack(losses).argmin(0), torch.arange(len(importance))]
+
+
+def sinkhorn(weights: Tensor, group: int) -> Tensor:
+    """SINQ's column scales [sets, columns]: divided by these, each strip has rows and columns of one spread."""
+    squares = weights.square().unflatten(2, (-1, group)).transpose(1, 2).contiguous()
+    columns = torch.ones_like(squares[:, :, :1])
+    for _ in range(_SINKHORN_ROUNDS):
+        rows = (squares @ columns.reciprocal().mT).clamp_(min=1e-30)
+        columns = (rows.reciprocal_().mT @ squares).clamp_(min=1e-30)
+        columns = (columns / columns.median(3, keepdim=True).values).clamp_(_LIMIT**-2, _LIMIT**2)
+    return columns.sqrt_().flatten(1)
+
+
+def smoothing(consumers: Sequence[Tensor], importance: Tensor) -> Tensor:
+    """SmoothQuant's scales, from mean squares: inputs and weights share the unevenness of each column equally."""
+    scales = (importance / _mean_square(consumers)) ** 0.25
+    return (scales / scales.median(1, keepdim=True).values).clamp(_LIMIT**-2, _LIMIT**2)
+
+
+def _mean_square(consumers: Sequence[Tensor]) -> Tensor:
+    squares = [weights.norm(dim=1).square_() for weights in consumers]
+    shares = [weights.shape[1] / sum(other.shape[1] for other in consumers) for weights in consumers]
+    mean_square = sum(share * part / part.mean(1, keepdim=True) for share, part in zip(shares, squares, strict=True))
+    return torch.as_tensor(mean_square).nan_to_num(1).clamp(min=1e-12)

@@ -51,7 +51,7 @@ class Factor:
     def feedback(self) -> list[tuple[Tensor, Tensor]]:
         """For each step, what turns the earlier errors into its correction, and the cost of its own errors."""
         steps = []
-        for start, strip in self._strips():
+        for start, strip in self.lower_strips():
             own = strip[:, :, start:]
             identity = torch.eye(own.shape[1], device=own.device)
             inverse = torch.linalg.solve_triangular(own, identity, upper=False)
@@ -64,13 +64,13 @@ class Factor:
             return self
         size = self.order.shape[1]
         lower = self.spread.new_zeros(len(self.order), size, size)
-        for start, strip in self._strips():
+        for start, strip in self.lower_strips():
             lower[:, start : start + self.step, : strip.shape[2]] = strip
         lower = lower.gather(2, self.order.argsort(1)[:, None].expand_as(lower))
         order = _costliest_first(self.importance[: len(lower)], step)
         return replace(self, step=step, order=order, strips=_cholesky(lower.mT @ lower, order, step))
 
-    def _strips(self) -> Iterator[tuple[int, Tensor]]:
+    def lower_strips(self) -> Iterator[tuple[int, Tensor]]:
         size, offset = self.order.shape[1], 0
         for start in range(0, size, self.step):
             stop = min(start + self.step, size)
@@ -95,6 +95,11 @@ def factorize(moments: Moments, step: int, *, together: int, scales: Tensor | No
         hessian.diagonal(dim1=1, dim2=2).copy_(diagonal[matrices])
         strips.append(_cholesky(hessian, order[matrices], step))
     return Factor(step, order, torch.cat(strips), (own / diagonal).sqrt(), diagonal.expand_as(own).contiguous())
+
+
+def importance(moments: Moments) -> Tensor:
+    """The damped diagonal alone."""
+    return _damped(moments.diagonal, torch.tensor(moments.counts, device=moments.diagonal.device)[:, None])
 
 
 def _damped(sums: Tensor, counts: Tensor) -> Tensor:

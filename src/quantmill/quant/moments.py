@@ -8,6 +8,12 @@ from torch import Tensor
 from quantmill.quant import precision
 
 _STRIP = 256
+_MOST_EXPERT_ELEMENTS = 2**28  # of a tensor's Hessians
+
+
+def pools(matrices: int, size: int) -> bool:
+    """Many wide experts that read the same hidden states share their correlations, and keep their own variances."""
+    return matrices * size**2 > _MOST_EXPERT_ELEMENTS
 
 
 @dataclass
@@ -27,6 +33,10 @@ class Moments:
         ends = [(start, min(start + _STRIP, size)) for start in range(0, size, _STRIP)]
         strips = [torch.zeros(1 if pooled else matrices, stop - start, stop, device=device) for start, stop in ends]
         return Moments([0] * matrices, torch.zeros(matrices, size, device=device), strips)
+
+    @staticmethod
+    def diagonal_only(matrices: int, size: int, device: torch.device) -> "Moments":
+        return Moments([0] * matrices, torch.zeros(matrices, size, device=device), [])
 
     @property
     def pooled(self) -> bool:

@@ -1,4 +1,4 @@
-"""Where products in bfloat16 pay."""
+"""Where to compute, and where products in bfloat16 pay."""
 
 from functools import cache
 
@@ -6,6 +6,10 @@ import torch
 from torch import Tensor
 
 _FEWEST_VECTORS = 32  # below this, setting up for a new shape takes longer than the product
+
+
+def usual_device() -> str:
+    return "cuda" if torch.cuda.is_available() else "cpu"
 
 
 def halves(vectors: Tensor) -> bool:

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from quantmill.quant.factor import Factor
 from quantmill.quant.grids import Grid
+from quantmill.quant.uniform import Scales, Uniform
 
 
 class Solution(NamedTuple):
@@ -40,6 +41,28 @@ def plain(weights: Tensor, grid: Grid, importance: Tensor) -> Solution:
     ]
     costs = importance.view(matrices, 1, -1) @ errors.square()
     return Solution(grid.pack(tuple(parts)), errors.mT, costs[:, 0])
+
+
+def onto_levels(weights: Tensor, grid: Uniform, scales: Scales, inputs: Factor) -> Tensor:
+    """With scales that are settled, single columns can make up for each other. Returns the levels."""
+    matrices, _, columns = weights.shape
+    order, index = inputs.order.expand(matrices, -1), torch.arange(matrices, device=weights.device)[:, None]
+    scale, zero, spread = scales.scale.mT.contiguous(), scales.zero.mT.contiguous(), inputs.spread.gather(1, order)
+    errors = weights.mT[index, order]  # each column holds its weights until it is rounded
+    levels = torch.empty_like(errors)
+    for start, strip in inputs.lower_strips():
+        stop = strip.shape[2]
+        groups = order[:, start:stop] // (columns // scale.shape[1])
+        strip = strip / strip[:, :, start:].diagonal(dim1=1, dim2=2)[:, :, None]
+        exact = torch.addcdiv(zero[index, groups], errors[:, start:stop], scale[index, groups])
+        sizes = scale[index, groups] * spread[:, start:stop, None]  # of a level, as the factor measures errors
+        pending = strip[:, :, :start] @ errors[:, :start]
+        for at, (aim, size, earlier) in enumerate(zip(*(t.split(1, 1) for t in (exact, sizes, pending)), strict=True)):
+            column = start + at
+            earlier.baddbmm_(strip[:, at : at + 1, start:column], errors[:, start:column])
+            level = levels[:, column : column + 1] = grid.nearest(torch.addcdiv(aim, earlier, size))
+            torch.mul(aim - level, size, out=errors[:, column : column + 1])
+    return levels[index, order.argsort(1)].mT
 
 
 class Compensator:

@@ -7,6 +7,7 @@ from quantmill import files
 from quantmill.errors import QuantmillError
 from quantmill.lock import Shape
 from quantmill.records.accuracy import ChatResult, LongContextResult, TaskEntry
+from quantmill.records.checkpoints import Quantization
 from quantmill.records.fit import Fit
 from quantmill.records.results import Divergence, EngineInfo, ParityResult, Skipped, SourceShare, Speed
 from quantmill.schema import Strict
@@ -26,6 +27,10 @@ class Flag(Strict):
         "chat-prompt",
         "chat-stop",
         "rejected",
+        "quantized-source",
+        "larger",
+        "over-budget",
+        "limited",
     ]
     message: str
 
@@ -53,6 +58,7 @@ class Entry(Strict):
     tensor_types: dict[str, int] = {}
     engine: EngineInfo | None = None
     tuning: Tuning | None = None
+    quantization: Quantization | None = None
     flags: list[Flag]
     divergence: dict[str, Divergence]
     tasks: dict[str, TaskEntry] = {}
@@ -60,6 +66,7 @@ class Entry(Strict):
     chat: ChatResult | None = None
     rejected: bool = False  # by a gate, which its flag names
     speed: list[Speed]
+    source_speed: list[Speed] = []  # for a safetensors variant, that of its source in the same runtime
     skipped_speed: list[Skipped] = []
     fit: list[Fit] = []
 

@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 
 from quantmill import files, paths
 from quantmill.config.accuracy import Gates
-from quantmill.config.matrix import Variant
+from quantmill.config.expansion import Variant
 from quantmill.config.models import Catalog, Device
 from quantmill.errors import QuantmillError
 from quantmill.lock import ModelPin
@@ -109,20 +109,28 @@ class Row(Strict):
     model: str
     variant: Variant | None  # None for the reference
     file: Link
-    parity: Link
+    parity: Link | None  # None for a GGUF source, which is not converted
     divergence: dict[str, Link]
     speed: Link | None
-    statistics: Link | None = None  # these two for a tuned variant
+    statistics: Link | None = None  # what a variant is made from, in a job that `max_memory` also binds
     allocation: Link | None = None
     outline: Link | None = None  # for the reference
     tasks: dict[str, Link] = {}
     long_context: list[Link] = []
     chat: Link | None = None
+    reload: Link | None = None  # these two for a safetensors variant
+    source_speed: Link | None = None
+
+    @property
+    def name(self) -> str:
+        return self.variant.name if self.variant else paths.REFERENCE_NAME
 
     def links(self) -> list[Link]:
         """Those that it needs to be complete."""
         measured = [*self.divergence.values(), self.speed, *self.tasks.values(), *self.long_context, self.chat]
-        return [link for link in (self.file, self.parity, *measured, self.outline) if link]
+        return [
+            link for link in (self.file, self.parity, self.reload, *measured, self.source_speed, self.outline) if link
+        ]
 
 
 class Manifest(Strict):

@@ -4,11 +4,13 @@ from typing import Literal
 
 from quantmill.config.models import Engine
 from quantmill.lock import ModelPin
+from quantmill.records.checkpoints import Probe, Quantization
 from quantmill.schema import Strict
 
 
 class EngineInfo(Strict):
-    origin: str  # conda, git, source or path
+    runtime: str = "llama.cpp"  # or transformers
+    origin: str  # conda, git, source or path; for transformers, what it computes with
     version: str
     commit: str | None
     backend: str  # CPU, or the GPU backend in use
@@ -59,7 +61,7 @@ class OverlapResult(Strict):
 
 
 class FileResult(Strict):
-    """A GGUF file that has been read back."""
+    """A GGUF file that has been read back, or a safetensors folder."""
 
     type: str
     bytes: int
@@ -70,6 +72,8 @@ class FileResult(Strict):
     tensor_types: dict[str, str]
     fallback_tensors: list[str]
     engine: EngineInfo
+    quantization: Quantization | None = None  # these two for a folder
+    probe: Probe | None = None
 
 
 class ParityResult(Strict):
@@ -177,6 +181,7 @@ class Speed(Strict):
     peak_ram_bytes: int | None = None
     peak_gpu_bytes: int | None = None  # the buffers that llama.cpp allocated, on all GPUs
     fastest: list[Literal["prefill", "decode"]] = []  # of a sweep's settings at this depth
+    note: str | None = None
 
 
 class SpeedResult(Strict):

@@ -1,6 +1,6 @@
 """Turn a tuned variant's target into bytes, and refuse one that cannot be met."""
 
-from quantmill.config.matrix import Keep, Target
+from quantmill.config.expansion import Keep, Target
 from quantmill.hardware import Device
 from quantmill.methods.tuned import budget
 from quantmill.records.results import BudgetResult

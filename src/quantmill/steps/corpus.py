@@ -9,13 +9,18 @@ from quantmill.config.models import Corpus
 from quantmill.corpus import build, generate, windows
 from quantmill.engine.runtime import open_runtime
 from quantmill.model import tokenizer
-from quantmill.records.results import CorpusResult, SourceShare, WeightsResult
+from quantmill.records.results import CorpusResult, SourceShare
 from quantmill.steps.harness import Job, main
+from quantmill.steps.running import source_tokenizer
 
 
 def run(job: Job) -> CorpusResult:
+    with source_tokenizer(job) as encoder:
+        return _build(job, encoder)
+
+
+def _build(job: Job, encoder: tokenizer.Tokenizer) -> CorpusResult:
     corpus, length = Corpus.model_validate(job.spec.settings["corpus"]), job.spec.settings["length"]
-    encoder = tokenizer.load(job.result("weights", WeightsResult), job.spec.key["model"])
 
     def generated(index: int, count: int) -> list[list[int]]:
         split, random = corpus.sources[index].split, np.random.default_rng([corpus.seed, index])

@@ -1,11 +1,11 @@
 """Compare a variant's next-token distributions with the reference's."""
 
 from quantmill.corpus import windows
-from quantmill.engine.runtime import open_runtime
 from quantmill.errors import QuantmillError
 from quantmill.evaluate import divergence
 from quantmill.records.results import CorpusResult, Divergence
 from quantmill.steps.harness import Job, main
+from quantmill.steps.running import Subject
 
 
 def run(job: Job) -> Divergence:
@@ -13,9 +13,10 @@ def run(job: Job) -> Divergence:
     if job.result("reference_scores", Divergence).corpus_sha256 != corpus.sha256:
         raise QuantmillError(f"{reference} was scored on another build of the corpus; delete it and run again")
     tokens = [window.tokens for window in windows.load(job.file("corpus"))]
-    with open_runtime(job.engine, job.file("file"), length=corpus.length) as runtime:
+    subject = Subject(job)
+    with subject.runtime(corpus.length) as runtime:
         figures = divergence.score_variant(runtime, tokens, reference, job.threads)
-    return Divergence(**figures, corpus_sha256=corpus.sha256, engine=job.engine.info)
+    return Divergence(**figures, corpus_sha256=corpus.sha256, engine=subject.info)
 
 
 if __name__ == "__main__":

@@ -15,7 +15,8 @@ from quantmill.records.accuracy import Protocol, Run, TaskDataResult
 from quantmill.records.results import FileResult
 from quantmill.schema import fingerprint
 from quantmill.steps.harness import Job
-from quantmill.tasks import backends, data, index, loading
+from quantmill.steps.running import Subject
+from quantmill.tasks import data, index, loading
 from quantmill.tasks.model import BOS_POLICY, RuntimeLM
 
 
@@ -48,7 +49,7 @@ class Sitting:
             protocol=protocol,
             bos_added=self.lm.adds_bos,
             truncated=len(cut),
-            engine=self.job.engine.info,
+            engine=Subject(self.job).info,
             warnings=[warning] * bool(cut),
         )
 
@@ -56,9 +57,11 @@ class Sitting:
 @contextmanager
 def sitting(job: Job) -> Iterator[Sitting]:
     task = Task.model_validate(job.spec.settings["task"])
-    owner = [job.result("file", FileResult).sha256, job.spec.parents["engine"].fingerprint, job.spec.version]
-    store = Path(paths.ANSWERS.format(**job.spec.key, owner=fingerprint([owner, job.engine.info.backend])[:12]))
-    with loading.explained(task), backends.on_llama(job.engine, job.file("file")) as backend:
+    subject = Subject(job)
+    engine = job.spec.parents["engine"].fingerprint if subject.is_gguf else subject.info.model_dump()
+    owner = [job.result("file", FileResult).sha256, engine, job.spec.version]
+    store = Path(paths.ANSWERS.format(**job.spec.key, owner=fingerprint([owner, subject.info.backend])[:12]))
+    with loading.explained(task), subject.backend() as backend:
         loaded = loading.load(task, index.define(task), data.fetched(job.file("data")))
         lm = CachingLM(RuntimeLM(*backend), str(store))
         with closing(lm.dbdict):

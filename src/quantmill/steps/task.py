@@ -5,9 +5,7 @@ from quantmill.steps.harness import Job, main
 
 
 def run(job: Job) -> TaskResult:
-    from quantmill.steps.sitting import (
-        sitting,  # numpy and torch read their thread counts, which `main` sets, on import
-    )
+    from quantmill.steps.sitting import sitting  # torch reads its thread count, which `main` sets, on import
     from quantmill.tasks import scoring
 
     with sitting(job) as taken, job.output() as path:

@@ -1,6 +1,6 @@
 """Round the reference as its allocation says. The file gets its name only after it has been read back."""
 
-from quantmill.config.models import TUNED
+from quantmill.config.variants import TUNED
 from quantmill.evaluate import verify
 from quantmill.methods.tuned.statistics import Statistics
 from quantmill.records.allocation import Allocation

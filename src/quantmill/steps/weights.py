@@ -18,7 +18,9 @@ def run(job: Job) -> WeightsResult:
         raise QuantmillError(f"{paths.MANIFEST} is from another config; run the workflow again")
     model = WeightsResult(pin=pin, trust_remote_code=job.spec.settings["trust_remote_code"])
     matrix.check_types((row.variant for row in manifest.rows if row.variant), job.result("engine", EngineResult).types)
-    if pin.commit and hub.absent(pin, pin.weight_files):
+    if pin.is_gguf:
+        folder.gguf_of(pin)
+    elif pin.commit and hub.absent(pin, pin.weight_files):
         with folder.view(model, name, weights=False) as small_files:
             converter.check_support(job.engine, small_files)
         hub.download(pin, pin.weight_files)

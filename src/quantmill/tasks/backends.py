@@ -9,8 +9,7 @@ from quantmill.engine.runtime import open_runtime
 from quantmill.engine.vocabulary import open_vocabulary
 from quantmill.errors import QuantmillError, one_line
 from quantmill.model.tokenizer import Tokenizer
-from quantmill.runtime import Room, Runtime
-from quantmill.tasks.model import Opener
+from quantmill.runtime import Opener, Room, Runtime
 
 
 @contextmanager
@@ -32,12 +31,13 @@ def on_transformers(source: str, *, dtype: str, trust_remote_code: bool) -> Iter
     from lm_eval.models.utils import resolve_max_length
     from transformers import AutoConfig, AutoTokenizer
 
-    from quantmill.model import runtime
+    from quantmill.model import loading
+    from quantmill.model.runtime import TransformersRuntime
 
     try:
         config = AutoConfig.from_pretrained(source, trust_remote_code=trust_remote_code)
         tokenizer = AutoTokenizer.from_pretrained(source, trust_remote_code=trust_remote_code)
     except (OSError, ValueError) as error:
         raise QuantmillError(f"cannot load {source} ({one_line(error)}); name a GGUF, a folder or a Hub id") from error
-    with runtime.open_runtime(source, dtype=dtype, trust_remote_code=trust_remote_code) as loaded:
-        yield lambda _room: nullcontext(loaded), Tokenizer(tokenizer), resolve_max_length(config, tokenizer)
+    loaded = TransformersRuntime(loading.load(source, dtype=dtype, trust_remote_code=trust_remote_code))
+    yield lambda _room: nullcontext(loaded), Tokenizer(tokenizer), resolve_max_length(config, tokenizer)

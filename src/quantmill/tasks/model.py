@@ -1,7 +1,6 @@
 """An lm-eval model over the runtime seam. It makes of a request the tokens that lm-eval's `hf` model does."""
 
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import AbstractContextManager
 from typing import Any
 
 from lm_eval.api.model import TemplateLM
@@ -14,9 +13,7 @@ from quantmill.evaluate import completion, likelihood
 from quantmill.evaluate.likelihood import Likelihood, Request
 from quantmill.maths.sampling import Sampling
 from quantmill.model.tokenizer import Messages, RejectedConversationError, Tokenizer
-from quantmill.runtime import Room, Runtime
-
-Opener = Callable[[Room], AbstractContextManager[Runtime]]
+from quantmill.runtime import Opener
 
 BOS_POLICY = "tokenizer"  # a prompt starts with BOS where the model's tokenizer adds one, and never with two
 

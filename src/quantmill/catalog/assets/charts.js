@@ -42,7 +42,7 @@ const Charts = (() => {
 
   // `estimate(variant, depth)` gives the speeds on the chosen devices, or null.
   function speed(model, shown, test, context, estimate) {
-    const variants = model.variants.filter((variant) => variant.sizes), machines = [], traces = [];
+    const variants = model.variants.filter((variant) => variant.sizes || variant.speed.length), machines = [], traces = [];
     const deepest = Math.max(context, ...variants.flatMap((variant) => variant.speed.map((run) => run.depth)));
     const depths = Array.from({ length: 17 }, (_, i) => Math.round((deepest * i) / 16));
     variants.forEach((variant, index) => {
@@ -59,10 +59,10 @@ const Charts = (() => {
         own.push({
           ...series, x: runs.map((run) => run.depth), y, mode: "lines+markers", line: { color }, cliponaxis: false,
           marker: { size: 8, symbol: SYMBOLS[machines.indexOf(machine) % SYMBOLS.length] }, error_y: { array: runs.map((run) => run[`${test}_stdev_tps`]), thickness: 1 },
-          hovertext: y.map((tps) => `${name}: ${tps.toFixed(1)} tokens/s<br>measured on ${inert(machine)}`),
+          hovertext: y.map((tps) => `${name}: ${tps.toFixed(1)} tokens/s<br>measured on ${inert(machine)}${runs[0].note ? `<br>${runs[0].note}` : ""}`),
         });
       }
-      const estimates = depths.map((depth) => estimate(variant, depth)?.[test]);
+      const estimates = variant.sizes ? depths.map((depth) => estimate(variant, depth)?.[test]) : [];
       if (estimates[0]) {
         own.push({ ...series, x: depths, y: estimates, mode: "lines", line: { color, dash: "dash", width: 1.5 }, hovertext: estimates.map((tps) => `${name}: ${Words.rate(tps)} tokens/s, estimated`) });
       }
@@ -77,6 +77,10 @@ const Charts = (() => {
       const [, layer, part] = model.tensors[i].match(/^blk\.(\d+)\.(.*)/) ?? [null, "–", model.tensors[i]];
       return { layer, part: inert(part), name: inert(model.tensors[i]), kind: model.kinds[kind][0], bits: model.kinds[kind][1] };
     });
+    for (const [name, kind] of Object.entries(variant?.layers ?? {})) {
+      const [, layer, part] = name.replace(/\.weight$/, "").match(/\.(\d+)\.(.*)/) ?? [null, "–", name];
+      cells.push({ layer, part: inert(part), name: inert(name), kind, bits: Number(kind.match(/\d+/)) });
+    }
     const layers = [...new Set(cells.map((cell) => cell.layer))].sort((a, b) => (a === "–" ? -1 : b === "–" ? 1 : a - b));
     const parts = [...new Set(cells.map((cell) => cell.part))], found = new Map(cells.map((cell) => [`${cell.part} ${cell.layer}`, cell]));
     const grid = (value) => parts.map((part) => layers.map((layer) => (found.has(`${part} ${layer}`) ? value(found.get(`${part} ${layer}`)) : null)));
@@ -86,7 +90,7 @@ const Charts = (() => {
       colorbar: { title: { text: "Bits" }, thickness: 10, outlinewidth: 0, tickvals: [2, 4, 6, 8, 9], ticktext: ["2", "4", "6", "8", "9+"] },
     };
     const axes = { height: 110 + 22 * parts.length, xaxis: { title: "Layer", type: "category", nticks: Math.floor(innerWidth / 50), showgrid: false, tickangle: 0 }, yaxis: { type: "category", autorange: "reversed", showgrid: false, dtick: 1 } };
-    draw("bits-chart", cells.length ? [map] : [], axes, "This variant has no GGUF file.");
+    draw("bits-chart", cells.length ? [map] : [], axes, "This variant has no file.");
   }
 
   return { bits, quality, speed };

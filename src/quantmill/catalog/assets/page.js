@@ -13,12 +13,15 @@
     return make("span", { className: "estimate", title }, `${Words.rate(speeds[test])} t/s`);
   }
 
-  // The files that the chosen engine can run, best first. vLLM takes the source's own weights.
+  // The files that the chosen engine can run, best first. vLLM takes the source's own weights, and compressed-tensors variants.
   function offered({ model, setup }) {
     if (!model.anatomy) return [];
     if (setup.engine !== "vllm") return model.ranking.map((name) => model.variants.find((variant) => variant.name === name));
-    return [{ name: "the source's safetensors", path: model.source, sizes: model.safetensors, timings: [], divergence: {}, flags: [] }];
+    const served = model.served.map(([name, sizes]) => ({ ...model.variants.find((variant) => variant.name === name), sizes, timings: [] }));
+    return [{ name: "the source's safetensors", path: model.source, sizes: model.safetensors, timings: [], divergence: {}, flags: [], isSource: true }, ...served];
   }
+
+  const onEngine = (model, variant) => (state.setup.engine === "vllm" ? offered({ ...state, model }).find(({ name }) => name === variant?.name) : variant);
 
   function recommend() {
     const { model, setup } = state, ranked = offered(state), where = `${Model.describe(setup.devices)} with ${Words.count(setup.context)} tokens`;
@@ -28,7 +31,7 @@
     if (variant) {
       const better = ranked[ranked.indexOf(variant) - 1], quantized = variant.method !== "reference" ? " quantized" : "";
       const rank = Object.keys(variant.divergence).length ? `Of the${quantized} files that fit ${where}, it is the closest to the original.` : `It is the largest${quantized} file that fits ${where}.`;
-      const reason = setup.engine === "vllm" ? `vLLM serves the original weights, and they fit ${where}.` : rank;
+      const reason = variant.isSource ? `vLLM serves the original weights, and they fit ${where}.` : rank;
       return { variant, setup, reason: reason + (better ? ` The next better one, ${better.name}, needs more memory.` : "") };
     }
     const smallest = ranked.reduce((a, b) => (b.sizes.file_bytes < a.sizes.file_bytes ? b : a));
@@ -97,7 +100,7 @@
     for (const row of $("variants").tBodies[0].rows) {
       const model = DATA.models[row.dataset.model], variant = model.variants[row.dataset.variant], found = variant.divergence[corpus];
       if ((row.hidden = $("only").checked && model !== state.model)) continue;
-      const fit = variant.sizes && setup.engine !== "vllm" && !Model.problem(model.anatomy, setup) ? Model.assess(model.anatomy, variant, setup) : null;
+      const file = onEngine(model, variant), fit = file?.sizes && !Model.problem(model.anatomy, setup) ? Model.assess(model.anatomy, file, setup) : null;
       const set = (name, value, ...content) => {
         const cell = row.querySelector(`[data-column=${name}]`);
         cell.dataset.value = value ?? "";
@@ -109,7 +112,7 @@
       set("fit", fit ? ["headroom", "fits", "tight", "does not fit"].indexOf(fit.verdict) : undefined, fit && badge(fit.verdict));
       set("decode", runs?.speeds.decode, runs && speed(runs.speeds, "decode"));
       row.querySelector(".dominated").textContent = Object.hasOwn(variant.dominated_by, corpus) ? `dominated by ${variant.dominated_by[corpus]}` : "";
-      row.querySelector(".star").hidden = variant !== pick;
+      row.querySelector(".star").hidden = model !== state.model || variant.name !== pick?.name;
     }
     sortTable();
   }
@@ -126,7 +129,7 @@
   function showCalculator(variant) {
     const { model, setup } = state, files = setup.engine === "vllm" ? offered(state) : model.variants;
     options($("variant"), files.map(({ name }) => name), variant.name);
-    const problem = variant.sizes ? Model.problem(model.anatomy, setup) : "This variant has no file.";
+    const problem = variant.sizes ? Model.problem(model.anatomy, setup) : variant.quantization ? "llama.cpp does not run safetensors." : "This variant has no file.";
     fill("problem", problem ?? "");
     if (($("result").hidden = Boolean(problem))) return;
     const fit = Model.assess(model.anatomy, variant, setup), longest = Model.longestContext(model.anatomy, variant.sizes, setup);
@@ -155,7 +158,7 @@
   }
 
   function showDetails(variant) {
-    const { model } = state, code = (text) => text && make("code", {}, text), runs = variant.speed ?? [];
+    const { model } = state, code = (text) => text && make("code", {}, text), runs = [...(variant.speed ?? []), ...(variant.source_speed ?? []).map((run) => ({ ...run, note: "the source, for comparison" }))];
     const corpus = (name) => (Object.hasOwn(model.corpora, name) ? `${name}: ${model.corpora[name].samples} windows of ${model.corpora[name].length} tokens, SHA-256 ${model.corpora[name].sha256}` : name);
     fill("details-name", variant.name);
     fill("provenance", ...terms([
@@ -170,7 +173,7 @@
     const rate = (run, test) => `${run[`${test}_tps`].toFixed(1)} ± ${run[`${test}_stdev_tps`].toFixed(1)}${run.fastest.includes(test) ? ", fastest" : ""}`;
     $("timings").querySelector("tbody").replaceChildren(...[...runs].sort((a, b) => a.depth - b.depth).map((run) => {
       const peaks = [[run.peak_ram_bytes, "RAM"], [run.peak_gpu_bytes, "GPU"]].filter(([bytes]) => bytes).map(([bytes, where]) => `${Words.memory(bytes)} ${where}`);
-      const notes = [run.hardware.offload && "partly on the CPU", run.engine.missing_cpu_features.length && `a slow build without ${run.engine.missing_cpu_features.join(", ")}`].filter(Boolean);
+      const notes = [run.note, run.hardware.offload && "partly on the CPU", run.engine.missing_cpu_features.length && `a slow build without ${run.engine.missing_cpu_features.join(", ")}`].filter(Boolean);
       const figures = [Words.count(run.depth), rate(run, "prefill"), rate(run, "decode"), peaks.join(", ")].map((text) => make("td", {}, text));
       return make("tr", {}, make("td", { className: "text" }, Words.machine(run), make("small", {}, notes.join("; "))), make("td", { className: "text" }, Words.settings(run.settings)), ...figures);
     }));
@@ -180,7 +183,7 @@
     const { model, setup } = state, corpora = [...new Set(model.variants.flatMap((variant) => Object.keys(variant.divergence)))];
     options($("corpus"), corpora, $("corpus").value);
     $("corpus").parentElement.hidden = corpora.length < 2;
-    const pick = recommend(), variant = (setup.engine === "vllm" ? offered(state)[0] : state.variant ?? pick.variant) ?? model.variants[0];
+    const pick = recommend(), variant = onEngine(model, state.variant) ?? pick.variant ?? (setup.engine === "vllm" ? offered(state)[0] : null) ?? model.variants[0];
     showChoices();
     showRecommendation(pick);
     showTable(pick.variant);
@@ -220,7 +223,7 @@
 
   const choose = (model, variant) => change(model === state.model ? {} : { cpuExperts: 0, gpuLayers: null }, { model, variant });
   $("model").onchange = (event) => choose(DATA.models[event.target.selectedIndex], null);
-  $("variant").onchange = (event) => choose(state.model, state.model.variants[event.target.selectedIndex]);
+  $("variant").onchange = (event) => choose(state.model, state.model.variants.find(({ name }) => name === event.target.value) ?? null);
   $("context").onchange = (event) => change({ context: Number(event.target.value) });
   $("engine").onchange = (event) => change({ engine: event.target.value, cache: "f16", cpuExperts: 0, gpuLayers: null });
   $("cache").onchange = (event) => change({ cache: event.target.value });

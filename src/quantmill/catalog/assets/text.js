@@ -4,8 +4,8 @@ const Words = {
   memory: (...sizes) => `${sizes.map((bytes) => (bytes / 2 ** 30).toFixed(Math.max(...sizes) >= 10 * 2 ** 30 ? 1 : 2)).join("–")} GiB`,
   count: (number) => number.toLocaleString("en"),
   rate: (tps) => `~${Words.count(Number(tps.toPrecision(2)))}`,
-  machine: ({ hardware }) => [...hardware.gpus, `${hardware.cpu} (${hardware.threads} threads)`].join(" + "),
-  engine: (engine) => `llama.cpp ${engine.version} (${engine.origin}${engine.commit ? `, commit ${engine.commit}` : ""}), ${engine.backend} backend`,
+  machine: ({ hardware, engine }) => [...hardware.gpus, `${hardware.cpu} (${hardware.threads} threads)`].join(" + ") + (engine.runtime === "llama.cpp" ? "" : `, in ${engine.runtime}`),
+  engine: (engine) => `${engine.runtime} ${engine.version} (${engine.origin}${engine.commit ? `, commit ${engine.commit}` : ""}), ${engine.backend} backend`,
   settings: (settings) => Object.entries(settings).filter(([, value]) => value !== null).map(([key, value]) => `${key}: ${value}`).join(", ") || "defaults",
 };
 

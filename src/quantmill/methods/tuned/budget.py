@@ -6,7 +6,7 @@ from fnmatch import fnmatchcase
 from pathlib import Path
 
 from quantmill import gguf_types
-from quantmill.config.matrix import Keep, Target
+from quantmill.config.expansion import Keep, Target
 from quantmill.engine import tables, tools
 from quantmill.engine.core import Engine
 from quantmill.engine.library import open_library

@@ -16,10 +16,13 @@ from tqdm import tqdm
 
 from quantmill import files
 from quantmill.errors import QuantmillError
-from quantmill.methods.tuned import folds, matching, memory
+from quantmill.methods.tuned import folds, matching
 from quantmill.methods.tuned.measuring import Part
+from quantmill.methods.tuned.memory import needs
 from quantmill.methods.tuned.observing import Gradients, Inputs, Observer
 from quantmill.methods.tuned.outer import Outer, match_outside
+from quantmill.model import memory
+from quantmill.model.folds import TOKENS
 from quantmill.model.halving import Halving
 from quantmill.model.stored import StoredTensor
 from quantmill.model.streamed import OUTSIDE_BLOCKS, StreamedModel
@@ -31,7 +34,6 @@ from quantmill.quant.sensitivity import Sketch
 
 _HELD_OUT_EVERY = 4  # windows
 _MOST_HELD_OUT_TOKENS = 32768
-_FOLD_TOKENS = 32
 _OUTER = "outer"
 
 
@@ -57,12 +59,12 @@ class Calibration:
         self._held_out_count, self.held_out_tokens = len(held_out), len(held_out) * self._length
 
         parts = [self._part(index) for index in range(len(model.blocks))]
-        count = memory.fit(model, parts, quantized, self._length, self.held_out_tokens, max_memory_bytes)
+        count = memory.fit(model, needs(model, parts, quantized, self.held_out_tokens), self._length, max_memory_bytes)
         self._held_out, self._rest = (
             [range(first, min(first + count, stop)) for first in range(start, stop, count)]
             for start, stop in ((0, len(held_out)), (len(held_out), len(windows)))
         )
-        self._fold_tokens = min(_FOLD_TOKENS, self._length)
+        self._fold_tokens = min(TOKENS, self._length)
         shapes = {(len(batch), self._length) for batch in self._held_out + self._rest} | {(1, self._fold_tokens)}
         self._walk = LayerWalk(model, shapes)
 

@@ -3,8 +3,6 @@
 from collections.abc import Sequence
 from pathlib import Path
 
-import torch
-
 from quantmill.engine import encoder, tables
 from quantmill.engine.core import Engine
 from quantmill.engine.library import open_library
@@ -12,6 +10,7 @@ from quantmill.methods.tuned import budget
 from quantmill.methods.tuned.building import Builder
 from quantmill.methods.tuned.statistics import Statistics
 from quantmill.quant.grids import GRIDS
+from quantmill.quant.precision import usual_device
 from quantmill.records.allocation import Allocation
 from quantmill.records.results import CalibrateResult
 
@@ -30,7 +29,7 @@ def calibrate(
     from quantmill.methods.tuned.calibration import Calibration  # `write` has no use for transformers
     from quantmill.model.streamed import StreamedModel
 
-    model = StreamedModel(source, trust_remote_code=trust_remote_code, device=_device(), exact=False)
+    model = StreamedModel(source, trust_remote_code=trust_remote_code, device=usual_device(), exact=False)
     with open_library(engine.layout, engine.threads) as library:
         tensors, grids = tables.tensors(library, reference), GRIDS | encoder.grids(library, engine.threads)
         quantized = budget.quantized_names(engine, reference, tensors)
@@ -52,9 +51,5 @@ def write(
     compensated = {name for name, choice in allocation.tensors.items() if choice.rounding == "compensated"}
     with open_library(engine.layout, engine.threads) as library:
         grids = GRIDS | encoder.grids(library, engine.threads)
-        builder = Builder(statistics, grids, compensated, allocation.folds, _device(), max_memory_bytes)
+        builder = Builder(statistics, grids, compensated, allocation.folds, usual_device(), max_memory_bytes)
         builder.write(tables.tensors(library, reference), tables.start_file(library, reference, output, kinds))
-
-
-def _device() -> str:
-    return "cuda" if torch.cuda.is_available() else "cpu"

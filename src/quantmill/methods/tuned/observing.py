@@ -10,15 +10,12 @@ from torch import Tensor
 
 from quantmill.methods.tuned.matching import Match
 from quantmill.model.stored import StoredTensor
-from quantmill.quant.moments import Moments
+from quantmill.quant.moments import Moments, pools
 from quantmill.quant.sensitivity import Sketch
-
-_MOST_EXPERT_ELEMENTS = 2**28  # of a tensor's Hessians
 
 
 def pools_experts(tensor: StoredTensor) -> bool:
-    """Many wide experts that read the same hidden states share their correlations, and keep their own variances."""
-    return "ffn_down" not in tensor.name and tensor.matrices * tensor.columns**2 > _MOST_EXPERT_ELEMENTS
+    return "ffn_down" not in tensor.name and pools(tensor.matrices, tensor.columns)
 
 
 def compensates_rows(tensor: StoredTensor, tokens: int) -> bool:

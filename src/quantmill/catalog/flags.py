@@ -1,0 +1,72 @@
+"""What a reader should know about a file before choosing it."""
+
+from collections.abc import Iterator, Mapping
+
+from quantmill import text
+from quantmill.gguf_types import FLOAT_TYPES
+from quantmill.lock import ModelPin
+from quantmill.records.catalog import Flag
+from quantmill.records.jobs import Row
+from quantmill.records.results import AllocateResult, Divergence, FileResult, ParityResult
+
+_SAME_SIZE = 0.98  # of a source's files, which also hold headers
+
+
+def _tuning_flags(found: AllocateResult) -> list[Flag]:
+    flags = []
+    if found.short:
+        flags.append(Flag(code="short", message=f"no higher types fit, so it is more than 0.5% below {found.target}"))
+    if names := found.unmeasured_tensors:
+        message = (
+            f"calibration never saw {len(names)} of its matrices used, such as {names[0]}; their types are guessed"
+        )
+        flags.append(Flag(code="unmeasured", message=message))
+    if found.unreached_experts:
+        experts = {(name.split(".")[1], expert) for name, some in found.unreached_experts.items() for expert in some}
+        message = (
+            f"calibration never reached {len(experts)} experts, so they are rounded blindly; use more or wider text"
+        )
+        flags.append(Flag(code="unreached", message=message))
+    return flags
+
+
+def of_file(row: Row, file: FileResult, twins: list[str]) -> list[Flag]:
+    flags = []
+    if row.parity and (parity := row.parity.find(ParityResult)) and parity.mismatch:
+        flags.append(Flag(code="mismatch", message=f"the GGUF is not the same model as its source: {parity.mismatch}"))
+    if file.fallback_tensors:
+        total = sum(kind != "F32" for kind in file.tensor_types.values())
+        used = ", ".join(sorted({file.tensor_types[name] for name in file.fallback_tensors}))
+        message = f"{len(file.fallback_tensors)} of {total} matrices fell back to {used}"
+        flags.append(Flag(code="fallback", message=f"{message}, as their rows do not divide into blocks"))
+    if row.allocation and (allocated := row.allocation.find(AllocateResult)):
+        flags += _tuning_flags(allocated)
+    if others := [name for name in twins if name != row.name]:
+        flags.append(Flag(code="identical", message=f"its tensors are identical to those of {', '.join(others)}"))
+    return flags
+
+
+def of_origin(
+    row: Row, file: FileResult, pin: ModelPin, reference: FileResult | None, divergence: Mapping[str, Divergence]
+) -> Iterator[Flag]:
+    """From its source, and from how a safetensors variant was made."""
+    source_bytes = sum(pin.files[name].bytes for name in pin.weight_files)
+    kind = reference.type if pin.is_gguf and reference and reference.type not in FLOAT_TYPES else pin.shape.quantization
+    same = reference.bpw if pin.is_gguf and reference else _SAME_SIZE * 8 * source_bytes / file.parameters
+    if kind and not row.variant:
+        message = f"it is itself quantized ({kind}), so divergence leaves out what that has lost"
+        yield Flag(code="quantized-source", message=message)
+    elif kind and file.bpw >= same:
+        message = f"it is no smaller than its quantized source of {text.size(source_bytes)}, and cannot be better"
+        yield Flag(code="larger", message=message)
+    if made := file.quantization:
+        yield from (Flag(code="limited", message=note) for note in made.notes)
+        if made.unseen:
+            message = f"calibration never reached {len(made.unseen)} matrices, such as {made.unseen[0]}"
+            yield Flag(code="unreached", message=f"{message}, so they are rounded plainly; use more or wider text")
+    budget = row.variant.scheme.kld if row.variant and row.variant.scheme else None
+    for corpus, found in divergence.items():
+        if budget and found.kld > budget:
+            yield Flag(
+                code="over-budget", message=f"its KLD on {corpus} is {found.kld:.3g}, above the {budget:g} asked for"
+            )

@@ -1,0 +1,1 @@
+"""How quantized matrices lie in safetensors files: tensors in, tensors out."""

@@ -1,0 +1,70 @@
+"""The layout that the `sinq` package loads, and its extension to fused experts. docs/safetensors.md describes both."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from quantmill.errors import QuantmillError
+from quantmill.quant.uniform import BYTE_STEPS, Scales, Uniform
+
+METHOD = "sinq"
+SIDECAR = "model.safetensors.index.json.meta.json"
+FORMAT_VERSION = 1
+
+_WORDS = {2: torch.uint8, 3: torch.int32, 4: torch.uint8, 5: torch.int32, 6: torch.int32, 8: torch.uint8}
+
+PARTS = ("W_q", "meta.scale2", *(f"meta.{which}.{part}" for which in ("scale", "zero") for part in "xsm"))
+
+
+def pack(
+    grid: Uniform, levels: Tensor, scales: Scales, columns: Tensor, dtype: torch.dtype, *, square: bool
+) -> tuple[dict[str, Tensor], dict[str, Any]]:
+    """The tensors and the settings of a layer. Each of `levels`' matrices, an expert or a band, has its `columns`."""
+    sets, rows, width = levels.shape
+    group = width // scales.scale.shape[2]
+    multiples, zeros, unit = scales.scale / scales.unit, (scales.zero - grid.lowest) / grid.zero_step, scales.unit
+    if square:
+        multiples, zeros, unit, columns = multiples.mT, zeros.mT, unit.mT, columns.reshape(-1, 1, group)
+    shape = [sets * width // group, group, 1] if square else [sets * rows * width // group, 1]
+    tensors = {"W_q": _interleaved((levels - grid.lowest).reshape(-1, group), grid.bits), "meta.scale2": columns.half()}
+    for name, steps, step in (("scale", multiples, unit), ("zero", zeros, unit.new_full([1], grid.zero_step))):
+        tensors[f"meta.{name}.x"] = steps.round().clamp(0, BYTE_STEPS).to(torch.uint8)
+        tensors |= {f"meta.{name}.s": step, f"meta.{name}.m": step.new_zeros(1)}
+    packing = f"{grid.bits}bit_{'u8' if _WORDS[grid.bits] == torch.uint8 else 32}"
+    settings = {"nbits": grid.bits, "group_size": group, "shape": [sets * rows, width], "axis": 1}
+    settings |= {"method": "sinq_quantAux", "packing": packing if grid.bits < 8 else None, "view_as_float": False}
+    settings |= {"tiling_mode": "2D" if square else "1D", "compute_dtype": str(dtype)}
+    return tensors, settings | {"scale.shape": shape, "zero.shape": shape}
+
+
+def unpack(parts: Mapping[str, Tensor], settings: Mapping[str, Any]) -> Tensor:
+    if settings.get("format_version", 1) > FORMAT_VERSION:
+        raise QuantmillError("these SINQ weights are from a newer quantmill; upgrade it")
+    (rows, width), group, columns = settings["shape"], settings["group_size"], parts["meta.scale2"].float()
+    scale, zero = (parts[f"meta.{n}.x"] * parts[f"meta.{n}.s"] + parts[f"meta.{n}.m"] for n in ("scale", "zero"))
+    if settings["tiling_mode"] == "2D":
+        scale, zero = scale.mT, zero.mT
+    levels = _separated(parts["W_q"], settings["nbits"])[: rows * width // group].view(len(scale), -1, width)
+    values = Scales(scale, zero, scale).values(levels.float()).mul_(columns.view(len(scale), 1, width))
+    if "experts" not in settings:
+        return values.view(rows, width)
+    values = values.view(settings["experts"], -1, width)
+    return values.mT.contiguous() if settings["transposed"] else values
+
+
+def _interleaved(codes: Tensor, bits: int) -> Tensor:
+    """The groups are cut into as many runs as a word has room for, and the first run gets the highest bits."""
+    count = 8 * _WORDS[bits].itemsize // bits
+    runs = functional.pad(codes.to(_WORDS[bits]), (0, 0, 0, -len(codes) % count)).chunk(count)
+    words = runs[0]
+    for run in runs[1:]:
+        words = words << bits | run
+    return words
+
+
+def _separated(words: Tensor, bits: int) -> Tensor:
+    shifts = reversed(range(0, 8 * words.dtype.itemsize // bits * bits, bits))
+    return torch.cat([(words >> shift & (1 << bits) - 1).to(torch.uint8) for shift in shifts])

@@ -1,0 +1,102 @@
+"""The tensors of a model's folder, each read when it is asked for. Quantized ones are unpacked."""
+
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
+from pathlib import Path
+
+import torch
+from safetensors import safe_open
+from torch import Tensor
+
+from quantmill.errors import QuantmillError
+from quantmill.formats import blocks, sinq
+from quantmill.model import folder as model_files
+
+_Reader = Callable[[], Tensor]
+
+
+class Checkpoint:
+    """`keys` are those that the model would have unquantized."""
+
+    def __init__(self, folder: Path) -> None:
+        self.folder, self._readers = folder, dict[str, _Reader]()
+        self._unpacked: set[str] = set()
+        self.dtype = {"BF16": torch.bfloat16, "F16": torch.float16}.get(
+            model_files.lossless_type(folder), torch.float32
+        )
+        for path in sorted(folder.glob("*.safetensors")):
+            self._readers |= {key: partial(_read, path, key) for key in model_files.safetensors_header(path)}
+        for path in sorted(folder.glob("*.bin")):  # a pickle is loaded without running its code
+            self._readers |= {key: partial(_read_pickled, path, key) for key in _pickled(path)}
+        settings = model_files.quantization(model_files.read_json(folder / "config.json"))
+        if method := settings.get("quant_method"):
+            {"mxfp4": self._mxfp4, "fp8": self._fp8, sinq.METHOD: self._sinq}.get(method, self._compressed)(settings)
+        self.keys = sorted(self._readers)
+
+    def read(self, key: str) -> Tensor:
+        """As it is stored, or without loss if it is unpacked."""
+        return self._readers[key]()
+
+    def plain(self, key: str) -> Tensor:
+        """As an unquantized checkpoint would store it."""
+        return self.read(key).to(self.dtype) if key in self._unpacked else self.read(key)
+
+    def _stems(self, suffix: str) -> list[str]:
+        return [key.removesuffix(suffix) for key in self._readers if key.endswith(suffix)]
+
+    def _join(self, key: str, parts: Sequence[str], unpack: Callable[..., Tensor]) -> None:
+        if missing := [part for part in parts if part not in self._readers]:
+            raise QuantmillError(f"the weights lack {missing[0]}; download them again")
+        readers = [self._readers.pop(part) for part in parts]
+        self._readers[key] = lambda: unpack(*(reader() for reader in readers))
+        self._unpacked.add(key)
+
+    def _mxfp4(self, _settings: Mapping[str, object]) -> None:
+        for stem in self._stems("_blocks"):
+            self._join(stem, [f"{stem}_blocks", f"{stem}_scales"], blocks.unpack_mxfp4)
+
+    def _fp8(self, settings: Mapping[str, Sequence[int]]) -> None:
+        unpack = partial(blocks.unpack_fp8, tile=settings.get("weight_block_size"))
+        for suffix in ("_scale_inv", "_scale"):
+            for stem in self._stems(suffix):
+                if stem.endswith((".input", ".activation")):
+                    del self._readers[stem + suffix]
+                elif stem in self._readers:
+                    self._join(stem, [stem, stem + suffix], unpack)
+
+    def _sinq(self, _settings: Mapping[str, object]) -> None:
+        def unpack(settings: Mapping[str, object], *parts: Tensor) -> Tensor:
+            return sinq.unpack(dict(zip(sinq.PARTS, parts, strict=True)), settings)
+
+        for stem, layer in model_files.read_json(self.folder / sinq.SIDECAR).items():
+            key = stem if "experts" in layer["meta"] else f"{stem}.weight"
+            self._join(key, [f"{stem}.{part}" for part in sinq.PARTS], partial(unpack, layer["meta"]))
+
+    def _compressed(self, settings: Mapping[str, object]) -> None:
+        from quantmill.formats import compressed
+
+        reader = compressed.Reader(settings)
+
+        def unpack(stem: str, names: Sequence[str], *parts: Tensor) -> Tensor:
+            return reader.unpack(stem, dict(zip(names, parts, strict=True)))
+
+        if self._stems(".weight_g_idx"):
+            raise QuantmillError("the source's groups are permuted (g_idx), which cannot be read; name another release")
+        for stem in self._stems(".weight_scale"):
+            names = [part for part in compressed.PARTS if f"{stem}.{part}" in self._readers]
+            self._join(f"{stem}.weight", [f"{stem}.{part}" for part in names], partial(unpack, stem, names))
+        for key in [key for key in self._readers if key.rpartition(".")[2] in compressed.ACTIVATION_PARTS]:
+            del self._readers[key]
+
+
+def _read(path: Path, key: str) -> Tensor:
+    with safe_open(path, framework="pt") as file:
+        return file.get_tensor(key)  # type: ignore[no-any-return]
+
+
+def _pickled(path: Path) -> dict[str, Tensor]:
+    return dict(torch.load(path, map_location="cpu", mmap=True, weights_only=True))
+
+
+def _read_pickled(path: Path, key: str) -> Tensor:
+    return _pickled(path)[key]

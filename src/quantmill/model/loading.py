@@ -1,0 +1,84 @@
+"""Loading a whole model with transformers."""
+
+import os
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+
+from quantmill.errors import QuantmillError, one_line
+from quantmill.formats import sinq
+from quantmill.model.checkpoint import Checkpoint
+from quantmill.model.streamed import empty_model
+from quantmill.records.results import EngineInfo
+
+
+def load(source: str | os.PathLike[str], *, dtype: Any = "auto", trust_remote_code: bool = False) -> Any:
+    """A folder or a Hub id, over the visible GPUs if there are any. A SINQ folder is unpacked as it is read."""
+    transformers.logging.disable_progress_bar()
+    options = {"dtype": dtype, "device_map": "auto" if torch.cuda.is_available() else None, "output_loading_info": True}
+    try:
+        if (Path(source) / sinq.SIDECAR).exists():
+            module, report = _load_sinq(Path(source), trust_remote_code, options)
+        else:
+            automatic: Any = transformers.AutoModelForCausalLM
+            module, report = automatic.from_pretrained(source, trust_remote_code=trust_remote_code, **options)
+    except (OSError, ValueError, RuntimeError) as error:
+        raise QuantmillError(f"transformers cannot load {source} ({one_line(error)}); check its files") from error
+    if lost := sorted({*report["missing_keys"], *_unloaded(module)}):
+        raise QuantmillError(f"{source} gives no values for {lost[0]}; check that config.json belongs to its weights")
+    return module.eval()
+
+
+def _load_sinq(folder: Path, trust_remote_code: bool, options: dict[str, Any]) -> Any:
+    checkpoint, empty = Checkpoint(folder), empty_model(folder, trust_remote_code, None)
+    config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=trust_remote_code)
+    del config.quantization_config
+    read = checkpoint.read if options["dtype"] in ("float32", torch.float32) else checkpoint.plain
+    tensors = {key: read(key) for key in checkpoint.keys}
+    module, report = type(empty).from_pretrained(None, config=config, state_dict=tensors, **options)
+    if (folder / "generation_config.json").exists():
+        module.generation_config = transformers.GenerationConfig.from_pretrained(folder)
+    return module, report
+
+
+def _unloaded(module: Any) -> Iterable[str]:
+    """What does not fit the GPUs is on the meta device too, until it is needed."""
+    offloaded = [name for name, place in getattr(module, "hf_device_map", {}).items() if place in ("cpu", "disk")]
+    tensors = [*module.named_parameters(), *module.named_buffers()]
+    return (name for name, tensor in tensors if tensor.is_meta and not name.startswith(tuple(offloaded)))
+
+
+def measuring_dtype(parameters: int) -> str:
+    """Most CPUs are far slower in 16 bits than in float32, which is taken where there is ample room for it."""
+    roomy = 8 * parameters < os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    return "float32" if roomy and not torch.cuda.is_available() else "auto"
+
+
+def engine_info(dtype: str) -> EngineInfo:
+    return EngineInfo(
+        runtime="transformers",
+        origin=f"torch {torch.__version__}, dtype {dtype}",
+        version=transformers.__version__,
+        commit=None,
+        backend="CUDA" if torch.cuda.is_available() else "CPU",
+        cpu_features=[],
+        missing_cpu_features=[],
+    )
+
+
+def unpack_gguf(source: Path, target: Path) -> None:
+    """transformers reads a GGUF whole. Its values are rounded to bfloat16, as llama-quantize would round them."""
+    transformers.logging.disable_progress_bar()
+    where = {"pretrained_model_name_or_path": source.parent, "gguf_file": source.name}
+    try:
+        transformers.AutoTokenizer.from_pretrained(**where).save_pretrained(target)
+        options = {"dtype": torch.bfloat16, "quantization_config": transformers.GgufConfig(dequantize=True)}
+        transformers.AutoModelForCausalLM.from_pretrained(**where, **options).save_pretrained(target)
+    except (OSError, ValueError, KeyError, NotImplementedError) as error:
+        raise QuantmillError(
+            f"transformers cannot read {source.name} ({one_line(error)}); "
+            "use `method: stock` for it, or name the model's safetensors release"
+        ) from error

@@ -1,0 +1,68 @@
+"""Writing a model's folder, a shard at a time."""
+
+import json
+import shutil
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from safetensors.torch import save_file
+from torch import Tensor
+
+from quantmill.lock import WEIGHT_SUFFIXES
+from quantmill.model.checkpoint import Checkpoint
+from quantmill.model.folder import read_json
+
+_SHARD_BYTES = 2**29  # they wait in memory
+_LEFT_OUT = (*WEIGHT_SUFFIXES, ".index.json", "README.md", "recipe.yaml")
+
+
+def small_files(source: Path) -> list[Path]:
+    """The config, the tokenizer, the chat template and the generation settings."""
+    return sorted(path for path in source.iterdir() if not path.name.endswith(_LEFT_OUT))
+
+
+class Shards:
+    def __init__(self, folder: Path) -> None:
+        folder.mkdir()
+        self.folder, self.sizes = folder, dict[str, int]()
+        self._waiting: dict[str, Tensor] = {}
+        self._written: list[list[str]] = []
+
+    def add(self, key: str, tensor: Tensor) -> None:
+        if key in self.sizes:
+            raise ValueError(f"{key} is written twice")
+        if sum(map(self.sizes.__getitem__, self._waiting)) + tensor.nbytes > _SHARD_BYTES:
+            self._flush()
+        self._waiting[key], self.sizes[key] = tensor.contiguous().to("cpu", copy=True), tensor.nbytes
+
+    def finish(self, source: Path, quantization: Mapping[str, Any] | None) -> None:
+        self._flush()
+        places: dict[str, str] = {}
+        for number, keys in enumerate(self._written, 1):
+            name = f"model-{number:05}-of-{len(self._written):05}.safetensors"
+            (self.folder / str(number)).rename(self.folder / name)
+            places |= dict.fromkeys(keys, name)
+        index = {"metadata": {"total_size": sum(self.sizes.values())}, "weight_map": places}
+        (self.folder / "model.safetensors.index.json").write_text(json.dumps(index, indent=1, sort_keys=True))
+        for path in small_files(source):
+            shutil.copyfile(path, self.folder / path.name)
+        config = read_json(source / "config.json")
+        for part in (config, config.get("text_config") or {}):
+            part.pop("quantization_config", None)
+        config |= {"quantization_config": quantization} if quantization else {}
+        (self.folder / "config.json").write_text(json.dumps(config, indent=2) + "\n")
+
+    def _flush(self) -> None:
+        if self._waiting:
+            self._written.append(list(self._waiting))
+            save_file(self._waiting, path := self.folder / str(len(self._written)), {"format": "pt"})
+            path.chmod(self.folder.stat().st_mode & 0o666)  # safetensors leaves a file to its owner alone
+            self._waiting = {}
+
+
+def write_unpacked(source: Path, target: Path) -> None:
+    checkpoint, shards = Checkpoint(source), Shards(target)
+    for key in checkpoint.keys:
+        shards.add(key, checkpoint.plain(key))
+    shards.finish(source, None)

@@ -1,0 +1,119 @@
+"""The number formats of safetensors checkpoints: a weight is (level - zero) * scale, by groups of a row.
+
+Scales are settled before any rounding, so columns can be rounded in any order. Weights are [matrices, rows, columns].
+"""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+BYTE_STEPS = 255
+
+_FP8_HIGHEST = 448
+_PERCENTILE = 0.999
+_TRIES = 10
+_NARROWEST = {2: 0.4, 3: 0.55, 4: 0.7, 5: 0.82, 6: 0.88, 8: 0.91}  # share of a group's range that is tried, by bits
+_LEAST_SCALE = 2.0**-24
+_CHUNK_ELEMENTS = {"cpu": 2**17, "cuda": 2**25}
+
+
+class Scales(NamedTuple):
+    scale: Tensor  # both [matrices, rows, groups]
+    zero: Tensor
+    unit: Tensor  # [matrices, rows, 1]; see `Uniform.dtype`
+
+    def values(self, levels: Tensor) -> Tensor:
+        grouped = levels.unflatten(2, (self.scale.shape[2], -1))
+        return torch.sub(grouped, self.zero[..., None]).mul_(self.scale[..., None]).flatten(2)
+
+
+@dataclass(frozen=True)
+class Uniform:
+    bits: int
+    group: int | None  # None for a whole row
+    dtype: torch.dtype | None  # of the scales. With None they are bytes times a row's unit, and zeros are fractional.
+    symmetric: bool = True
+    range: str = "mse"
+    per_tensor: bool = False
+    floating: bool = False  # levels are FP8's
+
+    @property
+    def lowest(self) -> int:
+        return -_FP8_HIGHEST if self.floating else -(1 << self.bits - 1)
+
+    @property
+    def highest(self) -> int:
+        return _FP8_HIGHEST if self.floating else (1 << self.bits - 1) - 1
+
+    @property
+    def zero_step(self) -> float:
+        return 1 if self.dtype else (self.highest - self.lowest) / BYTE_STEPS
+
+    def fit(self, weights: Tensor, importance: Tensor | None = None) -> Scales:
+        """`importance` is the cost of squared error in each column, [matrices, columns]."""
+        matrices, rows, columns = weights.shape
+        if self.per_tensor:
+            found = [self._fit(matrix.reshape(1, 1, 1, -1), None) for matrix in weights]
+            return Scales(*(torch.cat(part).expand(-1, rows, -1) for part in zip(*found, strict=True)))
+        shape = (-1, self.group or columns)
+        cost = None if importance is None else importance[:, None].unflatten(2, shape)
+        chunks = weights.split(max(1, _CHUNK_ELEMENTS[weights.device.type] // (matrices * columns)), 1)
+        found = [self._fit(chunk.contiguous().unflatten(2, shape), cost) for chunk in chunks]
+        return Scales(*(torch.cat(part, 1) for part in zip(*found, strict=True)))
+
+    def levels(self, weights: Tensor, scales: Scales) -> Tensor:
+        grouped = weights.unflatten(2, (scales.scale.shape[2], -1))
+        return self.nearest(torch.addcdiv(scales.zero[..., None], grouped, scales.scale[..., None])).flatten(2)
+
+    def nearest(self, exact: Tensor) -> Tensor:
+        clamped = exact.clamp(self.lowest, self.highest)
+        return clamped.to(torch.float8_e4m3fn).float() if self.floating else clamped.round_()
+
+    def _fit(self, groups: Tensor, cost: Tensor | None) -> Scales:
+        low, high = self._bounds(groups)
+        unit = ((high - low).amax(2, keepdim=True) / (self.highest - self.lowest) / BYTE_STEPS).clamp(min=_LEAST_SCALE)
+        best = self._spanning(low, high, unit)
+        if self.range != "mse":
+            return best
+        least = self._loss(groups, cost, best)
+        for attempt in range(1, _TRIES):
+            share = 1 - (1 - _NARROWEST[self.bits]) * attempt / (_TRIES - 1)
+            tried = self._spanning(share * low, share * high, unit)
+            better = (loss := self._loss(groups, cost, tried)) < least
+            best = Scales(tried.scale.where(better, best.scale), tried.zero.where(better, best.zero), unit)
+            least = torch.minimum(least, loss)
+        return best
+
+    def _bounds(self, groups: Tensor) -> tuple[Tensor, Tensor]:
+        """They include 0."""
+        if self.range != "percentile":
+            return groups.amin(3).clamp_(max=0), groups.amax(3).clamp_(min=0)
+        if self.symmetric:
+            return -(high := _percentile(groups.abs())), high
+        return -_percentile(-groups).clamp_(min=0), _percentile(groups).clamp_(min=0)
+
+    def _spanning(self, low: Tensor, high: Tensor, unit: Tensor) -> Scales:
+        span = self.highest - self.lowest
+        scale = torch.maximum(low / self.lowest, high / self.highest) if self.symmetric else (high - low) / span
+        if self.dtype:
+            scale = scale.clamp_(min=_LEAST_SCALE).to(self.dtype).float()
+        else:
+            scale = (scale / unit).round_().clamp_(1, BYTE_STEPS).mul_(unit)
+        if self.symmetric:
+            return Scales(scale, torch.zeros_like(scale), unit)
+        steps = (-low / scale).clamp_(0, span).div_(self.zero_step).round_()
+        return Scales(scale, steps.mul_(self.zero_step).add_(self.lowest), unit)
+
+    def _loss(self, groups: Tensor, cost: Tensor | None, scales: Scales) -> Tensor:
+        exact = torch.addcmul(scales.zero[..., None], groups, scales.scale[..., None].reciprocal())
+        errors = exact.sub_(self.nearest(exact)).square_()
+        return (errors if cost is None else errors.mul_(cost)).sum(3).mul_(scales.scale.square())
+
+
+def _percentile(groups: Tensor) -> Tensor:
+    """As `torch.quantile`, which takes no large tensors."""
+    position = (1 - _PERCENTILE) * (groups.shape[3] - 1)
+    largest = groups.topk(int(position) + 2, dim=3).values
+    return torch.lerp(largest[..., -2], largest[..., -1], position % 1)

@@ -1,0 +1,28 @@
+"""Fold a method's scales into a model, prove that it computes the same, and convert it to an unquantized GGUF."""
+
+from quantmill import files
+from quantmill.engine import converter
+from quantmill.errors import QuantmillError
+from quantmill.evaluate import verify
+from quantmill.records.results import FileResult
+from quantmill.steps.harness import Job, main
+
+_LIMIT = 0.05  # the scaled weights are rounded to 16 bits again
+
+
+def run(job: Job) -> FileResult:
+    from quantmill.evaluate import parity  # torch reads its thread count, which `main` sets, on import
+    from quantmill.steps import source
+
+    with source.builder(job) as builder, job.output() as path, files.scratch(job.spec.link.artifact) as scratch:
+        built = builder.fold(folder := scratch / job.spec.key["model"])
+        error = parity.typical(parity.logit_errors(builder.model.logits(builder.probe), built.logits))
+        print(f"{built.folded} parameters were scaled, and the logits differ by {error:.2%}")
+        if not (built.folded and error <= _LIMIT):
+            raise QuantmillError("no scales can be folded into this model without changing it; use `tuned`")
+        kind = converter.convert(job.engine, folder, path)
+        return verify.read_back(job.engine, path, kind)
+
+
+if __name__ == "__main__":
+    main(run)

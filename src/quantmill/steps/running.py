@@ -1,0 +1,68 @@
+"""The file that a job measures, on the runtime that users load it with."""
+
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+from quantmill.engine.runtime import open_runtime
+from quantmill.engine.vocabulary import open_vocabulary
+from quantmill.model import folder, tokenizer
+from quantmill.model.tokenizer import Tokenizer
+from quantmill.records.results import EngineInfo, FileResult, WeightsResult
+from quantmill.runtime import Opener, Runtime
+from quantmill.steps.harness import Job
+from quantmill.tasks import backends
+
+
+@dataclass
+class Subject:
+    job: Job
+
+    @property
+    def is_gguf(self) -> bool:
+        return self.job.spec.parents["file"].step != "checkpoint"
+
+    @cached_property
+    def options(self) -> dict[str, Any]:
+        """For transformers."""
+        from quantmill.model import loading
+
+        dtype = loading.measuring_dtype(self.job.result("file", FileResult).parameters)
+        return {"dtype": dtype, "trust_remote_code": self.job.result("weights", WeightsResult).trust_remote_code}
+
+    @cached_property
+    def info(self) -> EngineInfo:
+        if self.is_gguf:
+            return self.job.engine.info
+        from quantmill.model import loading
+
+        return loading.engine_info(self.options["dtype"])
+
+    @contextmanager
+    def runtime(self, length: int) -> Iterator[Runtime]:
+        if self.is_gguf:
+            with open_runtime(self.job.engine, self.job.file("file"), length=length) as runtime:
+                yield runtime
+        else:
+            from quantmill.model import loading
+            from quantmill.model.runtime import TransformersRuntime
+
+            yield TransformersRuntime(loading.load(self.job.file("file"), **self.options))
+
+    def backend(self) -> AbstractContextManager[tuple[Opener, Tokenizer, int]]:
+        """What opens a runtime, the file's own tokenizer, and its context."""
+        if self.is_gguf:
+            return backends.on_llama(self.job.engine, self.job.file("file"))
+        return backends.on_transformers(str(self.job.file("file")), **self.options)
+
+
+@contextmanager
+def source_tokenizer(job: Job) -> Iterator[Tokenizer]:
+    model = job.result("weights", WeightsResult)
+    if model.pin.is_gguf:
+        with open_vocabulary(job.engine, folder.gguf_of(model.pin)) as vocabulary:
+            yield Tokenizer(vocabulary)
+    else:
+        yield tokenizer.load(model, job.spec.key["model"])

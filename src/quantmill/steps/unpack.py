@@ -1,0 +1,36 @@
+"""Turn a GGUF source into a transformers folder, for the methods that walk a model's layers."""
+
+import numpy as np
+
+from quantmill.corpus import prompts
+from quantmill.engine.runtime import open_runtime
+from quantmill.errors import QuantmillError
+from quantmill.model import folder
+from quantmill.records.results import WeightsResult
+from quantmill.steps.harness import Job, main
+
+_LIMIT = 0.15  # llama.cpp multiplies quantized weights with 8-bit activations
+
+
+def run(job: Job) -> WeightsResult:
+    from quantmill.evaluate import parity  # torch reads its thread count, which `main` sets, on import
+    from quantmill.model import loading
+    from quantmill.model.streamed import StreamedModel
+
+    source = folder.gguf_of(job.result("weights", WeightsResult).pin)
+    with open_runtime(job.engine, source, length=parity.PROBE_TOKENS) as runtime:
+        tokens = runtime.tokenize(prompts.probe_text(), add_special=True)[: parity.PROBE_TOKENS]
+        expected = np.concatenate(list(runtime.logits(tokens)))
+    with job.output() as path:
+        loading.unpack_gguf(source, path)
+        error = parity.typical(parity.logit_errors(expected, StreamedModel(path).logits(tokens)))
+        if not error <= _LIMIT:
+            raise QuantmillError(
+                f"transformers reads {source.name} as another model (its logits differ by {error:.0%}); "
+                "use `method: stock` for it, or name the model's safetensors release"
+            )
+    return WeightsResult(pin=folder.pin_local(str(job.spec.link.artifact)), trust_remote_code=False)
+
+
+if __name__ == "__main__":
+    main(run)
