@@ -168,7 +168,7 @@ def test_adaptive_keeps_to_its_budget(sources, tmp_path, kind):
     assert any("+" in record.type for record in found.values())
     assert found["bpw"].bpw <= 10 and found["size"].bytes <= 2_600_000
     assert found["kld"].quantization.predicted_kld <= lowest / 4
-    with pytest.raises(QuantmillError, match="too small.*ask for at least"):
+    with pytest.raises(QuantmillError, match=r"too small.*ask for at least"):
         adaptive.allocate(measured, expansion.Scheme(method="adaptive", bpw=4))
 
 
@@ -187,7 +187,7 @@ def test_what_cannot_be_made_is_refused(sources, tmp_path, kind, entry, message)
 
 
 def test_a_memory_cap_is_refused_if_one_block_exceeds_it(sources, tmp_path):
-    with pytest.raises(QuantmillError, match="max_memory.*needs about"):
+    with pytest.raises(QuantmillError, match=r"max_memory.*needs about"):
         builder_for(sources["llama"], {"method": "gptq"}, max_memory_bytes=10**8).quantize(tmp_path / "made")
 
 
@@ -201,6 +201,6 @@ def test_the_check_finds_a_lost_or_changed_tensor(sources, tmp_path):
         reloading.check(loader.load(made, dtype="float32"), tokenizer, reloading.probe(PROBE, built.logits))
     del tensors["model.layers.0.self_attn.sinks"]
     safetensors.torch.save_file(tensors, shard)
-    with pytest.raises(QuantmillError, match="no values for model.layers.0.self_attn.sinks"):
+    with pytest.raises(QuantmillError, match=r"no values for model.layers.0.self_attn.sinks"):
         loader.load(made)
     assert json.loads((made / "config.json").read_text())["quantization_config"]["quant_method"] == "sinq"

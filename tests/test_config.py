@@ -57,6 +57,26 @@ variants:
     assert (variants["tuned-200MB"].target.size_bytes, variants["tuned-200MB"].max_memory_bytes) == (2 * 10**8, 2**34)
 
 
+def test_safetensors_names_hold_what_is_unusual(here):
+    config = load(
+        here,
+        MODEL
+        + """
+variants:
+  - {method: int8, granularity: [channel, Tensor], activations: true}
+  - {method: [rtn, sinq], bits: 3, group_size: [auto, 32]}
+  - {method: adaptive, kld: 0.01, keep: [layers.0]}
+  - {method: [awq, sinq], format: gguf, bits: 4}
+""",
+    )
+    variants = {variant.name: variant for variant in expansion.variants(config)}
+    assert {name: bool(variant.calibration) for name, variant in variants.items()} == {
+        **dict.fromkeys(["int8-a8", "int8-tensor-a8", "adaptive-kld0.01", "awq-Q4_K_M"], True),
+        **dict.fromkeys(["rtn-3bit", "rtn-3bit-g32", "sinq-3bit", "sinq-3bit-g32", "sinq-Q4_K_M"], False),
+    }
+    assert [variants[name].scheme.keep for name in ("int8-a8", "adaptive-kld0.01")] == [["lm_head"], ["layers.0"]]
+
+
 def test_only_models_is_required(here):
     config = load(here, "models: [org/one@v2, {source: org/two, name: second}]")
     assert list(matrix.models(config)) == ["one", "second"]
@@ -80,11 +100,19 @@ def test_only_models_is_required(here):
         (MODEL + "variants: [{method: stock, type: Q4KM}]", 'variants[0].type: "Q4KM" is not a GGUF type'),
         (MODEL + "engine: {path: x}\nvariants: [{method: stock, type: Q4KM}]", "did you mean Q4_K_M?"),
         (MODEL + "variants: [{method: stok, type: Q8_0}]", 'variants[0].method: "stok" is not a method'),
-        (MODEL + "variants: [{method: gptq, bits: 4}]", 'variants[0].method: "gptq" is not a method'),
+        (MODEL + "variants: [{method: gptq, bits: 3}]", "gptq has no 3-bit form; choose from 4, 8"),
+        (MODEL + "variants: [{method: gptq, format: gguf}]", "levels that no GGUF type holds"),
+        (MODEL + "variants: [{method: tuned, bpw: 4, format: safetensors}]", "which only a GGUF holds"),
+        (MODEL + "variants: [{method: awq, format: gguf, bits: 4, type: Q4_0}]", "both choose the GGUF type"),
+        (MODEL + "variants: [{method: awq, format: gguf, group_size: 64}]", "methods in safetensors; remove it"),
+        (MODEL + "variants: [{method: int8, tiling: 2d}]", "tiling applies only to the sinq, asinq methods"),
+        (MODEL + "variants: [{method: rtn, group_size: 100}]", "100 is not a group size"),
+        (MODEL + "variants: [{method: rtn, keep: {lm_head: Q8_0}}]", "give `keep` a list of patterns"),
+        (MODEL + "variants: [{method: adaptive}]", "exactly one of bpw, size and kld"),
         (MODEL + "variants: [{method: stock, type: [Q8_0, Q6_K], name: x}]", '"x" is already taken'),
         (MODEL + "variants: [{method: stock, type: Q8_0, name: Reference}]", "taken by the unquantized model"),
         (MODEL + "variants: [{method: stock}]", "variants[0]: a stock variant needs a type"),
-        (MODEL + "variants: [{method: stock, type: Q8_0, keep: output}]", "keep applies only to the tuned method"),
+        (MODEL + "variants: [{method: stock, type: Q8_0, keep: output}]", "keep applies only to the tuned, "),
         (MODEL + "variants: [{method: tuned, type: Q4_K_M}]", "write `match`"),
         (MODEL + "variants: [{method: tuned}]", "exactly one of match, bpw, size and fit"),
         (MODEL + "variants: [{method: tuned, bpw: 4, size: 1GB}]", "exactly one of match, bpw, size and fit"),
@@ -129,11 +157,12 @@ def test_the_schema_and_the_manual_are_current():
 
 
 @pytest.mark.parametrize("path", [ROOT / "config/config.yaml", *(ROOT / "config/examples").glob("*.yaml")])
-def test_shipped_configs_are_valid_and_pinned(path):
+def test_shipped_configs_are_valid_and_those_that_were_run_are_pinned(path):
     config = reading.load([path])
-    pinned = json.loads(paths.lock_for(path).read_text())["models"]
     assert len(expansion.variants(config)) >= 4
-    assert list(pinned) == [f"{model.source}@main" for model in config.models]
+    if "It has not been run." not in path.read_text():
+        pinned = json.loads(paths.lock_for(path).read_text())["models"]
+        assert list(pinned) == [f"{model.source}@main" for model in config.models]
 
 
 def cut(path, size):

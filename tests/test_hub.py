@@ -70,6 +70,14 @@ def test_one_weight_set_is_fetched_resumably_and_then_serves_offline(hub, tmp_pa
     assert "convert/tiny" in offline.run("--until", "convert") and not hub.requests
 
 
+def test_one_gguf_of_a_repo_is_a_source(hub, tmp_path, llama_gguf):
+    hub.push("org/tiny-GGUF", {"tiny-BF16.gguf": llama_gguf.read_bytes(), "tiny-Q2_K.gguf": b"another"})
+    project = project_on(hub, tmp_path, models=["org/tiny-GGUF/tiny-BF16.gguf"])
+    project.run("--until", "convert")
+    assert {name for name, _ in hub.fetched(".gguf")} == {"tiny-BF16.gguf"}
+    assert (tmp_path / "results/models/tiny-BF16/tiny-BF16-reference.gguf").read_bytes() == llama_gguf.read_bytes()
+
+
 def test_what_the_engine_cannot_do_is_found_before_the_download(hub, tmp_path, llama, engine):
     files = files_of(llama)
     hub.push("org/tiny", files | {"config.json": files["config.json"].replace(b"LlamaFor", b"NovelFor")})

@@ -23,7 +23,7 @@ class Shape(Strict):
     hidden_size: int | None
     vocab_size: int | None
     context: int | None
-    quantization: str | None = Field(None, exclude_if=lambda value: value is None)  # so that older pins keep their hash
+    quantization: str | None = Field(default=None, exclude_if=lambda value: value is None)  # keeps older pins' hashes
 
 
 GGUF_SHAPE = Shape(architecture="GGUF", layers=None, hidden_size=None, vocab_size=None, context=None)

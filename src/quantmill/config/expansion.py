@@ -16,7 +16,7 @@ _USUAL: dict[str, dict[str, Any]] = {
     "int8": {"bits": 8, "granularity": "channel", "range": "minmax"},
     "fp8": {"bits": 8, "granularity": "channel", "range": "minmax", "activations": True},
     "rtn": {"range": "minmax"},
-    "sinq": {"symmetric": False},
+    "sinq": {"symmetric": False, "range": "minmax"},
     "asinq": {"symmetric": False},
 }
 

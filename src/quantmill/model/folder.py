@@ -137,7 +137,8 @@ def pin_local(source: str) -> ModelPin:
         return ModelPin(source=source, commit=None, files=_hashed([root]), shape=GGUF_SHAPE)
     if not root.is_dir():
         raise QuantmillError(
-            f"{source} is not a folder; name the one with config.json, or a GGUF file. Relative paths start from {Path.cwd()}"
+            f"{source} is not a folder; name the one with config.json, or a GGUF file. "
+            f"Relative paths start from {Path.cwd()}"
         )
     names = [path.name for path in root.iterdir() if path.is_file() and not path.name.startswith(".")]
     chosen = [root / name for name in choose_files(source, names, root.joinpath)]

@@ -72,11 +72,11 @@ def engine_info(dtype: str) -> EngineInfo:
 def unpack_gguf(source: Path, target: Path) -> None:
     """transformers reads a GGUF whole. Its values are rounded to bfloat16, as llama-quantize would round them."""
     transformers.logging.disable_progress_bar()
-    where = {"pretrained_model_name_or_path": source.parent, "gguf_file": source.name}
+    where: dict[str, Any] = {"pretrained_model_name_or_path": source.parent, "gguf_file": source.name}
     try:
         transformers.AutoTokenizer.from_pretrained(**where).save_pretrained(target)
-        options = {"dtype": torch.bfloat16, "quantization_config": transformers.GgufConfig(dequantize=True)}
-        transformers.AutoModelForCausalLM.from_pretrained(**where, **options).save_pretrained(target)
+        where |= {"dtype": torch.bfloat16, "quantization_config": transformers.GgufConfig(dequantize=True)}
+        transformers.AutoModelForCausalLM.from_pretrained(**where).save_pretrained(target)
     except (OSError, ValueError, KeyError, NotImplementedError) as error:
         raise QuantmillError(
             f"transformers cannot read {source.name} ({one_line(error)}); "

@@ -8,8 +8,10 @@ import traceback
 from collections.abc import Callable
 from contextlib import AbstractContextManager, suppress
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partialmethod
 from pathlib import Path
+
+from tqdm import tqdm
 
 from quantmill import files, paths
 from quantmill.engine.core import Engine
@@ -48,6 +50,7 @@ def main(step: Callable[[Job], Strict]) -> None:
     link = job.spec.link
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
     os.environ["OMP_NUM_THREADS"] = os.environ["MKL_NUM_THREADS"] = str(job.threads)
+    tqdm.__init__ = partialmethod(tqdm.__init__, disable=None)  # type: ignore[method-assign,assignment]  # for lm-eval
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
         _log_to(Path(link.log))

@@ -37,7 +37,7 @@ class Rounded(NamedTuple):
 def grid_for(scheme: Scheme, matrix: Matrix, bits: int, group: int | None, dtype: torch.dtype) -> Uniform:
     """transformers reads no zero points for the experts of a compressed-tensors checkpoint."""
     if scheme.method in SINQ_METHODS:
-        return Uniform(bits, group, None, symmetric=False)
+        return Uniform(bits, group, None, symmetric=False, range=scheme.range)
     options = {"per_tensor": scheme.granularity == "tensor", "floating": scheme.method == "fp8"}
     return Uniform(bits, group, dtype, scheme.symmetric or matrix.fused, scheme.range, **options)
 

@@ -1,0 +1,27 @@
+# yaml-language-server: $schema=../schema.json
+# A large code model in INT8 and in mixed precision, each made within 40 GiB of GPU memory. It has not been run.
+# Measuring loads each variant whole, over the visible GPUs and then RAM. HumanEval needs bubblewrap.
+
+models:
+  - Qwen/Qwen2.5-Coder-32B-Instruct
+
+corpora:
+  code:
+    sources: [{builtin: code, weight: 3}, {builtin: docs}]    # better still: a `path` to your own repositories
+    samples: 128
+    length: 1024
+  heldout-code: {sources: [{builtin: code, split: test}], samples: 32, length: 1024}
+calibration: code
+
+variants:
+  - {method: int8, activations: [false, true], max_memory: 40GiB}
+  - {method: adaptive, bpw: [6, 8], max_memory: 40GiB}
+
+evaluate:
+  divergence: [heldout-code]
+  tasks: [{name: humaneval, chat_template: true}]
+  execute_code: true
+  speed: {prompt: 512, generate: 128}    # in transformers, of the source and of each variant
+
+gates: {max_task_drop: 0.02}
+catalog: {gpus: [A100 PCIe 80GB], contexts: [8192, 32k]}
