@@ -106,9 +106,9 @@ def commands(args: argparse.Namespace, calibration: Path) -> dict[str, list[Any]
     work, shared = args.work, [args.model, "--data", args.data, "--work", args.work]
     found = {name: [sys.executable, "-m", "benchmarks.checkpoints", *shared, "--make", name] for name in VARIANTS}
     group = ["--group", args.group]
-    if args.llmcompressor:
-        name = "llm-compressor"
-        found[name] = [args.llmcompressor, PEERS, "gptq", args.model, work / name, *group, "--windows", calibration]
+    for dtype in ("bfloat16", "float32") if args.llmcompressor else ():  # the one is smaller, the other often faster
+        made, options = f"llm-compressor-{dtype}", [*group, "--windows", calibration, "--dtype", dtype]
+        found[made] = [args.llmcompressor, PEERS, "gptq", args.model, work / made, *options]
     for bits in (4, 3) if args.sinq else ():
         made, loaded = f"upstream-sinq-{bits}bit", f"sinq-{bits}bit-loaded-upstream"
         found[made] = [args.sinq, PEERS, "sinq", args.model, work / made, *group, "--bits", bits]

@@ -1,6 +1,6 @@
 """llm-compressor and the sinq package, each run by the Python of its own environment.
 
-peers.py gptq|sinq|load MODEL TARGET [--bits N] [--group N] [--windows JSON]
+peers.py gptq|sinq|load MODEL TARGET [--bits N] [--group N] [--windows JSON] [--dtype DTYPE]
 
 `sinq` and `load`, which reads a SINQ folder, save what the package decodes as a plain model.
 """
@@ -23,7 +23,7 @@ def gptq(args: argparse.Namespace) -> None:
     windows = json.loads(args.windows.read_text())
     scheme = preset_name_to_scheme("W4A16", ["Linear"])
     scheme.weights.group_size = args.group
-    model = AutoModelForCausalLM.from_pretrained(args.model, dtype="auto")
+    model = AutoModelForCausalLM.from_pretrained(args.model, dtype=args.dtype)
     oneshot(
         model=model,
         dataset=Dataset.from_dict({"input_ids": windows, "attention_mask": [[1] * len(w) for w in windows]}),
@@ -70,6 +70,7 @@ def main() -> None:
     parser.add_argument("--bits", type=int, default=4)
     parser.add_argument("--group", type=int)
     parser.add_argument("--windows", type=Path)
+    parser.add_argument("--dtype", default="auto")
     args = parser.parse_args()
     commands[args.command](args)
 

@@ -129,6 +129,7 @@ def test_gpt_oss_goes_from_mxfp4_to_three_and_two_bits(sources, tmp_path):
         sinks = "model.layers.1.self_attn.sinks"
         assert torch.equal(loader.load(made).get_parameter(sinks).cpu(), stored(source)[sinks])
     assert sizes[0] > sizes[1] > sizes[2]
+    assert "model.rotary_emb.inv_freq" in stored(made), "the sinq package refuses a folder without it"
 
 
 def test_quantized_sources_are_read_as_transformers_reads_them(sources, spm, tmp_path):

@@ -9,7 +9,7 @@ from quantmill.records.catalog import Flag
 from quantmill.records.jobs import Row
 from quantmill.records.results import AllocateResult, Divergence, FileResult, ParityResult
 
-_SAME_SIZE = 0.98  # of a source's files, which also hold headers
+_SAME_SIZE = 0.995  # of a source's files, which also hold headers
 
 
 def _tuning_flags(found: AllocateResult) -> list[Flag]:

@@ -19,6 +19,12 @@ _WORDS = {2: torch.uint8, 3: torch.int32, 4: torch.uint8, 5: torch.int32, 6: tor
 PARTS = ("W_q", "meta.scale2", *(f"meta.{which}.{part}" for which in ("scale", "zero") for part in "xsm"))
 
 
+def derived_buffers(module: torch.nn.Module) -> dict[str, Tensor]:
+    """transformers computes these, such as rotary frequencies, but the `sinq` package wants them stored."""
+    stored = module.state_dict()
+    return {name: buffer for name, buffer in module.named_buffers(remove_duplicate=False) if name not in stored}
+
+
 def pack(
     grid: Uniform, levels: Tensor, scales: Scales, columns: Tensor, dtype: torch.dtype, *, square: bool
 ) -> tuple[dict[str, Tensor], dict[str, Any]]:

@@ -37,7 +37,8 @@ def _load_sinq(folder: Path, trust_remote_code: bool, options: dict[str, Any]) -
     config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=trust_remote_code)
     del config.quantization_config
     read = checkpoint.read if options["dtype"] in ("float32", torch.float32) else checkpoint.plain
-    tensors = {key: read(key) for key in checkpoint.keys}
+    derived = sinq.derived_buffers(empty)
+    tensors = {key: read(key) for key in checkpoint.keys if key not in derived}
     module, report = type(empty).from_pretrained(None, config=config, state_dict=tensors, **options)
     if (folder / "generation_config.json").exists():
         module.generation_config = transformers.GenerationConfig.from_pretrained(folder)

@@ -1,14 +1,20 @@
 """The results of the steps that make safetensors variants. Fields may be added with a default."""
 
+from typing import Annotated
+
+from pydantic import Field
+
 from quantmill.schema import Strict
+
+_Bits = Annotated[int, Field(strict=False)]  # JSON's keys are text
 
 
 class Layers(Strict):
     """Matrices that get one precision. Both mappings are by its bits."""
 
     names: list[str]
-    bytes: dict[int, int]
-    klds: dict[int, float]
+    bytes: dict[_Bits, int]
+    klds: dict[_Bits, float]
 
 
 class SensitivityResult(Strict):

@@ -132,6 +132,12 @@ class SinqWriter(Writer):
         self._layers[matrix.layer] = {"meta": settings | fused | {"format_version": sinq.FORMAT_VERSION}}
         self._add(matrix, matrix.layer, parts)
 
+    def finish(self) -> int:
+        for name, buffer in sinq.derived_buffers(self._model.module).items():
+            if name not in self._model.checkpoint.keys:
+                self._shards.add(name, buffer)
+        return super().finish()
+
     def _new_names(self) -> dict[str, str]:
         return {keys[0]: name for name, keys in self._model.sources.items() if self._model.is_stored_whole(name)}
 
