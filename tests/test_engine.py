@@ -143,7 +143,7 @@ def test_a_partial_offload_is_passed_on_in_each_tools_spelling():
 def test_an_abort_in_the_library_becomes_a_message(engine, llama_gguf):
     with pytest.raises(QuantmillError, match=r"libllama crashed.*GGML_ASSERT"):  # noqa: SIM117
         with open_runtime(engine, llama_gguf, length=1024) as runtime:
-            runtime._decode([1] * 600, range(600), [0] * 600)  # more than a batch
+            runtime.library.call("decode", [1] * 600, list(range(600)), [0] * 600, [False] * 600)  # too many
 
 
 def test_a_damaged_file_does_not_pass_verification(engine, llama_gguf, tmp_path):

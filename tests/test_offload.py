@@ -11,6 +11,7 @@ from quantmill import hardware
 from quantmill.config import models
 from quantmill.engine import tools
 from quantmill.engine.runtime import open_runtime
+from quantmill.errors import QuantmillError
 from quantmill.evaluate import divergence, speed
 from quantmill.fit import advice
 from quantmill.fit.anatomy import anatomy, gguf_sizes
@@ -61,7 +62,12 @@ def test_a_model_is_scored_and_timed_with_as_much_on_the_gpus_as_fits(
 
     (timed,) = speed.measure(small, model, models.Speed(prompt=4, generate=2, repetitions=2)).runs
     assert (timed.engine.backend, len(timed.hardware.gpus), bool(timed.hardware.offload)) == ("Vulkan", gpus, partial)
-    tools.imatrix(small, model, tiny.prose(0, 20), tmp_path / "matrix.gguf", chunks=1, length=16)
+    for _ in range(4):  # with two devices, a thread of Mesa's driver crashes in about one run of thirty
+        try:
+            tools.imatrix(small, model, tiny.prose(0, 20), tmp_path / "matrix.gguf", chunks=1, length=16)
+            break
+        except QuantmillError as error:
+            assert gpus == 2 and "Segmentation fault" in str(error)
     assert b"blk.3.ffn_down_exps.weight.in_sum2" in (tmp_path / "matrix.gguf").read_bytes()
 
 

@@ -152,7 +152,7 @@ def test_a_tuned_variant_fills_the_card_that_it_is_to_fit(project, sizer):
     ]
     project.config |= {
         "catalog": {"gpus": "small", "contexts": [1024, 1280]},
-        "evaluate": {"divergence": [], "speed": False},
+        "evaluate": {"divergence": [], "speed": False, "chat": False},
     }
     planned = project.command("quantmill", "plan")
     project.run(status=1)
@@ -275,7 +275,7 @@ def test_records_of_other_settings_never_reach_the_catalog(project):
 def test_a_wrong_conversion_stops_its_model_only(project, spm):
     source = tiny.model(project.folder / "other", spm, hidden_act="relu")  # the converter assumes SiLU
     project.config["models"].append(str(source))
-    project.config["variants"], project.config["evaluate"] = [], {"divergence": [], "speed": {"prompt": 8}}
+    project.config |= {"variants": [], "evaluate": {"divergence": [], "speed": {"prompt": 8}, "chat": False}}
     assert "speed/other/reference" not in project.run(status=1)
     good, bad = project.catalog["variants"]
     assert good["status"] == "ok" and bad["status"] == "failed" and "an activation" in bad["error"]

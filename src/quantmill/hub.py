@@ -66,11 +66,22 @@ def model_listing(repo: str, revision: str) -> tuple[str, dict[str, PinnedFile]]
         if constants.HF_HUB_OFFLINE:
             cached = (path for path in snapshot.iterdir() if path.is_file())
             return snapshot.name, {path.name: PinnedFile(bytes=path.stat().st_size, sha256=None) for path in cached}
-        return snapshot.name, {
-            entry.path: PinnedFile(bytes=entry.size, sha256=entry.lfs.sha256 if entry.lfs else None)
-            for entry in hf.list_repo_tree(repo, revision=snapshot.name)
-            if isinstance(entry, hf.RepoFile)
-        }
+        return snapshot.name, _listing(repo, snapshot.name)
+
+
+def gguf_listing(repo: str, revision: str) -> tuple[str, dict[str, PinnedFile]]:
+    """Likewise, for a repository that may have no config.json and may keep its files in folders."""
+    with explained(repo, revision):
+        commit = str(hf.model_info(repo, revision=revision).sha)
+        return commit, {n: file for n, file in _listing(repo, commit, recursive=True).items() if n.endswith(".gguf")}
+
+
+def _listing(repo: str, commit: str, *, recursive: bool = False) -> dict[str, PinnedFile]:
+    return {
+        entry.path: PinnedFile(bytes=entry.size, sha256=entry.lfs.sha256 if entry.lfs else None)
+        for entry in hf.list_repo_tree(repo, revision=commit, recursive=recursive)
+        if isinstance(entry, hf.RepoFile)
+    }
 
 
 def dataset_commit(repo: str, revision: str) -> str:
@@ -105,7 +116,11 @@ def download(pin: ModelPin, names: Sequence[str]) -> Path:
                     print(f"Downloaded {name} ({done_bytes / size_bytes:.0%} of {pin.source})", file=sys.stderr)
         finally:
             pool.shutdown(wait=False, cancel_futures=True)
-    return small_file(pin.source, commit, "config.json").parent
+    return _cached(pin) / "snapshots" / commit
+
+
+def _cached(pin: ModelPin) -> Path:
+    return Path(constants.HF_HUB_CACHE) / repo_folder_name(repo_id=pin.source, repo_type="model")
 
 
 def _download_file(pin: ModelPin, name: str) -> str:
@@ -118,7 +133,7 @@ def _download_file(pin: ModelPin, name: str) -> str:
 
 def _resume_blob(pin: ModelPin, name: str, sha256: str) -> None:
     """Put a large file where the client will find it. The client itself starts an interrupted file from nothing."""
-    blob = Path(constants.HF_HUB_CACHE) / repo_folder_name(repo_id=pin.source, repo_type="model") / "blobs" / sha256
+    blob = _cached(pin) / "blobs" / sha256
     part, size_bytes = blob.with_suffix(".quantmill.incomplete"), pin.files[name].bytes
     lock = files.cache_dir() / "downloads" / f"{sha256}.lock"
     for folder in (blob.parent, lock.parent):

@@ -126,9 +126,10 @@ def _pin_model(model: Model, known: Lock) -> ModelPin:
 def _pin_hub_gguf(source: str, name: str, revision: str | None, known: Lock) -> ModelPin:
     repo, revision = repo_and_revision(source, revision)
     if (key := f"{repo}/{name}@{revision}") not in known.models:
-        commit, listing = hub.model_listing(repo, revision)
+        commit, listing = hub.gguf_listing(repo, revision)
         if name not in listing:
-            raise QuantmillError(f"{repo} has no {name}; {suggestion(name, [n for n in listing if '.gguf' in n])}")
+            fix = suggestion(name, listing) if listing else "it holds no GGUF, so name the repository alone"
+            raise QuantmillError(f"{repo} has no {name}; {fix}")
         known.models[key] = ModelPin(source=repo, commit=commit, files={name: listing[name]}, shape=GGUF_SHAPE)
     return known.models[key]
 
