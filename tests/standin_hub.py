@@ -14,6 +14,8 @@ class Hub:
         self.commits, self.heads, self.requests = {}, {}, []
         self.token = None  # if set, every repository is private
         self.stop_at_byte = None  # if set, weights are cut off there and the rest is refused
+        self.troubles = {}  # by the end of a path: what its next GETs meet, each a status or "cut"
+        self.gated = False
 
     def push(self, repo, files):
         commit = hashlib.sha1(repr(sorted(files.items())).encode()).hexdigest()
@@ -61,6 +63,11 @@ class _Handler(BaseHTTPRequestHandler):
         repo, action, revision, name = route.groups() if route else [None] * 4
         if repo not in hub.heads or (hub.token and self.headers.get("Authorization") != f"Bearer {hub.token}"):
             return self.reply(404, X_Error_Code="RepoNotFound")
+        if hub.gated:
+            return self.reply(403, X_Error_Code="GatedRepo")
+        waiting = (left for end, left in hub.troubles.items() if left and self.command == "GET" and path.endswith(end))
+        if (trouble := next(waiting, [None]).pop(0)) not in (None, "cut"):
+            return self.reply(trouble)
         commit = hub.heads[repo] if revision in (None, "main") else revision
         if (repo, commit) not in hub.commits:
             return self.reply(404, X_Error_Code="RevisionNotFound")
@@ -79,6 +86,8 @@ class _Handler(BaseHTTPRequestHandler):
         headers = {"ETag": f'"{entry.get("lfs", entry)["oid"]}"', "X_Repo_Commit": commit}
         if "Range" in self.headers:
             headers["Content_Range"] = f"bytes {start}-{start + len(body) - 1}/{entry['size']}"
+        if trouble:
+            return self.reply(206 if start else 200, body[: len(body) // 2], len(body), **headers)
         if hub.stop_at_byte and "lfs" in entry and self.command == "GET":
             return self.reply(400) if start else self.reply(200, body[: hub.stop_at_byte], len(body), **headers)
         return self.reply(206 if "Range" in self.headers else 200, body, **headers)

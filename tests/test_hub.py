@@ -1,4 +1,5 @@
 import json
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
@@ -39,12 +40,14 @@ def test_the_lock_pins_a_commit_until_it_is_updated(hub, tmp_path, llama):
     assert not hub.fetched(".safetensors")
 
 
-def test_missing_private_and_offline_models_are_explained(hub, tmp_path, llama):
+def test_missing_private_gated_and_offline_models_are_explained(hub, tmp_path, llama):
     hub.push("org/tiny", files_of(llama))
     project = project_on(hub, tmp_path, models=["org/tiny@v9"])
     assert 'models[0]: org/tiny has no revision "v9"' in project.command("quantmill", "lock", status=1)
     project.config["models"], hub.token = ["org/tiny"], "hf_secret"
     assert "set HF_TOKEN" in project.command("quantmill", "lock", status=1)
+    hub.token, hub.gated = None, True
+    assert "is gated; accept its terms" in project.command("quantmill", "lock", status=1)
     project.env |= {"HF_HUB_OFFLINE": "1"}
     assert "offline mode is on" in project.command("quantmill", "lock", status=1)
 
@@ -68,6 +71,17 @@ def test_one_weight_set_is_fetched_resumably_and_then_serves_offline(hub, tmp_pa
     hub.requests.clear()
     offline = Project(tmp_path / "elsewhere", project.config, project.env | {"HF_HUB_OFFLINE": "1"})
     assert "convert/tiny" in offline.run("--until", "convert") and not hub.requests
+
+
+def test_passing_errors_are_retried_by_two_runs_that_share_a_cache(hub, tmp_path, llama):
+    commit = hub.push("org/tiny", files := files_of(llama))
+    hub.troubles = {f"tree/{commit}": [429, 503], "/config.json": [502], ".safetensors": [500, "cut", 429]}
+    one = project_on(hub, tmp_path / "one")
+    with ThreadPoolExecutor() as pool:
+        projects = [one, Project(tmp_path / "other", one.config, one.env)]
+        assert all("weights/tiny" in jobs for jobs in pool.map(lambda p: p.run("--until", "weights"), projects))
+    assert not any(hub.troubles.values()) and len(hub.fetched(".safetensors")) == 4
+    assert next(one.folder.rglob("model.safetensors")).read_bytes() == files["model.safetensors"]
 
 
 def test_one_gguf_of_a_repo_is_a_source(hub, tmp_path, llama_gguf):

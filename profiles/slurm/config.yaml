@@ -6,6 +6,7 @@ cores: 16                # for each job that runs the model
 latency-wait: 60
 keep-going: true
 rerun-incomplete: true
+nolock: true
 rerun-triggers: [mtime, params]
 
 default-resources:

@@ -16,8 +16,6 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import TextIO
 
-from filelock import FileLock
-
 from quantmill.errors import QuantmillError
 
 
@@ -66,14 +64,13 @@ def resumable(target: Path, identity: str) -> Iterator[Path]:
     """Yield a folder that becomes `target` if the block succeeds, and otherwise waits for the same `identity`."""
     target.parent.mkdir(parents=True, exist_ok=True)
     work = target.absolute().with_name(f".{target.name}.{identity[:12]}.work")
-    with FileLock(target.with_name(f".{target.name}.lock")):  # the job of a killed run may still be at work
-        for other in work.parent.glob(f".{glob.escape(target.name)}.????????????.work"):
-            if other != work:
-                remove(other)
-        work.mkdir(exist_ok=True)
-        yield work
-        remove(target)
-        work.replace(target)
+    for other in work.parent.glob(f".{glob.escape(target.name)}.????????????.work"):
+        if other != work:
+            remove(other)
+    work.mkdir(exist_ok=True)
+    yield work
+    remove(target)
+    work.replace(target)
 
 
 def sweep(target: Path) -> None:

@@ -1,10 +1,12 @@
 """The Hugging Face Hub: resolving revisions, and filling the Hugging Face cache."""
 
 import sys
-from collections.abc import Iterator, Sequence
+import time
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor, as_completed
 from contextlib import contextmanager
 from pathlib import Path
+from typing import ParamSpec, TypeVar
 
 import huggingface_hub as hf
 from filelock import FileLock
@@ -17,6 +19,26 @@ from quantmill.errors import QuantmillError, one_line
 from quantmill.lock import ModelPin, PinnedFile
 
 _PARALLEL_DOWNLOADS = 4
+_WAITS_SECONDS = (1, 2, 4, 8, 16, 32)
+_LONGEST_WAIT_SECONDS = 300
+
+_Arguments = ParamSpec("_Arguments")
+_Answer = TypeVar("_Answer")
+
+
+def _retried(call: Callable[_Arguments, _Answer], *args: _Arguments.args, **kwargs: _Arguments.kwargs) -> _Answer:
+    """The client itself tries again after a lost connection, but after few of the Hub's passing errors."""
+    for seconds in _WAITS_SECONDS:
+        try:
+            return call(*args, **kwargs)
+        except errors.HfHubHTTPError as error:
+            status, asked = error.response.status_code, error.response.headers.get("Retry-After", "")
+            if status != 429 and status < 500:
+                raise
+            wait = min(max(seconds, int(asked) if asked.isdecimal() else 0), _LONGEST_WAIT_SECONDS)
+            print(f"The Hub answered {status}; trying again in {wait} s", file=sys.stderr)
+            time.sleep(wait)
+    return call(*args, **kwargs)
 
 
 @contextmanager
@@ -52,7 +74,7 @@ def config_file(repo: str, revision: str) -> Path:
     with explained(repo, revision):
         # Fetching by name also notes the name's commit in the cache, which is all that an offline run has to go by.
         try:
-            return Path(hf.hf_hub_download(repo, "config.json", revision=revision))
+            return Path(_retried(hf.hf_hub_download, repo, "config.json", revision=revision))
         except errors.RemoteEntryNotFoundError as error:
             raise QuantmillError(f"{repo} has no config.json; name a model in the transformers format") from error
         except errors.LocalEntryNotFoundError as error:
@@ -72,26 +94,26 @@ def model_listing(repo: str, revision: str) -> tuple[str, dict[str, PinnedFile]]
 def gguf_listing(repo: str, revision: str) -> tuple[str, dict[str, PinnedFile]]:
     """Likewise, for a repository that may have no config.json and may keep its files in folders."""
     with explained(repo, revision):
-        commit = str(hf.model_info(repo, revision=revision).sha)
+        commit = str(_retried(hf.model_info, repo, revision=revision).sha)
         return commit, {n: file for n, file in _listing(repo, commit, recursive=True).items() if n.endswith(".gguf")}
 
 
 def _listing(repo: str, commit: str, *, recursive: bool = False) -> dict[str, PinnedFile]:
     return {
         entry.path: PinnedFile(bytes=entry.size, sha256=entry.lfs.sha256 if entry.lfs else None)
-        for entry in hf.list_repo_tree(repo, revision=commit, recursive=recursive)
+        for entry in _retried(lambda: list(hf.list_repo_tree(repo, revision=commit, recursive=recursive)))
         if isinstance(entry, hf.RepoFile)
     }
 
 
 def dataset_commit(repo: str, revision: str) -> str:
     with explained(repo, revision):
-        return str(hf.dataset_info(repo, revision=revision).sha)
+        return str(_retried(hf.dataset_info, repo, revision=revision).sha)
 
 
 def small_file(repo: str, commit: str, name: str) -> Path:
     with explained(repo, commit):
-        return Path(hf.hf_hub_download(repo, name, revision=commit))
+        return Path(_retried(hf.hf_hub_download, repo, name, revision=commit))
 
 
 def absent(pin: ModelPin, names: Sequence[str]) -> list[str]:
@@ -126,8 +148,8 @@ def _cached(pin: ModelPin) -> Path:
 def _download_file(pin: ModelPin, name: str) -> str:
     file = pin.files[name]
     if file.sha256 and file.bytes <= constants.MAX_HTTP_DOWNLOAD_SIZE and not constants.HF_HUB_OFFLINE:
-        _resume_blob(pin, name, file.sha256)
-    hf.hf_hub_download(pin.source, name, revision=pin.commit)
+        _retried(_resume_blob, pin, name, file.sha256)
+    _retried(hf.hf_hub_download, pin.source, name, revision=pin.commit)
     return name
 
 

@@ -3,6 +3,7 @@
 from pathlib import Path
 
 RESULTS = "results"
+LOCKS = RESULTS + "/.locks"
 
 # The fields that tell one job of a step from another: its Snakemake wildcards.
 STEP_KEYS = {

@@ -8,7 +8,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, NoReturn
 
-from quantmill import forecast, paths, pinning
+from quantmill import exclusion, files, forecast, paths, pinning
 from quantmill.catalog import writing
 from quantmill.config import reading
 from quantmill.errors import QuantmillError
@@ -31,9 +31,9 @@ def configfiles(named: Sequence[str | Path], overrides: Mapping[str, Any] | None
     raise QuantmillError(f"there is no {paths.DEFAULT_CONFIG} here; run `quantmill init`, or pass --configfile")
 
 
-def make_plan(files: Sequence[Path], overrides: Mapping[str, Any] | None = None, *, update: bool = False) -> Plan:
-    config = reading.load(files, overrides)
-    lock_path = paths.lock_for(files[-1] if files else Path(paths.DEFAULT_CONFIG))
+def make_plan(configs: Sequence[Path], overrides: Mapping[str, Any] | None = None, *, update: bool = False) -> Plan:
+    config = reading.load(configs, overrides)
+    lock_path = paths.lock_for(configs[-1] if configs else Path(paths.DEFAULT_CONFIG))
     return Plan(config, pinning.resolve(config, lock_path, update=update))
 
 
@@ -43,7 +43,8 @@ def load_plan(workflow: Any) -> Plan:
     named = settings.configfiles or [name for name in os.environ.get(CONFIG_VARIABLE, "").split("\n") if name]
     try:
         plan = make_plan(configfiles(named, settings.config), settings.config)
-        if not workflow.output_settings.dryrun:
+        if workflow.is_main_process and not workflow.output_settings.dryrun:
+            exclusion.claim_directory()
             _drop_untracked_stale_records(plan)
     except (QuantmillError, OSError) as error:
         _refuse(error)
@@ -60,6 +61,7 @@ def start(plan: Plan, workflow: Any) -> None:
     manifest, due = plan.manifest(), {str(path) for job in workflow.dag.needrun_jobs() for path in job.output}
     try:
         forecast.check_disk(manifest, [spec for spec in manifest.jobs if spec.link.record in due])
+        files.sweep(Path(paths.MANIFEST))
         manifest.save()
     except (QuantmillError, OSError) as error:
         workflow.persistence.unlock()

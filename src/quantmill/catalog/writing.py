@@ -19,4 +19,5 @@ def write(manifest: Manifest) -> None:
         paths.CATALOG_CHARTS: site.chart_library(),
     }
     for path, text in texts.items():
+        files.sweep(Path(path))
         files.write_text(Path(path), text)

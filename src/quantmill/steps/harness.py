@@ -13,7 +13,7 @@ from pathlib import Path
 
 from tqdm import tqdm
 
-from quantmill import files, paths
+from quantmill import exclusion, files, paths
 from quantmill.engine.core import Engine
 from quantmill.errors import QuantmillError, one_line
 from quantmill.records.jobs import Result, Spec
@@ -39,6 +39,7 @@ class Job:
     def output(self) -> AbstractContextManager[Path]:
         """Where to write the job's file, which gets its real name only if the block succeeds."""
         files.sweep(self.spec.link.artifact)
+        files.remove(self.spec.link.artifact)  # the job of a killed run may have finished it meanwhile
         return files.staged(self.spec.link.artifact)
 
 
@@ -53,14 +54,19 @@ def main(step: Callable[[Job], Strict]) -> None:
     tqdm.__init__ = partialmethod(tqdm.__init__, disable=None)  # type: ignore[method-assign,assignment]  # for lm-eval
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
-        _log_to(Path(link.log))
-        link.fail("the job was stopped before it finished, by a signal or for lack of memory; run again")
-        result = step(job)
-        link.save(result)
+        exclusion.end_with_run()
+        with exclusion.claim_job(link.record):
+            _log_to(Path(link.log))
+            for path in (link.record, link.failure):
+                files.sweep(Path(path))
+            link.fail("the job was stopped before it finished, by a signal or for lack of memory; run again")
+            result = step(job)
+            link.save(result)
     except KeyboardInterrupt:
         sys.exit(130)
     except Exception as error:
-        traceback.print_exc(file=sys.stdout)
+        with suppress(OSError):  # the disk may be full
+            traceback.print_exc(file=sys.stdout)
         message = _explain(error, link.log).removeprefix(f"{link.step}: ")  # whoever shows it names the step
         name = " ".join([link.step, *(link.key[field] for field in paths.STEP_KEYS[link.step])])
         print(f"error: {name}: {message}", file=sys.stderr)
