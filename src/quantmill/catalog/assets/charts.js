@@ -19,6 +19,12 @@ const Charts = (() => {
     Plotly.react(element, traces, layout, { displayModeBar: false, responsive: true });
   }
 
+  // Ticks at 1, 2 and 5 would leave a narrow range without any.
+  function logAxis(title, traces) {
+    const values = traces.flatMap((trace) => trace.y), wide = Math.max(...values) > 5 * Math.min(...values);
+    return { title, type: "log", tickformat: ",~g", minorloglabels: "complete", ...(wide ? { dtick: "D2" } : {}) };
+  }
+
   function quality(model, corpus) {
     const points = model.variants.filter((v) => v.bytes && v.divergence[corpus]?.kld > 0).sort((a, b) => a.bytes - b.bytes);
     const [unit, scale] = points.some((v) => v.bytes >= 1e9) ? ["GB", 1e9] : ["MB", 1e6];
@@ -36,7 +42,7 @@ const Charts = (() => {
       };
     }));
     const sizes = at(points).x, margin = 0.14 * (sizes.at(-1) - sizes[0] || sizes[0]);
-    const axes = { xaxis: { title: `File size, ${unit}`, range: [sizes[0] - margin / 2, sizes.at(-1) + 2 * margin] }, yaxis: { title: "KL divergence, nats", type: "log", dtick: "D2", tickformat: "~g", minorloglabels: "complete" } };
+    const axes = { xaxis: { title: `File size, ${unit}`, range: [sizes[0] - margin / 2, sizes.at(-1) + 2 * margin] }, yaxis: logAxis("KL divergence, nats", series) };
     draw("quality-chart", [front, ...series].filter((trace) => trace.x.length), axes, "No divergence was measured for this model.");
   }
 
@@ -68,7 +74,7 @@ const Charts = (() => {
       }
       traces.push(...own.map((trace, i) => ({ ...trace, showlegend: i === 0 })));
     });
-    const axes = { showlegend: true, xaxis: { title: "Tokens in the context" }, yaxis: { title: "Tokens per second", type: "log", dtick: "D2", tickformat: ",~g", minorloglabels: "complete" } };
+    const axes = { showlegend: true, xaxis: { title: "Tokens in the context" }, yaxis: logAxis("Tokens per second", traces) };
     draw("speed-chart", traces, axes, "There are no speeds for this model.");
   }
 
