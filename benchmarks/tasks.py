@@ -41,12 +41,13 @@ def taken(loaded: loading.Loaded, lm: RuntimeLM) -> tuple[float, list[Any], list
     with contextlib.redirect_stdout(io.StringIO()), contextlib.redirect_stderr(io.StringIO()):
         result, items = scoring.run(loaded, lm)
     seconds, answers = time.perf_counter() - start, []
+    documents = {name: task.eval_docs for name, task in loaded.tasks.items()}  # each reading processes them all
     for item in items:
         values, task = np.array([value for value, _ in item.responses]), loaded.tasks[item.task]
         if len(values) == 1:
             answers.append(item.responses[0][1])
         else:  # the choice for `acc`, and the one for `acc_norm`
-            lengths = [len(choice) for choice in task.doc_to_choice(task.eval_docs[item.index])]
+            lengths = [len(choice) for choice in task.doc_to_choice(documents[item.task][item.index])]
             answers.append((values.argmax(), (values / lengths).argmax()))
     return result.score, [value for item in items for value, _ in item.responses], answers, seconds
 
