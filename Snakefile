@@ -6,9 +6,8 @@ from quantmill.workflow import PYTHON, finish, finish_failed, load_plan, start, 
 plan = load_plan(workflow)
 
 
-def all_cores(wildcards):
-    """A job that takes every core runs alone, so it also has the GPUs to itself."""
-    return workflow.cores
+resource_scopes:
+    turn="local",
 
 
 wildcard_constraints:
@@ -17,13 +16,13 @@ wildcard_constraints:
     corpus="[^/]+",
     task="[^/]+",
     cache="[^/]+",
+    place="[^/]+",
 
 
 rule all:
     """Every result is listed, so that a job that failed is tried again."""
     input:
-        plan.results(),
-        plan.catalog.record,
+        plan.results,
         paths.CATALOG_FILES,
 
 
@@ -37,7 +36,7 @@ include: "workflow/rules/catalog.smk"
 
 
 onstart:
-    start(plan, workflow)
+    start(plan)
 
 
 onsuccess:

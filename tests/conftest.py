@@ -1,4 +1,5 @@
 import json
+import os
 
 import pytest
 
@@ -6,6 +7,8 @@ from quantmill.engine.library import open_library
 from quantmill.sizing import Sizer
 from tests import tiny
 from tests.project import engine_for, request_for
+
+os.environ["SLURM_CONF"] = os.devnull  # no test is to reach a cluster that this machine belongs to
 
 
 def pytest_addoption(parser):

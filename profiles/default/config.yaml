@@ -1,5 +1,4 @@
-# Snakemake finds this profile by itself. `--cores N` overrides the first line.
-cores: all
+# Snakemake finds this profile by itself, and lays it over any `--profile`. So it holds only what every run needs.
 keep-going: true         # a failed variant costs only its own row
 rerun-incomplete: true
 nolock: true             # quantmill has a lock of its own, which ends with its process

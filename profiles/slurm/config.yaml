@@ -1,38 +1,17 @@
-# Use with `quantmill run --workflow-profile profiles/slurm`. Set the account and the partitions, and size the memory
-# and time for your models. The run's folder, QUANTMILL_CACHE and the Hugging Face cache must be shared with the nodes.
+# Use with `quantmill run --workflow-profile profiles/slurm`, or `--profile`. Set these three. The run's folder,
+# QUANTMILL_CACHE and the Hugging Face cache must be shared with the nodes.
+default-resources:
+  slurm_account: my-account   # remove it if the cluster has no accounts
+  slurm_partition: cpu
+  gpu_partition: gpu          # without GPUs, the same as above
+  # gpu_memory_mb: 80000      # of one GPU, which decides how many a large model gets. Default: 40000
+
 executor: slurm
 jobs: 50
-cores: 16                # for each job that runs the model
+retries: 2                    # each with twice the memory and time
+slurm-status-command: squeue  # sacct needs accounting
 latency-wait: 60
 keep-going: true
 rerun-incomplete: true
 nolock: true
 rerun-triggers: [mtime, params]
-
-default-resources:
-  slurm_account: my-account
-  slurm_partition: cpu
-  mem_mb: 64000
-  runtime: 240           # minutes
-
-set-resources:
-  corpus: &gpu
-    slurm_partition: gpu
-    gpu: 1
-  imatrix: *gpu
-  calibrate: *gpu
-  tuned: *gpu
-  sensitivity: *gpu
-  checkpoint: *gpu
-  reload: *gpu
-  fold: *gpu
-  reference_scores: *gpu
-  divergence: *gpu
-  task: *gpu
-  solve: *gpu
-  long_context: *gpu
-  chat: *gpu
-  speed: &alone
-    <<: *gpu
-    slurm_extra: "'--exclusive'"
-  timing: *alone

@@ -6,8 +6,22 @@ import sys
 from importlib.metadata import version
 from pathlib import Path
 
-from quantmill import devices, files, fit_command, forecast, lock, paths, reports, workflow
+from quantmill import (
+    devices,
+    exclusion,
+    files,
+    fit_command,
+    forecast,
+    lock,
+    paths,
+    pruning,
+    reports,
+    reproducing,
+    schedule,
+    workflow,
+)
 from quantmill.errors import QuantmillError
+from quantmill.release import uploading
 
 _INIT_FILES = (paths.DEFAULT_CONFIG, "config/schema.json", "profiles/slurm/config.yaml")
 
@@ -24,26 +38,43 @@ def init(folder: Path) -> None:
 
 def run(named: list[str], flags: list[str]) -> None:
     """Become Snakemake, so that signals and the exit status are its own."""
-    os.environ[workflow.CONFIG_VARIABLE] = "\n".join(str(Path(name).expanduser().absolute()) for name in named)
-    command = [sys.executable, "-P", "-m", "snakemake", "--snakefile", str(paths.bundled("Snakefile"))]
-    if not any(flag.startswith("--workflow-profile") for flag in flags) and not Path("profiles/default").exists():
-        command += ["--workflow-profile", str(paths.bundled("profiles/default"))]
-    os.execv(sys.executable, command + flags)
+    os.execv(sys.executable, workflow.command(named, flags))
 
 
 def pin(named: list[str], *, update: bool) -> None:
     configfiles = workflow.configfiles(named)
     path = paths.lock_for(configfiles[-1])
     before = _commits(lock.read(path))
-    workflow.make_plan(configfiles, update=update)
+    manifest = workflow.make_plan(configfiles, update=update)
     for key, commit in _commits(lock.read(path)).items():
         print(f"{key}: {commit}" + (f" (was {before[key]})" if before.get(key, commit) != commit else ""))
     print(f"The pins are in {path}")
+    if update:
+        print(reports.rebuilds([spec.link for spec in schedule.due(manifest) if Path(spec.link.record).exists()]))
+
+
+def prune(named: list[str], *, confirmed: bool) -> None:
+    manifest = workflow.make_plan(workflow.configfiles(named))
+    exclusion.claim_directory()
+    pruning.prune(manifest, confirmed=confirmed)
+
+
+def publish(named: list[str], *, confirmed: bool) -> None:
+    manifest = workflow.make_plan(workflow.configfiles(named))
+    exclusion.claim_directory()
+    uploading.publish(manifest, confirmed=confirmed)
+
+
+def reproduce(arguments: argparse.Namespace, flags: list[str]) -> None:
+    if arguments.render:
+        reproducing.render(arguments.catalog)
+    elif not reproducing.rebuild(arguments.catalog, arguments.input, flags, trusted=arguments.trust):
+        sys.exit(1)
 
 
 def plan(named: list[str], cores: int) -> None:
-    planned = workflow.make_plan(workflow.configfiles(named))
-    print(reports.plan(forecast.forecast(planned.manifest(), planned.due(), cores)))
+    manifest = workflow.make_plan(workflow.configfiles(named))
+    print(reports.plan(forecast.forecast(manifest, schedule.due(manifest), cores)))
 
 
 def _commits(pins: lock.Lock) -> dict[str, str]:
@@ -64,7 +95,18 @@ def _parser() -> argparse.ArgumentParser:
     fit_command.add_flags(
         fitter := commands.add_parser("fit", help="say whether a model fits some hardware, and how fast it runs")
     )
-    for command in (runner, locker, planner, fitter):
+    pruner = commands.add_parser("prune", help="show the intermediates that can be deleted")
+    pruner.add_argument("--yes", action="store_true", help="delete them")
+    publisher = commands.add_parser("publish", help="show what the release would change on the Hub")
+    publisher.add_argument("--yes", action="store_true", help="upload it")
+    again = commands.add_parser(
+        "reproduce", help="make a published catalog again here; other flags go to Snakemake", allow_abbrev=False
+    )
+    again.add_argument("catalog", metavar="CATALOG", help="its folder, or its Hub id or id@revision")
+    again.add_argument("--input", action="append", default=[], metavar="NAME=PATH", help="your copy of a local input")
+    again.add_argument("--trust", action="store_true", help="allow the models' and engines' code that it names to run")
+    again.add_argument("--render", action="store_true", help="only write the site and the cards, from its records")
+    for command in (runner, locker, planner, fitter, pruner, publisher):
         command.add_argument(
             "--configfile",
             "--configfiles",
@@ -80,7 +122,7 @@ def _parser() -> argparse.ArgumentParser:
 def main() -> None:
     parser = _parser()
     arguments, flags = parser.parse_known_args()
-    if flags and arguments.command != "run":
+    if flags and arguments.command not in ("run", "reproduce"):
         parser.error(f"unrecognized arguments: {' '.join(flags)}")
     try:
         if arguments.command == "init":
@@ -89,9 +131,17 @@ def main() -> None:
             pin(arguments.configfile, update=arguments.update)
         elif arguments.command == "plan":
             plan(arguments.configfile, arguments.cores)
+        elif arguments.command == "prune":
+            prune(arguments.configfile, confirmed=arguments.yes)
+        elif arguments.command == "publish":
+            publish(arguments.configfile, confirmed=arguments.yes)
+        elif arguments.command == "reproduce":
+            reproduce(arguments, flags)
         elif arguments.command == "fit":
             fit_command.run(arguments)
         else:
             run(arguments.configfile, flags)
     except (QuantmillError, OSError) as error:
         sys.exit(f"error: {error}")
+    except KeyboardInterrupt:
+        sys.exit(130)

@@ -45,15 +45,34 @@ def vector_features() -> list[str]:
     return [name for flag, name in _VECTOR_FLAGS.items() if flag in flags]
 
 
-def visible_gpus() -> list[str]:
-    """The kinds of NVIDIA GPU in this machine, or none if CUDA_VISIBLE_DEVICES hides them all."""
+def _ask_gpus(field: str) -> list[str]:
     if os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1", "NoDevFiles") or not shutil.which("nvidia-smi"):
         return []
-    listing = subprocess.run(
-        ["nvidia-smi", "--query-gpu=name", "--format=csv,noheader"], capture_output=True, text=True
-    )
-    return sorted(set(listing.stdout.strip().splitlines())) if listing.returncode == 0 else []
+    command = ["nvidia-smi", f"--query-gpu={field}", "--format=csv,noheader"]
+    listing = subprocess.run(command, capture_output=True, text=True)
+    return listing.stdout.strip().splitlines() if listing.returncode == 0 else []
+
+
+def visible_gpus() -> list[str]:
+    """The kinds of NVIDIA GPU in this machine, or none if CUDA_VISIBLE_DEVICES hides them all."""
+    return sorted(set(_ask_gpus("name")))
+
+
+def gpu_ids() -> list[str]:
+    """What CUDA_VISIBLE_DEVICES can call each GPU that this process may use."""
+    found, chosen = _ask_gpus("uuid"), os.environ.get("CUDA_VISIBLE_DEVICES")
+    return [name.strip() for name in chosen.split(",")] if found and chosen else found
+
+
+def gpu_bytes() -> int | None:
+    """Of the smallest GPU. One that shares the machine's memory gives no figure."""
+    figures = [line.removesuffix(" MiB") for line in _ask_gpus("memory.total")]
+    return min((int(figure) * 2**20 for figure in figures if figure.isdecimal()), default=None)
 
 
 def cores() -> int:
     return len(os.sched_getaffinity(0))
+
+
+def ram_bytes() -> int:
+    return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")

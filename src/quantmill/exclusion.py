@@ -1,13 +1,14 @@
-"""One run in a directory and one process for a job. The kernel holds the locks, so a crash leaves none behind."""
+"""One run in a directory, and one process for a job or a GPU. The kernel holds the locks, so none outlives a crash."""
 
+import itertools
 import os
 import signal
 import socket
 import sys
 import threading
 import time
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager, suppress
 from functools import cache
 from pathlib import Path
 
@@ -18,6 +19,7 @@ from quantmill.errors import QuantmillError
 from quantmill.schema import fingerprint
 
 _RUN_VARIABLE = "_QUANTMILL_RUN"
+NODE_VARIABLE = "_QUANTMILL_ON_NODE"
 _POLL_SECONDS = 0.5
 
 
@@ -49,10 +51,35 @@ def claim_job(record: str) -> Iterator[None]:
         lock.release()
 
 
+@contextmanager
+def claim_gpus(among: Sequence[str], count: int) -> Iterator[None]:
+    """Snakemake counts GPUs but assigns none. Jobs choose one at a time, so no two wait for each other's."""
+    with ExitStack() as held:
+        if among:
+            taken: list[str] = []
+            with FileLock(Path(paths.LOCKS) / "gpus"):
+                for attempt, name in enumerate(itertools.cycle(among)):
+                    if len(taken) == min(count, len(set(among))):
+                        break
+                    time.sleep(_POLL_SECONDS * (attempt >= len(among)))
+                    if name not in taken:
+                        with suppress(Timeout):
+                            lock = FileLock(Path(paths.LOCKS) / f"gpu-{fingerprint(name)[:16]}")
+                            held.enter_context(lock.acquire(blocking=False))
+                            taken.append(name)
+            os.environ["CUDA_VISIBLE_DEVICES"] = ",".join(taken)
+        yield
+
+
+def on_node() -> bool:
+    """Whether a cluster's scheduler started this job."""
+    return NODE_VARIABLE in os.environ
+
+
 def end_with_run() -> None:
     """Stop this job when the run that started it is killed, so that it leaves the cores and GPUs to the next."""
     pid, _, host = os.environ.get(_RUN_VARIABLE, "").partition("@")
-    if host != socket.gethostname() or not _is_alive(pid):  # on another node, or in a container
+    if on_node() or host != socket.gethostname() or not _is_alive(pid):  # the last in a container
         return
 
     def watch() -> None:

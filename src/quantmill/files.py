@@ -137,3 +137,9 @@ def walk(folder: Path) -> Iterator[Path]:
             yield entry
         elif entry.is_dir() and not entry.is_symlink() and not (entry / "CMakeCache.txt").exists():
             yield from walk(entry)
+
+
+def size_bytes(path: Path) -> int:
+    """Of a file, or of all that a folder holds. What a link points to does not count."""
+    inside = path.rglob("*") if path.is_dir() and not path.is_symlink() else [path]
+    return sum(file.stat().st_size for file in inside if file.is_file() and not file.is_symlink())

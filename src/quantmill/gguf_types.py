@@ -1,5 +1,7 @@
 """The tensor types that tuned files and caches are made of."""
 
+import re
+
 # For rows that divide into blocks of 256, and for those that divide into blocks of 32 only.
 WIDE_TYPES = ("Q4_K", "Q2_K", "Q3_K", "IQ4_XS", "Q5_K", "Q6_K", "Q8_0")
 CODEBOOK_TYPES = ("IQ1_S", "IQ1_M", "IQ2_XXS", "IQ2_XS", "IQ2_S", "IQ3_XXS", "IQ3_S")
@@ -37,3 +39,11 @@ DECODE_TIMES = {
 
 def candidates(columns: int) -> tuple[str, ...]:
     return NARROW_TYPES if columns % 256 else WIDE_TYPES + CODEBOOK_TYPES
+
+
+def shard_names(name: str) -> list[str]:
+    """Of the GGUF that this is a shard of, or the name alone."""
+    if not (numbered := re.fullmatch(r"(.*)-\d{5}-of-(\d{5})\.gguf", name)):
+        return [name]
+    stem, count = numbered.groups()
+    return [f"{stem}-{index + 1:05}-of-{count}.gguf" for index in range(int(count))] or [name]

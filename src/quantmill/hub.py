@@ -1,5 +1,6 @@
 """The Hugging Face Hub: resolving revisions, and filling the Hugging Face cache."""
 
+import re
 import sys
 import time
 from collections.abc import Callable, Iterator, Sequence
@@ -26,7 +27,7 @@ _Arguments = ParamSpec("_Arguments")
 _Answer = TypeVar("_Answer")
 
 
-def _retried(call: Callable[_Arguments, _Answer], *args: _Arguments.args, **kwargs: _Arguments.kwargs) -> _Answer:
+def retried(call: Callable[_Arguments, _Answer], *args: _Arguments.args, **kwargs: _Arguments.kwargs) -> _Answer:
     """The client itself tries again after a lost connection, but after few of the Hub's passing errors."""
     for seconds in _WAITS_SECONDS:
         try:
@@ -74,7 +75,7 @@ def config_file(repo: str, revision: str) -> Path:
     with explained(repo, revision):
         # Fetching by name also notes the name's commit in the cache, which is all that an offline run has to go by.
         try:
-            return Path(_retried(hf.hf_hub_download, repo, "config.json", revision=revision))
+            return Path(retried(hf.hf_hub_download, repo, "config.json", revision=revision))
         except errors.RemoteEntryNotFoundError as error:
             raise QuantmillError(f"{repo} has no config.json; name a model in the transformers format") from error
         except errors.LocalEntryNotFoundError as error:
@@ -94,26 +95,44 @@ def model_listing(repo: str, revision: str) -> tuple[str, dict[str, PinnedFile]]
 def gguf_listing(repo: str, revision: str) -> tuple[str, dict[str, PinnedFile]]:
     """Likewise, for a repository that may have no config.json and may keep its files in folders."""
     with explained(repo, revision):
-        commit = str(_retried(hf.model_info, repo, revision=revision).sha)
+        commit = str(retried(hf.model_info, repo, revision=revision).sha)
         return commit, {n: file for n, file in _listing(repo, commit, recursive=True).items() if n.endswith(".gguf")}
 
 
 def _listing(repo: str, commit: str, *, recursive: bool = False) -> dict[str, PinnedFile]:
     return {
         entry.path: PinnedFile(bytes=entry.size, sha256=entry.lfs.sha256 if entry.lfs else None)
-        for entry in _retried(lambda: list(hf.list_repo_tree(repo, revision=commit, recursive=recursive)))
+        for entry in retried(lambda: list(hf.list_repo_tree(repo, revision=commit, recursive=recursive)))
         if isinstance(entry, hf.RepoFile)
     }
 
 
 def dataset_commit(repo: str, revision: str) -> str:
     with explained(repo, revision):
-        return str(_retried(hf.dataset_info, repo, revision=revision).sha)
+        return str(retried(hf.dataset_info, repo, revision=revision).sha)
 
 
 def small_file(repo: str, commit: str, name: str) -> Path:
     with explained(repo, commit):
-        return Path(_retried(hf.hf_hub_download, repo, name, revision=commit))
+        return Path(retried(hf.hf_hub_download, repo, name, revision=commit))
+
+
+def files_named(pin: ModelPin, pattern: re.Pattern[str]) -> list[Path]:
+    """From the top of a model's repository, pinned or not. Offline, those that the cache has."""
+    commit = str(pin.commit)
+    with explained(pin.source, commit):
+        snapshot = _cached(pin) / "snapshots" / commit
+        names = [path.name for path in snapshot.iterdir()] if constants.HF_HUB_OFFLINE else _listing(pin.source, commit)
+    return [small_file(pin.source, commit, name) for name in sorted(names) if pattern.fullmatch(name)]
+
+
+def whole(repo: str, revision: str, *, needing: str) -> Path:
+    """All of a repository, if it has this file."""
+    with explained(repo, revision):
+        commit = str(retried(hf.model_info, repo, revision=revision).sha)
+        if needing not in _listing(repo, commit):
+            raise QuantmillError(f"{repo} has no {needing}; name the catalog's own repository, which the cards link to")
+        return Path(retried(lambda: hf.snapshot_download(repo, revision=commit)))
 
 
 def absent(pin: ModelPin, names: Sequence[str]) -> list[str]:
@@ -148,8 +167,8 @@ def _cached(pin: ModelPin) -> Path:
 def _download_file(pin: ModelPin, name: str) -> str:
     file = pin.files[name]
     if file.sha256 and file.bytes <= constants.MAX_HTTP_DOWNLOAD_SIZE and not constants.HF_HUB_OFFLINE:
-        _retried(_resume_blob, pin, name, file.sha256)
-    _retried(hf.hf_hub_download, pin.source, name, revision=pin.commit)
+        retried(_resume_blob, pin, name, file.sha256)
+    retried(hf.hf_hub_download, pin.source, name, revision=pin.commit)
     return name
 
 

@@ -8,7 +8,9 @@ LOCKS = RESULTS + "/.locks"
 # The fields that tell one job of a step from another: its Snakemake wildcards.
 STEP_KEYS = {
     "engine": ("build",),
+    "build": ("place",),
     "weights": ("model",),
+    "download": ("model", "variant"),
     "documents": ("corpus",),
     "convert": ("model",),
     "unpack": ("model",),
@@ -18,6 +20,7 @@ STEP_KEYS = {
     "overlap": ("model", "corpus"),
     "imatrix": ("model", "corpus"),
     "stock": ("model", "variant"),
+    "existing": ("model", "variant"),
     "calibrate": ("model", "corpus"),
     "budget": ("model", "variant"),
     "allocate": ("model", "variant"),
@@ -37,6 +40,7 @@ STEP_KEYS = {
     "long_context": ("model", "variant", "cache"),
     "chat": ("model", "variant"),
     "catalog": (),
+    "release": (),
 }
 
 REFERENCE_NAME = "reference"
@@ -47,6 +51,7 @@ IMATRIX = RESULTS + "/models/{model}/imatrix/{corpus}.gguf"
 REFERENCE_SCORES = RESULTS + "/models/{model}/scores/{corpus}.bin"
 REFERENCE_GGUF = RESULTS + "/models/{model}/{model}-" + REFERENCE_NAME + ".gguf"
 STOCK_GGUF = RESULTS + "/models/{model}/stock/{model}-{variant}.gguf"
+EXISTING_GGUF = RESULTS + "/models/{model}/existing/{model}-{variant}.gguf"
 STATISTICS = RESULTS + "/models/{model}/statistics/{corpus}"
 TUNED_GGUF = RESULTS + "/models/{model}/tuned/{model}-{variant}.gguf"
 ALLOCATION = RESULTS + "/models/{model}/tuned/{model}-{variant}.allocation.json"
@@ -58,6 +63,8 @@ TASK_ITEMS = RESULTS + "/models/{model}/tasks/{variant}/{task}.json"
 SOLUTIONS = RESULTS + "/models/{model}/code/{variant}/{task}.solutions.json"
 OUTCOMES = RESULTS + "/models/{model}/code/{variant}/{task}.outcomes.json"
 ANSWERS = RESULTS + "/models/{model}/answers/{variant}/{task}.{owner}.sqlite"
+SHARDS = RESULTS + "/shards"
+RELEASE = RESULTS + "/release"
 
 MANIFEST = RESULTS + "/records/plan.json"
 CATALOG_JSON = RESULTS + "/catalog/catalog.json"
@@ -77,6 +84,7 @@ ARTIFACTS = {
     "corpus": CORPUS,
     "imatrix": IMATRIX,
     "stock": STOCK_GGUF,
+    "existing": EXISTING_GGUF,
     "calibrate": STATISTICS,
     "allocate": ALLOCATION,
     "tuned": TUNED_GGUF,
@@ -87,6 +95,7 @@ ARTIFACTS = {
     "task": TASK_ITEMS,
     "solve": SOLUTIONS,
     "execute": OUTCOMES,
+    "release": RELEASE,
 }
 
 

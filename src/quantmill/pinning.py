@@ -10,10 +10,11 @@ from quantmill import files, hub, lock, paths
 from quantmill.config import expansion, matrix
 from quantmill.config.accuracy import Task
 from quantmill.config.models import Config, Engine, Model, Source
-from quantmill.corpus import documents, local
+from quantmill.corpus import carried, documents, local
 from quantmill.engine import git, provision
 from quantmill.errors import QuantmillError, suggestion
 from quantmill.fit import architectures, groups
+from quantmill.gguf_types import shard_names
 from quantmill.lock import GGUF_SHAPE, Lock, ModelPin
 from quantmill.model import folder
 from quantmill.records.catalog import Catalog
@@ -42,13 +43,21 @@ class Pins:
     contents: dict[str, dict[str, str]] = field(default_factory=dict)  # likewise: hashes of local text
     speeds: list[str] = field(default_factory=list)  # hashes of other machines' catalogs
     tasks: dict[str, TaskPin] = field(default_factory=dict)
+    existing: dict[str, ModelPin] = field(default_factory=dict)  # by variant
+    carried: dict[tuple[str, str], str] = field(default_factory=dict)  # hashes, by model and corpus
+    lock: Lock = field(default_factory=Lock)
 
 
 def resolve(config: Config, lock_path: Path, *, update: bool = False) -> Pins:
     """Pin what the lock lacks, or with `update` everything afresh. Entries that the config does not use are kept."""
     stored = lock.read(lock_path)
     known, pins = Lock() if update else stored.model_copy(deep=True), Pins()
-    for name, corpus in matrix.used_corpora(config).items():
+    models, corpora = matrix.models(config), matrix.used_corpora(config)
+    with _at("carried"):
+        pins.carried = carried.hashes(config.carried, models, corpora) if config.carried else {}
+    for name, corpus in corpora.items():
+        if all((model, name) in pins.carried for model in models):
+            continue
         commits, contents = pins.commits.setdefault(name, {}), pins.contents.setdefault(name, {})
         for index, source in enumerate(corpus.sources):
             with _at(f"corpora.{name}.sources[{index}]"):
@@ -60,12 +69,16 @@ def resolve(config: Config, lock_path: Path, *, update: bool = False) -> Pins:
         with _at(f"evaluate.tasks[{index}]"):
             pins.tasks[name] = _pin_task(task, known, may_execute=config.evaluate.execute_code)
     variants = expansion.variants(config)
-    for index, (name, model) in enumerate(matrix.models(config).items()):
+    for index, (name, model) in enumerate(models.items()):
         with _at(f"models[{index}]"):
             pins.models[name] = _pin_model(model, known)
         for variant in variants:
             with _at(f"variants[{variant.entry}], for {name}"):
                 _check_variant(variant, pins.models[name])
+    for variant in variants:
+        if variant.source:
+            with _at(f"variants[{variant.entry}].source"):
+                pins.existing[variant.name] = _pin_gguf(variant.source, None, known)
     pins.engine = _pin_engine(config.engine, known)
     for index, name in enumerate(config.catalog.speeds):
         with _at(f"catalog.speeds[{index}]"):
@@ -78,7 +91,18 @@ def resolve(config: Config, lock_path: Path, *, update: bool = False) -> Pins:
     )
     if merged != stored:
         lock.write(lock_path, merged)
+    pins.lock = _used(merged, pins, config)
     return pins
+
+
+def _used(whole: Lock, pins: Pins, config: Config) -> Lock:
+    models = [*pins.models.values(), *pins.existing.values()]
+    commits = [*pins.commits.values(), *(task.commits for task in pins.tasks.values())]
+    return Lock(
+        models={key: pin for key, pin in whole.models.items() if pin in models},
+        datasets={key: at for key, at in whole.datasets.items() if any(at in some.values() for some in commits)},
+        engines={key: at for key, at in whole.engines.items() if key == _engine_key(config.engine)},
+    )
 
 
 @contextmanager
@@ -105,8 +129,8 @@ def repo_and_revision(source: str, revision: str | None) -> tuple[str, str]:
 def _pin_model(model: Model, known: Lock) -> ModelPin:
     if re.search(r"-\d{5}-of-\d{5}\.gguf(@|$)", model.source):
         raise QuantmillError(f"{model.source} is one shard of several; join them with `llama-gguf-split --merge`")
-    if (named := _HUB_GGUF.fullmatch(model.source)) and not Path(model.source.partition("/")[0]).exists():
-        return _pin_hub_gguf(named["repo"] + (named["revision"] or ""), named["file"], model.revision, known)
+    if gguf_on_hub(model.source):
+        return _pin_gguf(model.source, model.revision, known)
     if is_local(model.source):
         if model.revision:
             raise QuantmillError(f"{model.source} is a local folder, which has no revisions; remove `revision`")
@@ -123,14 +147,31 @@ def _pin_model(model: Model, known: Lock) -> ModelPin:
     return known.models[key]
 
 
+def gguf_on_hub(source: str) -> re.Match[str] | None:
+    return None if Path(source.partition("/")[0]).exists() else _HUB_GGUF.fullmatch(source)
+
+
+def _pin_gguf(source: str, revision: str | None, known: Lock) -> ModelPin:
+    """With all its shards."""
+    if named := gguf_on_hub(source):
+        return _pin_hub_gguf(named["repo"] + (named["revision"] or ""), named["file"], revision, known)
+    shards = [str(Path(source).with_name(name)) for name in shard_names(Path(source).name)]
+    if lost := next((shard for shard in shards if not Path(shard).expanduser().is_file()), None):
+        raise QuantmillError(f"{lost} does not exist; relative paths start from {Path.cwd()}")
+    hashed = {name: file for shard in shards for name, file in folder.pin_local(shard).files.items()}
+    known.models[source] = ModelPin(source=source, commit=None, files=hashed, shape=GGUF_SHAPE)
+    return known.models[source]
+
+
 def _pin_hub_gguf(source: str, name: str, revision: str | None, known: Lock) -> ModelPin:
     repo, revision = repo_and_revision(source, revision)
     if (key := f"{repo}/{name}@{revision}") not in known.models:
         commit, listing = hub.gguf_listing(repo, revision)
-        if name not in listing:
-            fix = suggestion(name, listing) if listing else "it holds no GGUF, so name the repository alone"
-            raise QuantmillError(f"{repo} has no {name}; {fix}")
-        known.models[key] = ModelPin(source=repo, commit=commit, files={name: listing[name]}, shape=GGUF_SHAPE)
+        if lost := next((shard for shard in shard_names(name) if shard not in listing), None):
+            fix = suggestion(lost, listing) if listing else "it holds no GGUF, so name the repository alone"
+            raise QuantmillError(f"{repo} has no {lost}; {fix}")
+        shards = {shard: listing[shard] for shard in shard_names(name)}
+        known.models[key] = ModelPin(source=repo, commit=commit, files=shards, shape=GGUF_SHAPE)
     return known.models[key]
 
 

@@ -1,8 +1,6 @@
 """From a config and its pins to the jobs of the DAG."""
 
-from collections.abc import Callable
 from dataclasses import asdict
-from pathlib import Path
 from typing import Any
 
 from quantmill import hardware, paths
@@ -36,45 +34,16 @@ class Plan:
             matrix.check_types(self._variants, engine.types)
         for name, model in matrix.models(config).items():
             self._add_model(name, model)
-        self._results = [spec.link for spec in self._jobs.values()]
-        content = [[link.fingerprint for link in self._results], [row.model_dump() for row in self._rows]]
-        shown = [config.model_dump(include={"catalog", "devices", "gates"}), pins.speeds]
-        self.catalog = self._add("catalog", [], {"plan": fingerprint([content, shown])})
-
-    def manifest(self) -> Manifest:
-        shown = {key: getattr(self._config, key) for key in ("catalog", "devices", "gates")}
-        return Manifest(jobs=list(self._jobs.values()), rows=self._rows, pins=self._pins.models, **shown)
-
-    def due(self) -> list[Spec]:
-        """The jobs that lack their result or their file, and all that follow from them."""
-        due: dict[str, Spec] = {}
-        for spec in self._jobs.values():
-            link, parents = spec.link, self._results if spec.step == "catalog" else spec.parents.values()
-            whole = link.is_done() and all(Path(output).exists() for output in link.outputs)
-            if not whole or any(parent.fingerprint in due for parent in parents):
-                due[link.fingerprint] = spec
-        return list(due.values())
-
-    def links(self) -> list[Link]:
-        return [*self._results, self.catalog]
-
-    def results(self) -> list[str]:
-        """Every file that the catalog is made from."""
-        return [output for link in self._results for output in link.outputs]
-
-    def spec(self, step: str) -> Callable[[Any], str]:
-        """A rule's param, as a function of its wildcards."""
-        return lambda wildcards: self._job(step, wildcards).to_json()
-
-    def inputs(self, step: str) -> Callable[[Any], dict[str, list[str]]]:
-        """A rule's named inputs: the outputs of the same parents that its fingerprint covers."""
-        return lambda wildcards: {role: link.outputs for role, link in self._job(step, wildcards).parents.items()}
-
-    def _job(self, step: str, wildcards: Any) -> Spec:
-        key = [wildcards[field] for field in paths.STEP_KEYS[step]]
-        if (step, *key) not in self._jobs:
-            raise QuantmillError(f"the config has no {step} job for {'/'.join(key)}; add it there first")
-        return self._jobs[step, *key]
+        content = [[spec.link.fingerprint for spec in self._jobs.values()], [row.model_dump() for row in self._rows]]
+        shown = {key: getattr(config, key) for key in ("catalog", "devices", "gates")}
+        written = config.model_dump(mode="json", exclude_unset=True)
+        looks = [config.model_dump(include=set(shown)), pins.speeds]
+        catalog = self._add("catalog", [], {"plan": fingerprint([content, looks])})
+        if config.publish:
+            self._add("release", [], {"config": fingerprint(written)}, engine=self._engine, catalog=catalog)
+        self.manifest = Manifest(
+            jobs=list(self._jobs.values()), rows=self._rows, pins=pins.models, config=written, lock=pins.lock, **shown
+        )
 
     def _add(self, step: str, key: list[str], settings: dict[str, Any] | None = None, /, **parents: Link) -> Link:
         if (step, *key) not in self._jobs:
@@ -107,7 +76,7 @@ class Plan:
             **proven,
         }
         self._add_row(name, None, {"file": reference, "outline": shared["outline"]}, shared, corpora)
-        for variant in self._variants:
+        for variant in (variant for variant in self._variants if variant.model in (None, name)):
             text = {"corpus": corpora[variant.calibration]} if variant.calibration else {}
             made = self._add_variant(name, variant, text, weights, proven)
             self._add_row(name, variant, made, shared, corpora)
@@ -143,14 +112,20 @@ class Plan:
             measured["divergence"][corpus] = (
                 self._add("divergence", [*key, corpus], **run, **parents) if variant else parents["reference_scores"]
             )
+
+        def timed(step: str, name: str, settings: dict[str, Any], parents: dict[str, Link]) -> list[Link]:
+            names = [f"{name}@{kind}" for kind in evaluate.gpu_types] or [name]
+            return [self._add(step, [model, each], settings, **parents) for each in names]
+
         if evaluate.speed and "reload" in made:
             sizes = evaluate.speed.model_dump(include={"prompt", "generate", "depths", "repetitions"})
             source = {"weights": self._walkable(model, shared["weights"]), "reference": shared["reference"]}
-            measured["speed"] = self._add("timing", key, sizes, **run | source)
-            measured["source_speed"] = self._add("timing", [model, paths.REFERENCE_NAME], sizes, **source)
+            measured["speed"], *measured["other_speeds"] = timed("timing", key[1], sizes, run | source)
+            before = timed("timing", paths.REFERENCE_NAME, sizes, source)
+            measured["source_speed"], *measured["other_source_speeds"] = before
         elif evaluate.speed:
             settings = {name: value for name, value in evaluate.speed if value != [] or name == "depths"}
-            measured["speed"] = self._add("speed", key, settings, **checked)
+            measured["speed"], *measured["other_speeds"] = timed("speed", key[1], settings, checked)
         if (long := evaluate.long_context) and "reload" not in made:
             parents = run | against(long.built_name) | {"outline": shared["outline"]}
             measured["long_context"] = [
@@ -176,6 +151,9 @@ class Plan:
     ) -> dict[str, Link]:
         """The jobs that make its file, by their names in a row."""
         key, calibration = [model, variant.name], [model, variant.calibration or ""]
+        if variant.source:
+            download = self._add("download", key, self._pins.existing[variant.name].model_dump())
+            return {"file": self._add("existing", key, download=download, **proven)}
         if variant.method != STOCK:
             weights = self._walkable(model, weights)
         if variant.scheme:
@@ -232,6 +210,10 @@ class Plan:
             )
         # Without its defaults a setting keeps its fingerprint when a later version adds a key.
         described = corpus.model_dump(exclude_defaults=True)
+        if digest := self._pins.carried.get((model, name)):
+            settings = {"corpus": described, "length": length, "carried": [self._config.carried, digest]}
+            vocabulary = {"engine": self._engine} if self._pins.models[model].is_gguf else {}
+            return self._add("corpus", [model, name], settings, weights=weights, **vocabulary)
         drawn = {"corpus": described, "commits": self._pins.commits[name], "contents": self._pins.contents[name]}
         documents = self._add("documents", [name], drawn)
         generates = any(source.builtin == "generated" for source in corpus.sources)

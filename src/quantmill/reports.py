@@ -1,10 +1,14 @@
 """What `quantmill fit` and `quantmill plan` print."""
 
+from collections import Counter
 from collections.abc import Sequence
 
-from quantmill import text
+from quantmill import paths, text
 from quantmill.forecast import Forecast
 from quantmill.records.fit import Answer, Report
+from quantmill.records.jobs import Link
+
+_MAKING = ("convert", "stock", "tuned", "checkpoint", "existing")
 
 
 def fit(report: Report) -> str:
@@ -87,3 +91,16 @@ def plan(forecast: Forecast) -> str:
     else:
         blocks.append("Everything is up to date.")
     return "\n\n".join(blocks + [f"warning: {warning}" for warning in forecast.warnings])
+
+
+def rebuilds(jobs: Sequence[Link]) -> str:
+    """Of the finished jobs that the next run does again."""
+    if not jobs:
+        return "Nothing will be rebuilt."
+    lines = ["The next run does these again:"]
+    for model in dict.fromkeys(job.key.get("model") for job in jobs):
+        own = [job for job in jobs if job.key.get("model") == model]
+        made = [job.key.get("variant", paths.REFERENCE_NAME) for job in own if job.step in _MAKING]
+        steps = ", ".join(f"{step} ({count})" for step, count in Counter(job.step for job in own).items())
+        lines.append(f"- {f'{model}: ' if model else ''}{steps}" + f"; rebuilding {', '.join(made)}" * bool(made))
+    return "\n".join(lines)

@@ -21,7 +21,9 @@ rule task:
         paths.TASK_ITEMS,
     log:
         paths.log("task"),
-    threads: all_cores
+    threads: plan.threads("task")
+    resources:
+        **plan.resources("task"),
     params:
         spec=plan.spec("task"),
     shell:
@@ -37,7 +39,9 @@ rule solve:
         paths.SOLUTIONS,
     log:
         paths.log("solve"),
-    threads: all_cores
+    threads: plan.threads("solve")
+    resources:
+        **plan.resources("solve"),
     params:
         spec=plan.spec("solve"),
     shell:
@@ -53,7 +57,9 @@ rule execute:
         paths.OUTCOMES,
     log:
         paths.log("execute"),
-    threads: all_cores
+    threads: plan.threads("execute")
+    resources:
+        **plan.resources("execute"),
     params:
         spec=plan.spec("execute"),
     shell:
@@ -68,7 +74,9 @@ rule long_context:
         paths.record("long_context"),
     log:
         paths.log("long_context"),
-    threads: all_cores
+    threads: plan.threads("long_context")
+    resources:
+        **plan.resources("long_context"),
     params:
         spec=plan.spec("long_context"),
     shell:
@@ -83,7 +91,11 @@ rule chat:
         paths.record("chat"),
     log:
         paths.log("chat"),
-    threads: all_cores
+    group:
+        plan.group
+    threads: plan.threads("chat")
+    resources:
+        **plan.resources("chat"),
     params:
         spec=plan.spec("chat"),
     shell:

@@ -21,7 +21,9 @@ rule corpus:
         paths.CORPUS,
     log:
         paths.log("corpus"),
-    threads: all_cores
+    threads: plan.threads("corpus")
+    resources:
+        **plan.resources("corpus"),
     params:
         spec=plan.spec("corpus"),
     shell:
@@ -37,7 +39,9 @@ rule imatrix:
         paths.IMATRIX,
     log:
         paths.log("imatrix"),
-    threads: all_cores
+    threads: plan.threads("imatrix")
+    resources:
+        **plan.resources("imatrix"),
     params:
         spec=plan.spec("imatrix"),
     shell:
@@ -53,7 +57,9 @@ rule calibrate:
         directory(paths.STATISTICS),
     log:
         paths.log("calibrate"),
-    threads: all_cores
+    threads: plan.threads("calibrate")
+    resources:
+        **plan.resources("calibrate"),
     params:
         spec=plan.spec("calibrate"),
     shell:

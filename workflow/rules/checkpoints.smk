@@ -6,7 +6,9 @@ rule sensitivity:
         paths.record("sensitivity"),
     log:
         paths.log("sensitivity"),
-    threads: all_cores
+    threads: plan.threads("sensitivity")
+    resources:
+        **plan.resources("sensitivity"),
     params:
         spec=plan.spec("sensitivity"),
     shell:
@@ -22,7 +24,9 @@ rule checkpoint:
         directory(paths.CHECKPOINT),
     log:
         paths.log("checkpoint"),
-    threads: all_cores
+    threads: plan.threads("checkpoint")
+    resources:
+        **plan.resources("checkpoint"),
     params:
         spec=plan.spec("checkpoint"),
     shell:
@@ -37,7 +41,9 @@ rule reload:
         paths.record("reload"),
     log:
         paths.log("reload"),
-    threads: all_cores
+    threads: plan.threads("reload")
+    resources:
+        **plan.resources("reload"),
     params:
         spec=plan.spec("reload"),
     shell:
@@ -52,7 +58,9 @@ rule timing:
         paths.record("timing"),
     log:
         paths.log("timing"),
-    threads: all_cores
+    threads: plan.threads("timing")
+    resources:
+        **plan.resources("timing"),
     params:
         spec=plan.spec("timing"),
     shell:
@@ -68,7 +76,9 @@ rule fold:
         paths.FOLDED_GGUF,
     log:
         paths.log("fold"),
-    threads: all_cores
+    threads: plan.threads("fold")
+    resources:
+        **plan.resources("fold"),
     params:
         spec=plan.spec("fold"),
     shell:
@@ -84,7 +94,9 @@ rule unpack_gguf:
         directory(paths.UNPACKED),
     log:
         paths.log("unpack"),
-    threads: all_cores
+    threads: plan.threads("unpack")
+    resources:
+        **plan.resources("unpack"),
     params:
         spec=plan.spec("unpack"),
     shell:

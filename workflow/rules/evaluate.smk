@@ -22,7 +22,9 @@ rule reference_scores:
         paths.REFERENCE_SCORES,
     log:
         paths.log("reference_scores"),
-    threads: all_cores
+    threads: plan.threads("reference_scores")
+    resources:
+        **plan.resources("reference_scores"),
     params:
         spec=plan.spec("reference_scores"),
     shell:
@@ -37,7 +39,11 @@ rule divergence:
         paths.record("divergence"),
     log:
         paths.log("divergence"),
-    threads: all_cores
+    group:
+        plan.group
+    threads: plan.threads("divergence")
+    resources:
+        **plan.resources("divergence"),
     params:
         spec=plan.spec("divergence"),
     shell:
@@ -52,7 +58,9 @@ rule speed:
         paths.record("speed"),
     log:
         paths.log("speed"),
-    threads: all_cores
+    threads: plan.threads("speed")
+    resources:
+        **plan.resources("speed"),
     params:
         spec=plan.spec("speed"),
     shell:

@@ -7,7 +7,9 @@ rule stock:
         paths.STOCK_GGUF,
     log:
         paths.log("stock"),
-    threads: all_cores
+    threads: plan.threads("stock")
+    resources:
+        **plan.resources("stock"),
     params:
         spec=plan.spec("stock"),
     shell:
@@ -23,6 +25,7 @@ rule budget:
     log:
         paths.log("budget"),
     priority: 1
+    localrule: True
     params:
         spec=plan.spec("budget"),
     shell:
@@ -54,8 +57,28 @@ rule tuned:
         paths.TUNED_GGUF,
     log:
         paths.log("tuned"),
-    threads: all_cores
+    threads: plan.threads("tuned")
+    resources:
+        **plan.resources("tuned"),
     params:
         spec=plan.spec("tuned"),
     shell:
         step("tuned")
+
+
+rule existing:
+    """Take in someone else's GGUF, and read it back."""
+    input:
+        unpack(plan.inputs("existing")),
+    output:
+        paths.record("existing"),
+        paths.EXISTING_GGUF,
+    log:
+        paths.log("existing"),
+    threads: plan.threads("existing")
+    resources:
+        **plan.resources("existing"),
+    params:
+        spec=plan.spec("existing"),
+    shell:
+        step("existing")

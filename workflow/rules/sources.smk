@@ -5,7 +5,7 @@ rule engine:
     log:
         paths.log("engine"),
     localrule: True
-    threads: all_cores
+    threads: plan.threads("engine")
     params:
         spec=plan.spec("engine"),
     shell:
@@ -36,6 +36,9 @@ rule convert:
         paths.REFERENCE_GGUF,
     log:
         paths.log("convert"),
+    threads: plan.threads("convert")
+    resources:
+        **plan.resources("convert"),
     params:
         spec=plan.spec("convert"),
     shell:
@@ -65,8 +68,40 @@ rule parity:
         paths.record("parity"),
     log:
         paths.log("parity"),
-    threads: all_cores
+    threads: plan.threads("parity")
+    resources:
+        **plan.resources("parity"),
     params:
         spec=plan.spec("parity"),
     shell:
         step("parity")
+
+
+rule build:
+    """Build llama.cpp on one kind of a cluster's nodes, before the jobs that need it there."""
+    input:
+        unpack(plan.inputs("build")),
+    output:
+        paths.record("build"),
+    log:
+        paths.log("build"),
+    threads: plan.threads("build")
+    resources:
+        **plan.resources("build"),
+    params:
+        spec=plan.spec("build"),
+    shell:
+        step("build")
+
+
+rule download:
+    """Fetch someone else's GGUF."""
+    output:
+        paths.record("download"),
+    log:
+        paths.log("download"),
+    localrule: True
+    params:
+        spec=plan.spec("download"),
+    shell:
+        step("download")

@@ -22,7 +22,8 @@ from quantmill.records.results import (
 )
 
 
-def collect(manifest: Manifest) -> Catalog:
+def collect(manifest: Manifest, *, with_files: bool = True) -> Catalog:
+    """`with_files`, a row whose file is gone counts as missing."""
     specs = {spec.link.fingerprint: spec for spec in manifest.jobs}
 
     @cache
@@ -35,7 +36,9 @@ def collect(manifest: Manifest) -> Catalog:
         own = spec.link.error()
         return inherited or (own and f"{spec.step}: {own}")
 
-    made = [row.file.find(FileResult) if row.file.artifact.exists() else None for row in manifest.rows]
+    made = [
+        row.file.find(FileResult) if not with_files or row.file.artifact.exists() else None for row in manifest.rows
+    ]
     references = {row.model: file for row, file in zip(manifest.rows, made, strict=True) if not row.variant}
     twins = defaultdict(list)
     for row, file in zip(manifest.rows, made, strict=True):
@@ -47,8 +50,7 @@ def collect(manifest: Manifest) -> Catalog:
         links = row.links()
         error = next(filter(None, (cause(link.fingerprint) for link in links)), None)
         complete = file is not None and all(link.is_done() for link in links)
-        speed = row.speed.find(SpeedResult) if row.speed else None
-        before = row.source_speed.find(SpeedResult) if row.source_speed else None
+        speed, before = _speeds(row.speed, *row.other_speeds), _speeds(row.source_speed, *row.other_source_speeds)
         divergence = {name: found for name, link in row.divergence.items() if (found := link.find(Divergence))}
         chat = row.chat.find(ChatResult) if row.chat else None
         rejections = list(accuracy.rejections(manifest.gates, divergence, tasks))
@@ -75,15 +77,23 @@ def collect(manifest: Manifest) -> Catalog:
                 tasks=tasks,
                 long_context=[run for link in row.long_context if (run := link.find(LongContextResult))],
                 chat=chat if chat and chat.has_template else None,
-                speed=speed.runs if speed else [],
-                source_speed=before.runs if before else [],
-                skipped_speed=speed.skipped if speed else [],
+                speed=speed.runs,
+                source_speed=before.runs,
+                skipped_speed=speed.skipped,
                 **(_file_fields(row.file, file) if file else {}),
             )
         )
 
     models, warnings = _models(manifest)
     return Catalog(quantmill=version("quantmill"), models=models, variants=entries, warnings=warnings)
+
+
+def _speeds(*links: Link | None) -> SpeedResult:
+    found = [result for link in links if link and (result := link.find(SpeedResult))]
+    return SpeedResult(
+        runs=[run for result in found for run in result.runs],
+        skipped=[skip for result in found for skip in result.skipped],
+    )
 
 
 def _file_fields(link: Link, file: FileResult) -> dict[str, Any]:

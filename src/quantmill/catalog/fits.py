@@ -36,24 +36,27 @@ def offers(manifest: Manifest, catalog: Catalog) -> dict[str, Offer]:
     for row, entry in zip(manifest.rows, catalog.variants, strict=True):
         if row.outline and (outline := row.outline.find(Outline)):
             own = {other.name: other for other in catalog.variants if other.model == row.model}
-            ranked = [own[name] for name in _ranking(list(own.values()))]
+            ranked = [own[name] for name in ranking(list(own.values()))]
             served = {
                 other.name: Candidate(other.name, other.path, anatomy.checkpoint_sizes(outline, 0, other.bytes or 0))
                 for other in ranked
                 if other.path and other.quantization and other.quantization.layout == "compressed-tensors"
             }
-            ranking = [other.name for other in ranked if other.format == GGUF]
-            found[row.model] = Offer(outline, anatomy.anatomy(outline), {}, {}, ranking, served)
+            ggufs = [other.name for other in ranked if other.format == GGUF]
+            found[row.model] = Offer(outline, anatomy.anatomy(outline), {}, {}, ggufs, served)
         if (offer := found.get(row.model)) and entry.path:
             kinds = offer.tensor_types[entry.name] = row.file.load(FileResult).tensor_types
             if entry.format != GGUF:
+                continue
+            if any(tensor.name not in kinds for tensor in offer.outline.tensors if tensor.is_matrix):
+                offer.ranking[:] = [name for name in offer.ranking if name != entry.name]  # from another converter
                 continue
             sizes = anatomy.gguf_sizes(offer.outline, kinds, entry.bytes)
             offer.candidates[entry.name] = Candidate(entry.name, entry.path, sizes, advice.timings(entry.speed, table))
     return found
 
 
-def _ranking(entries: Sequence[Entry]) -> list[str]:
+def ranking(entries: Sequence[Entry]) -> list[str]:
     """By KLD. Where none is measured, each bit less is taken to make it four times as large."""
 
     def loss(entry: Entry) -> tuple[float, int]:

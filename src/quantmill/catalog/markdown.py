@@ -18,22 +18,23 @@ def render(catalog: Catalog) -> str:
     for model in catalog.models:
         entries = [entry for entry in catalog.variants if entry.model == model.name]
         source = f"Source: {model.source}" + (f" at {model.commit[:12]}" if model.commit else "")
-        blocks += [
-            f"## {text.escape(model.name)}",
-            text.escape(source),
-            _table(entries),
-            _bullets(_notes(model, entries)),
-        ]
-        for table in tables.of(entries):
-            blocks += [
-                f"### {table.title}",
-                text.table(table.rows, table.left) if table.rows else "",
-                _bullets(table.notes),
-            ]
-        blocks += _sweeps(entries) + _fit(entries, [r for r in catalog.recommendations if r.model == model.name])
+        blocks += [f"## {text.escape(model.name)}", text.escape(source), *measurements(model, entries)]
+        blocks += _fit(entries, [found for found in catalog.recommendations if found.model == model.name])
     if catalog.warnings:
         blocks += ["## Warnings", _bullets(catalog.warnings)]
     return "\n\n".join(filter(None, blocks)) + "\n"
+
+
+def measurements(model: ModelEntry, entries: Sequence[Entry]) -> list[str]:
+    """As blocks of Markdown, of which some may be empty."""
+    blocks = [_table(entries), _bullets(_notes(model, entries))]
+    for table in tables.of(entries):
+        blocks += [
+            f"### {table.title}",
+            text.table(table.rows, table.left) if table.rows else "",
+            _bullets(table.notes),
+        ]
+    return blocks + _sweeps(entries)
 
 
 def _bullets(lines: Iterable[str]) -> str:
@@ -147,7 +148,7 @@ def _notes(model: ModelEntry, entries: Sequence[Entry]) -> list[str]:
             notes.append(f"{_TRANSFORMERS_MARK} In {speed.engine.runtime}. {speed.note}.")
     notes += (
         f"In {run.engine.runtime} the source reads {run.prefill_tps:.1f} t/s and writes {run.decode_tps:.1f} t/s, "
-        f"at depth {run.depth}."
+        f"at depth {run.depth}, on {run.hardware.describe()}."
         for entry in entries
         for run in entry.source_speed
     )

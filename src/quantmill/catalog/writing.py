@@ -4,11 +4,12 @@ from pathlib import Path
 
 from quantmill import files, paths
 from quantmill.catalog import collect, fits, machines, markdown, site, spreadsheet
+from quantmill.records.catalog import Catalog
 from quantmill.records.jobs import Manifest
 
 
-def write(manifest: Manifest) -> None:
-    catalog = machines.merge(collect.collect(manifest), manifest.catalog.speeds)
+def write(manifest: Manifest, *, with_files: bool = True) -> Catalog:
+    catalog = machines.merge(collect.collect(manifest, with_files=with_files), manifest.catalog.speeds)
     offers = fits.offers(manifest, catalog)
     catalog = fits.annotate(catalog, manifest, offers)
     texts = {
@@ -21,3 +22,4 @@ def write(manifest: Manifest) -> None:
     for path, text in texts.items():
         files.sweep(Path(path))
         files.write_text(Path(path), text)
+    return catalog

@@ -7,7 +7,7 @@ from typing import Any
 
 from quantmill.config.models import Config
 from quantmill.config.sizes import parse_bytes
-from quantmill.config.variants import GGUF, STOCK, TUNED, FitTarget, VariantEntry
+from quantmill.config.variants import EXISTING, GGUF, STOCK, TUNED, FitTarget, VariantEntry
 from quantmill.schema import Strict
 
 _TYPES_BY_BITS = {2: "Q2_K", 3: "Q3_K_M", 4: "Q4_K_M", 5: "Q5_K_M", 6: "Q6_K", 8: "Q8_0"}
@@ -73,6 +73,8 @@ class Variant(Strict):
     fold: bool = True
     max_memory_bytes: int | None = None
     scheme: Scheme | None = None
+    source: str | None = None  # these two of an existing file
+    model: str | None = None
 
     @property
     def recipe(self) -> str | None:
@@ -93,8 +95,8 @@ def _expanded(entry: VariantEntry, index: int, method: str, form: str, usual: st
     limit = entry.given(method, form).get("max_memory")
     shared: dict[str, Any] = {"method": method, "entry": index, "type": None}
     shared["max_memory_bytes"] = limit and parse_bytes(limit)
-    choices = _tuned(entry) if method == TUNED else _typed(entry, method) if form == GGUF else _schemes(entry, method)
-    for default, word, fields in choices:
+    choose = {TUNED: _tuned, EXISTING: _existing}.get(method, _typed if form == GGUF else _schemes)
+    for default, word, fields in choose(entry, method):
         scheme = fields.get("scheme")
         calibrated = method in _CALIBRATED or (method == "int8" and scheme and scheme.activations)
         for calibration in entry.calibration or [usual] if calibrated else [""]:
@@ -110,7 +112,14 @@ def _typed(entry: VariantEntry, method: str) -> Iterator[Choice]:
         yield kind if method == STOCK else f"{method}-{kind}", kind, {"type": kind}
 
 
-def _tuned(entry: VariantEntry) -> Iterator[Choice]:
+def _existing(entry: VariantEntry, method: str) -> Iterator[Choice]:
+    for source in entry.source:
+        stem = re.sub(r"(-\d{5}-of-\d{5})?\.gguf(@.*)?$", "", source).rpartition("/")[2]
+        word = re.sub(r"[^\w.+-]+", "-", stem)[-60:].strip(".")
+        yield f"{method}-{word}", word, {"source": source, "model": entry.model}
+
+
+def _tuned(entry: VariantEntry, method: str) -> Iterator[Choice]:
     targets = [
         *((kind.upper(), Target(match=kind.upper())) for kind in entry.match),
         *((f"{bits:g}bpw", Target(bpw=bits)) for bits in entry.bpw),
@@ -119,7 +128,7 @@ def _tuned(entry: VariantEntry) -> Iterator[Choice]:
     ]
     keep = [Keep(pattern=pattern, type=kind) for pattern, kind in entry.keep.items()]
     for word, target in targets:
-        yield f"{TUNED}-{word}", word, {"target": target, "keep": keep, "fold": entry.fold}
+        yield f"{method}-{word}", word, {"target": target, "keep": keep, "fold": entry.fold}
 
 
 def _schemes(entry: VariantEntry, method: str) -> Iterator[Choice]:

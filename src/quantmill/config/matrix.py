@@ -104,7 +104,11 @@ def check(config: Config) -> None:
     if long := config.evaluate.long_context:
         _check_choice("evaluate.long_context.corpus", long.corpus, known, "a corpus")
     _check_gates(config)
-    models(config)
+    named = models(config)
+    for index, name in enumerate(config.publish.withhold if config.publish else ()):
+        _check_choice(f"publish.withhold[{index}]", name, known, "a corpus")
+    if config.evaluate.gpu_types and not config.evaluate.speed:
+        raise QuantmillError("evaluate.gpu_types: no speed is measured; turn evaluate.speed on, or remove it")
     tasks(config)
     _check_devices(config)
 
@@ -115,6 +119,10 @@ def check(config: Config) -> None:
         key = f"variants[{variant.entry}]"
         if variant.calibration:
             _check_choice(f"{key}.calibration", variant.calibration, known, "a corpus")
+        if variant.model:
+            _check_choice(f"{key}.model", variant.model, named, "one of the models")
+        elif variant.source and len(named) > 1:
+            raise QuantmillError(f"{key}: there are several models; say which it is of, as `model: {min(named)}`")
         try:
             check_name(variant.name)
         except ValueError as error:

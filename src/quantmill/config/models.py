@@ -4,11 +4,11 @@ import math
 import re
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BeforeValidator, Field, model_validator
+from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
 from quantmill.config.accuracy import Gates, LongContext, NamedTask
 from quantmill.config.fields import CacheType, Count, Depth, Name, Text, Texts, Tokens, listed, switched
-from quantmill.config.variants import Devices, VariantEntry
+from quantmill.config.variants import Devices, Size, VariantEntry
 from quantmill.schema import Strict
 
 BUILTIN_CALIBRATION = "builtin-calibration"
@@ -37,6 +37,20 @@ def _as_splits(value: Any) -> Any:
     return [value] if isinstance(value, list) and value and not isinstance(value[0], list) else value
 
 
+def _check_gpu_types(kinds: list[str]) -> list[str]:
+    for kind in kinds:
+        if not re.fullmatch(r"[A-Za-z0-9_.]+", kind):
+            raise ValueError(f'"{kind}" is not a GPU type of SLURM\'s; `sinfo -o %G` lists them, such as a100')
+    return list(dict.fromkeys(kinds))
+
+
+def _check_repo_part(name: str) -> str:
+    if not re.fullmatch(r"[A-Za-z0-9]+([._-][A-Za-z0-9]+)*", name) or len(name) > 96:
+        raise ValueError(f'"{name}" is not a name on the Hub; use letters and digits, with single - _ or . between')
+    return name
+
+
+RepoPart = Annotated[Text, AfterValidator(_check_repo_part)]
 Positive = Annotated[float, Field(gt=0, le=1e6)]
 Split = Annotated[list[Annotated[float, Field(ge=0)]], Field(min_length=2)]
 
@@ -128,6 +142,9 @@ class Evaluate(Strict):
     long_context: Annotated[LongContext | None, switched(LongContext)] = Field(
         None, description="Measure what a long context and a quantized cache cost: `true`, or settings."
     )
+    gpu_types: Annotated[Texts, AfterValidator(_check_gpu_types)] = Field(
+        [], description="On SLURM: time each file on each of these types of GPU, named as in `sinfo -o %G`."
+    )
     chat: bool = Field(True, description="Check that each file of a chat model is prompted and stops as it should.")
 
 
@@ -181,6 +198,14 @@ class Catalog(Strict):
     speeds: Texts = Field([], description="Copies of other machines' catalog.json, whose speeds are shown too.")
 
 
+class Publish(Strict):
+    owner: RepoPart = Field(description="The user or organization on the Hub that the release is for.")
+    catalog: RepoPart = Field("quantmill-catalog", description="The name of the catalog's own repository.")
+    shard_size: Size = Field("48GB", description="A larger GGUF is split into shards of about this size.")
+    withhold: Texts = Field([], description="Corpora whose text may not be shared. Only their hashes are.")
+    private: bool = Field(False, description="Create the repositories as private ones.")
+
+
 class Config(Strict):
     """A quantmill config."""
 
@@ -201,3 +226,7 @@ class Config(Strict):
     )
     catalog: Catalog = Field(default_factory=lambda: Catalog.model_validate({}), description="What the catalog shows.")
     devices: list[Device] = Field([], description="Hardware to add to the table of devices.")
+    publish: Publish | None = Field(None, description="Also write release folders, for `quantmill publish`.")
+    carried: Text | None = Field(
+        None, description="A published catalog's folder of built corpora, used in place of their sources."
+    )

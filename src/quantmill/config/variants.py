@@ -10,7 +10,7 @@ from quantmill.config.sizes import parse_bytes
 from quantmill.errors import suggestion
 from quantmill.schema import Strict
 
-STOCK, TUNED = "stock", "tuned"
+STOCK, TUNED, EXISTING = "stock", "tuned", "existing"
 GGUF, SAFETENSORS = "gguf", "safetensors"
 SINQ_METHODS = ("sinq", "asinq")
 FOLDED_METHODS = ("awq", *SINQ_METHODS)
@@ -27,6 +27,7 @@ _KEYS = {
     **{name: ["bits", "symmetric", *_GROUPED] for name in ("gptq", "awq")},
     "adaptive": [*_TARGETS["adaptive"], *_GROUPED],
     **{name: ["bits", "tiling", *_GROUPED] for name in SINQ_METHODS},
+    EXISTING: ["source", "model"],
 }
 _FOLDED_KEYS = ["bits", "type", "max_memory"]
 METHODS = list(_KEYS)
@@ -138,6 +139,8 @@ class VariantEntry(Strict):
     keep: Kept = Field({}, description="Patterns of tensors to leave unquantized or, for `tuned`, patterns with types.")
     fold: bool = Field(True, description="For `tuned`: move scales between neighbouring tensors. LoRA needs `false`.")
     max_memory: Size | None = Field(None, description="The most memory to use, on the GPU if there is one.")
+    source: Texts = Field([], description="For `existing`: a GGUF or its first shard, as a path or `id/file.gguf`.")
+    model: Text | None = Field(None, description="For `existing`: the name of the model that it is a variant of.")
     calibration: Texts = Field([], description="A corpus to use in place of the top-level `calibration`.")
     name: Text | None = Field(
         None, description="Overrides the name. May hold `{method}`, `{type}`, `{target}`, `{bits}` and `{calibration}`."
@@ -145,7 +148,7 @@ class VariantEntry(Strict):
 
     def kinds(self) -> list[tuple[str, str]]:
         """Each method with each format."""
-        usual = {STOCK: [GGUF], TUNED: [GGUF]}
+        usual = {STOCK: [GGUF], TUNED: [GGUF], EXISTING: [GGUF]}
         return [(method, form) for method in self.method for form in self.format or usual.get(method, [SAFETENSORS])]
 
     def given(self, method: str, form: str) -> dict[str, Any]:
@@ -168,6 +171,8 @@ class VariantEntry(Strict):
                 raise ValueError(f"{key} applies only to the {methods}{where}; {fix or 'remove it'}")
         if STOCK in self.method and not self.type:
             raise ValueError("a stock variant needs a type; add one, such as `type: Q4_K_M`")
+        if EXISTING in self.method and not (self.source and all(".gguf" in source for source in self.source)):
+            raise ValueError("an existing variant needs a GGUF; name one, such as `source: org/repo/file.gguf`")
         for method, form in self.kinds():
             given, targets = self.given(method, form), _TARGETS.get(method)
             if targets and len(given.keys() & targets) != 1:
@@ -192,7 +197,9 @@ def _keys(method: str, form: str) -> list[str]:
 def _check_format(method: str, form: str) -> None:
     if form == SAFETENSORS and method in (STOCK, TUNED):
         raise ValueError(f"{method} makes llama.cpp's block types, which only a GGUF holds; for safetensors use gptq")
-    if form == GGUF and method not in (STOCK, TUNED, *FOLDED_METHODS):
+    if form == SAFETENSORS and method == EXISTING:
+        raise ValueError(f"{method} takes only GGUF files; remove `format`")
+    if form == GGUF and method not in (STOCK, TUNED, EXISTING, *FOLDED_METHODS):
         raise ValueError(
             f"{method} rounds to levels that no GGUF type holds, and rounding again would lose them; "
             f"for a GGUF use {TUNED}, {', '.join(FOLDED_METHODS)}"

@@ -17,7 +17,7 @@ _OPTIONS = {
     **dict.fromkeys(("LLAMA_BUILD_TESTS", "LLAMA_BUILD_EXAMPLES", "LLAMA_BUILD_SERVER", "LLAMA_BUILD_APP"), "OFF"),
     **dict.fromkeys(("LLAMA_CURL", "LLAMA_OPENSSL"), "OFF"),
 }
-_OPTIONAL_TOOLS = ("fit-params", "perplexity")
+_OPTIONAL_TOOLS = ("fit-params", "gguf-split", "perplexity")
 
 
 def check_source(source: Path) -> None:

@@ -6,8 +6,10 @@ from typing import Any
 
 import yaml
 
-from quantmill import files, paths
+from quantmill import devices, files, paths
 from quantmill.errors import QuantmillError, one_line
+
+_CUDA = "12.9"
 
 
 def pins(cuda: bool) -> dict[str, Any]:
@@ -19,19 +21,23 @@ def install(prefix: Path, cuda: bool) -> None:
 
     wanted, cache = pins(cuda), files.cache_dir() / "conda"
 
+    machine = rattler.VirtualPackageOverrides.from_env()
+    if cuda and not devices.visible_gpus():  # it is for a cluster's other nodes
+        machine.cuda = rattler.Override.string(_CUDA)
+
     async def solve_and_install() -> None:
         packages = await rattler.solve(
             wanted["channels"],
             [rattler.MatchSpec(spec) for spec in wanted["dependencies"]],
             gateway=rattler.Gateway(cache_dir=cache / "repodata"),
-            virtual_packages=rattler.VirtualPackage.detect(rattler.VirtualPackageOverrides.from_env()),
+            virtual_packages=rattler.VirtualPackage.detect(machine),
         )
         await rattler.install(packages, prefix, cache_dir=cache / "packages", show_progress=False)
 
     try:
         asyncio.run(solve_and_install())
     except Exception as error:  # rattler's exceptions share no base class
-        needs = "a driver for CUDA 12.9 (or set `engine: {cuda: false}`), " if cuda else ""
+        needs = f"a driver for CUDA {_CUDA} (or set `engine: {{cuda: false}}`), " if cuda else ""
         raise QuantmillError(
             f"engine: cannot install llama.cpp from conda-forge ({one_line(error)}); it needs {needs}a network and "
             "x86-64 Linux. Otherwise set engine.git, engine.source or engine.path"

@@ -4,14 +4,18 @@ import os
 import re
 import signal
 import subprocess
+import sys
 import tempfile
 from collections import deque
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from tqdm import tqdm
+
 from quantmill.errors import QuantmillError
 
+_BAR, _QUIET_SECONDS = "{l_bar}{bar}| [{elapsed}<{remaining}]", 10
 _TROUBLE = re.compile(r"error|failed|assert|invalid|exception|fatal|missing|cannot|unable|nan |inf ", re.IGNORECASE)
 
 
@@ -29,6 +33,14 @@ def essence(output: Iterable[str]) -> str:
         statements = [line for line in lines[:-1] if line.strip("^~ ")]
         return (lines[-1] if ":" in lines[-1] or not statements else f"{lines[-1]} in `{statements[-1]}`")[:500]
     return " | ".join(([line for line in lines if _TROUBLE.search(line)] or lines)[-3:])[:700] or "no output"
+
+
+def _follow(line: str, progress: "tqdm[Any]") -> None:
+    """llama-quantize counts tensors and the converter percent. llama-imatrix gives one estimate."""
+    if counted := re.match(r"\[ *(\d+)/ *(\d+)\]|Writing: +(\d+)%", line):
+        progress.update(int(counted[1] or counted[3]) / int(counted[2] or 100) - progress.n)
+    elif estimate := re.search(r"per pass - ETA (.*minutes)", line):
+        print(f"The importance matrix will take about {estimate[1]}", file=sys.stderr)
 
 
 def run(command: Sequence[object], **options: Any) -> str:
@@ -62,10 +74,11 @@ def measure(
         except OSError as error:
             raise QuantmillError(f"cannot run {words[0]}: {error.strerror}; install it or correct its path") from error
         tail: deque[str] = deque(maxlen=200)
-        with child:
+        with child, tqdm(desc=name, total=1, bar_format=_BAR, delay=_QUIET_SECONDS, disable=None) as progress:
             try:
                 for line in child.stderr or ():
                     print(line, end="", flush=True)
+                    _follow(line, progress)
                     tail.append(line)
                 _, status, usage = os.wait4(child.pid, 0)
                 child.returncode = os.waitstatus_to_exitcode(status)

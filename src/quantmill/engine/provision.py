@@ -49,10 +49,39 @@ def default_request() -> EngineRequest:
 
 
 def decide_cuda(request: EngineRequest) -> EngineRequest:
-    if request.config.path or request.config.cuda is not None:
+    return request if request.config.cuda is not None else for_node(request)
+
+
+def for_node(request: EngineRequest) -> EngineRequest:
+    """A cluster's nodes differ, and a CUDA engine does not load on one without a driver."""
+    return _with_cuda(request, bool(devices.visible_gpus()))
+
+
+def _with_cuda(request: EngineRequest, cuda: bool) -> EngineRequest:
+    if request.config.path or request.config.cuda is False:
         return request
-    config = request.config.model_copy(update={"cuda": bool(devices.visible_gpus())})
-    return EngineRequest(config=config, identity=request.identity)
+    return EngineRequest(config=request.config.model_copy(update={"cuda": cuda}), identity=request.identity)
+
+
+def fetch_for_nodes(request: EngineRequest, *, gpus: bool) -> None:
+    """All that nodes without a network need to set the engine up."""
+    if request.config.git:
+        _checkout(request)
+    elif not (request.config.source or request.config.path):
+        for cuda in {False, gpus}:
+            provide(_with_cuda(request, cuda), 1)
+
+
+def _checkout(request: EngineRequest) -> Path:
+    tree = files.cache_dir() / "engines" / f"source-{request.identity[:16]}"
+    if not tree.exists():
+        tree.parent.mkdir(parents=True, exist_ok=True)
+        with FileLock(tree.with_suffix(".lock")):
+            if not tree.exists():
+                files.sweep(tree)
+                with files.staged(tree) as part:
+                    git.checkout(str(request.config.git), request.identity, part)
+    return tree
 
 
 def _prefix(request: EngineRequest) -> Path:
@@ -97,8 +126,7 @@ def _install(request: EngineRequest, prefix: Path, threads: int) -> Provenance:
     print(f"Building llama.cpp for {target}, once; this takes minutes", file=sys.stderr)
     work = prefix.with_suffix(".work")
     if config.git:
-        source = work / "source"
-        git.checkout(config.git, request.identity, source)
+        source = _checkout(request)
         provenance = Provenance(origin="git", version=config.ref or "HEAD", commit=request.identity)
     else:
         source = Path(config.source or "").expanduser().absolute()

@@ -1,12 +1,12 @@
 """What a GGUF file's header says, read and written by the engine itself."""
 
-import re
 from collections import Counter
 from collections.abc import Mapping
 from pathlib import Path
 
 from quantmill.engine.library import Library
 from quantmill.errors import QuantmillError
+from quantmill.gguf_types import shard_names
 from quantmill.model.stored import StoredTensor, TensorType, padded
 from quantmill.records.outline import Outline, Tensor
 
@@ -25,10 +25,7 @@ def block_sizes(library: Library) -> dict[str, list[int]]:
 
 def outline(library: Library, path: Path) -> tuple[Outline, int]:
     """And the bytes of the whole file, or of all its shards. The data need not be there."""
-    shards = [path]
-    if numbered := re.fullmatch(r"(.*)-\d{5}-of-(\d{5})\.gguf", path.name):
-        stem, count = numbered.groups()
-        shards = [path.with_name(f"{stem}-{index + 1:05}-of-{count}.gguf") for index in range(int(count))]
+    shards = [path.with_name(name) for name in shard_names(path.name)]
     if lost := next((shard for shard in shards if not shard.is_file()), None):
         raise QuantmillError(f"the shard {lost} is missing; put all the shards in one folder")
     try:

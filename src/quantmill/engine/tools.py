@@ -2,9 +2,11 @@
 
 import re
 import shutil
+import sys
 import tempfile
 from pathlib import Path
 
+from quantmill.engine import provision
 from quantmill.engine.core import BATCH_TOKENS, Engine
 from quantmill.errors import QuantmillError
 from quantmill.gguf_types import FLOAT_TYPES
@@ -84,3 +86,19 @@ def _changes(engine: Engine, model: Path, kind: str, *, with_imatrix: bool) -> d
     if not lines:
         raise QuantmillError("engine: `llama-quantize --dry-run` listed no tensors; use another version")
     return {name: (old.upper(), (new or old).upper()) for name, old, new in lines}
+
+
+def split(engine: Engine, model: Path, stem: Path, most_bytes: int) -> None:
+    """The shards' names start with `stem`."""
+    _gguf_split(engine, "--split-max-size", f"{max(most_bytes // 10**6, 1)}M", model.absolute(), stem.absolute())
+
+
+def merge(engine: Engine, first_shard: Path, output: Path) -> None:
+    _gguf_split(engine, "--merge", first_shard.absolute(), output.absolute())
+
+
+def _gguf_split(engine: Engine, *arguments: object) -> None:
+    if not (engine.layout.tools / "llama-gguf-split").exists():
+        print(f"llama.cpp {engine.version} has no llama-gguf-split, so the default engine's is used", file=sys.stderr)
+        engine = Engine(provision.default_request(), engine.threads)
+    engine.run("llama-gguf-split", *arguments)

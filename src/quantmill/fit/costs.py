@@ -22,44 +22,67 @@ class Cost(NamedTuple):
     scratch_bytes: int = 0  # on disk, while it runs
 
 
+class Bulk(NamedTuple):
+    """A model's counts of weights."""
+
+    parameters: int
+    active: float  # for one token
+    hidden: int
+    vocabulary: int
+    outer: int  # outside the blocks
+    block: int
+    largest: int  # tensor
+    hessians: list[int]  # the entries of each block's
+
+
+def bulk(outline: Outline | None, parameters: int) -> Bulk:
+    tensors = outline.tensors if outline else []
+    usual = {"expert_used_count": 1, "expert_count": 1, "embedding_length": 4096, "vocab_size": 150_000}
+    used, experts, hidden, vocabulary = (outline.number(k, 0, n) if outline else n for k, n in usual.items())
+    active = parameters - sum(t.elements for t in tensors if "_exps" in t.name) * (1 - used / experts)
+    blocks: dict[int | None, list[Tensor]] = {}
+    for tensor in tensors:
+        blocks.setdefault(tensor.layer, []).append(tensor)
+    outer = sum(tensor.elements for tensor in blocks.pop(None, [])) or parameters // 8
+    block = max((sum(t.elements for t in some) for some in blocks.values()), default=parameters // 32)
+    largest = max((tensor.elements for tensor in tensors), default=outer)
+    hessians = [sum(map(_hessian_entries, some)) for some in blocks.values()] or [parameters // 24] * 32
+    return Bulk(parameters, active, hidden, vocabulary, outer, block, largest, hessians)
+
+
+_NO_MODEL = bulk(None, 0)
+
+
 @dataclass
 class Workload:
     cores: int
     gpu: bool
     native: bool  # the engine is built for the machine
     ready: bool = False  # and is there already
-    outline: Outline | None = None
-    parameters: int = 0
+    bulk: Bulk = _NO_MODEL
     file_bytes: int = 0  # that the job makes, or else runs
     tokens: int = 0
     in_transformers: bool = False  # it runs the whole model there
 
 
 def cost(step: str, work: Workload) -> Cost:
+    if step == "build":  # a compiler for each core; CUDA's kernels are assumed to take ten times as long
+        return Cost(
+            1_500_000_000, work.cores * (3 if work.gpu else 1) * 10**9, (6500 if work.gpu else 650) / work.cores
+        )
     if step == "engine":
         return Cost() if work.ready else Cost(1_500_000_000, 10**9, 650 / work.cores if work.native else 20)
-    if step == "weights":
+    if step in ("weights", "download"):
         return Cost(work.file_bytes, _TORCH_BYTES, 5)
-    tensors = work.outline.tensors if work.outline else []
-    usual = {"expert_used_count": 1, "expert_count": 1, "embedding_length": 4096, "vocab_size": 150_000}
-    used, experts, hidden, vocabulary = (work.outline.number(k, 0, n) if work.outline else n for k, n in usual.items())
-    active = work.parameters - sum(t.elements for t in tensors if "_exps" in t.name) * (1 - used / experts)
-    blocks: dict[int | None, list[Tensor]] = {}
-    for tensor in tensors:
-        blocks.setdefault(tensor.layer, []).append(tensor)
-    outer = sum(tensor.elements for tensor in blocks.pop(None, [])) or work.parameters // 8
-    block = max((sum(t.elements for t in some) for some in blocks.values()), default=work.parameters // 32)
-    largest = max((tensor.elements for tensor in tensors), default=outer)
-    hessians = [sum(map(_hessian_entries, some)) for some in blocks.values()] or [work.parameters // 24] * 32
-
+    parameters, active, hidden, vocabulary, outer, block, largest, hessians = work.bulk
     token_seconds = 2 * active / (_GPU_FLOPS if work.gpu else _CORE_FLOPS * work.cores)
     running = 2 + work.tokens * token_seconds * (1 if work.native or work.gpu else _DEFAULT_ENGINE_SLOWDOWN)
     loaded_bytes = work.file_bytes + _PYTHON_BYTES + 12 * _BATCH_TOKENS * vocabulary
     if work.in_transformers:
-        loaded_bytes += _TORCH_BYTES + (2 if work.gpu else 4) * work.parameters
+        loaded_bytes += _TORCH_BYTES + (2 if work.gpu else 4) * parameters
     copying, rounding = (
         work.file_bytes / _DISK_BYTES_PER_SECOND,
-        work.parameters / _CORE_WEIGHTS_PER_SECOND / work.cores,
+        parameters / _CORE_WEIGHTS_PER_SECOND / work.cores,
     )
     walk_bytes = _TORCH_BYTES + max(6 * (outer + block), 8 * block + 12 * max(hessians))
     scratch_bytes = 2 * work.tokens * hidden * (2 + len(hessians) // 4) + sum(hessians) // 2
@@ -68,9 +91,9 @@ def cost(step: str, work: Workload) -> Cost:
         "parity": Cost(
             0, _TORCH_BYTES + 5 * (outer + block), 10 + 2 * copying + 512 * active / _CORE_FLOPS / work.cores
         ),
-        "unpack": Cost(2 * work.parameters, _TORCH_BYTES + 6 * work.parameters, 20 + 10 * copying),
+        "unpack": Cost(2 * parameters, _TORCH_BYTES + 6 * parameters, 20 + 10 * copying),
         "corpus": Cost(8 * work.tokens, _TORCH_BYTES + work.file_bytes * bool(work.tokens), 5 + running),
-        "imatrix": Cost(work.parameters // 500, loaded_bytes, running),
+        "imatrix": Cost(parameters // 500, loaded_bytes, running),
         "stock": Cost(work.file_bytes, _PYTHON_BYTES + 7 * largest, 2 + copying + rounding),
         "calibrate": Cost(
             sum(hessians),
@@ -88,6 +111,7 @@ def cost(step: str, work: Workload) -> Cost:
             10 + work.tokens * token_seconds + copying + rounding * (0.3 if work.gpu else 2),
             4 * work.tokens * hidden,
         ),
+        "existing": Cost(0, work.file_bytes + _PYTHON_BYTES, 2 + 3 * copying),
         "reload": Cost(0, loaded_bytes, 8 + 2 * copying),
         "fold": Cost(work.file_bytes, walk_bytes, 20 + work.tokens * token_seconds + 5 * copying, work.file_bytes),
         "timing": Cost(0, loaded_bytes, 5 + 2 * running),

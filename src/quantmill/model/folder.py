@@ -155,8 +155,11 @@ def _hashed(paths: list[Path]) -> dict[str, PinnedFile]:
 
 
 def gguf_of(pin: ModelPin) -> Path:
-    (name,) = pin.files
-    return hub.download(pin, [name]) / name if pin.commit else Path(pin.source).expanduser().absolute()
+    """The first shard, if there are several."""
+    names = sorted(pin.files)
+    if pin.commit:
+        return hub.download(pin, names) / names[0]
+    return Path(pin.source).expanduser().absolute().with_name(names[0])
 
 
 def locate(pin: ModelPin, names: list[str]) -> Path:

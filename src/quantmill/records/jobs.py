@@ -10,7 +10,8 @@ from quantmill.config.accuracy import Gates
 from quantmill.config.expansion import Variant
 from quantmill.config.models import Catalog, Device
 from quantmill.errors import QuantmillError
-from quantmill.lock import ModelPin
+from quantmill.lock import Lock, ModelPin
+from quantmill.records.results import EngineRequest
 from quantmill.schema import Strict, canonical_json, fingerprint
 
 FORMAT_VERSION = 1
@@ -120,6 +121,8 @@ class Row(Strict):
     chat: Link | None = None
     reload: Link | None = None  # these two for a safetensors variant
     source_speed: Link | None = None
+    other_speeds: list[Link] = []  # on the GPU types after the first
+    other_source_speeds: list[Link] = []
 
     @property
     def name(self) -> str:
@@ -128,9 +131,8 @@ class Row(Strict):
     def links(self) -> list[Link]:
         """Those that it needs to be complete."""
         measured = [*self.divergence.values(), self.speed, *self.tasks.values(), *self.long_context, self.chat]
-        return [
-            link for link in (self.file, self.parity, self.reload, *measured, self.source_speed, self.outline) if link
-        ]
+        measured += [self.source_speed, *self.other_speeds, *self.other_source_speeds]
+        return [link for link in (self.file, self.parity, self.reload, *measured, self.outline) if link]
 
 
 class Manifest(Strict):
@@ -143,6 +145,17 @@ class Manifest(Strict):
     catalog: Catalog = Catalog.model_validate({})
     devices: list[Device] = []
     gates: Gates = Gates.model_validate({})
+    config: dict[str, Any] = {}  # the keys that were written
+    lock: Lock = Lock()  # the entries that the config uses
+
+    @property
+    def engine(self) -> EngineRequest:
+        """As the config asks for it, so `cuda` may be undecided."""
+        return EngineRequest.model_validate(self.jobs[0].settings)
+
+    def check(self, job: Spec) -> None:
+        if job.link not in (spec.link for spec in self.jobs if spec.step == job.step):
+            raise QuantmillError(f"{paths.MANIFEST} is from another config; run the workflow again")
 
     def max_memory_bytes(self, job: Link) -> int | None:
         """The least that any variant allows which needs this job. It is no part of a spec, so it rebuilds nothing."""

@@ -6,7 +6,7 @@ import numpy as np
 
 from quantmill import files
 from quantmill.config.models import Corpus
-from quantmill.corpus import build, generate, windows
+from quantmill.corpus import build, carried, generate, windows
 from quantmill.engine.runtime import open_runtime
 from quantmill.model import tokenizer
 from quantmill.records.results import CorpusResult, SourceShare
@@ -16,6 +16,9 @@ from quantmill.steps.running import source_tokenizer
 
 def run(job: Job) -> CorpusResult:
     with source_tokenizer(job) as encoder:
+        if "carried" in job.spec.settings:
+            with job.output() as path:
+                return carried.take(job.spec, encoder.template_tokens(), path)
         return _build(job, encoder)
 
 

@@ -8,15 +8,17 @@ import traceback
 from collections.abc import Callable
 from contextlib import AbstractContextManager, suppress
 from dataclasses import dataclass
-from functools import cached_property, partialmethod
+from functools import cached_property
 from pathlib import Path
+from typing import Any
 
 from tqdm import tqdm
 
-from quantmill import exclusion, files, paths
+from quantmill import devices, exclusion, files, paths
+from quantmill.engine import provision
 from quantmill.engine.core import Engine
 from quantmill.errors import QuantmillError, one_line
-from quantmill.records.jobs import Result, Spec
+from quantmill.records.jobs import Manifest, Result, Spec
 from quantmill.records.results import EngineResult
 from quantmill.schema import Strict
 
@@ -25,9 +27,12 @@ from quantmill.schema import Strict
 class Job:
     spec: Spec
     threads: int
+    gpus: int = 0  # to take for itself; 0 leaves it all that it sees
 
     @cached_property
     def engine(self) -> Engine:
+        if exclusion.on_node():
+            return Engine(provision.for_node(Manifest.load().engine), self.threads)
         return Engine(self.result("engine", EngineResult).request, self.threads)
 
     def result(self, parent: str, kind: type[Result]) -> Result:
@@ -46,16 +51,19 @@ class Job:
 def main(step: Callable[[Job], Strict]) -> None:
     parser = argparse.ArgumentParser()
     parser.add_argument("--threads", type=int, default=1)
+    parser.add_argument("--gpus", type=int, default=0)
     parser.add_argument("spec", type=Spec.model_validate_json)
     job = Job(**vars(parser.parse_args()))
     link = job.spec.link
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
     os.environ["OMP_NUM_THREADS"] = os.environ["MKL_NUM_THREADS"] = str(job.threads)
-    tqdm.__init__ = partialmethod(tqdm.__init__, disable=None)  # type: ignore[method-assign,assignment]  # for lm-eval
+    if not sys.stderr.isatty():
+        _slow_down_progress()
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
         exclusion.end_with_run()
-        with exclusion.claim_job(link.record):
+        shared = devices.gpu_ids() if job.gpus and not exclusion.on_node() else []
+        with exclusion.claim_job(link.record), exclusion.claim_gpus(shared, job.gpus):
             _log_to(Path(link.log))
             for path in (link.record, link.failure):
                 files.sweep(Path(path))
@@ -75,6 +83,17 @@ def main(step: Callable[[Job], Strict]) -> None:
         sys.exit(1)
     for warning in getattr(result, "warnings", ()):
         print(f"warning: {warning}", file=sys.stderr)
+
+
+def _slow_down_progress() -> None:
+    """A file, such as SLURM's log, gets a long step's progress once a minute. lm-eval's bars are covered too."""
+    usual = tqdm.__init__
+
+    def rarely(self: Any, *args: Any, **options: Any) -> None:
+        options |= {"disable": bool(options.get("disable")), "delay": 60, "mininterval": 60, "maxinterval": 600}
+        usual(self, *args, **options)
+
+    tqdm.__init__ = rarely  # type: ignore[method-assign]
 
 
 def _log_to(path: Path) -> None:

@@ -1,0 +1,49 @@
+"""The memory that each job would ask SLURM for, over its measured peak. Run it in a folder with a config.
+
+python -m benchmarks.memory [FLAGS OF quantmill run]
+"""
+
+import sys
+import time
+from collections import defaultdict
+from collections.abc import Mapping
+from contextlib import suppress
+
+import psutil
+
+from quantmill import workflow
+from quantmill.needs import GPU_STEPS, Workstation
+from quantmill.records.jobs import Manifest, Spec
+from quantmill.workloads import Workloads
+
+_SAMPLE_SECONDS = 0.2
+
+
+def peaks_of_run() -> dict[str, int]:
+    """By record: the resident bytes of a step and all that it starts."""
+    run, peaks = psutil.Popen(workflow.command([], sys.argv[1:])), defaultdict[str, int](int)
+    while run.poll() is None:
+        with suppress(psutil.Error):  # a process has ended meanwhile
+            for process in run.children(recursive=True):
+                if len(words := process.cmdline()) > 3 and words[3].startswith("quantmill.steps."):
+                    record = Spec.model_validate_json(words[-1]).link.record
+                    held = sum(each.memory_info().rss for each in (process, *process.children(recursive=True)))
+                    peaks[record] = max(peaks[record], held)
+        time.sleep(_SAMPLE_SECONDS)
+    return peaks
+
+
+def report(manifest: Manifest, peaks: Mapping[str, int]) -> None:
+    machine, found = Workstation(Workloads(manifest), psutil.cpu_count() or 1, 0), defaultdict(list)
+    for spec in manifest.jobs:
+        if spec.step in (*GPU_STEPS, "convert", "stock", "execute", "unpack", "existing") and spec.link.record in peaks:
+            found[spec.step].append(
+                (int(machine.request(spec).resources["mem_mb"] or 0), peaks[spec.link.record] / 1e6)
+            )
+    for step, pairs in found.items():
+        print(f"{step}: " + ", ".join(f"{asked}/{peak:.0f} MB = {asked / peak:.2f}" for asked, peak in pairs))
+
+
+if __name__ == "__main__":
+    measured = peaks_of_run()
+    report(Manifest.load(), measured)

@@ -1,0 +1,50 @@
+"""Built corpora that a published catalog carries: for each model, CORPUS.jsonl and its record as CORPUS.json."""
+
+import json
+import shutil
+from collections.abc import Callable, Collection
+from pathlib import Path
+from typing import Any
+
+from quantmill import files
+from quantmill.config.models import Corpus
+from quantmill.errors import QuantmillError
+from quantmill.records.jobs import Link, Spec
+from quantmill.records.results import CorpusResult
+
+
+def _paths(folder: str | Path, model: str, corpus: str) -> tuple[Path, Path]:
+    own = Path(folder).expanduser() / model
+    return own / f"{corpus}.jsonl", own / f"{corpus}.json"
+
+
+def put(folder: Path, job: Link, without_paths: Callable[[Any], Any]) -> None:
+    windows, record = _paths(folder, job.key["model"], job.key["corpus"])
+    files.write_text(record, json.dumps(without_paths(job.load(CorpusResult).model_dump())) + "\n")
+    shutil.copyfile(job.artifact, windows)
+
+
+def hashes(folder: str, models: Collection[str], corpora: Collection[str]) -> dict[tuple[str, str], str]:
+    """Of those that are there."""
+    if not Path(folder).expanduser().is_dir():
+        raise QuantmillError(f"{folder} is not a folder; name a published catalog's `corpora`, or remove the key")
+    found = {(model, name): _paths(folder, model, name)[0] for model in models for name in corpora}
+    found = {key: path for key, path in found.items() if path.exists()}
+    return dict(zip(found, files.digests(list(found.values())), strict=True))
+
+
+def take(spec: Spec, template_tokens: list[list[int]], output: Path) -> CorpusResult:
+    folder, digest = spec.settings["carried"]
+    windows, record = _paths(folder, spec.key["model"], spec.key["corpus"])
+    with files.open_text(record) as file:
+        result = CorpusResult.model_validate_json(file.read())
+    if result.sha256 != digest:
+        raise QuantmillError(f"{windows} is not the text that was published; fetch it again")
+    corpus = Corpus.model_validate(spec.settings["corpus"])
+    asked = (corpus.samples, spec.settings["length"], corpus.seed, len(corpus.sources), template_tokens)
+    if asked != (result.samples, result.length, result.seed, len(result.sources), result.template_tokens):
+        raise QuantmillError(
+            f"{windows} was built with other settings or another tokenizer; delete it to build it anew"
+        )
+    shutil.copyfile(windows, output)
+    return result

@@ -1,0 +1,1 @@
+"""The folders that are published, and their way to the Hub."""

@@ -1,0 +1,37 @@
+"""KLD against size as an SVG, since a model card runs no scripts."""
+
+import math
+from collections.abc import Collection, Sequence
+from typing import Any
+
+from quantmill import text
+from quantmill.records.catalog import Entry
+
+_LEFT, _RIGHT, _TOP, _BOTTOM = 70, 610, 20, 330
+
+
+def layout(entries: Sequence[Entry], own: Collection[str]) -> dict[str, Any] | None:
+    """What assets/chart.svg.jinja draws: the first corpus, on a logarithmic scale."""
+    corpus = next((name for entry in entries for name in entry.divergence), "")
+    found = [(e.name, e.bytes or 0, e.divergence[corpus].kld) for e in entries if corpus in e.divergence]
+    points = [(name, size, math.log10(kld)) for name, size, kld in found if kld > 0]
+    if not any(name in own for name, _, _ in points):
+        return None
+    sizes, powers = [point[1] for point in points], [point[2] for point in points]
+    least, most = 0.95 * min(sizes), 1.05 * max(sizes)
+    low, high = math.floor(min(powers)), math.floor(max(powers)) + 1
+
+    def x(size: float) -> int:
+        return round(_LEFT + (_RIGHT - _LEFT) * (size - least) / (most - least))
+
+    def y(power: float) -> int:
+        return round(_BOTTOM - (_BOTTOM - _TOP) * (power - low) / (high - low))
+
+    marks = (least + (most - least) * step / 4 for step in range(5))
+    return {
+        "corpus": corpus,
+        "box": (_LEFT, _RIGHT, _TOP, _BOTTOM),
+        "points": [(name, x(size), y(power), name in own) for name, size, power in points],
+        "columns": [(x(size), text.size(size)) for size in marks],
+        "rows": [(y(power), f"{10.0**power:g}") for power in range(low, high + 1)],
+    }

@@ -1,0 +1,74 @@
+"""How a rebuilt catalog differs from the published one, and which inputs can be the cause."""
+
+import math
+from collections.abc import Iterator, Mapping
+from typing import NamedTuple
+
+from quantmill.records.catalog import Catalog, Entry
+from quantmill.records.jobs import Manifest
+
+IDENTICAL, WITHIN_ERROR, DIFFERS = "identical bytes", "within error", "differs"
+_STANDARD_ERRORS = 2
+
+
+class Side(NamedTuple):
+    catalog: Catalog
+    manifest: Manifest
+    libraries: Mapping[str, str]
+
+
+class Verdict(NamedTuple):
+    model: str
+    name: str
+    outcome: str
+    differences: list[str]
+    changed: list[str]  # inputs
+
+
+def compare(old: Side, new: Side) -> Iterator[Verdict]:
+    rebuilt = {(entry.model, entry.name): entry for entry in new.catalog.variants}
+    for before in old.catalog.variants:
+        after = rebuilt.get((before.model, before.name))
+        if after is None or after.status != "ok":
+            reason = f"it failed in {after.error}" if after and after.error else "it was not made"
+            yield Verdict(before.model, before.name, DIFFERS, [reason], [])
+            continue
+        figures, again, same = _figures(before), _figures(after), before.sha256 == after.sha256
+        differences = [] if same else ["its bytes"]
+        beyond = [
+            f"{name} is {again[name][0]:.4g}, was {value:.4g}" if name in again else f"{name} is missing"
+            for name, (value, error) in figures.items()
+            if name not in again or not _agree(value, error, *again[name])
+        ]
+        # The reference's KLD is 0 whatever it holds, so it proves nothing.
+        proven = any(value for value, _ in figures.values())
+        outcome = DIFFERS if beyond or not (same or proven) else IDENTICAL if same else WITHIN_ERROR
+        inputs, now = _inputs(old, before), _inputs(new, after)
+        changed = [name for name in inputs | now if inputs.get(name) != now.get(name)]
+        yield Verdict(before.model, before.name, outcome, differences + beyond, changed)
+
+
+def _agree(one: float, error: float | None, other: float, other_error: float | None) -> bool:
+    return math.isclose(one, other, rel_tol=1e-6, abs_tol=_STANDARD_ERRORS * math.hypot(error or 0, other_error or 0))
+
+
+def _figures(entry: Entry) -> dict[str, tuple[float, float | None]]:
+    """With their standard errors. Speeds belong to a machine, and are left out."""
+    found = {f"KLD on {name}": (each.kld, each.kld_stderr) for name, each in entry.divergence.items()}
+    found |= {name: (task.score, task.stderr) for name, task in entry.tasks.items()}
+    long = (run for run in entry.long_context if run.kld is not None)
+    return found | {f"KLD with a long {run.cache_type} cache": (run.kld or 0, run.kld_stderr) for run in long}
+
+
+def _inputs(side: Side, entry: Entry) -> dict[str, object]:
+    model = next(model for model in side.catalog.models if model.name == entry.model)
+    found: dict[str, object] = {f"the model's {n}": file for n, file in side.manifest.pins[entry.model].files.items()}
+    for spec in side.manifest.jobs if entry.method == "existing" else ():
+        if spec.step == "download" and spec.key == {"model": entry.model, "variant": entry.name}:
+            found["its source"] = spec.settings["files"]
+    found["the engine"] = side.manifest.engine.identity
+    found["the machine"] = entry.engine and (entry.engine.backend, entry.engine.cpu_features)
+    used = (name for name in model.corpora if name in (entry.calibration, *entry.divergence) or "@" in name)
+    found |= {f"the corpus {name}": model.corpora[name].sha256 for name in used}
+    found |= {f"the task {name}": task.protocol for name, task in entry.tasks.items()}
+    return found | {f"the version of {name}": number for name, number in side.libraries.items()}

@@ -1,0 +1,186 @@
+"""Laying out a release: a folder for each repository. Weights are linked, and only shards take space."""
+
+import contextlib
+import json
+import os
+import shutil
+from collections import defaultdict
+from collections.abc import Sequence
+from importlib.metadata import version
+from pathlib import Path
+
+import yaml
+from huggingface_hub import constants
+
+from quantmill import files, lock, paths
+from quantmill.catalog import writing
+from quantmill.config import matrix
+from quantmill.config.models import Config, Publish
+from quantmill.config.sizes import parse_bytes
+from quantmill.config.variants import EXISTING, GGUF
+from quantmill.corpus import carried
+from quantmill.engine import tools
+from quantmill.engine.core import Engine
+from quantmill.errors import QuantmillError
+from quantmill.records.catalog import Catalog, Entry
+from quantmill.records.jobs import Manifest
+from quantmill.records.release import CONFIG, CORPORA, INDEX, RECORDS, Release, Repo
+from quantmill.release import cards, names, origin, portable, sums
+
+_LONGEST_NAME = 96
+
+
+def libraries() -> dict[str, str]:
+    """Those whose versions can change a file."""
+    return {name: version(name) for name in ("quantmill", "torch", "transformers", "numpy", "gguf")}
+
+
+def inputs_note(catalog: Path) -> Path:
+    """Where this machine keeps the paths that a catalog of its own does not show."""
+    return files.cache_dir() / "releases" / f"{files.sha256(catalog / RECORDS)[:32]}.json"
+
+
+def write(manifest: Manifest, engine: Engine, top: Path) -> Release:
+    """`top` is as deep under the run's directory as the release will be, so its relative links hold."""
+    config, catalog = Config.model_validate(manifest.config), Catalog.load(Path(paths.CATALOG_JSON))
+    assert config.publish
+    settings = config.publish
+    known: dict[str, dict[str, str]] = {}
+    repos = [
+        _write_repo(manifest, engine, settings, entries, top / name, known.setdefault(name, {}))
+        for name, entries in _grouped(catalog, settings).items()
+    ]
+    linked = {path.resolve().parent for path in top.rglob("*.gguf")}
+    for unused in (path for path in Path(paths.SHARDS).glob("*") if path.resolve() not in linked):
+        files.remove(unused)
+
+    used, renamed = list(matrix.used_corpora(config)), portable.Portable(config)
+    long = config.evaluate.long_context
+    bases = {name: long.corpus if long and name == long.built_name else name for name in used}
+    shared = [name for name in used if bases[name] not in settings.withhold]
+    inputs = portable.local_inputs(config, [bases[name] for name in used if name not in shared])
+    release = Release(
+        **settings.model_dump(include={"owner", "catalog", "private"}),
+        repos=repos,
+        inputs=renamed(inputs),
+        corpora=shared,
+        libraries=libraries(),
+        warnings=[
+            f"{model} names no licence, so its cards do not; make sure that you may publish it"
+            for model in dict.fromkeys(r.model for r in repos if not (r.licences or "license" in r.front_matter))
+        ],
+    )
+    cards.write(_write_catalog(manifest, release, renamed, top / release.catalog), release, top)
+    _check_no_paths(top)
+    for folder in top.iterdir():
+        sums.write(folder, known.get(folder.name, {}))
+    places = {renamed(path): str(portable.located(path)) for path in inputs}
+    files.write_text(inputs_note(top / release.catalog), json.dumps(places))
+    return release
+
+
+def _grouped(catalog: Catalog, settings: Publish) -> dict[str, list[Entry]]:
+    grouped, owners = defaultdict(list), {settings.catalog.casefold(): ("publish.catalog", "")}
+    for entry in catalog.variants:
+        if entry.method not in (paths.REFERENCE_NAME, EXISTING) and not entry.rejected:
+            grouped[repo := names.repo(entry)].append(entry)
+            if not names.plain(entry.model) or len(repo) > _LONGEST_NAME:
+                raise QuantmillError(f"{repo} cannot be a name on the Hub; give {entry.model} a short `name` in ASCII")
+            shared_by = entry.method if entry.format == GGUF else entry.name
+            claims = {repo: (entry.model, shared_by), f"{repo}/{names.stem(entry)}": (entry.model, entry.name)}
+            for name, owner in claims.items():
+                if (other := owners.setdefault(name.casefold(), owner)) != owner:
+                    raise QuantmillError(f"{' '.join(owner)} and {' '.join(other)} would both be {name}; rename one")
+    return grouped
+
+
+def _write_repo(
+    manifest: Manifest, engine: Engine, settings: Publish, entries: Sequence[Entry], folder: Path, known: dict[str, str]
+) -> Repo:
+    """Notes in `known` the hashes that the catalog has."""
+    folder.mkdir(parents=True)
+    model, most_bytes, placed = entries[0].model, parse_bytes(settings.shard_size), {}
+
+    def link(target: Path, name: str) -> str:
+        (folder / name).symlink_to(os.path.relpath(target.absolute(), folder))
+        return name
+
+    for entry in entries:
+        path, stem = Path(str(entry.path)), names.stem(entry)
+        if entry.format != GGUF:
+            placed[entry.name] = [link(file, file.name) for file in files.walk(path)]
+        elif (entry.bytes or 0) > most_bytes and len(shards := _shards(engine, entry, most_bytes)) > 1:
+            placed[entry.name] = [link(shard, stem + shard.name.removeprefix("shard")) for shard in shards]
+        else:
+            placed[entry.name] = [link(path, f"{stem}.gguf")]
+            known[f"{stem}.gguf"] = str(entry.sha256)
+
+    made = (spec for spec in manifest.jobs if spec.key.get("model") == model and spec.key.get("variant") in placed)
+    matrices = {job.key["corpus"]: job.artifact for spec in made if (job := spec.parents.get("imatrix"))}
+    imatrices = [
+        link(path, names.plain(f"{model}-imatrix-{corpus if len(matrices) > 1 else ''}") + ".gguf")
+        for corpus, path in matrices.items()
+    ]
+    front_matter, licences = origin.read(manifest.pins[model])
+    for path in licences:
+        (folder / path.name).unlink(missing_ok=True)
+        shutil.copyfile(path, folder / path.name)
+    return Repo(
+        name=folder.name,
+        model=model,
+        method=entries[0].method,
+        files=placed,
+        imatrices=imatrices,
+        licences=[path.name for path in licences],
+        front_matter=front_matter,
+    )
+
+
+def _shards(engine: Engine, entry: Entry, most_bytes: int) -> list[Path]:
+    """They are kept for the next release of the same file."""
+    folder = Path(paths.SHARDS) / f"{str(entry.sha256)[:16]}-{most_bytes}"
+    if not folder.exists():
+        with files.staged(folder) as part:
+            part.mkdir()
+            tools.split(engine, Path(str(entry.path)), part / "shard", most_bytes)
+    return sorted(folder.iterdir())
+
+
+def _write_catalog(manifest: Manifest, release: Release, renamed: portable.Portable, folder: Path) -> Catalog:
+    """Its site is rendered from the published records, which proves that they are enough."""
+    exported = renamed.export(manifest, folder / RECORDS)
+    files.write_text(folder / INDEX, release.model_dump_json(indent=1) + "\n")
+    files.write_text(
+        folder / CONFIG,
+        yaml.safe_dump(exported.config | {"carried": CORPORA if release.corpora else None}, sort_keys=False),
+    )
+    lock.write(paths.lock_for(folder / CONFIG), exported.lock)
+    for link in (
+        spec.link for spec in manifest.jobs if spec.step == "corpus" and spec.key["corpus"] in release.corpora
+    ):
+        carried.put(folder / CORPORA, link, renamed)
+    for path, name in renamed.speeds.items():
+        other = Catalog.load(Path(path).expanduser())
+        timed = [entry.model_copy(update={"error": None, "flags": [], "fit": []}) for entry in other.variants]
+        files.write_text(
+            folder / name, Catalog(quantmill=other.quantmill, models=[], variants=timed, warnings=[]).model_dump_json()
+        )
+    with contextlib.chdir(folder):
+        catalog = writing.write(portable.unpack(Path(RECORDS)), with_files=False)
+        for written in map(Path, paths.CATALOG_FILES):
+            written.replace(written.name)
+        files.remove(Path(paths.RESULTS))
+    return catalog
+
+
+def _check_no_paths(top: Path) -> None:
+    """Corpora are the user's own words, and the chart library is not ours."""
+    places = (Path.cwd(), Path.home(), files.cache_dir(), Path(constants.HF_HUB_CACHE))
+    for path in files.walk(top):
+        ours = (
+            CORPORA not in path.relative_to(top).parts[1:] and "tokenizer" not in path.name and "vocab" not in path.name
+        )
+        if ours and path.suffix in (".json", ".jsonl", ".yaml", ".md", ".csv", ".html", ".svg"):
+            content = path.read_bytes()
+            if place := next((p for p in places if p.name and f"{p}/".encode() in content), None):
+                raise QuantmillError(f"{path.relative_to(top)} would show the local path {place}; please report this")

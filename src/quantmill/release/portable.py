@@ -1,0 +1,100 @@
+"""A plan and its records without this machine's paths, in one file: the plan, then a line for each job."""
+
+import json
+import re
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from quantmill import files, paths, pinning
+from quantmill.config import expansion, matrix
+from quantmill.config.models import Config
+from quantmill.errors import QuantmillError
+from quantmill.records.jobs import Manifest, Spec
+from quantmill.records.release import CORPORA, SPEEDS
+
+
+def _is_local(source: str) -> bool:
+    return "://" not in source and not pinning.gguf_on_hub(source) and pinning.is_local(source)
+
+
+def _of_corpora(config: Config, names: list[str]) -> Iterator[str]:
+    for source in (source for name in names for source in matrix.corpora(config)[name].sources):
+        if source.path or (source.dataset and _is_local(source.dataset)):
+            yield source.label
+
+
+def local_inputs(config: Config, corpora: list[str]) -> list[str]:
+    """The paths in a config, but of its corpora only these."""
+    engine, sources = config.engine, [variant.source for variant in expansion.variants(config)]
+    named = [name for name in (*(model.source for model in config.models), *sources) if name and _is_local(name)]
+    named += [path for task in config.evaluate.tasks for path in (*task.data.values(), task.include) if path]
+    named += filter(None, (engine.source, engine.path, engine.converter))
+    if engine.git and (engine.git.startswith("file://") or Path(engine.git).expanduser().exists()):
+        named.append(engine.git)
+    return list(dict.fromkeys([*named, *_of_corpora(config, corpora)]))
+
+
+def located(path: str) -> Path:
+    return Path(path.removeprefix("file://")).expanduser().absolute()
+
+
+class Portable:
+    """A path that leaves the run's directory becomes inputs/NAME. Fingerprints cover paths, so they change too."""
+
+    def __init__(self, config: Config) -> None:
+        self.names: dict[str, str] = {}
+        for path in local_inputs(config, list(config.corpora)):
+            if path.startswith(("/", "~", "file://")) or ".." in Path(path).parts:
+                last = located(path).resolve().name if Path(path).name in ("", "..") else Path(path).name
+                taken = sum(Path(name).name == last for name in self.names.values())
+                self.names[path] = f"./inputs/{f'{taken + 1}/' * bool(taken)}{last}"
+        self.speeds = {
+            path: f"{SPEEDS}/{index + 1}/{Path(path).name}" for index, path in enumerate(config.catalog.speeds)
+        }
+        self._whole = self.names | self.speeds | ({config.carried: CORPORA} if config.carried else {})
+        self._parts = {str(located(path)): name for path, name in self._whole.items()} | self.names
+        self._parts[f"{Path.cwd()}/"] = ""
+        if config.engine.git and (bare := re.sub(r"(?<=://)[^/@]*@", "", config.engine.git)) != config.engine.git:
+            self._parts[config.engine.git] = bare  # it may hold a password
+        self._pattern = re.compile("|".join(map(re.escape, sorted(self._parts, key=len, reverse=True))))
+
+    def __call__(self, value: Any) -> Any:
+        if isinstance(value, str):
+            return self._whole.get(value) or self._pattern.sub(lambda found: self._parts[found[0]], value)
+        if isinstance(value, dict):
+            return {self(key): self(item) for key, item in value.items()}
+        return [self(item) for item in value] if isinstance(value, list) else value
+
+    def export(self, manifest: Manifest, path: Path) -> Manifest:
+        jobs, results = [], []
+        for spec in (spec for spec in manifest.jobs if spec.step not in ("catalog", "release")):
+            jobs.append(Spec.model_validate(self(spec.model_dump())))
+            self._whole[spec.link.fingerprint] = jobs[-1].link.fingerprint
+            record = self(json.loads(Path(spec.link.record).read_bytes()))
+            results.append(json.dumps(record | {"fingerprint": jobs[-1].link.fingerprint}))
+        rest = Manifest.model_validate(self(manifest.model_dump(mode="json", exclude={"jobs"})) | {"jobs": []})
+        exported = rest.model_copy(update={"jobs": jobs})
+        files.write_text(path, "".join(f"{line}\n" for line in [exported.model_dump_json(), *results]))
+        return exported
+
+
+def read_plan(path: Path) -> Manifest:
+    with files.open_text(path) as file:
+        line = file.readline()
+    try:
+        return Manifest.model_validate_json(line)
+    except ValueError as error:
+        raise QuantmillError(f"{path} is damaged or from a newer quantmill; fetch it again, or upgrade") from error
+
+
+def unpack(path: Path) -> Manifest:
+    """Write its records under the current directory."""
+    manifest = read_plan(path)
+    with files.open_text(path) as file:
+        file.readline()
+        for spec, line in zip(manifest.jobs, file, strict=True):
+            if not Path(spec.link.record).resolve().is_relative_to(Path(paths.RESULTS).resolve()):
+                raise QuantmillError(f"{path} names a record outside {paths.RESULTS}/; do not use this catalog")
+            files.write_text(Path(spec.link.record), line)
+    return manifest

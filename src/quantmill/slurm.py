@@ -1,0 +1,63 @@
+"""What a SLURM partition's nodes have, so that no job asks for more and waits for ever."""
+
+import re
+import subprocess
+import sys
+from typing import NamedTuple
+
+from quantmill.errors import QuantmillError, one_line, suggestion
+
+
+class Node(NamedTuple):
+    partition: str
+    is_default: bool
+    cores: int
+    memory_mb: int
+    minutes: int | None  # that a job may run
+    gpus: dict[str, int]  # by type, which is "" where the cluster names none
+
+
+def nodes(*, needed: bool) -> list[Node] | None:
+    """One for each kind. Unless they are `needed`, None on a machine that is no part of a cluster."""
+    try:
+        done = subprocess.run(["sinfo", "-h", "--exact", "-o", "%P|%c|%m|%l|%G"], capture_output=True, text=True)
+    except OSError as error:
+        problem = one_line(error)
+    else:
+        if not done.returncode:
+            return [parse(line) for line in done.stdout.splitlines()]
+        problem = " ".join(done.stderr.split())
+    if needed:
+        raise QuantmillError(f"sinfo failed ({problem}); run on a host that can submit jobs to SLURM")
+    print("No SLURM answers here, so requests are not held to its nodes' sizes", file=sys.stderr)
+    return None
+
+
+def parse(line: str) -> Node:
+    partition, cores, memory_mb, limit, resources = line.split("|")
+    minutes = None
+    if clock := re.fullmatch(r"(?:(\d+)-)?(?:(\d+):)?(\d+):\d+", limit):
+        days, hours, minutes = (int(part or 0) for part in clock.groups())
+        minutes += 60 * (24 * days + hours)
+    gpus = re.findall(r"(?:^|,)gpu:(?:([^:,()]+):)?(\d+)(?=$|[,(])", resources)
+    sizes = [int(figure.rstrip("+")) for figure in (cores, memory_mb)]
+    return Node(
+        partition.rstrip("*"), partition.endswith("*"), sizes[0], sizes[1], minutes, {k: int(n) for k, n in gpus}
+    )
+
+
+def select(known: list[Node], partitions: str | None, gpu_type: str | None = None) -> list[Node]:
+    """Of a comma-separated list of partitions, or of the default one."""
+    names = partitions.split(",") if partitions else [node.partition for node in known if node.is_default]
+    offered = list(dict.fromkeys(node.partition for node in known))
+    for name in names or [""]:
+        if name not in offered:
+            raise QuantmillError(
+                f'the profile\'s partition "{name}" is not on this cluster; {suggestion(name, offered)}'
+            )
+    found = [node for node in known if node.partition in names]
+    kinds = sorted({kind for node in found for kind in node.gpus if kind})
+    if gpu_type and gpu_type not in kinds:
+        fix = suggestion(gpu_type, kinds) if kinds else "its GPUs have no types, so remove the key"
+        raise QuantmillError(f'evaluate.gpu_types: the partition {",".join(names)} has no "{gpu_type}"; {fix}')
+    return [node for node in found if not gpu_type or gpu_type in node.gpus]
