@@ -2,10 +2,12 @@
 
 import json
 import os
+import shutil
 import subprocess
 import sys
 from pathlib import Path
 
+import pytest
 import yaml
 
 from quantmill.config import models
@@ -77,6 +79,30 @@ def mirror_engine(engine, target):
     (target / "lib").symlink_to(real.library.parent)
     (target / "conda-meta").symlink_to(real.tools.parent / "conda-meta")
     return target
+
+
+def source_tree(engine, source):
+    """Its targets link to real programs, since compiling llama.cpp would take minutes. `../builds` lists its builds."""
+    if not shutil.which("cmake"):
+        pytest.skip("CMake is not installed")
+    (source / "include").mkdir(parents=True)
+    for header in engine.layout.headers:
+        shutil.copy(header, source / "include")
+    shutil.copy(engine.layout.converter, source / layout.CONVERTER)
+    for package in filter(Path.exists, map(engine.layout.converter.with_name, layout.CONVERTER_PACKAGES)):
+        shutil.copytree(package, source / package.name)
+    (source / "CMakeLists.txt").write_text(f"""
+        cmake_minimum_required(VERSION 3.14)
+        project(standin NONE)
+        set(cuda "${{GGML_CUDA}}${{CMAKE_CUDA_ARCHITECTURES}}")
+        file(APPEND "{source.parent}/builds" "native=${{GGML_NATIVE}} cuda=${{cuda}}\\n")
+        file(MAKE_DIRECTORY "${{CMAKE_BINARY_DIR}}/bin")
+        file(CREATE_LINK "{engine.layout.library}" "${{CMAKE_BINARY_DIR}}/bin/libllama.so" SYMBOLIC)
+        foreach(tool {" ".join(layout.TOOLS)})
+            add_custom_target(${{tool}} ln -s "{engine.layout.tools}/${{tool}}" bin/ VERBATIM)
+        endforeach()
+    """)
+    return source
 
 
 def replace(path, text):

@@ -18,7 +18,7 @@ from quantmill.methods import stock
 from quantmill.model import tokenizer
 from quantmill.records.results import EngineRequest
 from tests import tiny
-from tests.project import engine_for, mirror_engine, replace
+from tests.project import engine_for, mirror_engine, replace, source_tree
 
 
 def test_the_default_engine_describes_itself(engine, pytestconfig):
@@ -68,25 +68,9 @@ def test_an_own_build_is_known_by_the_commit_compiled_into_it(engine, tmp_path, 
 
 @pytest.fixture
 def tree(engine, tmp_path, monkeypatch):
-    """A source tree whose targets link to real programs. Compiling llama.cpp itself would take minutes."""
-    if not shutil.which("cmake"):
-        pytest.skip("CMake is not installed")
     monkeypatch.setenv("QUANTMILL_CACHE", str(tmp_path / "the cache"))
-    source = tmp_path / "llama source"
-    (source / "include").mkdir(parents=True)
-    for header in engine.layout.headers:
-        shutil.copy(header, source / "include")
+    source = source_tree(engine, tmp_path / "llama source")
     (source / layout.CONVERTER).write_text("# this tree's own")
-    (source / "CMakeLists.txt").write_text(f"""
-        cmake_minimum_required(VERSION 3.14)
-        project(standin NONE)
-        file(APPEND "{tmp_path}/builds" "native=${{GGML_NATIVE}} cuda=${{GGML_CUDA}}${{CMAKE_CUDA_ARCHITECTURES}}\\n")
-        file(MAKE_DIRECTORY "${{CMAKE_BINARY_DIR}}/bin")
-        file(CREATE_LINK "{engine.layout.library}" "${{CMAKE_BINARY_DIR}}/bin/libllama.so" SYMBOLIC)
-        foreach(tool {" ".join(layout.TOOLS)})
-            add_custom_target(${{tool}} ln -s "{engine.layout.tools}/${{tool}}" bin/ VERBATIM)
-        endforeach()
-    """)
     return source
 
 

@@ -9,6 +9,7 @@ from xml.etree import ElementTree
 
 import pytest
 from huggingface_hub import ModelCard
+from transformers import AutoModelForCausalLM
 
 from quantmill.release import names, sums
 from tests import standin_hub, tiny
@@ -108,6 +109,17 @@ def test_the_folders_are_ready_to_publish(made, engine):
         assert words in card.text
     assert len(ElementTree.parse(stock / "quality.svg").findall("{*}circle")) == 3
     assert [path.name for path in sorted((made.folder / CATALOG).glob("corpora/*/*"))] == ["open.json", "open.jsonl"]
+
+
+def test_a_safetensors_variant_is_a_repository_that_transformers_loads(project):
+    project.config["variants"] = [{"method": "int8", "name": "int8"}]
+    project.run()
+    folder = project.folder / "results/release/tiny-int8"
+    assert (folder / "model.safetensors").is_symlink()
+    assert AutoModelForCausalLM.from_pretrained(folder).config.quantization_config
+    subprocess.run(["sha256sum", "--check", "--strict", "SHA256SUMS"], cwd=folder, check=True)
+    card = ModelCard.load(folder / "README.md")
+    assert card.data.tags == ["quantmill", "int8"] and 'from_pretrained("me/tiny-int8")' in card.text
 
 
 def test_only_a_tag_that_leads_to_one_file_is_advertised():

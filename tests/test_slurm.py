@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 from tests import cluster, standin_hub, tiny
-from tests.project import BIN, ROOT, Project
+from tests.project import BIN, ROOT, Project, source_tree
 
 pytestmark = pytest.mark.skipif(
     bool(cluster.MISSING), reason=f"needs SLURM, munge and bubblewrap: no {', '.join(cluster.MISSING)}"
@@ -31,11 +31,12 @@ def project(slurm, engine, llama, tmp_path):
         "calibration": "mine",
         "variants": [{"method": "stock", "type": "Q4_0"}],
         "evaluate": {"divergence": ["mine"], "speed": False},
-        "engine": {"path": str(engine.layout.tools.parent)},
+        "engine": {"source": str(source_tree(engine, tmp_path / "source"))},
     }
     with standin_hub.serve() as hub:
         hub.push("lab/tiny", {path.name: path.read_bytes() for path in llama.iterdir() if path.suffix != ".gguf"})
-        yield Project(tmp_path / "cluster", config, slurm.env | hub.environment(tmp_path))
+        cache = {"QUANTMILL_CACHE": str(tmp_path / "cache")}
+        yield Project(tmp_path / "cluster", config, slurm.env | hub.environment(tmp_path) | cache)
 
 
 def test_jobs_go_to_their_nodes_are_retried_and_give_the_local_catalog(slurm, project, tmp_path):
@@ -72,6 +73,8 @@ def test_jobs_go_to_their_nodes_are_retried_and_give_the_local_catalog(slurm, pr
     # Q4_0's divergence and chat check are one job, which takes one GPU for both.
     (group,) = [job for job in slurm.jobs() if "Q4_0" in job["Comment"] and job not in of("stock")]
     assert (group["NodeList"], group["TresPerJob"], group["NumCPUs"]) == ("g1", "gres:gpu:1", "2")
+
+    assert sorted(job["NodeList"] for job in of("build")) == ["c1", "g1"]
 
     local = Project(tmp_path / "local", project.config, project.env)
     local.run()
