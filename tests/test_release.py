@@ -104,7 +104,7 @@ def test_the_folders_are_ready_to_publish(made, engine):
         "tags": ["quantmill", "gguf"],
     }
     assert f"{made.rows['Q4_0']['divergence']['secret']['kld']:.3g} ±" in card.text
-    assert re.search(r"\| RTX 4090 +\| +\d+ \| Q8_0 ", card.text)
+    assert re.search(r"\| RTX 4090 24GB \| +\d+ \| Q8_0 ", card.text)
     for words in ("llama-server -hf me/tiny-GGUF:Q4_0", "ollama run hf.co/me/tiny-GGUF:Q4_0", "lms get", "gguf_file="):
         assert words in card.text
     assert len(ElementTree.parse(stock / "quality.svg").findall("{*}circle")) == 3
@@ -115,7 +115,7 @@ def test_a_safetensors_variant_is_a_repository_that_transformers_loads(project):
     project.config["variants"] = [{"method": "int8", "name": "int8"}]
     project.run()
     folder = project.folder / "results/release/tiny-int8"
-    assert (folder / "model.safetensors").is_symlink()
+    assert {path.is_symlink() for path in folder.glob("*.safetensors")} == {True}
     assert AutoModelForCausalLM.from_pretrained(folder).config.quantization_config
     subprocess.run(["sha256sum", "--check", "--strict", "SHA256SUMS"], cwd=folder, check=True)
     card = ModelCard.load(folder / "README.md")
