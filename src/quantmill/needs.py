@@ -28,6 +28,7 @@ _ONE_CORE = ("convert", "existing")
 
 _MEMORY_MARGIN = 1.3
 _SNAKEMAKE_BYTES = 300_000_000  # of the two processes that start a job on a node
+_CUDA_BYTES = 2 * 10**9  # of the host's memory, assumed
 _TIME_MARGIN, _SPARE_MINUTES = 3, 10
 _GPU_MARGIN, _GPU_BUFFER_BYTES = 1.1, 3 * 10**9
 _USUAL_GPU_MB, _USUAL_NODE_GPUS = 40_000, 8
@@ -57,7 +58,7 @@ def _gpu_count(workloads: Workloads, spec: Spec, gpu_bytes: int, growth: int = 1
 
 
 def memory_bytes(workloads: Workloads, spec: Spec, cores: int, *, gpu: bool) -> int:
-    return int(_MEMORY_MARGIN * cost(spec.step, workloads.of(spec, cores, gpu=gpu)).memory_bytes)
+    return int(_MEMORY_MARGIN * cost(spec.step, workloads.of(spec, cores, gpu=gpu)).memory_bytes) + gpu * _CUDA_BYTES
 
 
 @dataclass

@@ -10,6 +10,8 @@ _DEFAULT_ENGINE_SLOWDOWN = 1.5
 _CORE_WEIGHTS_PER_SECOND = 2e7  # of llama-quantize with an importance matrix
 _DISK_BYTES_PER_SECOND = 3e8  # read, written and hashed
 _PYTHON_BYTES, _TORCH_BYTES = 200_000_000, 900_000_000
+_LIBRARY_BYTES = 450_000_000  # of a step that imports torch or a tokenizer, and runs no model of transformers
+_RUNAWAY_BYTES = 2**31  # that the sandbox lets a generated program take
 _BATCH_TOKENS = 512
 _SKETCH_BYTES = 4100
 _POOLED_ELEMENTS = 2**28
@@ -87,14 +89,14 @@ def cost(step: str, work: Workload) -> Cost:
     walk_bytes = _TORCH_BYTES + max(6 * (outer + block), 8 * block + 12 * max(hessians))
     scratch_bytes = 2 * work.tokens * hidden * (2 + len(hessians) // 4) + sum(hessians) // 2
     return {
-        "convert": Cost(work.file_bytes, _TORCH_BYTES + 8 * largest, 8 + 2 * copying),
+        "convert": Cost(work.file_bytes, _LIBRARY_BYTES + 8 * largest, 8 + 2 * copying),
         "parity": Cost(
             0, _TORCH_BYTES + 5 * (outer + block), 10 + 2 * copying + 512 * active / _CORE_FLOPS / work.cores
         ),
         "unpack": Cost(2 * parameters, _TORCH_BYTES + 6 * parameters, 20 + 10 * copying),
-        "corpus": Cost(8 * work.tokens, _TORCH_BYTES + work.file_bytes * bool(work.tokens), 5 + running),
+        "corpus": Cost(8 * work.tokens, _TORCH_BYTES + work.file_bytes if work.tokens else _LIBRARY_BYTES, 5 + running),
         "imatrix": Cost(parameters // 500, loaded_bytes, running),
-        "stock": Cost(work.file_bytes, _PYTHON_BYTES + 7 * largest, 2 + copying + rounding),
+        "stock": Cost(work.file_bytes, _LIBRARY_BYTES + 7 * largest, 2 + copying + rounding),
         "calibrate": Cost(
             sum(hessians),
             walk_bytes,
@@ -102,7 +104,9 @@ def cost(step: str, work: Workload) -> Cost:
             scratch_bytes,
         ),
         "tuned": Cost(
-            work.file_bytes, _TORCH_BYTES + 6 * max(hessians), 4 + copying + rounding * (0.3 if work.gpu else 2)
+            work.file_bytes,
+            _PYTHON_BYTES + _LIBRARY_BYTES + 6 * max(hessians),
+            4 + copying + rounding * (0.3 if work.gpu else 2),
         ),
         "sensitivity": Cost(0, walk_bytes, 20 + 2 * work.tokens * token_seconds + 2 * rounding, 4 * scratch_bytes),
         "checkpoint": Cost(
@@ -122,7 +126,8 @@ def cost(step: str, work: Workload) -> Cost:
         "task": Cost(0, _PYTHON_BYTES + loaded_bytes, 5 + running),
         "solve": Cost(0, _PYTHON_BYTES + loaded_bytes, 5 + running),
         "long_context": Cost(0, loaded_bytes, 3 * running),
-        "chat": Cost(0, _TORCH_BYTES + work.file_bytes, 3 + running),
+        "execute": Cost(0, _PYTHON_BYTES + _RUNAWAY_BYTES),
+        "chat": Cost(0, _PYTHON_BYTES + _LIBRARY_BYTES + work.file_bytes, 3 + running),
     }.get(step, Cost())
 
 
