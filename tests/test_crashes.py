@@ -62,6 +62,11 @@ def is_running(pid):
         return False
 
 
+def heed_ctrl_c():
+    """Tests that a script starts in the background inherit an ignored SIGINT, and would pass that on."""
+    signal.signal(signal.SIGINT, signal.SIG_DFL)
+
+
 def contents(project):
     results = project.folder / "results"
     found = (path for path in results.rglob("*") if path.is_file())
@@ -75,7 +80,7 @@ def test_the_same_command_finishes_after_any_signal(undisturbed, project, tmp_pa
     def start(sign):
         stall.unlink(missing_ok=True)
         env = os.environ | {"STALL": str(stall)}
-        run = subprocess.Popen(COMMAND, cwd=project.folder, env=env, start_new_session=True)
+        run = subprocess.Popen(COMMAND, cwd=project.folder, env=env, start_new_session=True, preexec_fn=heed_ctrl_c)
         wait_for(lambda: sign.exists() or run.poll() is not None)
         assert run.returncode is None
         return run
