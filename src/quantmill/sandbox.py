@@ -17,11 +17,11 @@ from importlib.util import find_spec
 from pathlib import Path
 
 from quantmill.errors import QuantmillError
+from quantmill.records.accuracy import PROGRAM_MEMORY_BYTES
 
 PASSED = "passed"
 CPU_SECONDS = 10
 _WAITING_FACTOR = 3  # the clock may run this much longer than the CPU, on a busy machine
-_MEMORY_BYTES = 2**31
 _FILE_BYTES = 2**22  # of its output, and of each file
 _DISK_BYTES = 2**26
 
@@ -76,7 +76,7 @@ class Sandbox:
         return outcome
 
     def _run(self, parts: Sequence[str]) -> tuple[str, str]:
-        word, limits = secrets.token_hex(16), {"RLIMIT_CPU": self._cpu_seconds, "RLIMIT_AS": _MEMORY_BYTES}
+        word, limits = secrets.token_hex(16), {"RLIMIT_CPU": self._cpu_seconds, "RLIMIT_AS": PROGRAM_MEMORY_BYTES}
         limits |= {"RLIMIT_FSIZE": _FILE_BYTES, "RLIMIT_NOFILE": 64, "RLIMIT_CORE": 0}
         with tempfile.TemporaryFile() as output, tempfile.TemporaryFile() as report, tempfile.TemporaryFile() as rules:
             rules.write(_filter())

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from quantmill.records.accuracy import PROGRAM_MEMORY_BYTES
 from quantmill.records.outline import Outline, Tensor
 
 _CORE_FLOPS, _GPU_FLOPS = 6e10, 2e13  # that llama.cpp and torch reach on a prompt
@@ -11,7 +12,6 @@ _CORE_WEIGHTS_PER_SECOND = 2e7  # of llama-quantize with an importance matrix
 _DISK_BYTES_PER_SECOND = 3e8  # read, written and hashed
 _PYTHON_BYTES, _TORCH_BYTES = 200_000_000, 900_000_000
 _LIBRARY_BYTES = 450_000_000  # of a step that imports torch or a tokenizer, and runs no model of transformers
-_RUNAWAY_BYTES = 2**31  # that the sandbox lets a generated program take
 _BATCH_TOKENS = 512
 _SKETCH_BYTES = 4100
 _POOLED_ELEMENTS = 2**28
@@ -126,7 +126,7 @@ def cost(step: str, work: Workload) -> Cost:
         "task": Cost(0, _PYTHON_BYTES + loaded_bytes, 5 + running),
         "solve": Cost(0, _PYTHON_BYTES + loaded_bytes, 5 + running),
         "long_context": Cost(0, loaded_bytes, 3 * running),
-        "execute": Cost(0, _PYTHON_BYTES + _RUNAWAY_BYTES),
+        "execute": Cost(0, _PYTHON_BYTES + PROGRAM_MEMORY_BYTES),
         "chat": Cost(0, _PYTHON_BYTES + _LIBRARY_BYTES + work.file_bytes, 3 + running),
     }.get(step, Cost())
 

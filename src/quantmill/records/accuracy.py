@@ -6,6 +6,8 @@ from typing import Any
 from quantmill.records.results import EngineInfo
 from quantmill.schema import Strict
 
+PROGRAM_MEMORY_BYTES = 2**31  # that the sandbox lets a generated program take, and its job asks for
+
 FORMAT_VERSION = 1
 
 
