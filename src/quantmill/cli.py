@@ -20,6 +20,7 @@ from quantmill import (
     schedule,
     workflow,
 )
+from quantmill.config.fields import hub_id
 from quantmill.errors import QuantmillError
 from quantmill.release import uploading
 
@@ -102,7 +103,7 @@ def _parser() -> argparse.ArgumentParser:
     again = commands.add_parser(
         "reproduce", help="make a published catalog again here; other flags go to Snakemake", allow_abbrev=False
     )
-    again.add_argument("catalog", metavar="CATALOG", help="its folder, or its Hub id or id@revision")
+    again.add_argument("catalog", type=hub_id, metavar="CATALOG", help="its folder, or its Hub id or id@revision")
     again.add_argument("--input", action="append", default=[], metavar="NAME=PATH", help="your copy of a local input")
     again.add_argument("--trust", action="store_true", help="allow the models' and engines' code that it names to run")
     again.add_argument("--render", action="store_true", help="only write the site and the cards, from its records")

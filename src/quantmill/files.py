@@ -1,10 +1,7 @@
-"""Atomic writes, text decoding and content hashes."""
+"""Atomic writes and content hashes."""
 
-import codecs
 import glob
-import gzip
 import hashlib
-import io
 import json
 import os
 import shutil
@@ -14,9 +11,6 @@ from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import TextIO
-
-from quantmill.errors import QuantmillError
 
 
 def cache_dir() -> Path:
@@ -82,23 +76,6 @@ def sweep(target: Path) -> None:
 def write_text(target: Path, text: str) -> None:
     with staged(target) as part:
         part.write_text(text, encoding="utf-8", newline="")
-
-
-@contextmanager
-def open_text(path: Path) -> Iterator[TextIO]:
-    """Open UTF-8, or UTF-16 with a byte-order mark, gzipped or not. Line ends become `\\n`."""
-    try:
-        with gzip.open(path) if path.suffix.lower() == ".gz" else path.open("rb") as raw:
-            wide = raw.read(2) in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
-            raw.seek(0)
-            yield io.TextIOWrapper(raw, encoding="utf-16" if wide else "utf-8-sig")
-    except UnicodeDecodeError as error:
-        raise QuantmillError(
-            f"{path} is not UTF-8 text (it has the byte 0x{error.object[error.start]:02x}); save it as UTF-8"
-        ) from error
-    except (OSError, EOFError) as error:
-        reason = getattr(error, "strerror", None) or error
-        raise QuantmillError(f"cannot read {path}: {reason}; check the path and the file") from error
 
 
 def sha256(path: Path) -> str:

@@ -7,6 +7,7 @@ from typing import Any
 
 from quantmill import fitting, hardware, lock, paths, pinning, reports, workflow
 from quantmill.config import reading
+from quantmill.config.fields import hub_id
 from quantmill.config.sizes import parse_bytes, parse_tokens
 from quantmill.errors import QuantmillError
 from quantmill.fit.setup import CACHES, LLAMA_CPP, Setup
@@ -63,7 +64,7 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     tokens: dict[str, Any] = {"type": _checked(parse_tokens), "metavar": "TOKENS"}
     several: dict[str, Any] = {"action": "append", "default": []}
-    add("model", metavar="MODEL", help="a Hub id, a folder, a config.json or a GGUF")
+    add("model", type=hub_id, metavar="MODEL", help="a Hub id or URL, a folder, a config.json or a GGUF")
     add("--quant", **several, metavar="TYPE", help="such as Q4_K_M or Q8_0,Q6_K; default: the GGUF, or the usual types")
     add("--gpu", **several, required=True, help='such as "RTX 4090", "2x 3090", "5090 + 4090" or "M4 Max 64GB"')
     add("--context", **tokens, default=8192, help="of each sequence, such as 32k; default: 8192")

@@ -4,7 +4,7 @@ from pathlib import Path
 
 from pydantic import Field, ValidationError
 
-from quantmill import files
+from quantmill import decoding, files
 from quantmill.errors import QuantmillError
 from quantmill.schema import Strict
 
@@ -57,8 +57,7 @@ class Lock(Strict):
 def read(path: Path) -> Lock:
     if not path.exists():
         return Lock()
-    with files.open_text(path) as file:
-        text = file.read()
+    text = decoding.read_text(path)
     try:
         lock = Lock.model_validate_json(text)
     except ValidationError as error:

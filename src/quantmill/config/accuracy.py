@@ -36,7 +36,7 @@ class Task(Strict):
     )
     include: Text | None = Field(None, description="Your own task YAML, or a folder of them.")
     metric: Text | None = Field(None, description="The headline metric, such as `acc` or `exact_match,strict-match`.")
-    max_tokens: Count | None = Field(None, description="The longest answer to generate. Default: the task's own.")
+    max_tokens: Tokens | None = Field(None, description="The longest answer to generate. Default: the task's own.")
 
 
 NamedTask = Annotated[Task, BeforeValidator(_as_task, json_schema_input_type=str | Task)]

@@ -2,12 +2,14 @@
 
 import itertools
 import re
+import unicodedata
 from collections.abc import Iterator
 from typing import Any
 
 from quantmill.config.models import Config
 from quantmill.config.sizes import parse_bytes
-from quantmill.config.variants import EXISTING, GGUF, STOCK, TUNED, FitTarget, VariantEntry
+from quantmill.config.variants import EXISTING, GGUF, MOST_VARIANTS, STOCK, TUNED, FitTarget, VariantEntry
+from quantmill.errors import QuantmillError
 from quantmill.schema import Strict
 
 _TYPES_BY_BITS = {2: "Q2_K", 3: "Q3_K_M", 4: "Q4_K_M", 5: "Q5_K_M", 6: "Q6_K", 8: "Q8_0"}
@@ -71,6 +73,7 @@ class Variant(Strict):
     target: Target | None = None  # of a tuned variant, like the rest
     keep: list[Keep] = []
     fold: bool = True
+    raise_unreached: bool = True
     max_memory_bytes: int | None = None
     scheme: Scheme | None = None
     source: str | None = None  # these two of an existing file
@@ -83,12 +86,17 @@ class Variant(Strict):
 
 
 def variants(config: Config) -> list[Variant]:
-    return [
+    expanded = (
         variant
         for index, entry in enumerate(config.variants)
         for method, form in entry.kinds()
         for variant in _expanded(entry, index, method, form, config.calibration)
-    ]
+    )
+    if len(found := list(itertools.islice(expanded, MOST_VARIANTS + 1))) > MOST_VARIANTS:
+        raise QuantmillError(
+            f"variants[{found[-1].entry}]: the lists give more than the limit of {MOST_VARIANTS} variants; shorten them"
+        )
+    return found
 
 
 def _expanded(entry: VariantEntry, index: int, method: str, form: str, usual: str) -> Iterator[Variant]:
@@ -104,12 +112,16 @@ def _expanded(entry: VariantEntry, index: int, method: str, form: str, usual: st
             words = {"method": method, "type": word, "target": word, "calibration": calibration}
             for key, value in (words | {"bits": str(scheme.bits) if scheme else word}).items():
                 name = name.replace(f"{{{key}}}", value)
-            yield Variant(name=name, calibration=calibration or None, **shared | fields)
+            yield Variant(name=unicodedata.normalize("NFC", name), calibration=calibration or None, **shared | fields)
 
 
 def _typed(entry: VariantEntry, method: str) -> Iterator[Choice]:
     for kind in [kind.upper() for kind in entry.type] or [_TYPES_BY_BITS[bits] for bits in entry.bits or [4]]:
-        yield kind if method == STOCK else f"{method}-{kind}", kind, {"type": kind}
+        yield (
+            kind if method == STOCK else f"{method}-{kind}",
+            kind,
+            {"type": kind, "raise_unreached": entry.raise_unreached},
+        )
 
 
 def _existing(entry: VariantEntry, method: str) -> Iterator[Choice]:
@@ -123,7 +135,7 @@ def _tuned(entry: VariantEntry, method: str) -> Iterator[Choice]:
     targets = [
         *((kind.upper(), Target(match=kind.upper())) for kind in entry.match),
         *((f"{bits:g}bpw", Target(bpw=bits)) for bits in entry.bpw),
-        *((size.replace(" ", ""), Target(size_bytes=parse_bytes(size))) for size in entry.size),
+        *(("".join(size.split()), Target(size_bytes=parse_bytes(size))) for size in entry.size),
         *((_fit_word(fit), Target(fit=fit)) for fit in entry.fit),
     ]
     keep = [Keep(pattern=pattern, type=kind) for pattern, kind in entry.keep.items()]
@@ -148,7 +160,11 @@ def _schemes(entry: VariantEntry, method: str) -> Iterator[Choice]:
 
 def _word(key: str, value: Any) -> str:
     forms = {"group_size": "g{}", "symmetric": "asym", "bpw": "{:g}bpw", "kld": "kld{:g}"}
-    return (forms | {"activations": "a8" if value else "a16"}).get(key, "{}").format(value).replace(" ", "")
+    return (
+        (forms | {"activations": "a8" if value else "a16"})
+        .get(key, "{}")
+        .format("".join(value.split()) if key == "size" else value)
+    )
 
 
 def _fit_word(fit: FitTarget) -> str:

@@ -1,6 +1,7 @@
 """What a config means once its lists are expanded and its names resolved."""
 
 import re
+import unicodedata
 from collections.abc import Collection, Iterable
 from pathlib import Path
 
@@ -56,6 +57,7 @@ PINNED_TYPES = [
     "BF16",
     "F32",
 ]
+MOST_ROWS, MOST_MEASUREMENTS, MOST_FIT_TABLES = 20_000, 200_000, 1000
 _TYPE_SHAPE = re.compile(r"[A-Z]+\d+(_[A-Z0-9]+)*")
 
 
@@ -113,6 +115,7 @@ def check(config: Config) -> None:
     _check_devices(config)
 
     engine, expanded = config.engine, variants(config)
+    _check_size(config, len(expanded))
     pinned = not (engine.git or engine.source or engine.path)
     check_types([v for v in expanded if pinned or not _TYPE_SHAPE.fullmatch(v.recipe or "")], PINNED_TYPES)
     for variant in expanded:
@@ -131,6 +134,21 @@ def check(config: Config) -> None:
         [("the unquantized model", paths.REFERENCE_NAME), *((f"variants[{v.entry}]", v.name) for v in expanded)],
         "remove one, or set a `name` that differs, such as `my-{type}`",
     )
+
+
+def _check_size(config: Config, count: int) -> None:
+    evaluate, rows = config.evaluate, len(config.models) * (count + 1)
+    caches = evaluate.long_context.cache_types if evaluate.long_context else []
+    each = sum(map(len, (evaluate.divergence, evaluate.tasks, evaluate.gpu_types, caches)))
+    tables = len(config.catalog.gpus) * (len(config.catalog.contexts) or 1)
+    limits = {
+        "rows, one for each model and variant": (rows, MOST_ROWS),
+        "measurements of its rows": (rows * each, MOST_MEASUREMENTS),
+        "fit tables, one for each of catalog.gpus and catalog.contexts": (tables, MOST_FIT_TABLES),
+    }
+    for what, (found, limit) in limits.items():
+        if found > limit:
+            raise QuantmillError(f"the catalog would have {found} {what}, and the limit is {limit}; split the config")
 
 
 def _check_gates(config: Config) -> None:
@@ -175,6 +193,8 @@ def _default_name(model: Model) -> str:
     folder = Path(model.source).expanduser()
     last = folder.resolve().name if folder.name in ("", "..") else folder.name
     if not folder.is_dir():
-        last = Path(model.source.partition("@")[0]).name.removesuffix(".gguf")
-    safe = re.sub(r"[^\w .+-]+", "-", last).encode()[:100].decode(errors="ignore")
+        file = Path(model.source.partition("@")[0])
+        last = re.sub(r"(-\d{5}-of-\d{5})?\.gguf$|\.json$", "", file.name)
+        last = file.absolute().parent.name if file.name == "config.json" else last
+    safe = re.sub(r"[^\w .+-]+", "-", unicodedata.normalize("NFC", last)).encode()[:100].decode(errors="ignore")
     return safe.strip(" .+-") or "model"

@@ -7,7 +7,20 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
 from quantmill.config.accuracy import Gates, LongContext, NamedTask
-from quantmill.config.fields import CacheType, Count, Depth, Name, Text, Texts, Tokens, listed, switched
+from quantmill.config.fields import (
+    CacheType,
+    Count,
+    Depth,
+    Location,
+    Name,
+    Text,
+    Texts,
+    TokenDepth,
+    Tokens,
+    listed,
+    switched,
+)
+from quantmill.config.sizes import MOST_TOKENS
 from quantmill.config.variants import Devices, Size, VariantEntry
 from quantmill.schema import Strict
 
@@ -56,16 +69,23 @@ Split = Annotated[list[Annotated[float, Field(ge=0)]], Field(min_length=2)]
 
 
 class Model(Strict):
-    source: Text = Field(description="A Hub id, `id@revision`, a local folder, or a GGUF: a path or `id/file.gguf`.")
+    source: Location = Field(
+        description="A Hub id or URL, `id@revision`, a local folder, or a GGUF: a path or `id/file.gguf`."
+    )
     name: Name | None = Field(None, description="The name in the catalog. Default: the last part of `source`.")
     revision: Text | None = Field(None, description="A branch, tag or commit on the Hub. Default: `main`.")
     trust_remote_code: bool = Field(False, description="Allow the Python code that comes with the model to run.")
     allow_mismatch: bool = Field(False, description="Go on, with every row flagged, if the conversion check fails.")
+    config: dict[str, Any] | None = Field(
+        None, description="The keys of its config.json, for `quantmill plan` to use while the lock has no pin of it."
+    )
 
 
 class Source(Strict):
     path: Text | None = Field(None, description="A text, JSON, JSONL, CSV, TSV or Parquet file, or a folder of them.")
-    dataset: Text | None = Field(None, description="A Hub dataset id, `id@revision`, or a local dataset folder.")
+    dataset: Location | None = Field(
+        None, description="A Hub dataset id or URL, `id@revision`, or a local dataset folder."
+    )
     builtin: Literal["generated", "code", "docs"] | None = Field(
         None, description="Text that the model generates, or code or docs of Python's standard library."
     )
@@ -76,7 +96,7 @@ class Source(Strict):
     )
     field: Text | None = Field(None, description="The column with the text or conversation. Default: a usual name.")
     min_chars: int = Field(1, ge=0, description="Skip documents shorter than this.")
-    weight: float = Field(1.0, gt=0, description="This source's share of the windows, relative to the others.")
+    weight: float = Field(1.0, gt=0, le=1e9, description="This source's share of the windows, relative to the others.")
 
     @model_validator(mode="after")
     def _one_kind(self) -> Self:
@@ -100,22 +120,28 @@ class Source(Strict):
 class Corpus(Strict):
     sources: list[Source] = Field(min_length=1, description="What to mix.")
     samples: Count = Field(128, description="The number of windows.")
-    length: Annotated[int, Field(ge=8)] | None = Field(
+    length: Annotated[Tokens, Field(ge=8)] | None = Field(
         None, description="Tokens in a window. Default: 512, or the model's context if that is shorter."
     )
     seed: int = Field(0, ge=0, description="Decides which text is drawn and what is generated.")
 
+    @model_validator(mode="after")
+    def _not_endless(self) -> Self:
+        if (tokens := self.samples * (self.length or DEFAULT_LENGTH)) > MOST_TOKENS:
+            raise ValueError(f"its windows have {tokens} tokens, and the limit is {MOST_TOKENS}; lower `samples`")
+        return self
+
 
 class Speed(Strict):
-    prompt: Count = Field(512, description="Tokens of the prefill test.")
-    generate: Count = Field(128, description="Tokens of the decode test.")
-    depths: Annotated[list[Depth], listed(Depth)] = Field(
+    prompt: Tokens = Field(512, description="Tokens of the prefill test.")
+    generate: Tokens = Field(128, description="Tokens of the decode test.")
+    depths: Annotated[list[TokenDepth], listed(TokenDepth)] = Field(
         [0], description="Tokens already in the context when a test starts."
     )
     repetitions: int = Field(5, ge=2, description="Runs of each test, which give the spread.")
     flash_attention: Annotated[list[bool], listed(bool)] = Field([], description="To sweep: `true` and `false`.")
-    batch: Annotated[list[Count], listed(Count)] = Field([], description="To sweep: batch sizes.")
-    micro_batch: Annotated[list[Count], listed(Count)] = Field([], description="To sweep: micro-batch sizes.")
+    batch: Annotated[list[Tokens], listed(Tokens)] = Field([], description="To sweep: batch sizes.")
+    micro_batch: Annotated[list[Tokens], listed(Tokens)] = Field([], description="To sweep: micro-batch sizes.")
     cache_type: Annotated[list[CacheType], listed(CacheType)] = Field([], description="To sweep: KV cache types.")
     gpu_layers: Annotated[list[Depth], listed(Depth)] = Field([], description="To sweep: layers on the GPUs.")
     tensor_split: Annotated[list[Split], BeforeValidator(_as_splits, json_schema_input_type=Split | list[Split])] = (

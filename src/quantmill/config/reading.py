@@ -5,14 +5,12 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-import yaml
 from pydantic import ValidationError
 from pydantic_core import ErrorDetails
 
-from quantmill import files
-from quantmill.config import matrix
+from quantmill.config import matrix, syntax
 from quantmill.config.models import Config
-from quantmill.errors import QuantmillError, suggestion
+from quantmill.errors import QuantmillError, one_line, suggestion
 
 _EXPECTED = {
     "model_type": "keys and values, such as {key: value}",
@@ -25,27 +23,11 @@ _EXPECTED = {
 }
 
 
-class _Loader(yaml.SafeLoader):
-    """YAML itself lets a repeated key replace the first without a word."""
-
-    def compose_mapping_node(self, anchor: Any) -> yaml.MappingNode:
-        node = super().compose_mapping_node(anchor)
-        seen = set()
-        for key, _ in node.value:
-            if isinstance(key, yaml.ScalarNode):
-                if key.value in seen:
-                    raise yaml.MarkedYAMLError(
-                        problem=f'the key "{key.value}" is repeated', problem_mark=key.start_mark
-                    )
-                seen.add(key.value)
-        return node
-
-
 def load(configfiles: Sequence[Path], overrides: Mapping[str, Any] | None = None) -> Config:
     """Later files, then `overrides`, are merged over earlier ones, as Snakemake merges them."""
     raw: dict[str, Any] = {}
     for path in configfiles:
-        raw = _merged(raw, _read(path))
+        raw = _merged(raw, syntax.read(path))
     try:
         return parse(_merged(raw, overrides or {}))
     except QuantmillError as error:
@@ -59,27 +41,15 @@ def parse(raw: Mapping[str, Any]) -> Config:
         # A misspelt key is also reported as a missing one; the spelling is the cause.
         first = min(error.errors(), key=lambda problem: problem["type"] == "missing")
         raise QuantmillError(_explain(first)) from error
-    matrix.check(config)
+    try:
+        matrix.check(config)
+    except (OSError, RuntimeError, ValueError) as error:  # a name too long, a NUL in it, or ~ of an unknown user
+        raise QuantmillError(f"models: a source cannot be a path ({one_line(error)}); correct it") from error
     return config
 
 
 def json_schema() -> str:
     return json.dumps(Config.model_json_schema(), indent=2) + "\n"
-
-
-def _read(path: Path) -> dict[str, Any]:
-    with files.open_text(path) as file:
-        text = file.read()
-    try:
-        raw = yaml.load(text, _Loader)
-    except (yaml.YAMLError, ValueError) as error:
-        mark, problem = getattr(error, "problem_mark", None), getattr(error, "problem", None)
-        where = f"{path}, line {mark.line + 1}" if mark else path
-        fix = "indent with spaces" if "\\t" in str(problem) else "correct the YAML there"
-        raise QuantmillError(f"{where}: {problem or str(error).splitlines()[0]}; {fix}") from error
-    if not isinstance(raw, dict):
-        raise QuantmillError(f"{path} holds no settings; the smallest config is `models: [org/name]`")
-    return raw
 
 
 def _merged(base: Mapping[str, Any], update: Mapping[str, Any]) -> dict[str, Any]:

@@ -3,7 +3,9 @@
 import re
 from decimal import Decimal
 
-_SIZE = re.compile(r"(\d+(?:\.\d*)?|\.\d+) *(?:([kmgt])(i?)b?|b)?", re.IGNORECASE)
+MOST_TOKENS = 2**26
+
+_SIZE = re.compile(r"(\d{1,18}(?:\.\d{0,18})?|\.\d{1,18})\s*(?:([kmgt])(i?)b?|b)?", re.IGNORECASE)
 
 
 def parse_bytes(size: str | int) -> int:
@@ -21,6 +23,6 @@ def parse_tokens(tokens: str | int) -> int:
     """A k is 1024."""
     found = re.fullmatch(r"(\d{1,3}(?:[,_]\d{3})+|\d{1,9}) *([km]?)", str(tokens).strip().lower())
     count = int(re.sub("[,_]", "", found[1])) * 1024 ** " km".index(found[2] or " ") if found else 0
-    if not 0 < count <= 2**26:
+    if not 0 < count <= MOST_TOKENS:
         raise ValueError(f'"{tokens}" is not a number of tokens; write one from 1 to 64M, such as 8192 or 32k')
     return count

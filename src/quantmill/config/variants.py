@@ -5,13 +5,14 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
 from quantmill import gguf_types
-from quantmill.config.fields import CacheType, Count, Text, Texts, Tokens, as_list, listed
+from quantmill.config.fields import CacheType, Count, Location, Text, Texts, Tokens, as_list, listed
 from quantmill.config.sizes import parse_bytes
 from quantmill.errors import suggestion
 from quantmill.schema import Strict
 
 STOCK, TUNED, EXISTING = "stock", "tuned", "existing"
 GGUF, SAFETENSORS = "gguf", "safetensors"
+MOST_VARIANTS = 1000
 SINQ_METHODS = ("sinq", "asinq")
 FOLDED_METHODS = ("awq", *SINQ_METHODS)
 
@@ -19,7 +20,7 @@ _TARGETS = {TUNED: ["match", "bpw", "size", "fit"], "adaptive": ["bpw", "size", 
 _BITS = {"rtn": [2, 3, 4, 8], "gptq": [4, 8], "awq": [4, 8], **{name: [2, 3, 4, 5, 6, 8] for name in SINQ_METHODS}}
 _GROUPED = ["group_size", "keep", "max_memory"]
 _KEYS = {
-    STOCK: ["type"],
+    STOCK: ["type", "raise_unreached"],
     TUNED: [*_TARGETS[TUNED], "keep", "fold", "max_memory"],
     "int8": ["granularity", "symmetric", "range", "activations", "keep", "max_memory"],
     "fp8": ["granularity", "activations", "keep", "max_memory"],
@@ -29,15 +30,15 @@ _KEYS = {
     **{name: ["bits", "tiling", *_GROUPED] for name in SINQ_METHODS},
     EXISTING: ["source", "model"],
 }
-_FOLDED_KEYS = ["bits", "type", "max_memory"]
+_FOLDED_KEYS = ["bits", "type", "raise_unreached", "max_memory"]
 METHODS = list(_KEYS)
 
 
 def _check_methods(methods: list[str]) -> list[str]:
     for method in methods:
-        if method not in METHODS:
+        if method.lower() not in METHODS:
             raise ValueError(f'"{method}" is not a method; {suggestion(method, METHODS)}')
-    return methods
+    return [method.lower() for method in methods]
 
 
 def _as_size(value: Any) -> str:
@@ -138,8 +139,13 @@ class VariantEntry(Strict):
     )
     keep: Kept = Field({}, description="Patterns of tensors to leave unquantized or, for `tuned`, patterns with types.")
     fold: bool = Field(True, description="For `tuned`: move scales between neighbouring tensors. LoRA needs `false`.")
+    raise_unreached: bool = Field(
+        True, description="For `stock` and `format: gguf`: give 4 bits to tensors with experts that calibration missed."
+    )
     max_memory: Size | None = Field(None, description="The most memory to use, on the GPU if there is one.")
-    source: Texts = Field([], description="For `existing`: a GGUF or its first shard, as a path or `id/file.gguf`.")
+    source: Annotated[list[Location], listed(Location)] = Field(
+        [], description="For `existing`: a GGUF or its first shard, as a path, a Hub URL or `id/file.gguf`."
+    )
     model: Text | None = Field(None, description="For `existing`: the name of the model that it is a variant of.")
     calibration: Texts = Field([], description="A corpus to use in place of the top-level `calibration`.")
     name: Text | None = Field(
@@ -160,6 +166,8 @@ class VariantEntry(Strict):
 
     @model_validator(mode="after")
     def _keys_suit_methods(self) -> Self:
+        if len(self.method) * len(self.format or [1]) > MOST_VARIANTS:
+            raise ValueError(f"its lists give more than the limit of {MOST_VARIANTS} variants; shorten them")
         for method, form in self.kinds():
             _check_format(method, form)
         taken = {key for kind in self.kinds() for key in _keys(*kind)}

@@ -11,6 +11,7 @@ from quantmill.errors import QuantmillError, suggestion
 Document = dict[str, Any]
 
 USUAL_FIELDS = ("messages", "conversations", "conversation", "text", "content")
+_REQUESTS, _REPLIES = ("instruction", "prompt", "question"), ("output", "response", "completion", "answer")
 _ROLES = {
     "human": "user",
     "gpt": "assistant",
@@ -47,7 +48,7 @@ def passages(stream: TextIO, size: int) -> Iterator[str]:
 
 def from_row(row: Any, field: str | None, where: str) -> Document | None:
     """None for a row whose field is empty."""
-    value = row[_column(row, field, where)] if isinstance(row, Mapping) else row
+    value = _value(row, field, where) if isinstance(row, Mapping) else row
     if isinstance(value, str) and value.lstrip().startswith("[{"):  # a conversation in a CSV cell
         turns = _json_list(value)
         value = turns if turns and turns[0].keys() & {"role", "from"} else value
@@ -82,18 +83,22 @@ def _json_list(text: str) -> list[dict[str, Any]]:
     return value if isinstance(value, list) and all(isinstance(item, dict) for item in value) else []
 
 
-def _column(row: Mapping[str, Any], field: str | None, where: str) -> str:
-    if field in row:
-        return str(field)
-    names = {str(name).strip().lower(): name for name in row}
+def _value(row: Mapping[str, Any], field: str | None, where: str) -> Any:
+    if field is not None and field in row:
+        return row[field]
+    named = {str(name).strip().lower(): value for name, value in row.items()}
     for wanted in [field.lower()] if field else USUAL_FIELDS:
-        if wanted in names:
-            return names[wanted]
+        if wanted in named:
+            return named[wanted]
     if field:
         raise QuantmillError(f'{where}: there is no field "{field}"; {suggestion(field, map(str, row))}')
-    if len(row) == 1:
-        return next(iter(row))
-    raise QuantmillError(f"{where}: cannot tell which field holds the text; set `field` to one of {', '.join(names)}")
+    request, reply = (next((named[key] for key in keys if key in named), None) for keys in (_REQUESTS, _REPLIES))
+    if isinstance(request, str) and isinstance(reply, str):
+        details = [named[key] for key in ("input", "context") if isinstance(named.get(key), str) and named[key]]
+        return [{"role": "user", "content": "\n\n".join([request, *details])}, {"role": "assistant", "content": reply}]
+    if len(row) <= 1:
+        return next(iter(row.values()), None)
+    raise QuantmillError(f"{where}: cannot tell which field holds the text; set `field` to one of {', '.join(named)}")
 
 
 def _message(turn: Any, where: str) -> dict[str, Any]:

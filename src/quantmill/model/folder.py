@@ -10,7 +10,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from quantmill import files, hub
+from quantmill import decoding, files, hub
 from quantmill.errors import QuantmillError
 from quantmill.lock import GGUF_SHAPE, ModelPin, PinnedFile, Shape
 from quantmill.records.results import WeightsResult
@@ -23,8 +23,7 @@ _TOKENIZER_FILES = ("tokenizer.json", "vocab.json", "tekken.json", ".model", ".t
 
 
 def read_json(path: Path) -> dict[str, Any]:
-    with files.open_text(path) as file:
-        text = file.read()
+    text = decoding.read_text(path)
     try:
         content = json.loads(text)
     except ValueError as error:

@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import Literal
 
-from quantmill import files
+from quantmill import decoding
 from quantmill.errors import QuantmillError
 from quantmill.lock import Shape
 from quantmill.records.accuracy import ChatResult, LongContextResult, TaskEntry
@@ -115,8 +115,7 @@ class Catalog(Strict):
 
     @staticmethod
     def load(path: Path) -> "Catalog":
-        with files.open_text(path) as file:
-            text = file.read()
+        text = decoding.read_text(path)
         try:
             catalog = Catalog.model_validate_json(text)
         except ValueError as error:

@@ -5,7 +5,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any, TypeVar
 
-from quantmill import files, paths
+from quantmill import decoding, files, paths
 from quantmill.config.accuracy import Gates
 from quantmill.config.expansion import Variant
 from quantmill.config.models import Catalog, Device
@@ -167,5 +167,5 @@ class Manifest(Strict):
 
     @staticmethod
     def load() -> "Manifest":
-        with files.open_text(Path(paths.MANIFEST)) as file:
+        with decoding.open_text(Path(paths.MANIFEST)) as file:
             return Manifest.model_validate_json(file.read())

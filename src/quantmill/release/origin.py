@@ -6,7 +6,7 @@ from typing import Any
 
 import yaml
 
-from quantmill import files, hub
+from quantmill import decoding, hub
 from quantmill.errors import QuantmillError
 from quantmill.lock import ModelPin
 
@@ -26,7 +26,7 @@ def read(pin: ModelPin) -> tuple[dict[str, Any], list[Path]]:
 
 
 def _front_matter(card: Path) -> dict[str, Any]:
-    with files.open_text(card) as file:
+    with decoding.open_text(card) as file:
         block = re.match(r"\s*---\n(.*?)\n---\s*$", file.read(), re.DOTALL | re.MULTILINE)
     try:
         keys = yaml.load(block[1], yaml.BaseLoader) if block else None  # to which the language `no` is no boolean

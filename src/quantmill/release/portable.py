@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from quantmill import files, paths, pinning
+from quantmill import decoding, files, paths, pinning
 from quantmill.config import expansion, matrix
 from quantmill.config.models import Config
 from quantmill.errors import QuantmillError
@@ -80,7 +80,7 @@ class Portable:
 
 
 def read_plan(path: Path) -> Manifest:
-    with files.open_text(path) as file:
+    with decoding.open_text(path) as file:
         line = file.readline()
     try:
         return Manifest.model_validate_json(line)
@@ -91,7 +91,7 @@ def read_plan(path: Path) -> Manifest:
 def unpack(path: Path) -> Manifest:
     """Write its records under the current directory."""
     manifest = read_plan(path)
-    with files.open_text(path) as file:
+    with decoding.open_text(path) as file:
         file.readline()
         for spec, line in zip(manifest.jobs, file, strict=True):
             if not Path(spec.link.record).resolve().is_relative_to(Path(paths.RESULTS).resolve()):
