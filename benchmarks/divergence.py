@@ -73,7 +73,7 @@ class Comparison:
             if bos := runtime.tokenize("", add_special=True):
                 self.tokens[:, 0] = bos[0]
             halves = SecondHalves(runtime, self.tokens[:, :half].tolist())
-            return score(halves, self.tokens[:, half:].tolist(), self.scratch / "ours", self.engine.threads)
+            return score([halves], self.tokens[:, half:].tolist(), self.scratch / "ours", self.engine.threads)
 
 
 def main() -> None:

@@ -97,7 +97,7 @@ def by_quantmill(arguments: argparse.Namespace) -> tuple[float, int]:
     seconds, peak_bytes, _ = watched([str(Path(sys.executable).with_name("quantmill")), "run"], folder, {})
     steps = Counter[str]()
     for job in (json.loads(path.read_text()) for path in (folder / ".snakemake/metadata").rglob("*") if path.is_file()):
-        steps[job["rule"], job["starttime"]] = job["endtime"] - job["starttime"]  # a job has a file for each output
+        steps[job["rule"], job["shellcmd"]] = job["endtime"] - job["starttime"]  # a job has a file for each output
     by_rule = Counter[str]()
     for (rule, _), taken in steps.items():
         by_rule[rule] += taken

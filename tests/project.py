@@ -109,3 +109,14 @@ def replace(path, text):
     path.unlink()
     path.write_text(text)
     path.chmod(0o755)
+
+
+def small_config(model, variants=(), *, divergence=True, **keys):
+    """It measures as little as gives a figure."""
+    corpora = {
+        name: {"sources": [{"builtin": "docs", "split": split}], "samples": samples, "length": 64}
+        for name, split, samples in (("calibration", "train", 16), ("text", "test", 2))
+    }
+    evaluate = {"divergence": ["text"] * divergence, "speed": False, "chat": False}
+    config = {"models": [str(model)], "corpora": corpora, "calibration": "calibration", "variants": list(variants)}
+    return config | {"evaluate": evaluate, **keys}

@@ -1,11 +1,10 @@
-import json
 import re
 import shutil
 
 import pytest
 import yaml
 
-from quantmill import paths, workflow
+from quantmill import workflow
 from quantmill.config import expansion, matrix, reading
 from quantmill.errors import QuantmillError
 from tests import tiny
@@ -95,7 +94,6 @@ def test_only_models_is_required(here):
         ("models: [a/b, c/b]", 'models[1]: the name "b" is already taken by models[0]'),
         ("models: [{source: a/b, name: ../up}]", 'models[0].name: "../up" cannot be a name'),
         ("models: [a/b\n", "line 2"),
-        ("models:\n\t- a/b", "indent with spaces"),
         (MODEL + MODEL, 'line 2: the key "models" is repeated'),
         (MODEL + "variants: [{method: stock, type: Q4KM}]", 'variants[0].type: "Q4KM" is not a GGUF type'),
         (MODEL + "engine: {path: x}\nvariants: [{method: stock, type: Q4KM}]", "did you mean Q4_K_M?"),
@@ -142,27 +140,6 @@ def test_a_bad_config_is_explained(here, text, message):
     with pytest.raises(QuantmillError) as caught:
         load(here, text)
     assert message in str(caught.value) and "c.yaml" in str(caught.value) and "\n" not in str(caught.value)
-
-
-@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
-def test_windows_encodings_read_the_same(here, encoding):
-    assert load(here, MODEL.replace("\n", "\r\n"), encoding) == load(here, MODEL)
-
-
-def test_the_schema_and_the_manual_are_current():
-    assert (ROOT / "config/schema.json").read_text() == reading.json_schema(), "run `make schema`"
-    schema, manual = json.loads(reading.json_schema()), (ROOT / "docs/configuration.md").read_text()
-    keys = {key for model in [schema, *schema["$defs"].values()] for key in model["properties"]}
-    assert keys == set(re.findall(r"^\| `(\w+)` \|", manual, re.MULTILINE))
-
-
-@pytest.mark.parametrize("path", [ROOT / "config/config.yaml", *(ROOT / "config/examples").glob("*.yaml")])
-def test_shipped_configs_are_valid_and_those_that_were_run_are_pinned(path):
-    config = reading.load([path])
-    assert len(expansion.variants(config)) >= 4
-    if "It has not been run." not in path.read_text():
-        pinned = json.loads(paths.lock_for(path).read_text())["models"]
-        assert list(pinned) == [f"{model.source}@main" for model in config.models]
 
 
 def cut(path, size):

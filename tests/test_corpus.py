@@ -68,7 +68,7 @@ def test_every_file_format_gives_the_same_documents(here):
 @pytest.mark.parametrize(
     ("name", "content", "options", "message"),
     [
-        ("a.txt", b"caf\xe9", {}, "a.txt is not UTF-8"),
+        ("a.txt", b"caf\xc3\xa9 caf\xe9", {}, "a.txt is not UTF-8"),
         ("a.txt", b"ab\0cd", {}, "a.txt is binary"),
         ("a.jsonl", b'{"text": "a"}\n{"text": \n', {}, "a.jsonl, line 2: not valid JSON"),
         ("a.jsonl", b'{"body": "a", "id": 1}', {}, "set `field` to one of body, id"),

@@ -33,7 +33,7 @@ def scored(engine, spm, tmp_path_factory):
     shape = {"num_hidden_layers": 4, "num_local_experts": 8, "intermediate_size": 1024}
     model = tiny.convert(engine, tiny.model(folder / "experts", spm, "mixtral", **shape))
     with open_runtime(engine, model, length=24) as runtime:
-        divergence.score_reference(runtime, WINDOWS, folder / "scores", 1)
+        divergence.score_reference([runtime], WINDOWS, folder / "scores", 1)
     return model, folder / "scores"
 
 
@@ -54,7 +54,7 @@ def test_a_model_is_scored_and_timed_with_as_much_on_the_gpus_as_fits(
     small = engine_for(path=str(tmp_path))
 
     with open_runtime(small, model, length=24) as runtime:
-        assert divergence.score_variant(runtime, WINDOWS, reference, 1)["kld"] < 0.01
+        assert divergence.score_variant([runtime], WINDOWS, reference, 1)["kld"] < 0.01
     held = re.findall(r"(\w+) model buffer size = +([\d.]+) MiB", capsys.readouterr().out)
     on_gpus = [float(size) for name, size in held if re.fullmatch(r"Vulkan\d", name)]
     assert len(on_gpus) == gpus and 0 < min(on_gpus) <= max(on_gpus) < free_mib

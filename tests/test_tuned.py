@@ -232,7 +232,7 @@ def test_weights_that_are_not_finite_are_named(engine, tuner, tmp_path):
     source = shutil.copytree(tuner.source, tmp_path / "m")
     with tiny.edited_weights(source) as tensors:
         tensors["model.layers.1.mlp.up_proj.weight"][3, 5] = torch.inf
-    with pytest.raises(QuantmillError, match=r"blk\.1\.ffn_down\.weight is not finite"):
+    with pytest.raises(QuantmillError, match=r"layers\.1\.mlp\.up_proj\.weight holds NaN or infinite"):
         Tuner(engine, source, samples=8).calibrate(tmp_path / "statistics")
 
 

@@ -1,6 +1,7 @@
 """The `quantmill` command."""
 
 import argparse
+import io
 import os
 import sys
 from importlib.metadata import version
@@ -74,7 +75,7 @@ def reproduce(arguments: argparse.Namespace, flags: list[str]) -> None:
 
 
 def plan(named: list[str], cores: int) -> None:
-    manifest = workflow.make_plan(workflow.configfiles(named))
+    manifest = workflow.make_plan(workflow.configfiles(named), planning=True)
     print(reports.plan(forecast.forecast(manifest, schedule.due(manifest), cores)))
 
 
@@ -121,6 +122,8 @@ def _parser() -> argparse.ArgumentParser:
 
 
 def main() -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):  # a name may have letters that the terminal lacks
+        sys.stdout.reconfigure(errors="replace")
     parser = _parser()
     arguments, flags = parser.parse_known_args()
     if flags and arguments.command not in ("run", "reproduce"):

@@ -80,6 +80,11 @@ def _forecast(manifest: Manifest, jobs: Sequence[Spec], cores: int, exact: bool)
     found.warnings += (
         f"{name}: sizes are rough guesses, as {own.problem}" for name, own in workloads.models.items() if own.problem
     )
+    found.warnings += (
+        f"{name}: planned from its config.json alone, so its tokenizer and weights are not checked"
+        for name, pin in manifest.pins.items()
+        if pin.provisional
+    )
     found.steps = {step: found.steps[step] for step in paths.STEP_KEYS if step in found.steps}
     taken_by_all = [taken for costs in found.steps.values() for taken in costs]
     scratch_bytes = max((taken.scratch_bytes for taken in taken_by_all), default=0)

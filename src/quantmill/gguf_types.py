@@ -9,6 +9,7 @@ NARROW_TYPES = ("Q4_0", "IQ4_NL", "Q4_1", "Q5_0", "Q5_1", "Q8_0")
 FLOAT_TYPES = ("F32", "F16", "BF16")
 ALL_TYPES = tuple(dict.fromkeys(WIDE_TYPES + CODEBOOK_TYPES + NARROW_TYPES + FLOAT_TYPES))
 HIGHEST_TYPE, HIGHEST_BITS = "Q8_0", 8.5
+BLIND_BITS = 4  # the least for a tensor that calibration says nothing about
 
 CACHE_BITS = {"f16": 16.0, "q8_0": 8.5, "q5_1": 6.0, "q5_0": 5.5, "q4_1": 5.0, "q4_0": 4.5, "iq4_nl": 4.5}
 CACHE_BITS |= {"bf16": 16.0, "f32": 32.0}
@@ -42,8 +43,8 @@ def candidates(columns: int) -> tuple[str, ...]:
 
 
 def shard_names(name: str) -> list[str]:
-    """Of the GGUF that this is a shard of, or the name alone."""
-    if not (numbered := re.fullmatch(r"(.*)-\d{5}-of-(\d{5})\.gguf", name)):
+    """Of the set that this is a shard of, or the name alone."""
+    if not (numbered := re.fullmatch(r"(.*)-\d{5}-of-(\d{5})\.(gguf|safetensors)", name)):
         return [name]
-    stem, count = numbered.groups()
-    return [f"{stem}-{index + 1:05}-of-{count}.gguf" for index in range(int(count))] or [name]
+    stem, count, suffix = numbered.groups()
+    return [f"{stem}-{index + 1:05}-of-{count}.{suffix}" for index in range(int(count))] or [name]

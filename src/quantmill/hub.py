@@ -27,6 +27,10 @@ _Arguments = ParamSpec("_Arguments")
 _Answer = TypeVar("_Answer")
 
 
+class NoConfigError(QuantmillError):
+    pass
+
+
 def retried(call: Callable[_Arguments, _Answer], *args: _Arguments.args, **kwargs: _Arguments.kwargs) -> _Answer:
     """The client itself tries again after a lost connection, but after few of the Hub's passing errors."""
     for seconds in _WAITS_SECONDS:
@@ -77,14 +81,19 @@ def config_file(repo: str, revision: str) -> Path:
         try:
             return Path(retried(hf.hf_hub_download, repo, "config.json", revision=revision))
         except errors.RemoteEntryNotFoundError as error:
-            raise QuantmillError(f"{repo} has no config.json; name a model in the transformers format") from error
+            raise NoConfigError(f"{repo} has no config.json; name a model in the transformers format") from error
         except errors.LocalEntryNotFoundError as error:
             raise error.__cause__ or error from None
 
 
 def model_listing(repo: str, revision: str) -> tuple[str, dict[str, PinnedFile]]:
     """The commit that `revision` names, and the files at the top of the repository."""
-    snapshot = config_file(repo, revision).parent
+    try:
+        snapshot = config_file(repo, revision).parent
+    except NoConfigError:  # what it has in its place decides the advice
+        with explained(repo, revision):
+            commit = str(retried(hf.model_info, repo, revision=revision).sha)
+            return commit, _listing(repo, commit)
     with explained(repo, revision):
         if constants.HF_HUB_OFFLINE:
             cached = (path for path in snapshot.iterdir() if path.is_file())

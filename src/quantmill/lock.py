@@ -24,6 +24,7 @@ class Shape(Strict):
     vocab_size: int | None
     context: int | None
     quantization: str | None = Field(default=None, exclude_if=lambda value: value is None)  # keeps older pins' hashes
+    towers: list[str] = Field(default=[], exclude_if=lambda value: not value)  # beside a multimodal model's text model
 
 
 GGUF_SHAPE = Shape(architecture="GGUF", layers=None, hidden_size=None, vocab_size=None, context=None)
@@ -34,6 +35,8 @@ class ModelPin(Strict):
     commit: str | None  # None for a local folder, which its hashes pin
     files: dict[str, PinnedFile]
     shape: Shape
+    # For `quantmill plan` alone: `source` holds only a config.json, and the weights' size is reckoned from that.
+    provisional: bool = Field(default=False, exclude_if=lambda value: not value)
 
     @property
     def is_gguf(self) -> bool:

@@ -71,7 +71,8 @@ class Workstation:
     gpu_bytes: int = field(default_factory=lambda: devices.gpu_bytes() or _USUAL_GPU_MB * 10**6)
 
     def request(self, spec: Spec, _attempt: int = 1) -> Request:
-        threads, gpus = 1 if spec.step in _ONE_CORE else self.cores, 0
+        serial = spec.step in _ONE_CORE or (spec.step == "corpus" and not _uses_gpu(spec))
+        threads, gpus = 1 if serial else self.cores, 0
         if self.gpus and _uses_gpu(spec):
             needed = _gpu_count(self.workloads, spec, self.gpu_bytes)
             gpus = self.gpus if spec.step in BENCHMARKS else min(needed, self.gpus)

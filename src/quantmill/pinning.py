@@ -1,22 +1,23 @@
 """Resolving a config against its lock file, and checking its inputs, without fetching any weights."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 
-from quantmill import files, hub, lock, paths
+from quantmill import decoding, files, hub, lock, paths
 from quantmill.config import expansion, matrix
 from quantmill.config.accuracy import Task
-from quantmill.config.models import Config, Engine, Model, Source
+from quantmill.config.models import DEFAULT_LENGTH, Config, Engine, Model, Source
 from quantmill.corpus import carried, documents, local
 from quantmill.engine import git, provision
 from quantmill.errors import QuantmillError, suggestion
 from quantmill.fit import architectures, groups
 from quantmill.gguf_types import shard_names
 from quantmill.lock import GGUF_SHAPE, Lock, ModelPin
-from quantmill.model import folder
+from quantmill.model import choosing, folder, provisional
 from quantmill.records.catalog import Catalog
 from quantmill.schema import Strict, fingerprint
 from quantmill.tasks import index as task_index
@@ -48,30 +49,40 @@ class Pins:
     lock: Lock = field(default_factory=Lock)
 
 
-def resolve(config: Config, lock_path: Path, *, update: bool = False) -> Pins:
-    """Pin what the lock lacks, or with `update` everything afresh. Entries that the config does not use are kept."""
+def resolve(config: Config, lock_path: Path, *, update: bool = False, planning: bool = False) -> Pins:
+    """Pin what the lock lacks, or with `update` everything afresh. Entries that the config does not use are kept.
+
+    In `planning`, a model's config.json is enough. Then no dataset or engine is looked up, and the lock is left alone.
+    """
     stored = lock.read(lock_path)
     known, pins = Lock() if update else stored.model_copy(deep=True), Pins()
     models, corpora = matrix.models(config), matrix.used_corpora(config)
+    for index, (name, model) in enumerate(models.items() if planning else ()):
+        with _at(f"models[{index}]"):
+            if pin := _provisional(model, known):
+                pins.models[name] = pin
+    sketch = bool(pins.models)
+    pin_dataset = (lambda _repo, revision: revision) if sketch else partial(_pin_dataset, known=known)
     with _at("carried"):
         pins.carried = carried.hashes(config.carried, models, corpora) if config.carried else {}
     for name, corpus in corpora.items():
         if all((model, name) in pins.carried for model in models):
             continue
         commits, contents = pins.commits.setdefault(name, {}), pins.contents.setdefault(name, {})
+        quotas = corpus.quotas()
         for index, source in enumerate(corpus.sources):
             with _at(f"corpora.{name}.sources[{index}]"):
                 if source.dataset and not is_local(source.dataset):
-                    commits[str(index)] = _pin_dataset(*repo_and_revision(source.dataset, source.revision), known)
+                    commits[str(index)] = pin_dataset(*repo_and_revision(source.dataset, source.revision))
                 elif not source.builtin:
-                    contents[str(index)] = _hash_text(source)
+                    contents[str(index)] = _hash_text(source, quotas[index] * (corpus.length or DEFAULT_LENGTH))
     for index, (name, task) in enumerate(matrix.tasks(config).items()):
         with _at(f"evaluate.tasks[{index}]"):
-            pins.tasks[name] = _pin_task(task, known, may_execute=config.evaluate.execute_code)
+            pins.tasks[name] = _pin_task(task, pin_dataset, may_execute=config.evaluate.execute_code)
     variants = expansion.variants(config)
     for index, (name, model) in enumerate(models.items()):
         with _at(f"models[{index}]"):
-            pins.models[name] = _pin_model(model, known)
+            pins.models[name] = pins.models.get(name) or _pin_model(model, known)
         for variant in variants:
             with _at(f"variants[{variant.entry}], for {name}"):
                 _check_variant(variant, pins.models[name])
@@ -79,7 +90,8 @@ def resolve(config: Config, lock_path: Path, *, update: bool = False) -> Pins:
         if variant.source:
             with _at(f"variants[{variant.entry}].source"):
                 pins.existing[variant.name] = _pin_gguf(variant.source, None, known)
-    pins.engine = _pin_engine(config.engine, known)
+    pins.models = {name: pins.models[name] for name in models}
+    pins.engine = (locked_engine(config.engine, known) or "") if sketch else _pin_engine(config.engine, known)
     for index, name in enumerate(config.catalog.speeds):
         with _at(f"catalog.speeds[{index}]"):
             pins.speeds.append(_hash_catalog(Path(name).expanduser()))
@@ -89,7 +101,7 @@ def resolve(config: Config, lock_path: Path, *, update: bool = False) -> Pins:
         datasets=stored.datasets | known.datasets,
         engines=stored.engines | known.engines,
     )
-    if merged != stored:
+    if merged != stored and not sketch:
         lock.write(lock_path, merged)
     pins.lock = _used(merged, pins, config)
     return pins
@@ -126,21 +138,32 @@ def repo_and_revision(source: str, revision: str | None) -> tuple[str, str]:
     return repo, inline or revision or "main"
 
 
+def _provisional(model: Model, known: Lock) -> ModelPin | None:
+    if path := provisional.lone_config(model.source):
+        return provisional.pin(model.source, folder.read_json(path))
+    if not model.config or Path(model.source).expanduser().exists():
+        return None
+    locked = "@".join(repo_and_revision(model.source, model.revision)) in known.models
+    return None if locked else provisional.pin(model.source, model.config)
+
+
 def _pin_model(model: Model, known: Lock) -> ModelPin:
-    if re.search(r"-\d{5}-of-\d{5}\.gguf(@|$)", model.source):
-        raise QuantmillError(f"{model.source} is one shard of several; join them with `llama-gguf-split --merge`")
-    if gguf_on_hub(model.source):
+    if gguf_on_hub(model.source) or (model.source.endswith(".gguf") and not Path(model.source).is_dir()):
         return _pin_gguf(model.source, model.revision, known)
+    if model.source.endswith(".json") and provisional.lone_config(model.source):
+        raise QuantmillError(f"{model.source} is enough for `quantmill plan` only; name the model's folder or Hub id")
     if is_local(model.source):
         if model.revision:
             raise QuantmillError(f"{model.source} is a local folder, which has no revisions; remove `revision`")
-        known.models[model.source] = folder.pin_local(model.source)
+        known.models[model.source] = choosing.pin_local(model.source)
         return known.models[model.source]
     repo, revision = repo_and_revision(model.source, model.revision)
     if (key := f"{repo}@{revision}") not in known.models:
         commit, listing = hub.model_listing(repo, revision)
-        chosen = folder.choose_files(repo, listing, lambda name: hub.small_file(repo, commit, name))
-        shape = folder.read_shape(repo, hub.small_file(repo, commit, "config.json"))
+        if "config.json" not in listing:
+            raise QuantmillError(f"{repo} has no config.json; {folder.instead_of_config(repo, listing)}")
+        shape = choosing.read_shape(repo, folder.read_json(hub.small_file(repo, commit, "config.json")))
+        chosen = choosing.choose_files(repo, listing, lambda name: hub.small_file(repo, commit, name))
         known.models[key] = ModelPin(
             source=repo, commit=commit, files={name: listing[name] for name in chosen}, shape=shape
         )
@@ -155,10 +178,12 @@ def _pin_gguf(source: str, revision: str | None, known: Lock) -> ModelPin:
     """With all its shards."""
     if named := gguf_on_hub(source):
         return _pin_hub_gguf(named["repo"] + (named["revision"] or ""), named["file"], revision, known)
+    if revision:
+        raise QuantmillError(f"{source} is a local file, which has no revisions; remove `revision`")
     shards = [str(Path(source).with_name(name)) for name in shard_names(Path(source).name)]
     if lost := next((shard for shard in shards if not Path(shard).expanduser().is_file()), None):
         raise QuantmillError(f"{lost} does not exist; relative paths start from {Path.cwd()}")
-    hashed = {name: file for shard in shards for name, file in folder.pin_local(shard).files.items()}
+    hashed = {name: file for shard in shards for name, file in choosing.pin_local(shard).files.items()}
     known.models[source] = ModelPin(source=source, commit=None, files=hashed, shape=GGUF_SHAPE)
     return known.models[source]
 
@@ -194,7 +219,7 @@ def _block_shapes(config: Path) -> list[tuple[int, int]]:
     return [(tensor.shape[1], tensor.shape[0]) for tensor in matrices]
 
 
-def _pin_task(task: Task, known: Lock, *, may_execute: bool) -> TaskPin:
+def _pin_task(task: Task, pin_dataset: Callable[[str, str], str], *, may_execute: bool) -> TaskPin:
     definition = task_index.define(task)
     if definition.executes and not may_execute:
         raise QuantmillError(
@@ -205,7 +230,7 @@ def _pin_task(task: Task, known: Lock, *, may_execute: bool) -> TaskPin:
         raise QuantmillError(f"metric: {task.name} reports only {task_index.CODE_METRIC}; remove it")
     try:
         remote = {} if task.data else definition.hub_datasets
-        commits = {repo: _pin_dataset(repo, revision, known) for repo, revision in remote.items()}
+        commits = {repo: pin_dataset(repo, revision) for repo, revision in remote.items()}
     except QuantmillError as error:
         raise QuantmillError(f"{error}. Without the Hub, name a local file with `data`") from error
     identity = fingerprint([definition.identity, files.digests(task_files.files_of(task, definition))])
@@ -218,11 +243,18 @@ def _pin_dataset(repo: str, revision: str, known: Lock) -> str:
     return known.datasets[key]
 
 
-def _hash_text(source: Source) -> str:
+def _hash_text(source: Source, needed_tokens: int) -> str:
     """Reading the first document finds a wrong format or field now, and not after the download."""
     found = local.paths_of(source.label)
-    if source.path and not any(map(documents.has_words, local.read(source, _SNIFF_CHARS))):
-        raise QuantmillError(f"{source.path} holds no text of at least {source.min_chars} characters; add some")
+    shortage = f"Its windows need {needed_tokens} tokens, and it has 0"
+    try:
+        empty = source.path and not any(map(documents.has_words, local.read(source, _SNIFF_CHARS)))
+    except decoding.BinaryFileError as error:
+        raise QuantmillError(f"{error}. {shortage}") from error
+    if empty:
+        raise QuantmillError(
+            f"{source.path} holds no text of at least {source.min_chars} characters; add some. {shortage}"
+        )
     return fingerprint([[path.name for path in found], files.digests(found)])
 
 

@@ -16,7 +16,7 @@ from quantmill.records.results import EngineRequest, EngineResult
 from quantmill.schema import fingerprint
 
 # Raise a step's version when the same settings would now give another result: Snakemake does not notice edits to code.
-STEP_VERSIONS = dict.fromkeys(paths.STEP_KEYS, 1) | {"catalog": 3}
+STEP_VERSIONS = dict.fromkeys(paths.STEP_KEYS, 1) | {"catalog": 4, "convert": 2, "checkpoint": 2}
 
 
 class Plan:
@@ -167,7 +167,8 @@ class Plan:
             proven = proven | {"reference": made["statistics"]}
         if variant.target is None:
             imatrix = {"imatrix": self._add("imatrix", calibration, **text, **proven)} if text else {}
-            return {"file": self._add("stock", key, {"type": variant.type}, **imatrix, **proven), **made}
+            recipe = variant.model_dump(include={"type", "raise_unreached"}, exclude_defaults=True)
+            return {"file": self._add("stock", key, recipe, **imatrix, **proven), **made}
         if self._pins.models[model].is_gguf:  # its tensors must have the values of the unpacked model's
             proven = proven | {
                 "reference": self._add("stock", [model, "@BF16"], {"type": "BF16", "grow": True}, **proven)
@@ -183,8 +184,9 @@ class Plan:
 
     def _walkable(self, model: str, weights: Link) -> Link:
         """The job that gives the model as a transformers folder."""
-        is_gguf = self._pins.models[model].is_gguf
-        return self._add("unpack", [model], engine=self._engine, weights=weights) if is_gguf else weights
+        if not self._pins.models[model].is_gguf:
+            return weights
+        return self._add("unpack", [model], engine=self._engine, reference=self._jobs["convert", model].link)
 
     def _add_checkpoint(
         self, key: list[str], variant: Variant, scheme: Scheme, parents: dict[str, Link]

@@ -45,10 +45,10 @@ def command(named: Sequence[str], flags: Sequence[str]) -> list[str]:
     return [*words, *flags]
 
 
-def make_plan(configs: Sequence[Path], overrides: Mapping[str, Any] | None = None, *, update: bool = False) -> Manifest:
+def make_plan(configs: Sequence[Path], overrides: Mapping[str, Any] | None = None, **how: bool) -> Manifest:
     config = reading.load(configs, overrides)
     lock_path = paths.lock_for(configs[-1] if configs else Path(paths.DEFAULT_CONFIG))
-    return Plan(config, pinning.resolve(config, lock_path, update=update)).manifest
+    return Plan(config, pinning.resolve(config, lock_path, **how)).manifest
 
 
 def load_plan(workflow: Any) -> Rules:

@@ -46,7 +46,7 @@ class Workloads:
         work = Workload(cores=cores, gpu=gpu, native=self._native)
         if spec.step in ("weights", "download"):
             pin = self._manifest.pins[spec.key["model"]] if spec.step == "weights" else _pin(spec)
-            absent = hub.absent(pin, pin.weight_files) if pin.commit else []
+            absent = hub.absent(pin, pin.weight_files) if pin.commit else pin.weight_files * pin.provisional
             work.file_bytes = sum(pin.files[name].bytes for name in absent)
         elif "model" in spec.key:
             file = spec.parents.get("file", spec.link)

@@ -16,6 +16,7 @@ from quantmill.records.results import (
     CorpusResult,
     Divergence,
     FileResult,
+    ImatrixResult,
     OverlapResult,
     ParityResult,
     SpeedResult,
@@ -124,6 +125,8 @@ def _models(manifest: Manifest) -> tuple[list[ModelEntry], list[str]]:
             warnings += corpus.warnings
         elif link.step == "overlap" and (overlap := link.find(OverlapResult)):
             warnings += overlap.warnings
+        elif link.step == "imatrix" and (matrix := link.find(ImatrixResult)):
+            warnings += matrix.warnings
         elif link.step == "task_data" and (data := link.find(TaskDataResult)):
             warnings += data.warnings
         elif link.step in ("task", "execute") and (task := link.find(TaskResult)):

@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Mapping
 
 from quantmill import text
-from quantmill.gguf_types import FLOAT_TYPES
+from quantmill.gguf_types import BLIND_BITS, FLOAT_TYPES
 from quantmill.lock import ModelPin
 from quantmill.records.catalog import Flag
 from quantmill.records.jobs import Row
@@ -21,13 +21,13 @@ def _tuning_flags(found: AllocateResult) -> list[Flag]:
             f"calibration never saw {len(names)} of its matrices used, such as {names[0]}; their types are guessed"
         )
         flags.append(Flag(code="unmeasured", message=message))
-    if found.unreached_experts:
-        experts = {(name.split(".")[1], expert) for name, some in found.unreached_experts.items() for expert in some}
-        message = (
-            f"calibration never reached {len(experts)} experts, so they are rounded blindly; use more or wider text"
-        )
-        flags.append(Flag(code="unreached", message=message))
-    return flags
+    return flags + _unreached(found.unreached_experts)
+
+
+def _unreached(by_tensor: Mapping[str, list[int]]) -> list[Flag]:
+    experts = {(name.split(".")[1], expert) for name, some in by_tensor.items() for expert in some}
+    message = f"calibration never reached {len(experts)} experts, so they are rounded blindly; use more or wider text"
+    return [Flag(code="unreached", message=message)] * bool(experts)
 
 
 def of_file(row: Row, file: FileResult, twins: list[str]) -> list[Flag]:
@@ -39,6 +39,13 @@ def of_file(row: Row, file: FileResult, twins: list[str]) -> list[Flag]:
         used = ", ".join(sorted({file.tensor_types[name] for name in file.fallback_tensors}))
         message = f"{len(file.fallback_tensors)} of {total} matrices fell back to {used}"
         flags.append(Flag(code="fallback", message=f"{message}, as their rows do not divide into blocks"))
+    if names := file.raised_tensors:
+        message = f"{len(names)} tensors, such as {names[0]}, lack importance data and are raised to {BLIND_BITS} bits"
+        flags.append(Flag(code="raised", message=message))
+    if (names := file.wide_tensors) and row.variant and file.type not in ("BF16", "F32"):
+        message = f"{len(names)} tensors, such as {names[0]}, have values beyond F16's range and are not quantized"
+        flags.append(Flag(code="wide", message=message))
+    flags += _unreached(file.unreached_experts) + [Flag(code="repaired", message=repair) for repair in file.repairs]
     if row.allocation and (allocated := row.allocation.find(AllocateResult)):
         flags += _tuning_flags(allocated)
     if others := [name for name in twins if name != row.name]:
@@ -53,6 +60,9 @@ def of_origin(
     source_bytes = sum(pin.files[name].bytes for name in pin.weight_files)
     kind = reference.type if pin.is_gguf and reference and reference.type not in FLOAT_TYPES else pin.shape.quantization
     same = reference.bpw if pin.is_gguf and reference else _SAME_SIZE * 8 * source_bytes / file.parameters
+    if pin.shape.towers and not row.variant:
+        message = f"only the text model is used, without the source's {' and '.join(pin.shape.towers)} part"
+        yield Flag(code="text-only", message=message)
     if kind and not row.variant:
         message = f"it is itself quantized ({kind}), so divergence leaves out what that has lost"
         yield Flag(code="quantized-source", message=message)

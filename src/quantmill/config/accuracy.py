@@ -25,8 +25,10 @@ def _as_splits(value: Any) -> Any:
 
 
 class Task(Strict):
-    name: Name = Field(description="An lm-eval task or group, such as `arc_easy`.")
-    alias: Name | None = Field(None, description="The name in the catalog. Default: `name`.")
+    name: Name = Field(description="An lm-eval task or group, such as `arc_easy`. `lm-eval ls tasks` lists them.")
+    alias: Name | None = Field(
+        None, description="The name in the catalog, for running one task in several ways. Default: `name`."
+    )
     limit: Count | None = Field(None, description="Score only this many items, of each task in a group.")
     shuffle: bool = Field(False, description="Draw the `limit` items at random, and not from the start.")
     num_fewshot: Depth | None = Field(None, description="Solved examples before each item. Default: the task's own.")
@@ -34,8 +36,12 @@ class Task(Strict):
     data: Annotated[dict[Text, Text], BeforeValidator(_as_splits, json_schema_input_type=str | dict[str, str])] = Field(
         {}, description="A local file in place of the task's dataset, or a file for each split."
     )
-    include: Text | None = Field(None, description="Your own task YAML, or a folder of them.")
-    metric: Text | None = Field(None, description="The headline metric, such as `acc` or `exact_match,strict-match`.")
+    include: Text | None = Field(
+        None, description="Your own task YAML, or a folder of them. Python that they name is run."
+    )
+    metric: Text | None = Field(
+        None, description="The headline metric, such as `acc` or `exact_match,strict-match`. Default: the accuracy."
+    )
     max_tokens: Tokens | None = Field(None, description="The longest answer to generate. Default: the task's own.")
 
 

@@ -139,7 +139,7 @@ def check(config: Config) -> None:
 def _check_size(config: Config, count: int) -> None:
     evaluate, rows = config.evaluate, len(config.models) * (count + 1)
     caches = evaluate.long_context.cache_types if evaluate.long_context else []
-    each = sum(map(len, (evaluate.divergence, evaluate.tasks, evaluate.gpu_types, caches)))
+    each = len([*evaluate.divergence, *evaluate.tasks, *evaluate.gpu_types, *caches])
     tables = len(config.catalog.gpus) * (len(config.catalog.contexts) or 1)
     limits = {
         "rows, one for each model and variant": (rows, MOST_ROWS),

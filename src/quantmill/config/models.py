@@ -70,7 +70,8 @@ Split = Annotated[list[Annotated[float, Field(ge=0)]], Field(min_length=2)]
 
 class Model(Strict):
     source: Location = Field(
-        description="A Hub id or URL, `id@revision`, a local folder, or a GGUF: a path or `id/file.gguf`."
+        description="A Hub id or URL, `id@revision`, a local folder, or a GGUF: a path or `id/file.gguf`. "
+        "A path that exists wins over a Hub id."
     )
     name: Name | None = Field(None, description="The name in the catalog. Default: the last part of `source`.")
     revision: Text | None = Field(None, description="A branch, tag or commit on the Hub. Default: `main`.")
@@ -90,7 +91,7 @@ class Source(Strict):
         None, description="Text that the model generates, or code or docs of Python's standard library."
     )
     subset: Text | None = Field(None, description="The configuration of a `dataset`.")
-    revision: Text | None = Field(None, description="A branch, tag or commit of a `dataset`.")
+    revision: Text | None = Field(None, description="A branch, tag or commit of a `dataset`. Default: `main`.")
     split: Text = Field(
         "train", description="Of a `dataset`: `train`, `test[:512]`. Of a `builtin`: `train` or `test`."
     )
@@ -131,6 +132,16 @@ class Corpus(Strict):
             raise ValueError(f"its windows have {tokens} tokens, and the limit is {MOST_TOKENS}; lower `samples`")
         return self
 
+    def quotas(self) -> list[int]:
+        """Each source's number of windows: its share by weight, rounded by largest remainder."""
+        total = sum(source.weight for source in self.sources)
+        exact = [self.samples * source.weight / total for source in self.sources]
+        counts = [int(share) for share in exact]
+        by_remainder = sorted(range(len(exact)), key=lambda index: counts[index] - exact[index])
+        for index in by_remainder[: self.samples - sum(counts)]:
+            counts[index] += 1
+        return counts
+
 
 class Speed(Strict):
     prompt: Tokens = Field(512, description="Tokens of the prefill test.")
@@ -142,13 +153,20 @@ class Speed(Strict):
     flash_attention: Annotated[list[bool], listed(bool)] = Field([], description="To sweep: `true` and `false`.")
     batch: Annotated[list[Tokens], listed(Tokens)] = Field([], description="To sweep: batch sizes.")
     micro_batch: Annotated[list[Tokens], listed(Tokens)] = Field([], description="To sweep: micro-batch sizes.")
-    cache_type: Annotated[list[CacheType], listed(CacheType)] = Field([], description="To sweep: KV cache types.")
-    gpu_layers: Annotated[list[Depth], listed(Depth)] = Field([], description="To sweep: layers on the GPUs.")
+    cache_type: Annotated[list[CacheType], listed(CacheType)] = Field(
+        [], description="To sweep: KV cache types. Default: `f16`."
+    )
+    gpu_layers: Annotated[list[Depth], listed(Depth)] = Field(
+        [], description="To sweep: layers on the GPUs. Default: as many as fit."
+    )
     tensor_split: Annotated[list[Split], BeforeValidator(_as_splits, json_schema_input_type=Split | list[Split])] = (
-        Field([], description="To sweep: each GPU's share of the layers, such as `[[1, 1], [4, 3]]`.")
+        Field(
+            [],
+            description="To sweep: each GPU's share of the layers, as in `[[1, 1], [4, 3]]`. Default: by free memory.",
+        )
     )
     cpu_experts: Annotated[list[Depth], listed(Depth)] = Field(
-        [], description="To sweep: layers whose experts stay on the CPU."
+        [], description="To sweep: layers whose experts stay on the CPU. Default: as few as need to."
     )
 
     @model_validator(mode="after")
@@ -161,7 +179,8 @@ class Speed(Strict):
 class Evaluate(Strict):
     divergence: Texts = Field([BUILTIN_HELDOUT], description="The corpora to measure divergence on; `[]` for none.")
     speed: Annotated[Speed | None, switched(Speed)] = Field(
-        default_factory=lambda: Speed.model_validate({}), description="Settings for llama-bench, or `false`."
+        default_factory=lambda: Speed.model_validate({}),
+        description="Settings for llama-bench, or `false`. Default: on.",
     )
     tasks: Annotated[list[NamedTask], listed(NamedTask)] = Field([], description="lm-eval tasks to run on every file.")
     execute_code: bool = Field(False, description="Allow code that a model wrote to run, in a sandbox.")
@@ -205,7 +224,9 @@ class Device(Strict):
     )
     hbm: bool = Field(False, description="Its memory is HBM, of whose bandwidth decoding uses less.")
     unified: bool = Field(False, description="It shares the machine's memory, as Metal and CPU devices always do.")
-    reserve_gib: Annotated[float, Field(ge=0)] | None = Field(None, description="The memory that a model cannot use.")
+    reserve_gib: Annotated[float, Field(ge=0)] | None = Field(
+        None, description="The memory that a model cannot use. Default: by its kind."
+    )
 
     @model_validator(mode="after")
     def _some_left(self) -> Self:
@@ -216,7 +237,8 @@ class Device(Strict):
 
 class Catalog(Strict):
     gpus: Annotated[list[Devices], listed(Devices)] = Field(
-        DEFAULT_GPUS, description=f"The hardware to give fit tables for. Default: {', '.join(DEFAULT_GPUS)}."
+        DEFAULT_GPUS,
+        description=f"The machines to give fit tables for; `[]` for none. Default: {', '.join(DEFAULT_GPUS)}.",
     )
     contexts: Annotated[list[Tokens], listed(Tokens)] = Field(
         [], description="The contexts to give them at. Default: 8192, or the model's context if that is shorter."
@@ -244,7 +266,10 @@ class Config(Strict):
         default_factory=lambda: [VariantEntry.model_validate({"method": "stock", "type": DEFAULT_TYPES})],
         description=f"What to make of every model; lists expand. Default: stock {', '.join(DEFAULT_TYPES)}.",
     )
-    evaluate: Evaluate = Field(default_factory=lambda: Evaluate.model_validate({}), description="What to measure.")
+    evaluate: Evaluate = Field(
+        default_factory=lambda: Evaluate.model_validate({}),
+        description="What to measure. Default: divergence, speed and the chat check.",
+    )
     gates: Gates = Field(default_factory=lambda: Gates.model_validate({}), description="Limits that reject a variant.")
     engine: Engine = Field(
         default_factory=lambda: Engine.model_validate({}),

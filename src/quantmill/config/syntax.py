@@ -15,7 +15,7 @@ MOST_CHARS, MOST_DEPTH, MOST_VALUES = 1_000_000, 32, 50_000
 class _Loader(yaml.SafeLoader):
     """PyYAML lets a repeated key replace the first without a word, and reads 010 as 8, 1:30 as 90 and 1e-2 as text."""
 
-    def __init__(self, text: str) -> None:
+    def __init__(self, text: str | bytes) -> None:
         super().__init__(text)
         self._depth = self._values = 0
         self._extents: dict[int, tuple[int, int]] = {}  # the values and the height of each finished node
@@ -39,8 +39,8 @@ class _Loader(yaml.SafeLoader):
 
     def fetch_flow_collection_start(self, token_class: Any) -> None:
         """The scanner looks ahead through a whole line of brackets, in quadratic time."""
-        self._check(self.flow_level - self._depth, self.get_mark())  # type: ignore[no-untyped-call]
-        super().fetch_flow_collection_start(token_class)  # type: ignore[no-untyped-call]
+        self._check(self.flow_level - self._depth, self.get_mark())
+        super().fetch_flow_collection_start(token_class)
 
     def _height(self, node: Any) -> int:
         inside = [value for _, value in node.value] if isinstance(node, yaml.MappingNode) else node.value
@@ -67,9 +67,9 @@ class _Loader(yaml.SafeLoader):
 
 
 _Loader.add_constructor("tag:yaml.org,2002:int", _Loader._integer)
-_Loader.add_constructor("tag:yaml.org,2002:timestamp", _Loader.construct_yaml_str)
-_Loader.add_implicit_resolver("tag:yaml.org,2002:int", re.compile(r"0\d+$"), "0")  # type: ignore[no-untyped-call]
-_Loader.add_implicit_resolver("tag:yaml.org,2002:float", re.compile(r"\d+[eE]-\d+$"), "123456789")  # type: ignore[no-untyped-call]
+_Loader.add_constructor("tag:yaml.org,2002:timestamp", lambda _loader, node: node.value)
+_Loader.add_implicit_resolver("tag:yaml.org,2002:int", re.compile(r"0\d+$"), "0")
+_Loader.add_implicit_resolver("tag:yaml.org,2002:float", re.compile(r"\d+[eE]-\d+$"), "123456789")
 
 
 def _problem(text: str, mark: Any) -> yaml.MarkedYAMLError:
@@ -90,6 +90,17 @@ def read(path: Path) -> dict[str, Any]:
     if not isinstance(raw, dict):
         raise QuantmillError(f"{path} holds no settings; the smallest config is `models: [org/name]`")
     return raw
+
+
+def check(path: Path) -> None:
+    """Of a file that another program's loader will read, with tags of its own."""
+    try:
+        yaml.compose(path.read_bytes(), _Loader)
+    except yaml.reader.ReaderError as error:
+        raise QuantmillError("it is not UTF-8 text, so save it as that") from error
+    except yaml.MarkedYAMLError as error:
+        problem = "a tab indents it, where YAML needs spaces" if "\\t" in str(error.problem) else error.problem
+        raise QuantmillError(f"line {error.problem_mark.line + 1 if error.problem_mark else 1}: {problem}") from error
 
 
 def _with_spaces(path: Path, text: str) -> str:

@@ -120,16 +120,22 @@ class VariantEntry(Strict):
     kld: Annotated[list[Nats], listed(Nats)] = Field(
         [], description="For `adaptive`: the smallest variant whose predicted KLD is at most this."
     )
-    bits: Annotated[list[Count], listed(Count)] = Field([], description="Of each weight. Default: 4.")
+    bits: Annotated[list[Count], listed(Count)] = Field(
+        [], description="For `rtn`, `gptq`, `awq`, `sinq` and `asinq`: the bits of each weight. Default: 4."
+    )
     group_size: Annotated[list[Group], listed(Group)] = Field(
         [], description="The weights of a row that share a scale. Default: `auto`."
     )
     granularity: Annotated[list[Granularity], listed(Granularity)] = Field(
         [], description="For `int8` and `fp8`: a scale for each `channel` (the default) or each `tensor`."
     )
-    symmetric: Annotated[list[bool], listed(bool)] = Field([], description="`false` adds zero points.")
+    symmetric: Annotated[list[bool], listed(bool)] = Field(
+        [], description="For `int8`, `rtn`, `gptq` and `awq`: `false` adds zero points. Default: `true`."
+    )
     range: Annotated[list[Range], listed(Range)] = Field(
-        [], description="For `int8` and `rtn`: what the levels span. Default: `minmax`."
+        [],
+        description="For `int8` and `rtn`: the levels span the `minmax`, the 99.9th `percentile`, "
+        "or what has the least `mse`. Default: `minmax`.",
     )
     activations: Annotated[list[bool], listed(bool)] = Field(
         [], description="Quantize activations too. Default: `false` for `int8`, `true` for `fp8`."
@@ -137,19 +143,29 @@ class VariantEntry(Strict):
     tiling: Annotated[list[Tiling], listed(Tiling)] = Field(
         [], description="For `sinq` and `asinq`: balance strips of columns (`1d`, the default) or squares (`2d`)."
     )
-    keep: Kept = Field({}, description="Patterns of tensors to leave unquantized or, for `tuned`, patterns with types.")
+    keep: Kept = Field(
+        {},
+        description="Patterns of tensors to leave unquantized or, for `tuned`, patterns with types. "
+        "Default: `lm_head`; none for `tuned`.",
+    )
     fold: bool = Field(True, description="For `tuned`: move scales between neighbouring tensors. LoRA needs `false`.")
     raise_unreached: bool = Field(
         True, description="For `stock` and `format: gguf`: give 4 bits to tensors with experts that calibration missed."
     )
-    max_memory: Size | None = Field(None, description="The most memory to use, on the GPU if there is one.")
+    max_memory: Size | None = Field(
+        None, description="For all but `stock`: the most memory to use, on the GPU if there is one."
+    )
     source: Annotated[list[Location], listed(Location)] = Field(
         [], description="For `existing`: a GGUF or its first shard, as a path, a Hub URL or `id/file.gguf`."
     )
-    model: Text | None = Field(None, description="For `existing`: the name of the model that it is a variant of.")
+    model: Text | None = Field(
+        None, description="For `existing`: the name of the model that it is a variant of. Default: the only one."
+    )
     calibration: Texts = Field([], description="A corpus to use in place of the top-level `calibration`.")
     name: Text | None = Field(
-        None, description="Overrides the name. May hold `{method}`, `{type}`, `{target}`, `{bits}` and `{calibration}`."
+        None,
+        description="The row's name. It may hold `{method}`, `{type}`, `{target}`, `{bits}` and `{calibration}`. "
+        "Default: as in `Q4_K_M`, `tuned-Q4_K_M` or `gptq-4bit-g64`, with `-{calibration}` on another corpus.",
     )
 
     def kinds(self) -> list[tuple[str, str]]:

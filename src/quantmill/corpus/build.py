@@ -18,7 +18,7 @@ def build(
     """The windows, and any warnings."""
     source_of: dict[tuple[int, ...], int] = {}
     warnings = []
-    for index, (source, quota) in enumerate(zip(corpus.sources, sampling.quotas(corpus), strict=True)):
+    for index, (source, quota) in enumerate(zip(corpus.sources, corpus.quotas(), strict=True)):
         where = f"corpora.{name}.sources[{index}] ({source.label})"
         if not quota:
             warnings.append(f"{where} gets none of the {corpus.samples} windows; raise its weight or `samples`")

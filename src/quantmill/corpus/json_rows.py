@@ -79,6 +79,8 @@ def read(path: Path) -> Iterator[tuple[str, Any]]:
             if not (wrapped or stream.take("[")):
                 yield where, stream.value()
                 continue
+            if stream.peek() == "]" and decoding.suffix(path) != ".json":
+                yield where, []
             items = enumerate(_items(stream), 1)
             for number, item in items:
                 if number == 1 and _is_turn(item):

@@ -17,24 +17,13 @@ _STREAMED_PER_KEPT = 10
 _PARAGRAPH_CHARS = 200  # shorter lines recur by nature
 
 
-def quotas(corpus: Corpus) -> list[int]:
-    """Each source's number of windows: its share by weight, rounded by largest remainder."""
-    total = sum(source.weight for source in corpus.sources)
-    exact = [corpus.samples * source.weight / total for source in corpus.sources]
-    counts = [int(share) for share in exact]
-    by_remainder = sorted(range(len(exact)), key=lambda index: counts[index] - exact[index])
-    for index in by_remainder[: corpus.samples - sum(counts)]:
-        counts[index] += 1
-    return counts
-
-
 def draw(corpus: Corpus, commits: Mapping[str, str]) -> Iterator[tuple[int, Document]]:
     """Documents with the index of their source. `commits` pins Hub datasets, by that index."""
     length = corpus.length or DEFAULT_LENGTH
     passage_chars = length * _PASSAGE_CHARS_PER_TOKEN
     taken: set[bytes] = set()
     paragraphs: set[str] = set()
-    for index, (source, quota) in enumerate(zip(corpus.sources, quotas(corpus), strict=True)):
+    for index, (source, quota) in enumerate(zip(corpus.sources, corpus.quotas(), strict=True)):
         budget_chars = quota * length * _KEPT_CHARS_PER_TOKEN
         if source.builtin == "generated" or not quota:
             continue

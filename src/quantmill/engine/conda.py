@@ -16,11 +16,10 @@ def pins(cuda: bool) -> dict[str, Any]:
     return dict(yaml.safe_load(paths.bundled(f"envs/llama-{'cuda' if cuda else 'cpu'}.yaml").read_text()))
 
 
-def install(prefix: Path, cuda: bool) -> None:
+def install(prefix: Path, wanted: dict[str, Any], *, cuda: bool) -> None:
     import rattler
 
-    wanted, cache = pins(cuda), files.cache_dir() / "conda"
-
+    cache = files.cache_dir() / "conda"
     machine = rattler.VirtualPackageOverrides.from_env()
     if cuda and not devices.visible_gpus():  # it is for a cluster's other nodes
         machine.cuda = rattler.Override.string(_CUDA)

@@ -8,12 +8,20 @@ from pathlib import Path
 from quantmill.engine import process
 from quantmill.engine.core import Engine
 from quantmill.errors import QuantmillError
-from quantmill.model import folder
+from quantmill.model import folder, weight_files
 
 _NEWER_ENGINE = "build a newer llama.cpp with `engine: {git: https://github.com/ggml-org/llama.cpp, ref: master}`"
 _UNSUPPORTED = {
     "is not supported": ("this model's architecture", _NEWER_ENGINE),
-    "pre-tokenizer was not recognized": ("this model's tokenizer", _NEWER_ENGINE),
+    "pre-tokenizer was not recognized": (
+        "this model's tokenizer",
+        f"{_NEWER_ENGINE}; or name a converter that knows it with `engine: {{path: DIR, converter: FILE}}`; or, for a "
+        "fine-tune, use its base model's tokenizer.json; or name a GGUF of the model as the source",
+    ),
+    "< vocab_size": (
+        "what to do with a tokenizer that has more tokens than the model",
+        "call `resize_token_embeddings` and save the model again, or remove the added tokens",
+    ),
     "Can not map tensor": ("a tensor", f"load and save the model with transformers to shed it, or {_NEWER_ENGINE}"),
 }
 
@@ -24,7 +32,7 @@ class UnsupportedModelError(QuantmillError):
 
 def convert(engine: Engine, source: Path, output: Path) -> str:
     """Convert without loss, and return the type that the file has."""
-    kind = folder.lossless_type(source)
+    kind = weight_files.lossless_type(source)
     options = ["--outtype", kind.lower()]
     if folder.lost_prediction_layers(source) and keeps_prediction(engine):
         options.append("--no-mtp")

@@ -3,12 +3,14 @@
 import re
 import shlex
 import sys
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
+from typing import Any
 
 from quantmill import devices
-from quantmill.engine import process, provision
+from quantmill.engine import abilities, process, provision
 from quantmill.engine.library import open_library
 from quantmill.errors import QuantmillError
 from quantmill.records.results import EngineInfo, EngineRequest, Settings
@@ -81,18 +83,30 @@ class Engine:
             missing_cpu_features=[feature for feature in devices.vector_features() if feature not in features],
         )
 
-    def run(
-        self, tool: str, *arguments: object, cwd: Path | None = None, check: bool = True, with_errors: bool = False
-    ) -> str:
-        env = self.layout.environment(self.threads)
-        return process.run(
-            [self.layout.tools / tool, *arguments], env=env, cwd=cwd, check=check, with_errors=with_errors
-        )
+    def run(self, tool: str, *arguments: object, **options: Any) -> str:
+        return self.measure(tool, *arguments, **options)[0]
+
+    def measure(self, tool: str, *arguments: object, **options: Any) -> tuple[str, int]:
+        """Its output and its peak resident bytes. The options are those of `process.measure`."""
+        try:
+            env = self.layout.environment(self.threads, as_users_run_it=tool == "llama-bench")
+            return process.measure([self.layout.tools / tool, *arguments], env=env, **options)
+        except QuantmillError:
+            if "--help" not in arguments and "--help" in self.usage(tool):  # or else it does not run at all
+                self.require(tool, abilities.flags_in(arguments))
+            raise
+
+    def require(self, tool: str, words: Iterable[str]) -> None:
+        if lacking := abilities.lacking(self.usage(tool), words):
+            raise QuantmillError(
+                f"engine: the {tool} of llama.cpp {self.version} has no {' or '.join(lacking)}; "
+                "use a newer llama.cpp, or remove `engine` for the default one"
+            )
 
     def usage(self, tool: str) -> str:
         """Its help, from which its abilities are read. Some tools exit with 1 after printing it."""
         if tool not in self._usages:
-            self._usages[tool] = self.run(tool, "--help", check=False)
+            self._usages[tool] = self.run(tool, "--help", check=False, with_errors=True)
         return self._usages[tool]
 
     @cached_property

@@ -67,6 +67,32 @@ class Ggml:
             if not self.c.gguf_write_to_file(file, target.encode(), True):
                 raise RuntimeError("cannot write the file")
 
+    def keys(self, path: str) -> list[str]:
+        with self._open(path) as (file, _):
+            return [self.c.gguf_get_key(file, index).decode() for index in range(self.c.gguf_get_n_kv(file))]
+
+    def write_joined_header(self, shards: list[str], target: str, values: dict[str, int], dropped: list[str]) -> None:
+        """Write the keys of the first shard, with some changed, and the tensors of all."""
+        joined = self.c.gguf_init_empty()
+        for shard in shards:
+            with self._open(shard) as (file, shapes):
+                if shard == shards[0]:
+                    self.c.gguf_set_kv(joined, file)
+                for index in range(self.c.gguf_get_n_tensors(file)):
+                    self.c.gguf_add_tensor(
+                        joined, self.c.ggml_get_tensor(shapes, self.c.gguf_get_tensor_name(file, index))
+                    )
+        for key in dropped:
+            self.c.gguf_remove_key(joined, key.encode())
+        for key, value in values.items():
+            (self.c.gguf_set_val_bool if isinstance(value, bool) else self.c.gguf_set_val_u32)(
+                joined, key.encode(), value
+            )
+        written = self.c.gguf_write_to_file(joined, target.encode(), True)
+        self.c.gguf_free(joined)
+        if not written:
+            raise RuntimeError("cannot write the file")
+
     def encode_rows(self, kind: int, values: bytes, importance: bytes, columns: int, threads: int) -> bytes:
         """Quantize float32 matrices of one shape, each with the importance of its columns."""
         rows = len(values) // len(importance)

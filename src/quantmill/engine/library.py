@@ -1,12 +1,13 @@
 """The near side of `worker`: starts it, sends it requests, and turns its death into a message."""
 
+import os
 import pickle
 import socket
 import subprocess
 import sys
 import tempfile
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from typing import IO, Any
 
 from quantmill.engine import process
@@ -35,28 +36,37 @@ class Library:
         return reply
 
     def log_lines(self) -> list[str]:
-        self._log.seek(0)
-        return self._log.read().decode(errors="replace").splitlines()
+        log = self._log.fileno()
+        return os.pread(log, os.fstat(log).st_size, 0).decode(errors="replace").splitlines()
 
 
 @contextmanager
 def open_library(layout: Layout, threads: int = 1) -> Iterator[Library]:
-    near, far = socket.socketpair()
-    with near, tempfile.TemporaryFile("a+b") as log:
-        with far:
-            worker = subprocess.Popen(
-                [sys.executable, "-P", "-m", "quantmill.engine.worker", str(far.fileno())],
-                pass_fds=[far.fileno()],
-                env=layout.environment(threads),
-                stdin=subprocess.DEVNULL,
-                stdout=log,
-                stderr=log,
-            )
-        library = Library(worker, near, log)
+    with open_lanes(layout, threads, 1) as (library,):
+        yield library
+
+
+@contextmanager
+def open_lanes(layout: Layout, threads: int, count: int) -> Iterator[list[Library]]:
+    """Of one worker, which answers them at the same time. The others share the model that the first loads."""
+    with ExitStack() as stack:
+        log = stack.enter_context(tempfile.TemporaryFile("a+b"))
+        near, far = zip(*(map(stack.enter_context, socket.socketpair()) for _ in range(count)), strict=True)
+        worker = subprocess.Popen(
+            [sys.executable, "-P", "-m", "quantmill.engine.worker", *(str(end.fileno()) for end in far)],
+            pass_fds=[end.fileno() for end in far],
+            env=layout.environment(threads),
+            stdin=subprocess.DEVNULL,
+            stdout=log,
+            stderr=log,
+        )
+        lanes = [Library(worker, end, log) for end in near]
         try:
-            library.call("start", str(layout.library), list(map(str, layout.headers)), str(layout.tools))
-            yield library
+            for end in far:
+                end.close()
+            lanes[0].call("start", str(layout.library), list(map(str, layout.headers)), str(layout.tools))
+            yield lanes
         finally:
             worker.kill()
             worker.wait()
-            print(*library.log_lines(), sep="\n", flush=True)
+            print(*lanes[0].log_lines(), sep="\n", flush=True)

@@ -120,7 +120,7 @@ def _install(request: EngineRequest, prefix: Path, threads: int) -> Provenance:
     target = "CUDA" if cuda else "the CPU"
     if not (config.git or config.source):
         print(f"Installing llama.cpp for {target} from conda-forge, once", file=sys.stderr)
-        conda.install(prefix, cuda)
+        conda.install(prefix, conda.pins(cuda), cuda=cuda)
         return _identify(layout.discover(prefix), "conda", request)
 
     print(f"Building llama.cpp for {target}, once; this takes minutes", file=sys.stderr)

@@ -4,6 +4,7 @@ import re
 import shutil
 import sys
 import tempfile
+from collections.abc import Mapping
 from pathlib import Path
 
 from quantmill.engine import provision
@@ -38,32 +39,40 @@ def quantize(
     *,
     again: bool = False,
     grow: bool = False,
+    pins: Mapping[str, str] | None = None,
 ) -> None:
     """With `again` the model has quantized tensors. Those that would not shrink are copied, unless they may `grow`."""
     # The file records the matrix's path as it was given, so give its bare name.
-    options = ["--imatrix", matrix.name] if matrix else []
-    if again:
-        changes = {} if grow else _changes(engine, model, kind, with_imatrix=bool(matrix))
-        kept = [f"^{re.escape(name)}$={old.lower()}" for name, (old, new) in changes.items() if _stays(old, new)]
-        options += ["--allow-requantize", *(word for pin in kept for word in ("--tensor-type", pin))]
+    options = [*["--allow-requantize"] * again, *(["--imatrix", matrix.name] if matrix else [])]
+    found = changes(engine, model, kind, with_imatrix=bool(matrix)) if again and not grow else {}
+    types = {name: old for name, (old, new) in found.items() if stays(old, new)} | dict(pins or {})
+    patterns = [f"^{re.escape(name)}$={pinned.lower()}" for name, pinned in types.items()]
+    if pins and kind == "F16":  # only a quantized recipe heeds the patterns
+        patterns, kind = [*patterns, ".*=f16"], "Q8_0"
+        options += ["--override-kv", "general.file_type=int:1"]
+    options += [word for pattern in patterns for word in ("--tensor-type", pattern)]
     arguments = [model.absolute(), output.absolute(), kind, engine.threads]
     engine.run("llama-quantize", *options, *arguments, cwd=(matrix or model).parent)
 
 
 def recipe(engine: Engine, model: Path, kind: str, *, with_imatrix: bool = True) -> dict[str, str]:
     """The type that each tensor would get in a stock file."""
-    changes = _changes(engine, model, kind, with_imatrix=with_imatrix)
-    return {name: old if _stays(old, new) else new for name, (old, new) in changes.items()}
+    found = changes(engine, model, kind, with_imatrix=with_imatrix)
+    return {name: old if stays(old, new) else new for name, (old, new) in found.items()}
 
 
-def _stays(old: str, new: str) -> bool:
+def stays(old: str, new: str) -> bool:
+    return old not in FLOAT_TYPES and bits(new) >= bits(old)
+
+
+def bits(kind: str) -> float:
+    """For each weight. The types that are newer than the gguf package are all very small."""
     from gguf import GGML_QUANT_SIZES
 
-    rates = {kind.name: size_bytes / block for kind, (block, size_bytes) in GGML_QUANT_SIZES.items()}
-    return old not in FLOAT_TYPES and rates.get(new, 0) >= rates.get(old, 4)
+    return next((8 * size / block for known, (block, size) in GGML_QUANT_SIZES.items() if known.name == kind), 0.0)
 
 
-def _changes(engine: Engine, model: Path, kind: str, *, with_imatrix: bool) -> dict[str, tuple[str, str]]:
+def changes(engine: Engine, model: Path, kind: str, *, with_imatrix: bool) -> dict[str, tuple[str, str]]:
     """Each tensor's type, and the one that llama-quantize would give it."""
     import gguf  # slow to import
     import numpy as np
@@ -90,15 +99,8 @@ def _changes(engine: Engine, model: Path, kind: str, *, with_imatrix: bool) -> d
 
 def split(engine: Engine, model: Path, stem: Path, most_bytes: int) -> None:
     """The shards' names start with `stem`."""
-    _gguf_split(engine, "--split-max-size", f"{max(most_bytes // 10**6, 1)}M", model.absolute(), stem.absolute())
-
-
-def merge(engine: Engine, first_shard: Path, output: Path) -> None:
-    _gguf_split(engine, "--merge", first_shard.absolute(), output.absolute())
-
-
-def _gguf_split(engine: Engine, *arguments: object) -> None:
     if not (engine.layout.tools / "llama-gguf-split").exists():
         print(f"llama.cpp {engine.version} has no llama-gguf-split, so the default engine's is used", file=sys.stderr)
         engine = Engine(provision.default_request(), engine.threads)
-    engine.run("llama-gguf-split", *arguments)
+    size = f"{max(most_bytes // 10**6, 1)}M"
+    engine.run("llama-gguf-split", "--split-max-size", size, model.absolute(), stem.absolute())

@@ -4,10 +4,14 @@ An engine brings its own C++ and OpenMP runtimes, which clash with those that nu
 bad input. So this module imports neither, and `library.Library` talks to it over a socket.
 """
 
+import copy
 import ctypes
+import os
 import pickle
 import socket
 import sys
+import threading
+import traceback
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -165,6 +169,9 @@ class Llama(Ggml):
         size = self.c.llama_vocab_n_tokens(self.vocab)
         return [token for token in range(size) if self.c.llama_vocab_is_control(self.vocab, token)], size
 
+    def appends_eos(self) -> bool:
+        return bool(self.c.llama_vocab_get_add_eos(self.vocab))
+
     def ends_generation(self) -> list[int]:
         return [token for token in range(self.vocab_size) if self.c.llama_vocab_is_eog(self.vocab, token)]
 
@@ -179,8 +186,7 @@ class Llama(Ggml):
 
     def decode(
         self, tokens: Sequence[int], positions: Sequence[int], sequences: Sequence[int], wanted: Sequence[bool]
-    ) -> list[memoryview]:
-        """One row of logits for each token that is wanted."""
+    ) -> None:
         count, ids = len(tokens), _array(ctypes.c_int32, sequences)
         arrays = {
             "token": _array(ctypes.c_int32, tokens),
@@ -192,22 +198,27 @@ class Llama(Ggml):
         pointers = {field: ctypes.addressof(array) for field, array in arrays.items()}
         if status := self.c.llama_decode(self.context, self.headers.struct("llama_batch")(n_tokens=count, **pointers)):
             raise RuntimeError(f"cannot evaluate the model (status {status})")
+
+    def logits(self, indices: Sequence[int]) -> list[memoryview]:
+        """Of these tokens of the last batch."""
         row = ctypes.c_char * (4 * self.vocab_size)
-        addresses = (self.c.llama_get_logits_ith(self.context, index) for index in range(count) if wanted[index])
-        return [memoryview(row.from_address(address)) for address in addresses]
+        return [memoryview(row.from_address(self.c.llama_get_logits_ith(self.context, index))) for index in indices]
 
 
-def serve(channel: socket.socket) -> None:
-    """Answer requests until the other side hangs up. Logits follow their reply as raw bytes."""
-    llama = Llama()
+def serve(channel: socket.socket, first: Llama, *, own: bool) -> None:
+    """Answer requests until the other side hangs up. Logits follow their reply as raw bytes.
+
+    With `own`, it shares the model that the `first` channel has loaded by then, and opens a context of its own.
+    """
     with channel.makefile("rb") as requests:
+        llama = copy.copy(first) if own and requests.peek(1) else first
         while requests.peek(1):
             method, arguments = pickle.load(requests)
             reply: Any
             rows: list[memoryview] = []
             try:
                 reply = getattr(llama, method)(*arguments)
-                if method == "decode":
+                if method == "logits":
                     reply, rows = None, reply
             except (QuantmillError, RuntimeError) as error:
                 reply = error
@@ -216,5 +227,15 @@ def serve(channel: socket.socket) -> None:
                 channel.sendall(row)
 
 
+def _die(failure: Any) -> None:
+    """Or the other side would wait for a reply forever."""
+    traceback.print_exception(failure.exc_value)
+    os._exit(1)
+
+
 if __name__ == "__main__":
-    serve(socket.socket(fileno=int(sys.argv[1])))
+    threading.excepthook, loader = _die, Llama()
+    main, *others = (socket.socket(fileno=int(number)) for number in sys.argv[1:])
+    for other in others:
+        threading.Thread(target=serve, args=(other, loader), kwargs={"own": True}, daemon=True).start()
+    serve(main, loader, own=False)

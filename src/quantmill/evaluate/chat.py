@@ -14,7 +14,6 @@ QUESTIONS = (
     "What is 12 times 11? Answer briefly.",
 )
 _MOST_TOKENS = 512
-_REPLY = "Forty-two"
 _CONVERSATIONS: list[Messages] = [
     [{"role": "user", "content": QUESTIONS[0]}],
     [{"role": "system", "content": "Be brief."}, {"role": "user", "content": QUESTIONS[1]}],
@@ -64,9 +63,7 @@ def converse(runtime: Runtime, tokenizer: Tokenizer, asked: Sequence[completion.
 
 
 def stop_problem(source: Tokenizer, ends: Collection[int], samples: Sequence[Sample]) -> str | None:
-    turns = [{"role": "user", "content": QUESTIONS[0]}, {"role": "assistant", "content": _REPLY}]
-    closing = source.encode(source.render(turns).rpartition(_REPLY)[2], special=False)
-    if (markers := [token for token in closing if token in source.added_tokens()]) and not set(markers) & set(ends):
+    if (markers := source.turn_ends()) and not set(markers) & set(ends):
         return f"the engine does not stop at {source.decode(markers[:1])}, which ends a turn"
     if endless := sum(not sample.stopped for sample in samples):
         return f"{endless} of {len(samples)} answers to short questions did not end"

@@ -4,6 +4,7 @@ import itertools
 import os
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -20,42 +21,42 @@ Windows = Sequence[Sequence[int]]
 _SLICE_POSITIONS = 8  # few enough that their rows of the vocabulary stay in the CPU's cache
 
 
-def score_reference(runtime: Runtime, windows: Windows, output: Path, threads: int) -> dict[str, Any]:
+def score_reference(runtimes: Sequence[Runtime], windows: Windows, output: Path, threads: int) -> dict[str, Any]:
     """Write the sketch of every position to `output`, and return the reference's own figures."""
     shape = (len(windows), len(windows[0]) - 1)
-    dtype = maths.sketch_dtype(runtime.vocab_size)
+    dtype = maths.sketch_dtype(runtimes[0].vocab_size)
     offsets = np.random.default_rng(0).random(shape)
     with output.open("wb") as file:
 
-        def visit(window: int, positions: slice, log_probs: maths.Floats) -> None:
-            sketch = maths.sketch(log_probs, offsets[window, positions])
+        def visit(window: int, positions: slice, found: maths.Distributions) -> None:
+            sketch = maths.sketch(found, offsets[window, positions])
             os.pwrite(file.fileno(), sketch.tobytes(), (window * shape[1] + positions.start) * dtype.itemsize)
 
-        surprise = _scan(runtime, windows, visit, threads)
+        surprise = _scan(runtimes, windows, visit, threads)
     return _summary(np.zeros(shape), np.ones(shape), surprise)
 
 
-def score_variant(runtime: Runtime, windows: Windows, reference: Path, threads: int) -> dict[str, Any]:
-    return _summary(*compare(runtime, windows, reference, threads))
+def score_variant(runtimes: Sequence[Runtime], windows: Windows, reference: Path, threads: int) -> dict[str, Any]:
+    return _summary(*compare(runtimes, windows, reference, threads))
 
 
 def compare(
-    runtime: Runtime, windows: Windows, reference: Path, threads: int
+    runtimes: Sequence[Runtime], windows: Windows, reference: Path, threads: int
 ) -> tuple[maths.Floats, maths.Floats, maths.Floats]:
     """Each position's KLD, whether the likeliest token is the reference's, and the surprise."""
     shape = (len(windows), len(windows[0]) - 1)
-    dtype = maths.sketch_dtype(runtime.vocab_size)
+    dtype = maths.sketch_dtype(runtimes[0].vocab_size)
     if reference.stat().st_size != shape[0] * shape[1] * dtype.itemsize:
         raise QuantmillError(f"{reference} does not fit this corpus and vocabulary; delete it and run again")
     klds, agreed = np.zeros(shape), np.zeros(shape)
 
-    def visit(window: int, positions: slice, log_probs: maths.Floats) -> None:
+    def visit(window: int, positions: slice, found: maths.Distributions) -> None:
         offset = (window * shape[1] + positions.start) * dtype.itemsize
-        sketch = np.fromfile(reference, dtype, len(log_probs), offset=offset)
-        klds[window, positions] = maths.kld(sketch, log_probs)
-        agreed[window, positions] = maths.same_top(sketch, log_probs)
+        sketch = np.fromfile(reference, dtype, len(found.probs), offset=offset)
+        klds[window, positions] = maths.kld(sketch, found)
+        agreed[window, positions] = maths.same_top(sketch, found.log_probs)
 
-    surprise = _scan(runtime, windows, visit, threads)
+    surprise = _scan(runtimes, windows, visit, threads)
     return klds, agreed, surprise
 
 
@@ -69,26 +70,39 @@ def by_position(klds: maths.Floats, agreed: maths.Floats) -> list[Span]:
 
 
 def _scan(
-    runtime: Runtime, windows: Windows, visit: Callable[[int, slice, maths.Floats], None], threads: int
+    runtimes: Sequence[Runtime],
+    windows: Windows,
+    visit: Callable[[int, slice, maths.Distributions], None],
+    threads: int,
 ) -> maths.Floats:
-    """Show `visit` the log-probabilities of every position, and return the surprise at each next token."""
-    surprise = np.zeros((len(windows), len(windows[0]) - 1))
+    """Show `visit` the distribution at every position, and return the surprise at each next token."""
+    surprise, idle = np.zeros((len(windows), len(windows[0]) - 1)), list(runtimes)
 
     def work(window: int, start: int, logits: maths.Floats) -> None:
-        if not np.isfinite(logits).all():
+        if not (np.isfinite(logits.min()) and np.isfinite(logits.max())):
             raise QuantmillError(f"the output is not finite in window {window}; this file is unusable, so drop it")
-        log_probs, positions = maths.log_softmax(logits), slice(start, start + len(logits))
-        surprise[window, positions] = -log_probs[np.arange(len(logits)), windows[window][1:][positions]]
-        visit(window, positions, log_probs)
+        found, positions = maths.distributions(logits), slice(start, start + len(logits))
+        surprise[window, positions] = -found.log_probs[np.arange(len(logits)), windows[window][1:][positions]]
+        visit(window, positions, found)
 
-    with ThreadPoolExecutor(threads) as pool:
-        for window, tokens in enumerate(tqdm(windows, desc="Scoring", unit="window", disable=None)):
-            done = 0
-            for logits in runtime.logits(tokens[:-1]):
+    def score(window: int) -> None:
+        runtime, done = idle.pop(), 0
+        try:
+            for logits in runtime.logits(windows[window][:-1]):
                 starts = range(0, len(logits), _SLICE_POSITIONS)
-                for job in [pool.submit(work, window, done + at, logits[at : at + _SLICE_POSITIONS]) for at in starts]:
-                    job.result()
+                list(spread(partial(work, window), [done + at for at in starts], np.split(logits, starts[1:])))
                 done += len(logits)
+        finally:
+            idle.append(runtime)
+
+    pool, lanes = ThreadPoolExecutor(threads), ThreadPoolExecutor(len(runtimes))
+    spread: Any = pool.map if threads > len(runtimes) else map
+    try:
+        scored = (lanes.map if len(runtimes) > 1 else map)(score, range(len(windows)))
+        list(tqdm(scored, desc="Scoring", total=len(windows), unit="window", disable=None))
+    finally:  # after an interruption, a lane ends when its runtime is closed
+        lanes.shutdown(wait=False, cancel_futures=True)
+        pool.shutdown()
     return surprise
 
 

@@ -1,6 +1,5 @@
 """Reading a GGUF back: that it loads and gives finite output, and what is really in it."""
 
-import hashlib
 from collections import Counter
 from collections.abc import Mapping
 from pathlib import Path
@@ -13,6 +12,7 @@ from quantmill.engine.core import Engine
 from quantmill.engine.library import open_library
 from quantmill.engine.runtime import open_runtime
 from quantmill.errors import QuantmillError
+from quantmill.evaluate import contents
 from quantmill.model.stored import TensorType
 from quantmill.records.results import FileResult
 
@@ -21,24 +21,23 @@ _PROBE_TOKENS = 8
 
 def read_back(engine: Engine, path: Path, kind: str | None, *, recipe: bool = True) -> FileResult:
     """`kind` is a type of llama-quantize's, or else not a `recipe` but a label. None is the commonest type."""
+    with open_library(engine.layout) as library:
+        tensors, types = tables.tensors(library, path), tables.types(library)
+    found = contents.read(path, tensors)
     with open_runtime(engine, path, length=_PROBE_TOKENS, check=True) as runtime:
         tokens = runtime.tokenize(prompts.probe_text(), add_special=True)[:_PROBE_TOKENS]
         if not all(np.isfinite(logits).all() for logits in runtime.logits(tokens)):
             raise QuantmillError(
                 f"the {kind or 'GGUF'} file loads, but its output is not finite; check the weights, or use BF16"
             )
-    with open_library(engine.layout) as library:
-        tensors, types = tables.tensors(library, path), tables.types(library)
     kind = kind or Counter(tensor.kind for tensor in tensors if tensor.rows > 1).most_common(1)[0][0]
     block = _nominal_block(kind, types) if recipe else 1
 
     parameters = sum(tensor.elements for tensor in tensors)
-    sha256, tensors_sha256 = _hashes(path, tensors[0].offset)
     return FileResult(
         type=kind,
         bytes=path.stat().st_size,
-        sha256=sha256,
-        tensors_sha256=tensors_sha256,
+        **found._asdict(),
         parameters=parameters,
         bpw=8 * sum(tensor.size_bytes for tensor in tensors) / parameters,
         tensor_types={tensor.name: tensor.kind for tensor in tensors},
@@ -52,13 +51,3 @@ def _nominal_block(kind: str, types: Mapping[str, TensorType]) -> int:
     """The block size of the tensor type that a recipe is named after: Q4_K's for Q4_K_M, IQ3_S's for IQ3_M."""
     prefixes = (kind[:length] for length in range(len(kind), -1, -1))
     return next(found.block for prefix in prefixes for name, found in types.items() if name.startswith(prefix))
-
-
-def _hashes(path: Path, data_start: int) -> tuple[str, str]:
-    """Of the whole file and of its tensor data, in one pass."""
-    with path.open("rb") as file:
-        whole, data = hashlib.sha256(file.read(data_start)), hashlib.sha256()
-        while chunk := file.read(1 << 22):
-            whole.update(chunk)
-            data.update(chunk)
-    return whole.hexdigest(), data.hexdigest()

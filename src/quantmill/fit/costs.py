@@ -82,6 +82,7 @@ def cost(step: str, work: Workload) -> Cost:
     loaded_bytes = work.file_bytes + _PYTHON_BYTES + 12 * _BATCH_TOKENS * vocabulary
     if work.in_transformers:
         loaded_bytes += _TORCH_BYTES + (2 if work.gpu else 4) * parameters
+    scoring_bytes = loaded_bytes + 6 * _BATCH_TOKENS * vocabulary  # in two lanes
     copying, rounding = (
         work.file_bytes / _DISK_BYTES_PER_SECOND,
         parameters / _CORE_WEIGHTS_PER_SECOND / work.cores,
@@ -119,8 +120,8 @@ def cost(step: str, work: Workload) -> Cost:
         "reload": Cost(0, loaded_bytes, 8 + 2 * copying),
         "fold": Cost(work.file_bytes, walk_bytes, 20 + work.tokens * token_seconds + 5 * copying, work.file_bytes),
         "timing": Cost(0, loaded_bytes, 5 + 2 * running),
-        "reference_scores": Cost(work.tokens * min(_SKETCH_BYTES, vocabulary // 5), loaded_bytes, 1.5 * running),
-        "divergence": Cost(0, loaded_bytes, 1.2 * running),
+        "reference_scores": Cost(work.tokens * min(_SKETCH_BYTES, vocabulary // 5), scoring_bytes, 1.5 * running),
+        "divergence": Cost(0, scoring_bytes, 1.2 * running),
         "speed": Cost(0, work.file_bytes + _PYTHON_BYTES, running),
         "task_data": Cost(0, _TORCH_BYTES, 10),
         "task": Cost(0, _PYTHON_BYTES + loaded_bytes, 5 + running),

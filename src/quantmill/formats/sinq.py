@@ -1,4 +1,4 @@
-"""The layout that the `sinq` package loads, and its extension to fused experts. docs/safetensors.md describes both."""
+"""The layout that the `sinq` package loads, and its extension to fused experts. docs/methods.md describes both."""
 
 from collections.abc import Mapping
 from typing import Any

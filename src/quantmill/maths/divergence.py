@@ -9,7 +9,7 @@ with P and Q the two tail masses. Only the last is estimated, from the sample. D
 understates the divergence, and by most where the reference is least sure.
 """
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -33,6 +33,22 @@ def log_softmax(logits: Floats) -> Floats:
     return shifted
 
 
+class Distributions(NamedTuple):
+    """[positions, vocabulary]. `sketch` and `kld` use up `probs`."""
+
+    log_probs: Floats
+    probs: Floats
+
+
+def distributions(logits: Floats) -> Distributions:
+    shifted = logits - logits.max(axis=-1, keepdims=True)
+    probs = np.exp(shifted)
+    total = probs.sum(axis=-1, keepdims=True)
+    shifted -= np.log(total)
+    probs /= total
+    return Distributions(shifted, probs)
+
+
 def draw(weights: Floats, quantiles: Floats) -> NDArray[np.intp]:
     """For each row of weights, the indices at the given quantiles of its distribution."""
     totals = np.cumsum(weights, axis=-1, dtype=np.float64)
@@ -40,14 +56,15 @@ def draw(weights: Floats, quantiles: Floats) -> NDArray[np.intp]:
     return np.minimum(picks, weights.shape[-1] - 1)  # type: ignore[no-any-return]
 
 
-def sketch(log_probs: Floats, offsets: Floats) -> Sketch:
-    """Sketch [positions, vocabulary]. `offsets`, uniform in [0, 1), place each position's evenly spaced sample."""
+def sketch(found: Distributions, offsets: Floats) -> Sketch:
+    """`offsets`, uniform in [0, 1), place each position's evenly spaced sample."""
+    log_probs = found.log_probs
     result = np.zeros(len(log_probs), sketch_dtype(log_probs.shape[-1]))
     entries = result["ids"].shape[-1]
     head = np.argpartition(log_probs, -entries, axis=-1)[:, -entries:]
     # Likeliest first, and of equals the lowest id, as argmax has it.
     head = np.take_along_axis(head, np.lexsort((head, -np.take_along_axis(log_probs, head, -1))), -1)
-    tail = _tail(log_probs, head)
+    tail = _tail(found.probs, head)
     sample = draw(tail, (np.arange(entries) + offsets[:, None]) / entries)
     for part, ids in enumerate((head, sample)):
         result["ids"][:, part] = ids
@@ -56,12 +73,14 @@ def sketch(log_probs: Floats, offsets: Floats) -> Sketch:
     return result
 
 
-def kld(reference: Sketch, log_probs: Floats) -> Floats:
+def kld(reference: Sketch, other: Distributions) -> Floats:
     """KL(reference, other) at each position, in nats."""
     ids, log_p = reference["ids"].astype(np.intp), reference["log_probs"].astype(np.float64)
-    head_ratio, sample_ratio = (np.take_along_axis(log_probs, ids[:, part], -1) - log_p[:, part] for part in (0, 1))
+    head_ratio, sample_ratio = (
+        np.take_along_axis(other.log_probs, ids[:, part], -1) - log_p[:, part] for part in (0, 1)
+    )
     mass_p = reference["tail_mass"].astype(np.float64) + _TINY
-    mass_q = _tail(log_probs, ids[:, 0]).sum(axis=-1).astype(np.float64) + _TINY
+    mass_q = _tail(other.probs, ids[:, 0]).sum(axis=-1).astype(np.float64) + _TINY
 
     head = -(np.exp(log_p[:, 0]) * head_ratio).sum(axis=-1)
     within_tail = -log_softmax(sample_ratio).mean(axis=-1) - np.log(sample_ratio.shape[-1])
@@ -79,7 +98,6 @@ def mean_and_stderr(values: Floats) -> tuple[float, float | None]:
     return float(means.mean()), float(means.std(ddof=1) / np.sqrt(len(means))) if len(means) > 1 else None
 
 
-def _tail(log_probs: Floats, head: NDArray[np.intp]) -> Floats:
-    probs: Floats = np.exp(log_probs)
+def _tail(probs: Floats, head: NDArray[np.intp]) -> Floats:
     np.put_along_axis(probs, head, 0, -1)
     return probs

@@ -11,6 +11,7 @@ from torch import Tensor
 from quantmill.errors import QuantmillError
 from quantmill.formats import blocks, sinq
 from quantmill.model import folder as model_files
+from quantmill.model import weight_files
 
 _Reader = Callable[[], Tensor]
 
@@ -22,10 +23,10 @@ class Checkpoint:
         self.folder, self._readers = folder, dict[str, _Reader]()
         self._unpacked: set[str] = set()
         self.dtype = {"BF16": torch.bfloat16, "F16": torch.float16}.get(
-            model_files.lossless_type(folder), torch.float32
+            weight_files.lossless_type(folder), torch.float32
         )
         for path in sorted(folder.glob("*.safetensors")):
-            self._readers |= {key: partial(_read, path, key) for key in model_files.safetensors_header(path)}
+            self._readers |= {key: partial(_read, path, key) for key in weight_files.safetensors_header(path)}
         for path in sorted(folder.glob("*.bin")):  # a pickle is loaded without running its code
             self._readers |= {key: partial(_read_pickled, path, key) for key in _pickled(path)}
         settings = model_files.quantization(model_files.read_json(folder / "config.json"))

@@ -1,25 +1,25 @@
-"""The files of a model: which to use, what they say about it, and a folder that shows only those."""
+"""What a model's files say about it, and a folder that shows only those that are pinned."""
 
 import json
-import math
-import struct
+import re
+import sys
 import tempfile
-from collections import Counter
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from quantmill import decoding, files, hub
+import yaml
+
+from quantmill import decoding, hub
+from quantmill.config.fields import as_list
 from quantmill.errors import QuantmillError
-from quantmill.lock import GGUF_SHAPE, ModelPin, PinnedFile, Shape
+from quantmill.lock import ModelPin
+from quantmill.model.weight_files import safetensors_header
 from quantmill.records.results import WeightsResult
 
-_WEIGHT_SETS = ("model.safetensors", "pytorch_model.bin")  # in order of preference
-_READABLE = ("mxfp4", "fp8", "compressed-tensors")
-_INDEX = ".index.json"
-_SMALL_SUFFIXES = (".json", ".txt", ".model", ".jinja", ".tiktoken", ".py")
-_TOKENIZER_FILES = ("tokenizer.json", "vocab.json", "tekken.json", ".model", ".tiktoken")
+WEIGHT_SETS = ("model.safetensors", "pytorch_model.bin")  # in order of preference
+INDEX = ".index.json"
 
 
 def read_json(path: Path) -> dict[str, Any]:
@@ -33,25 +33,36 @@ def read_json(path: Path) -> dict[str, Any]:
     return content
 
 
-def choose_files(source: str, names: Collection[str], locate: Callable[[str], Path]) -> list[str]:
-    """One set of weights, and the small files that describe it."""
-    if "config.json" not in names:
-        raise QuantmillError(f"{source} has no config.json; name a model in the transformers format")
-    for single in _WEIGHT_SETS:
-        if single in names:
-            weights = [single]
-            break
-        if (index := single + _INDEX) in names:
-            weights = [index, *set(read_json(locate(index)).get("weight_map", {}).values())]
-            if lost := sorted(set(weights) - set(names)):
-                raise QuantmillError(f"{source} lacks {lost[0]}, which {index} lists; download that file")
-            break
-    else:
-        raise QuantmillError(f"{source} has no {' or '.join(_WEIGHT_SETS)}, whole or in shards; add the weights")
-    if not any(name.endswith(_TOKENIZER_FILES) for name in names):
-        raise QuantmillError(f"{source} has no tokenizer.json or tokenizer.model; add the model's tokenizer files")
-    small = [name for name in names if name.endswith(_SMALL_SUFFIXES) or name == "README.md"]
-    return sorted(weights + [name for name in small if not name.endswith(_INDEX)])
+def front_matter(card: Path, loader: Any = yaml.BaseLoader) -> dict[str, Any]:
+    """To the default loader, the language `no` is no boolean."""
+    block = re.match(r"\s*---\n(.*?)\n---\s*$", decoding.read_text(card), re.DOTALL | re.MULTILINE)
+    try:
+        keys = yaml.load(block[1], loader) if block else None
+    except (yaml.YAMLError, ValueError) as error:
+        raise QuantmillError(
+            f"the front matter of {card} is not YAML, so its licence is unknown; correct it"
+        ) from error
+    return keys if isinstance(keys, dict) else {}
+
+
+def instead_of_config(source: str, names: Collection[str]) -> str:
+    """What to do about a folder or repository with these files."""
+    if "adapter_config.json" in names:
+        return (
+            "it is a LoRA adapter, so merge it into its base model with peft's `merge_and_unload`, and name the result"
+        )
+    if inside := sorted(name.rpartition("/")[0] for name in names if name.endswith("/config.json")):
+        return f"name the folder that has one, such as {source.rstrip('/')}/{inside[-1]}"
+    if ggufs := sorted(name for name in names if name.endswith(".gguf") and "mmproj" not in name):
+        return f"name one of its GGUF files, such as {source.rstrip('/')}/{ggufs[0]}"
+    return "name a model in the transformers format"
+
+
+def not_a_decoder(source: str, what: str) -> QuantmillError:
+    return QuantmillError(
+        f"{source} is {what}, and quantmill measures how a model predicts the next token; "
+        "name a decoder-only language model"
+    )
 
 
 def text_config(config: dict[str, Any]) -> dict[str, Any]:
@@ -63,94 +74,11 @@ def quantization(config: dict[str, Any]) -> dict[str, Any]:
     return dict(config.get("quantization_config") or text_config(config).get("quantization_config") or {})
 
 
-def read_shape(source: str, config_path: Path) -> Shape:
-    top = read_json(config_path)
-    config = text_config(top)
-    if not top.get("architectures"):
-        raise QuantmillError(f'the config.json of {source} has no "architectures"; add the model\'s class to it')
-    if (settings := quantization(top)) and settings.get("quant_method") not in _READABLE:
-        raise QuantmillError(
-            f"{source} is already quantized with {settings.get('quant_method')}, which quantmill cannot read; "
-            f"name a release that is unquantized, or in one of {', '.join(_READABLE)}"
-        )
-
-    def number(*keys: str) -> int | None:
-        return next((config[key] for key in keys if isinstance(config.get(key), int)), None)
-
-    return Shape(
-        architecture=top["architectures"][0],
-        layers=number("num_hidden_layers", "n_layer", "num_layers"),
-        hidden_size=number("hidden_size", "n_embd", "d_model"),
-        vocab_size=number("vocab_size"),
-        context=number("max_position_embeddings", "n_positions", "max_seq_len"),
-        quantization=settings.get("quant_method"),
-    )
-
-
-def safetensors_header(path: Path) -> dict[str, Any]:
-    """The tensors of a file, after checking that all their bytes are there."""
-    size_bytes = path.stat().st_size
-    try:
-        with path.open("rb") as file:
-            (length,) = struct.unpack("<Q", file.read(8))
-            tensors: dict[str, Any] = json.loads(file.read(min(length, 100_000_000)))
-        tensors.pop("__metadata__", None)
-        needed = 8 + length + max(tensor["data_offsets"][1] for tensor in tensors.values())
-    except (ValueError, struct.error) as error:
-        raise QuantmillError(
-            f"{path} is not a safetensors file (a Git LFS pointer, or cut short); download it again"
-        ) from error
-    if size_bytes < needed:
-        raise QuantmillError(f"{path} is truncated, at {size_bytes} of {needed} bytes; download it again")
-    return tensors
-
-
-def lossless_type(folder: Path) -> str:
-    """The GGUF type that holds most of the unquantized weights exactly."""
-    elements: Counter[str] = Counter()
-    for path in folder.glob("*.safetensors"):
-        for name, tensor in safetensors_header(path).items():
-            if tensor["dtype"] in ("BF16", "F16", "F32", "F64") and "scale" not in name:
-                elements[tensor["dtype"]] += math.prod(tensor["shape"])
-    if elements:
-        return next(dtype if dtype in ("BF16", "F16") else "F32" for dtype, _ in elements.most_common(1))
-    config = read_json(folder / "config.json")
-    return {"bfloat16": "BF16", "float16": "F16"}.get(str(config.get("dtype") or config.get("torch_dtype")), "F32")
-
-
 def lost_prediction_layers(folder: Path) -> bool:
     """Whether a model should have multi-token prediction layers and has none. transformers drops them when it saves."""
     declared = str(read_json(folder / "config.json").get("model_type")).startswith(("qwen3_next", "qwen3_5"))
     shards = list(folder.glob("*.safetensors"))
     return bool(declared and shards) and not any("mtp." in name for path in shards for name in safetensors_header(path))
-
-
-def pin_local(source: str) -> ModelPin:
-    root = Path(source).expanduser()
-    if root.is_file() and root.suffix == ".gguf":
-        with root.open("rb") as file:
-            if file.read(4) != b"GGUF":
-                raise QuantmillError(
-                    f"{source} is not a GGUF file (a Git LFS pointer, or cut short); download it again"
-                )
-        return ModelPin(source=source, commit=None, files=_hashed([root]), shape=GGUF_SHAPE)
-    if not root.is_dir():
-        raise QuantmillError(
-            f"{source} is not a folder; name the one with config.json, or a GGUF file. "
-            f"Relative paths start from {Path.cwd()}"
-        )
-    names = [path.name for path in root.iterdir() if path.is_file() and not path.name.startswith(".")]
-    chosen = [root / name for name in choose_files(source, names, root.joinpath)]
-    shape = read_shape(source, root / "config.json")
-    for path in chosen:
-        if path.suffix == ".safetensors":
-            safetensors_header(path)
-    return ModelPin(source=source, commit=None, files=_hashed(chosen), shape=shape)
-
-
-def _hashed(paths: list[Path]) -> dict[str, PinnedFile]:
-    hashed = zip(paths, files.digests(paths), strict=True)
-    return {path.name: PinnedFile(bytes=path.stat().st_size, sha256=digest) for path, digest in hashed}
 
 
 def gguf_of(pin: ModelPin) -> Path:
@@ -174,7 +102,7 @@ def view(model: WeightsResult, name: str, *, weights: bool) -> Iterator[Path]:
     allows a model's code, neither the code nor the `auto_map` entries that lead to it are in the view.
     """
     pin, trusted = model.pin, model.trust_remote_code
-    hidden = [] if weights else [*pin.weight_files, *(single + _INDEX for single in _WEIGHT_SETS)]
+    hidden = [] if weights else [*pin.weight_files, *(single + INDEX for single in WEIGHT_SETS)]
     shown = [file for file in pin.files if file not in hidden and (trusted or not file.endswith(".py"))]
     source = locate(pin, shown)
     with tempfile.TemporaryDirectory() as scratch:
@@ -184,9 +112,36 @@ def view(model: WeightsResult, name: str, *, weights: bool) -> Iterator[Path]:
             if file.endswith("config.json"):
                 config = read_json(source / file)
                 (folder / file).write_text(json.dumps(config if trusted else _without_auto_map(config)))
+            elif file == "README.md":
+                _write_card(source / file, folder / file)
             else:
                 (folder / file).symlink_to(source / file)
+        shards = sorted(folder.glob("model-*.safetensors"))
+        if shards and not (index := folder / (WEIGHT_SETS[0] + INDEX)).exists():
+            places = {key: shard.name for shard in shards for key in safetensors_header(shard)}
+            index.write_text(json.dumps({"metadata": {}, "weight_map": places}))
         yield folder
+
+
+def _write_card(source: Path, target: Path) -> None:
+    """Converters copy some of its keys into the GGUF, and fail on one that is not of the type they expect."""
+    try:
+        typed, plain = front_matter(source, yaml.SafeLoader), front_matter(source)
+    except QuantmillError as error:
+        print(f"warning: {error}", file=sys.stderr)
+        return
+    keys = {key: value for key, value in plain.items() if typed.get(key) is not None}
+    target.write_text(f"---\n{yaml.safe_dump(keys, sort_keys=False)}---\n")
+
+
+def stop_at(shown: Path, markers: Sequence[int]) -> None:
+    """Have generation from a view, and from what is made of it, end at one of these tokens."""
+    path, config = shown / "generation_config.json", text_config(read_json(shown / "config.json"))
+    settings = read_json(path) if path.exists() else {"eos_token_id": config.get("eos_token_id")}
+    ends = as_list(settings["eos_token_id"]) if settings.get("eos_token_id") is not None else []
+    if markers and not set(markers) & set(ends):
+        print(f"The chat template ends a turn with token {markers[0]}, which is added to {path.name}", file=sys.stderr)
+        path.write_text(json.dumps(settings | {"eos_token_id": [*ends, markers[0]]}))
 
 
 def _without_auto_map(config: Any) -> Any:

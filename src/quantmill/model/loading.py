@@ -80,6 +80,6 @@ def unpack_gguf(source: Path, target: Path) -> None:
         transformers.AutoModelForCausalLM.from_pretrained(**where).save_pretrained(target)
     except (OSError, ValueError, KeyError, NotImplementedError) as error:
         raise QuantmillError(
-            f"transformers cannot read {source.name} ({one_line(error)}); "
+            f"transformers cannot read the GGUF ({one_line(error)}); "
             "use `method: stock` for it, or name the model's safetensors release"
         ) from error

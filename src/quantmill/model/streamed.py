@@ -135,6 +135,8 @@ class StreamedModel:
                     f"the weights have no tensor of shape {list(parameter.shape)} for {name}; "
                     "check that config.json belongs to these weights"
                 )
+            if not parameter.sum().isfinite():
+                raise QuantmillError(f"{name} holds NaN or infinite values; check the weights, or name a sound copy")
 
     def _drop(self, part: str) -> None:
         emptied = {id(parameter): _on_meta(self.module, "", parameter) for parameter in self.parameters(part).values()}

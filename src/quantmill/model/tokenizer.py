@@ -3,6 +3,7 @@
 from collections.abc import Mapping, Sequence
 from datetime import datetime
 from functools import cached_property
+from itertools import takewhile
 from typing import Any
 
 from jinja2 import TemplateError
@@ -20,6 +21,7 @@ _DATE_CODES = "".join(
 )
 _FIXED_DATE = "{% macro strftime_now(format) %}{{ format" + _DATE_CODES + " }}{% endmacro %}{{ '' }}"
 _USUAL_ROLES = ("system", "user", "assistant", "tool")
+_EXCHANGE = (("user", "What is six times seven?"), ("assistant", "Forty-two"), ("user", "Thanks a lot"))
 
 
 class RejectedConversationError(QuantmillError):
@@ -31,10 +33,12 @@ class Tokenizer:
 
     def __init__(self, tokenizer: Any) -> None:
         self._tokenizer = tokenizer
-        first = tokenizer.encode("a")[0]
-        self.bos: int | None = first if first != tokenizer.encode("a", add_special_tokens=False)[0] else None
+        whole, bare = tokenizer.encode("a"), tokenizer.encode("a", add_special_tokens=False)
+        self.bos: int | None = whole[0] if whole[0] != bare[0] else None
+        self._appends_eos = whole[-1] == tokenizer.eos_token_id != bare[-1]  # left over from fine-tuning
         self.has_template = bool(tokenizer.chat_template)
         self.declared_bos: int | None = tokenizer.bos_token_id
+        self.context: int = getattr(tokenizer, "context", 0)  # which only a GGUF's has
         self.eos: int | None = tokenizer.eos_token_id
 
     @cached_property
@@ -44,10 +48,13 @@ class Tokenizer:
     def encode(self, text: str, *, special: bool) -> list[int]:
         """With `special`, the tokenizer adds its BOS, unless the text starts with that."""
         added = special and not (self.bos is not None and text.startswith(self.decode([self.bos]).strip()))
-        return list(self._tokenizer.encode(text, add_special_tokens=added, verbose=False))
+        if added:
+            return self.with_special(text)
+        return list(self._tokenizer.encode(text, add_special_tokens=False, verbose=False))
 
     def with_special(self, text: str) -> list[int]:
-        return list(self._tokenizer.encode(text, verbose=False))
+        tokens = list(self._tokenizer.encode(text, verbose=False))
+        return tokens[:-1] if self._appends_eos else tokens
 
     def text(self, text: str) -> list[int]:
         """Plain text, in which something that looks like a special token is just text."""
@@ -84,6 +91,24 @@ class Tokenizer:
             return [self.conversation(turns), self.conversation(turns[:1], prompt=True)] if self.has_template else []
         except RejectedConversationError:
             return []
+
+    def turn_ends(self) -> list[int]:
+        """The special tokens that follow an answer. Generation must stop at one of them."""
+        turns = [{"role": role, "content": content} for role, content in _EXCHANGE]
+        try:
+            last, inner = (self.render(turns[:count]) for count in (2, 3)) if self.has_template else ("", "")
+        except RejectedConversationError:
+            return []
+        special = {token for token, text in self.added_tokens().items() if text.strip() and token != self.bos}
+        final, middle = (
+            [token for token in self.encode(closing, special=False) if token in special]
+            for closing in (
+                text.partition(turns[1]["content"])[2].partition(turns[2]["content"])[0] for text in (last, inner)
+            )
+        )
+        # Some templates close the last answer in another way than the others, and some only open the next turn.
+        common = [token for token, _ in takewhile(lambda pair: pair[0] == pair[1], zip(final, middle, strict=False))]
+        return common or final or middle[:1]
 
     def added_tokens(self) -> dict[int, str]:
         return {token: str(added) for token, added in self._tokenizer.added_tokens_decoder.items()}

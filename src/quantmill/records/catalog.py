@@ -31,6 +31,10 @@ class Flag(Strict):
         "larger",
         "over-budget",
         "limited",
+        "raised",
+        "wide",
+        "repaired",
+        "text-only",
     ]
     message: str
 

@@ -72,6 +72,10 @@ class FileResult(Strict):
     tensor_types: dict[str, str]
     fallback_tensors: list[str]
     engine: EngineInfo
+    wide_tensors: list[str] = []  # matrices with values beyond F16's range
+    raised_tensors: list[str] = []  # above the recipe's type, as the importance matrix does not cover them
+    unreached_experts: dict[str, list[int]] = {}  # by tensor
+    repairs: list[str] = []  # of the source's faults
     quantization: Quantization | None = None  # these two for a folder
     probe: Probe | None = None
 
@@ -88,6 +92,7 @@ class ImatrixResult(Strict):
     sha256: str
     tokens: int
     engine: EngineInfo
+    warnings: list[str] = []
 
 
 class CalibrateResult(Strict):

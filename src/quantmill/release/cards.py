@@ -51,6 +51,8 @@ def _fields(catalog: Catalog, release: Release, repo: Repo, entries: Sequence[En
         "quantized_by": release.owner,
         "tags": ["quantmill", "gguf" if is_gguf else repo.method],
     }
+    if model.shape.towers:
+        front["pipeline_tag"] = "text-generation"
     source = text.escape(model.name)
     if model.commit:
         front |= {"base_model": model.source, "base_model_relation": "quantized"}
@@ -75,6 +77,7 @@ def _fields(catalog: Catalog, release: Release, repo: Repo, entries: Sequence[En
         "front_matter": yaml.safe_dump(front, allow_unicode=True),
         "source": source,
         "licence": f"The source's licence applies: {', '.join(terms)}." if terms else "The source names no licence.",
+        "towers": " and ".join(model.shape.towers),
         "is_gguf": is_gguf,
         "is_sinq": any(entry.quantization and entry.quantization.layout == "sinq" for entry in own),
         "file_table": text.table([["Variant", "File", "Tag", "Size", "Shards"], *rows], (0, 1, 2)),  # type: ignore[list-item]

@@ -3,7 +3,7 @@
 from quantmill.config.expansion import Keep, Target
 from quantmill.hardware import Device
 from quantmill.methods.tuned import budget
-from quantmill.records.results import BudgetResult
+from quantmill.records.results import BudgetResult, FileResult
 from quantmill.steps.harness import Job, main
 
 
@@ -11,7 +11,8 @@ def run(job: Job) -> BudgetResult:
     settings = job.spec.settings
     target, keep = Target.model_validate(settings["target"]), [*map(Keep.model_validate, settings["keep"])]
     devices = [Device(**fields) for fields in settings.get("devices", ())]
-    return budget.resolve(job.engine, job.file("reference"), target, keep, devices)
+    wide = job.result("reference", FileResult).wide_tensors
+    return budget.resolve(job.engine, job.file("reference"), target, keep, devices, wide)
 
 
 if __name__ == "__main__":

@@ -8,7 +8,7 @@ from quantmill.steps.running import Subject, source_tokenizer
 
 
 def run(job: Job) -> ChatResult:
-    with source_tokenizer(job) as source:
+    with source_tokenizer(job, alone=Subject(job).is_gguf) as source:
         return _check(job, source)
 
 

@@ -1,35 +1,45 @@
-"""Convert a model to a GGUF without loss. A source that is one already is linked."""
+"""Convert a model to a GGUF without loss. A source that is one already is linked, or joined from its shards."""
+
+from pathlib import Path
 
 from quantmill import files
 from quantmill.engine import converter
 from quantmill.errors import QuantmillError
 from quantmill.evaluate import verify
+from quantmill.methods import reference
 from quantmill.model import folder
 from quantmill.records.results import FileResult, WeightsResult
 from quantmill.steps.harness import Job, main
+from quantmill.steps.running import source_tokenizer
 
 
 def run(job: Job) -> FileResult:
     model = job.result("weights", WeightsResult)
-    if model.pin.is_gguf:
-        with job.output() as path:
-            path.symlink_to(folder.gguf_of(model.pin))
-            return verify.read_back(job.engine, path, None, recipe=False)
-    with job.output() as path, folder.view(model, job.spec.key["model"], weights=True) as source:
-        try:
-            if model.pin.shape.quantization == "compressed-tensors":  # converters read only some of its forms
-                from quantmill.model import shards
+    with job.output() as path:
+        if model.pin.is_gguf:
+            source, kind = folder.gguf_of(model.pin), None
+            reference.check_source(job.engine, source)
+        else:
+            source, kind = path, _convert(job, model, path)
+        with source_tokenizer(job) as tokenizer:
+            repairs = reference.settle(job.engine, source, path, tokenizer)
+        return verify.read_back(job.engine, path, kind, recipe=bool(kind)).model_copy(update={"repairs": repairs})
 
-                with files.scratch(job.spec.link.artifact) as scratch:
-                    shards.write_unpacked(source, scratch / source.name)
-                    kind = converter.convert(job.engine, scratch / source.name, path)
-            else:
-                kind = converter.convert(job.engine, source, path)
+
+def _convert(job: Job, model: WeightsResult, path: Path) -> str:
+    with folder.view(model, job.spec.key["model"], weights=True) as source:
+        try:
+            if model.pin.shape.quantization != "compressed-tensors":  # converters read only some of its forms
+                return converter.convert(job.engine, source, path)
+            from quantmill.model import shards
+
+            with files.scratch(job.spec.link.artifact) as scratch:
+                shards.write_unpacked(source, scratch / source.name)
+                return converter.convert(job.engine, scratch / source.name, path)
         except converter.UnsupportedModelError:
             raise
         except QuantmillError as error:
             raise QuantmillError(f"{error}; {folder.remote_code_advice(model)}") from error
-        return verify.read_back(job.engine, path, kind)
 
 
 if __name__ == "__main__":

@@ -8,6 +8,7 @@ from quantmill import files
 from quantmill.config.models import Corpus
 from quantmill.corpus import build, carried, generate, windows
 from quantmill.engine.runtime import open_runtime
+from quantmill.errors import QuantmillError
 from quantmill.model import tokenizer
 from quantmill.records.results import CorpusResult, SourceShare
 from quantmill.steps.harness import Job, main
@@ -16,6 +17,10 @@ from quantmill.steps.running import source_tokenizer
 
 def run(job: Job) -> CorpusResult:
     with source_tokenizer(job) as encoder:
+        if 0 < encoder.context < (length := job.spec.settings["length"]):  # the plan knows that of other sources
+            raise QuantmillError(
+                f"windows of {length} tokens are more than the model's context of {encoder.context}; lower `length`"
+            )
         if "carried" in job.spec.settings:
             with job.output() as path:
                 return carried.take(job.spec, encoder.template_tokens(), path)

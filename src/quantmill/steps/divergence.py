@@ -14,8 +14,8 @@ def run(job: Job) -> Divergence:
         raise QuantmillError(f"{reference} was scored on another build of the corpus; delete it and run again")
     tokens = [window.tokens for window in windows.load(job.file("corpus"))]
     subject = Subject(job)
-    with subject.runtime(corpus.length) as runtime:
-        figures = divergence.score_variant(runtime, tokens, reference, job.threads)
+    with subject.scorers(corpus.length) as runtimes:
+        figures = divergence.score_variant(runtimes, tokens, reference, job.threads)
     return Divergence(**figures, corpus_sha256=corpus.sha256, engine=subject.info)
 
 

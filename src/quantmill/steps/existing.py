@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from quantmill.engine import tables, tools
+from quantmill.engine import rewriting, tables
 from quantmill.engine.library import open_library
 from quantmill.errors import QuantmillError
 from quantmill.evaluate import verify
@@ -20,10 +20,12 @@ def run(job: Job) -> FileResult:
             f"{source.name} is not a variant of {job.spec.key['model']}: {difference}; name one that is"
         )
     with job.output() as path:
-        if len(pin.files) > 1:
-            tools.merge(job.engine, source, path)
-        else:
-            path.symlink_to(source)
+        with open_library(job.engine.layout) as library:
+            rewriting.check_whole(library, source)
+            if len(pin.files) > 1:
+                rewriting.rewrite(library, source, path, {})
+            else:
+                path.symlink_to(source)
         return verify.read_back(job.engine, path, None, recipe=False)
 
 

@@ -4,8 +4,10 @@ from quantmill import files
 from quantmill.engine import converter
 from quantmill.errors import QuantmillError
 from quantmill.evaluate import verify
+from quantmill.methods import reference
 from quantmill.records.results import FileResult
 from quantmill.steps.harness import Job, main
+from quantmill.steps.running import source_tokenizer
 
 _LIMIT = 0.05  # the scaled weights are rounded to 16 bits again
 
@@ -21,6 +23,8 @@ def run(job: Job) -> FileResult:
         if not (built.folded and error <= _LIMIT):
             raise QuantmillError("no scales can be folded into this model without changing it; use `tuned`")
         kind = converter.convert(job.engine, folder, path)
+        with source_tokenizer(job) as tokenizer:
+            reference.settle(job.engine, path, path, tokenizer)
         return verify.read_back(job.engine, path, kind)
 
 

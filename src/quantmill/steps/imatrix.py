@@ -10,8 +10,14 @@ from quantmill.steps.harness import Job, main
 def run(job: Job) -> ImatrixResult:
     corpus = job.result("corpus", CorpusResult)
     with job.output() as path:
-        stock.importance_matrix(job.engine, job.file("reference"), windows.load(job.file("corpus")), corpus.bos, path)
-        return ImatrixResult(sha256=files.sha256(path), tokens=corpus.samples * corpus.length, engine=job.engine.info)
+        text = windows.load(job.file("corpus"))
+        warnings = stock.importance_matrix(job.engine, job.file("reference"), text, corpus.bos, path)
+        return ImatrixResult(
+            sha256=files.sha256(path),
+            tokens=corpus.samples * corpus.length,
+            engine=job.engine.info,
+            warnings=[f"{job.spec.key['model']}: {warning}" for warning in warnings],
+        )
 
 
 if __name__ == "__main__":

@@ -23,7 +23,7 @@ def run(job: Job) -> LongContextResult:
     with open_runtime(job.engine, job.file("file"), **sizes, shared=True, check=False, cache_type=cache) as runtime:
         encode = partial(runtime.tokenize, add_special=False)
         found = retrieval.measure(runtime, texts, job.spec.settings["depths"], encode, room)
-        klds, agreed, _ = divergence.compare(runtime, texts, job.file("reference_scores"), job.threads)
+        klds, agreed, _ = divergence.compare([runtime], texts, job.file("reference_scores"), job.threads)
     kld, stderr = mean_and_stderr(klds)
     return result(kld=kld, kld_stderr=stderr, positions=divergence.by_position(klds, agreed), retrieval=found)
 

@@ -1,7 +1,7 @@
 """Sketch the unquantized model's next-token distributions on an evaluation set."""
 
 from quantmill.corpus import windows
-from quantmill.engine.runtime import open_runtime
+from quantmill.engine.runtime import open_scorers
 from quantmill.evaluate import divergence
 from quantmill.records.results import CorpusResult, Divergence
 from quantmill.steps.harness import Job, main
@@ -10,8 +10,8 @@ from quantmill.steps.harness import Job, main
 def run(job: Job) -> Divergence:
     corpus = job.result("corpus", CorpusResult)
     tokens = [window.tokens for window in windows.load(job.file("corpus"))]
-    with job.output() as path, open_runtime(job.engine, job.file("reference"), length=corpus.length) as runtime:
-        figures = divergence.score_reference(runtime, tokens, path, job.threads)
+    with job.output() as path, open_scorers(job.engine, job.file("reference"), corpus.length) as runtimes:
+        figures = divergence.score_reference(runtimes, tokens, path, job.threads)
         return Divergence(**figures, corpus_sha256=corpus.sha256, engine=job.engine.info)
 
 

@@ -1,12 +1,13 @@
 """The file that a job measures, on the runtime that users load it with."""
 
-from collections.abc import Iterator
+import sys
+from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
-from quantmill.engine.runtime import open_runtime
+from quantmill.engine.runtime import open_scorers
 from quantmill.engine.vocabulary import open_vocabulary
 from quantmill.model import folder, tokenizer
 from quantmill.model.tokenizer import Tokenizer
@@ -41,15 +42,15 @@ class Subject:
         return loading.engine_info(self.options["dtype"])
 
     @contextmanager
-    def runtime(self, length: int) -> Iterator[Runtime]:
+    def scorers(self, length: int) -> Iterator[Sequence[Runtime]]:
         if self.is_gguf:
-            with open_runtime(self.job.engine, self.job.file("file"), length=length) as runtime:
-                yield runtime
+            with open_scorers(self.job.engine, self.job.file("file"), length) as runtimes:
+                yield runtimes
         else:
             from quantmill.model import loading
             from quantmill.model.runtime import TransformersRuntime
 
-            yield TransformersRuntime(loading.load(self.job.file("file"), **self.options))
+            yield [TransformersRuntime(loading.load(self.job.file("file"), **self.options))]
 
     def backend(self) -> AbstractContextManager[tuple[Opener, Tokenizer, int]]:
         """What opens a runtime, the file's own tokenizer, and its context."""
@@ -59,8 +60,11 @@ class Subject:
 
 
 @contextmanager
-def source_tokenizer(job: Job) -> Iterator[Tokenizer]:
+def source_tokenizer(job: Job, *, alone: bool = True) -> Iterator[Tokenizer]:
+    """`alone`, the job has no further use for torch, which transformers takes seconds to import if it sees it."""
     model = job.result("weights", WeightsResult)
+    if alone and not model.trust_remote_code:
+        sys.modules.setdefault("torch", None)  # type: ignore[arg-type]
     if model.pin.is_gguf:
         with open_vocabulary(job.engine, folder.gguf_of(model.pin)) as vocabulary:
             yield Tokenizer(vocabulary)

@@ -18,9 +18,11 @@ from quantmill.steps.harness import Job
 @contextmanager
 def builder(job: Job) -> Iterator[Builder]:
     name, weights = job.spec.key["model"], job.result("weights", WeightsResult)
-    probe = tokenizer.load(weights, name).with_special(prompts.probe_text())[:PROBE_TOKENS]
+    encoder = tokenizer.load(weights, name)
+    probe = encoder.with_special(prompts.probe_text())[:PROBE_TOKENS]
     tokens = [window.tokens for window in windows.load(job.file("corpus"))] if "corpus" in job.spec.parents else []
     limit_bytes = Manifest.load().max_memory_bytes(job.spec.link)
     with folder.view(weights, name, weights=True) as source:
+        folder.stop_at(source, encoder.turn_ends())
         model = StreamedModel(source, trust_remote_code=weights.trust_remote_code, device=usual_device())
         yield Builder(model, Scheme.model_validate(job.spec.settings), probe, tokens, limit_bytes)

@@ -1,27 +1,18 @@
 """Quantize with llama-quantize. The file gets its name only after it has been read back."""
 
-from quantmill.engine import tools
 from quantmill.evaluate import verify
-from quantmill.gguf_types import FLOAT_TYPES
+from quantmill.methods import stock
 from quantmill.records.results import FileResult
 from quantmill.steps.harness import Job, main
 
 
 def run(job: Job) -> FileResult:
-    kind = job.spec.settings["type"]
+    options, reference = dict(job.spec.settings), job.result("reference", FileResult)
     matrix = job.file("imatrix") if "imatrix" in job.spec.parents else None
-    again = not set(job.result("reference", FileResult).tensor_types.values()) <= set(FLOAT_TYPES)
+    kind = options.pop("type")
     with job.output() as path:
-        tools.quantize(
-            job.engine,
-            job.file("reference"),
-            matrix,
-            kind,
-            path,
-            again=again,
-            grow=job.spec.settings.get("grow", False),
-        )
-        return verify.read_back(job.engine, path, kind)
+        departures = stock.quantize(job.engine, job.file("reference"), reference, matrix, kind, path, **options)
+        return departures.confirmed(verify.read_back(job.engine, path, kind))
 
 
 if __name__ == "__main__":

@@ -5,7 +5,7 @@ import numpy as np
 from quantmill.corpus import prompts
 from quantmill.engine.runtime import open_runtime
 from quantmill.errors import QuantmillError
-from quantmill.model import folder
+from quantmill.model import choosing
 from quantmill.records.results import WeightsResult
 from quantmill.steps.harness import Job, main
 
@@ -17,7 +17,7 @@ def run(job: Job) -> WeightsResult:
     from quantmill.model import loading
     from quantmill.model.streamed import StreamedModel
 
-    source = folder.gguf_of(job.result("weights", WeightsResult).pin)
+    source = job.file("reference")
     with open_runtime(job.engine, source, length=parity.PROBE_TOKENS) as runtime:
         tokens = runtime.tokenize(prompts.probe_text(), add_special=True)[: parity.PROBE_TOKENS]
         expected = np.concatenate(list(runtime.logits(tokens)))
@@ -26,10 +26,10 @@ def run(job: Job) -> WeightsResult:
         error = parity.typical(parity.logit_errors(expected, StreamedModel(path).logits(tokens)))
         if not error <= _LIMIT:
             raise QuantmillError(
-                f"transformers reads {source.name} as another model (its logits differ by {error:.0%}); "
+                f"transformers reads the GGUF as another model (its logits differ by {error:.0%}); "
                 "use `method: stock` for it, or name the model's safetensors release"
             )
-    return WeightsResult(pin=folder.pin_local(str(job.spec.link.artifact)), trust_remote_code=False)
+    return WeightsResult(pin=choosing.pin_local(str(job.spec.link.artifact)), trust_remote_code=False)
 
 
 if __name__ == "__main__":

@@ -2,9 +2,9 @@
 
 from quantmill import hub, paths
 from quantmill.config import matrix
-from quantmill.engine import converter
+from quantmill.engine import abilities, converter
 from quantmill.errors import QuantmillError
-from quantmill.model import folder
+from quantmill.model import folder, weight_files
 from quantmill.records.jobs import Manifest
 from quantmill.records.results import EngineResult, WeightsResult
 from quantmill.schema import fingerprint
@@ -18,12 +18,14 @@ def run(job: Job) -> WeightsResult:
         raise QuantmillError(f"{paths.MANIFEST} is from another config; run the workflow again")
     model = WeightsResult(pin=pin, trust_remote_code=job.spec.settings["trust_remote_code"])
     matrix.check_types((row.variant for row in manifest.rows if row.variant), job.result("engine", EngineResult).types)
-    if pin.is_gguf:
-        folder.gguf_of(pin)
-    elif pin.commit and hub.absent(pin, pin.weight_files):
+    for tool, words in abilities.needed_by(spec.step for spec in manifest.jobs):
+        job.engine.require(tool, words)
+    if pin.commit and not pin.is_gguf and hub.absent(pin, pin.weight_files):
         with folder.view(model, name, weights=False) as small_files:
             converter.check_support(job.engine, small_files)
-        hub.download(pin, pin.weight_files)
+    if pin.commit:
+        place = hub.download(pin, pin.weight_files)
+        weight_files.check(place / file for file in pin.weight_files)
     return model
 
 

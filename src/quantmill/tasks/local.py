@@ -5,6 +5,7 @@ from importlib.resources import files as package_files
 from pathlib import Path
 from typing import Any
 
+from quantmill import decoding
 from quantmill.config.accuracy import EVALUATED, Task
 from quantmill.corpus import local
 from quantmill.errors import QuantmillError, suggestion
@@ -48,7 +49,20 @@ def read(location: str) -> list[Row]:
     for row in rows:
         if missing := [column for column in usual if column not in row]:
             raise QuantmillError(f'{row["_where"]}: it lacks "{missing[0]}", which the other items have; add it')
+    if decoding.suffix(Path(location)) in (".csv", ".tsv") and len(rows) > 2:
+        _check_ends(rows)
     return rows
+
+
+def _check_ends(rows: list[Row]) -> None:
+    """A spreadsheet may have units under its header and totals at its foot, which would be scored as items."""
+    for column in rows[0]:
+        blank = [row for row in rows if not (row[column] or "").strip()]
+        if blank and all(row is rows[0] or row is rows[-1] for row in blank):
+            raise QuantmillError(
+                f'{blank[0]["_where"]}: "{column}" is empty, though the other items have it; '
+                "fill it in, or remove the row if it holds units or totals"
+            )
 
 
 def adapt(rows: list[Row], dataset: str, subset: str | None, *, several: bool) -> list[Row]:

@@ -11,6 +11,7 @@ from lm_eval.tasks._index import Kind, TaskIndex
 from lm_eval.tasks._yaml_loader import load_yaml
 
 from quantmill import files
+from quantmill.config import syntax
 from quantmill.errors import one_line
 from quantmill.tasks.index import Entry, builtin_folder, yaml_files
 
@@ -21,6 +22,7 @@ def survey(include: Path | None) -> dict[str, Any]:
     found, broken = {} if include else TaskIndex.build([builtin_folder()]), []
     for path in yaml_files(include) if include else ():
         try:
+            syntax.check(path)
             TaskIndex.process_cfg(load_yaml(path, resolve_func=False), path, found)
         except Exception as error:  # lm-eval itself passes over such a file in silence
             broken.append(f"{path} is not a task YAML ({one_line(error)})")

@@ -28,14 +28,20 @@ def quantized_names(engine: Engine, reference: Path, tensors: Sequence[StoredTen
 
 
 def resolve(
-    engine: Engine, reference: Path, target: Target, keep: Sequence[Keep], devices: Sequence[Device] = ()
+    engine: Engine,
+    reference: Path,
+    target: Target,
+    keep: Sequence[Keep],
+    devices: Sequence[Device] = (),
+    wide: Collection[str] = (),
 ) -> BudgetResult:
-    """`devices` are those of a `fit` target."""
+    """`devices` are those of a `fit` target, and `wide` the tensors with values beyond F16's range."""
     with open_library(engine.layout) as library:
         tensors, known = tables.tensors(library, reference), tables.types(library)
         outline = tables.outline(library, reference)[0]
     quantized = quantized_names(engine, reference, tensors)
-    pinned = _pinned(tensors, quantized, keep, known)
+    unrounded = dict.fromkeys(quantized.intersection(wide), "BF16")
+    pinned = _pinned(tensors, quantized, keep, known) | unrounded
     # What the devices do not hold costs them nothing, so it gets the highest type.
     elsewhere = anatomy.not_loaded(outline, unified=devices[0].unified) if target.fit else set()
     pinned = dict.fromkeys(elsewhere & quantized, gguf_types.HIGHEST_TYPE) | pinned
@@ -56,7 +62,7 @@ def resolve(
     }
     header_bytes = 0 if target.bpw else tensors[0].offset
     fixed_bytes = header_bytes + sum(stored_bytes(t, t.kind) for t in tensors if t.name not in quantized)
-    if recipe := _recipe(engine, reference, tensors, target.match) if target.match else {}:
+    if recipe := _recipe(engine, reference, tensors, target.match) | unrounded if target.match else {}:
         total_bytes = header_bytes + sum(stored_bytes(tensor, recipe[tensor.name]) for tensor in tensors)
     elif target.fit:
         highest = {name: max(sizes, key=sizes.__getitem__) for name, sizes in options.items()}

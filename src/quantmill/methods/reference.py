@@ -1,0 +1,49 @@
+"""The unquantized GGUF that variants are made from: one file, which ends a turn where its chat template does."""
+
+from pathlib import Path
+
+from quantmill.engine import rewriting
+from quantmill.engine.core import Engine
+from quantmill.engine.library import Library, open_library
+from quantmill.errors import QuantmillError
+from quantmill.model import folder
+from quantmill.model.tokenizer import Tokenizer
+
+_END_KEYS = ("tokenizer.ggml.eot_token_id", "tokenizer.ggml.eom_token_id")
+
+
+def check_source(engine: Engine, source: Path) -> None:
+    with open_library(engine.layout) as library:
+        names = {tensor.name for tensor in rewriting.check_whole(library, source)}
+        metadata = library.call("metadata", str(source))
+    kind = metadata.get("general.architecture")
+    if metadata.get("general.type", "model") != "model" or kind == "clip":
+        what = metadata.get("general.type", "projector")
+        raise QuantmillError(f"{source.name} is a GGUF of the type {what}, not a model; name the model's own file")
+    encodes = metadata.get(f"{kind}.attention.causal") is False or metadata.get(f"{kind}.pooling_type")
+    if encodes or any(name.startswith("enc.") for name in names):
+        raise folder.not_a_decoder(source.name, f"an encoder or embedding model ({kind})")
+
+
+def settle(engine: Engine, source: Path, target: Path, tokenizer: Tokenizer) -> list[str]:
+    """Returns what was repaired. `target` may be `source`, and is a link to it if nothing has to change."""
+    with open_library(engine.layout) as library:
+        values, repairs = _repairs(library, source, tokenizer)
+        if values or rewriting.is_split(library, source):
+            rewriting.rewrite(library, source, target, values)
+        elif target != source:
+            target.symlink_to(source)
+    return repairs
+
+
+def _repairs(library: Library, path: Path, tokenizer: Tokenizer) -> tuple[dict[str, int], list[str]]:
+    library.call("load_vocabulary", str(path))
+    values, repairs = dict[str, int](), []
+    if library.call("appends_eos"):
+        values["tokenizer.ggml.add_eos_token"] = False
+        repairs.append("its tokenizer puts EOS after every prompt, which is turned off")
+    free = [key for key in _END_KEYS if key not in library.call("keys", str(path))]
+    if free and (markers := tokenizer.turn_ends()) and not set(markers) & set(library.call("ends_generation")):
+        values[free[0]] = markers[0]
+        repairs.append(f"its chat template ends a turn with {tokenizer.decode(markers[:1])}, which is made to stop it")
+    return values, repairs

@@ -1,0 +1,124 @@
+"""Which of a model's files to use, and whether it is a kind of model that can be used at all."""
+
+import re
+from collections.abc import Callable, Collection, Mapping
+from pathlib import Path
+from typing import Any
+
+from quantmill import files
+from quantmill.errors import QuantmillError
+from quantmill.gguf_types import shard_names
+from quantmill.lock import GGUF_SHAPE, ModelPin, PinnedFile, Shape
+from quantmill.model import folder, weight_files
+
+_READABLE = ("mxfp4", "fp8", "compressed-tensors")
+_SMALL_SUFFIXES = (".json", ".txt", ".model", ".jinja", ".tiktoken", ".py")
+_TOKENIZER_FILES = ("tokenizer.json", "vocab.json", "tekken.json", ".model", ".tiktoken")
+_ADAPTER = "adapter_config.json"
+_OF_THE_MODEL = re.compile(
+    r"README\.md|(generation_|\w*processor_|hf_quant_)?config\.json|.*\.(safetensors|bin|index\.json|model|tiktoken|jinja)"
+    r"|(tokenizer\w*|special_tokens_map|added_tokens|vocab|merges|tekken|chat_template)\.(json|txt)"
+)
+_WRITES_TEXT = re.compile(r"ForCausalLM|LMHeadModel|ForConditionalGeneration")
+_OTHER_HEAD = re.compile(r"(For(MaskedLM|PreTraining|\w+Classification|QuestionAnswering|MultipleChoice|CTC)|Model)$")
+_TOWERS = {"vision_config": "vision", "visual": "vision", "audio_config": "audio"}
+
+
+def choose_files(source: str, names: Collection[str], locate: Callable[[str], Path]) -> list[str]:
+    """One set of weights, and the small files that describe it."""
+    weights = _weights(source, names, locate)
+    if not any(name.endswith(_TOKENIZER_FILES) for name in names):
+        raise QuantmillError(f"{source} has no tokenizer.json or tokenizer.model; add the model's tokenizer files")
+    small = [name for name in names if name.endswith(_SMALL_SUFFIXES) or name == "README.md"]
+    return sorted(weights + [name for name in small if not name.endswith(folder.INDEX) and name != _ADAPTER])
+
+
+def _weights(source: str, names: Collection[str], locate: Callable[[str], Path]) -> list[str]:
+    for single in folder.WEIGHT_SETS:
+        if single in names:
+            return [single]
+        if (index := single + folder.INDEX) in names:
+            if not (shards := sorted({*map(str, folder.read_json(locate(index)).get("weight_map", {}).values())})):
+                raise QuantmillError(f"the {index} of {source} lists no weights; download it again")
+            if lost := [shard for shard in shards if shard not in names]:
+                raise QuantmillError(f"{source} lacks {lost[0]}, which {index} lists; download that file")
+            return [index, *shards]
+    sets = {tuple(shard_names(name)) for name in names if re.fullmatch(r"model-\d{5}-of-\d{5}\.safetensors", name)}
+    if len(sets) > 1:
+        raise QuantmillError(f"{source} has shards of {len(sets)} sets and no index to choose by; keep one set")
+    for unlisted in sets:
+        if lost := [shard for shard in unlisted if shard not in names]:
+            raise QuantmillError(f"{source} lacks the shard {lost[0]}; download that file")
+        return list(unlisted)
+    fix = folder.instead_of_config(source, names) if _ADAPTER in names else "add the weights"
+    raise QuantmillError(f"{source} has no {' or '.join(folder.WEIGHT_SETS)}, whole or in shards; {fix}")
+
+
+def read_shape(source: str, top: dict[str, Any]) -> Shape:
+    """From its config.json."""
+    config = folder.text_config(top)
+    towers = sorted({kind for key, kind in _TOWERS.items() if top.get(key)})
+    if not (top.get("architectures") and isinstance(top["architectures"], list)):
+        raise QuantmillError(f'the config.json of {source} has no "architectures"; add the model\'s class to it')
+    _check_kind(source, top, wrapper=bool(towers and top.get("text_config")))
+    if (settings := folder.quantization(top)) and settings.get("quant_method") not in _READABLE:
+        raise QuantmillError(
+            f"{source} is already quantized with {settings.get('quant_method', 'an unnamed method')}, which quantmill "
+            f"cannot read; name a release that is unquantized, or in one of {', '.join(_READABLE)}"
+        )
+
+    def number(*keys: str) -> int | None:
+        return next((config[key] for key in keys if isinstance(config.get(key), int)), None)
+
+    return Shape(
+        architecture=top["architectures"][0],
+        layers=number("num_hidden_layers", "n_layer", "num_layers"),
+        hidden_size=number("hidden_size", "n_embd", "d_model"),
+        vocab_size=number("vocab_size"),
+        context=number("max_position_embeddings", "n_positions", "max_seq_len"),
+        quantization=settings.get("quant_method"),
+        towers=towers,
+    )
+
+
+def _check_kind(source: str, config: Mapping[str, Any], *, wrapper: bool) -> None:
+    name = str(config["architectures"][0])
+    own_code = "AutoModelForCausalLM" in (config.get("auto_map") or {})
+    if config.get("is_encoder_decoder"):
+        raise folder.not_a_decoder(source, f"an encoder-decoder model ({name})")
+    if _OTHER_HEAD.search(name) and not (_WRITES_TEXT.search(name) or own_code or (wrapper and "Chat" in name)):
+        raise folder.not_a_decoder(source, f"an encoder-only model, or one without a language head ({name})")
+
+
+def pin_local(source: str) -> ModelPin:
+    root = Path(source).expanduser()
+    if root.is_file() and root.suffix == ".gguf":
+        weight_files.check([root])
+        return ModelPin(source=source, commit=None, files=_hashed([root]), shape=GGUF_SHAPE)
+    if not root.is_dir():
+        raise QuantmillError(
+            f"{source} is not a folder; name the one with config.json, or a GGUF file. "
+            f"Relative paths start from {Path.cwd()}"
+        )
+    if broken := next((path for path in sorted(root.iterdir()) if _is_needed(path.name) and not path.exists()), None):
+        raise QuantmillError(f"{broken} is a link to nothing; copy the folder with `cp -L`, or download it again")
+    names = [path.name for path in root.iterdir() if path.is_file() and not path.name.startswith(".")]
+    if "config.json" not in names:
+        names += [str(path.relative_to(root)) for depth in (1, 2) for path in root.glob("*/" * depth + "config.json")]
+        raise QuantmillError(f"{source} has no config.json; {folder.instead_of_config(source, names)}")
+    shape = read_shape(source, folder.read_json(root / "config.json"))
+    # A training run's logs and scripts change while the model does not. Code of its own may read any small file.
+    configs = (root / name for name in ("config.json", "tokenizer_config.json") if name in names)
+    own_code = any("auto_map" in folder.read_json(path) for path in configs)
+    chosen = [root / name for name in choose_files(source, names, root.joinpath) if own_code or _is_needed(name)]
+    weight_files.check(path for path in chosen if path.suffix in (".safetensors", ".bin"))
+    return ModelPin(source=source, commit=None, files=_hashed(chosen), shape=shape)
+
+
+def _is_needed(name: str) -> bool:
+    return bool(_OF_THE_MODEL.fullmatch(name))
+
+
+def _hashed(paths: list[Path]) -> dict[str, PinnedFile]:
+    hashed = zip(paths, files.digests(paths), strict=True)
+    return {path.name: PinnedFile(bytes=path.stat().st_size, sha256=digest) for path, digest in hashed}

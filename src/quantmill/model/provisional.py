@@ -1,0 +1,37 @@
+"""A model known by its config.json alone, which is enough to plan with."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+from quantmill import files
+from quantmill.fit import architectures
+from quantmill.lock import WEIGHT_SUFFIXES, ModelPin, PinnedFile
+from quantmill.model import choosing, folder
+from quantmill.schema import fingerprint
+
+_BITS = {"mxfp4": 4.25, "fp8": 8}
+
+
+def lone_config(source: str) -> Path | None:
+    """The JSON file that is named, or that of a folder with no trace of weights."""
+    path = Path(source).expanduser()
+    if path.suffix == ".json" and path.is_file():
+        return path
+    if (path / "config.json").is_file():
+        has_weights = any(file.name.endswith((*WEIGHT_SUFFIXES, folder.INDEX)) for file in path.iterdir())
+        return None if has_weights else path / "config.json"
+    return None
+
+
+def pin(source: str, config: dict[str, Any]) -> ModelPin:
+    shape, outline = choosing.read_shape(source, config), architectures.outline(folder.text_config(config))
+    packed = [t for t in outline.tensors if t.is_matrix and t.layer is not None]
+    packed = [t for t in packed if t.kind == "MXFP4"] if shape.quantization == "mxfp4" else packed
+    saved_bits = (16 - _BITS.get(shape.quantization or "", 16)) * sum(tensor.elements for tensor in packed)
+    weights = PinnedFile(bytes=2 * outline.parameters - int(saved_bits / 8), sha256=None)
+    place = files.cache_dir() / "configs" / fingerprint(config)[:32]
+    files.write_text(place / "config.json", json.dumps(config))
+    return ModelPin(
+        source=str(place), commit=None, files={folder.WEIGHT_SETS[0]: weights}, shape=shape, provisional=True
+    )
