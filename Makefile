@@ -24,7 +24,7 @@ format: $(READY)
 	PATH="$(CURDIR)/$(BIN):$$PATH" snakefmt Snakefile workflow
 
 schema: $(READY)
-	$(BIN)/python -c 'from quantmill.config import reading; print(reading.json_schema(), end="")' > config/schema.json
+	$(BIN)/python docs/generate.py
 
 # Pin what the environment holds now. A local version such as +cpu is dropped, so that any build of torch fits.
 constraints: $(READY)

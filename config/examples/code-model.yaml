@@ -1,9 +1,20 @@
 # yaml-language-server: $schema=../schema.json
-# A large code model in INT8 and in mixed precision, each made within 40 GiB of GPU memory. It has not been run.
+# A large code model in INT8 and in mixed precision, each made within 40 GiB of GPU memory.
+# It has been planned, and not run.
 # Measuring loads each variant whole, over the visible GPUs and then RAM. HumanEval needs bubblewrap.
 
 models:
-  - Qwen/Qwen2.5-Coder-32B-Instruct
+  - source: Qwen/Qwen2.5-Coder-32B-Instruct
+    config:    # the shape of Qwen2.5-32B, so that `quantmill plan` needs no network; a run ignores it
+      architectures: [Qwen2ForCausalLM]
+      model_type: qwen2
+      num_hidden_layers: 64
+      hidden_size: 5120
+      intermediate_size: 27648
+      num_attention_heads: 40
+      num_key_value_heads: 8
+      vocab_size: 152064
+      tie_word_embeddings: false
 
 corpora:
   code:

@@ -1,8 +1,5 @@
 # yaml-language-server: $schema=../schema.json
-# A ladder of stock types for a real model, on an engine built for this machine. It needs CMake and a C++ compiler:
-#
-#   git clone --depth 1 https://github.com/ggml-org/llama.cpp
-#   quantmill run --configfile config/examples/granite-4.0-350m.yaml
+# A ladder of stock types for a small real model. It has been run, on an engine built from source.
 
 models:
   - ibm-granite/granite-4.0-350m
@@ -25,4 +22,5 @@ evaluate:
   divergence: [heldout]
   speed: {prompt: 256, generate: 64, depths: [0, 1024], repetitions: 3}
 
-engine: {source: llama.cpp}
+# The default engine is several times slower than one built for the machine, which needs CMake and a C++ compiler:
+# engine: {git: https://github.com/ggml-org/llama.cpp, ref: b9222}
