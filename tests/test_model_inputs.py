@@ -82,6 +82,7 @@ def move_down(source):
         (lambda m: (m / "tokenizer.json").symlink_to("../../blobs/0"), "tokenizer.json is a link to nothing"),
         (lambda m: (m / "config.json").rename(m / "adapter_config.json"), "it is a LoRA adapter, so merge"),
         (lambda m: (m / "config.json").rename(m / "m-Q8_0.gguf"), "one of its GGUF files, such as"),
+        (lambda m: (m / "model.safetensors").rename(m / "m-Q8_0.gguf"), "format; name one of its GGUF files"),
         (move_down, "m/checkpoint-500"),
         (lambda m: become(m, architectures=["BertForMaskedLM"]), "is an encoder-only model"),
         (lambda m: become(m, architectures=["XLMRobertaModel"]), "is an encoder-only model"),

@@ -160,8 +160,7 @@ def _pin_model(model: Model, known: Lock) -> ModelPin:
     repo, revision = repo_and_revision(model.source, model.revision)
     if (key := f"{repo}@{revision}") not in known.models:
         commit, listing = hub.model_listing(repo, revision)
-        if "config.json" not in listing:
-            raise QuantmillError(f"{repo} has no config.json; {folder.instead_of_config(repo, listing)}")
+        choosing.check_listing(repo, listing)
         shape = choosing.read_shape(repo, folder.read_json(hub.small_file(repo, commit, "config.json")))
         chosen = choosing.choose_files(repo, listing, lambda name: hub.small_file(repo, commit, name))
         known.models[key] = ModelPin(

@@ -15,6 +15,7 @@ _READABLE = ("mxfp4", "fp8", "compressed-tensors")
 _SMALL_SUFFIXES = (".json", ".txt", ".model", ".jinja", ".tiktoken", ".py")
 _TOKENIZER_FILES = ("tokenizer.json", "vocab.json", "tekken.json", ".model", ".tiktoken")
 _ADAPTER = "adapter_config.json"
+_WEIGHTS = re.compile(r"(pytorch_)?model(-\d+-of-\d+)?\.(safetensors|bin)(\.index\.json)?")
 _OF_THE_MODEL = re.compile(
     r"README\.md|(generation_|\w*processor_|hf_quant_)?config\.json|.*\.(safetensors|bin|index\.json|model|tiktoken|jinja)"
     r"|(tokenizer\w*|special_tokens_map|added_tokens|vocab|merges|tekken|chat_template)\.(json|txt)"
@@ -22,6 +23,26 @@ _OF_THE_MODEL = re.compile(
 _WRITES_TEXT = re.compile(r"ForCausalLM|LMHeadModel|ForConditionalGeneration")
 _OTHER_HEAD = re.compile(r"(For(MaskedLM|PreTraining|\w+Classification|QuestionAnswering|MultipleChoice|CTC)|Model)$")
 _TOWERS = {"vision_config": "vision", "visual": "vision", "audio_config": "audio"}
+
+
+def check_listing(source: str, names: Collection[str]) -> None:
+    """Adapters and GGUFs often come with a copy of their model's config.json, but without its weights."""
+    lacking = "config.json" if "config.json" not in names else "weights in the transformers format"
+    if "config.json" in names and any(_WEIGHTS.fullmatch(name) for name in names):
+        return
+    if _ADAPTER in names:
+        fix = (
+            "it is a LoRA adapter, so merge it into its base model with peft's `merge_and_unload`, and name the result"
+        )
+    elif inside := sorted(name.rpartition("/")[0] for name in names if name.endswith("/config.json")):
+        fix = f"name the folder of the model itself, such as {source.rstrip('/')}/{inside[-1]}"
+    elif ggufs := sorted(name for name in names if name.endswith(".gguf") and "mmproj" not in name):
+        fix = f"name one of its GGUF files, such as {source.rstrip('/')}/{ggufs[0]}"
+    elif "config.json" in names:
+        return  # `choose_files` says which files it looked for
+    else:
+        fix = "name a model in the transformers format"
+    raise QuantmillError(f"{source} has no {lacking}; {fix}")
 
 
 def choose_files(source: str, names: Collection[str], locate: Callable[[str], Path]) -> list[str]:
@@ -50,8 +71,7 @@ def _weights(source: str, names: Collection[str], locate: Callable[[str], Path])
         if lost := [shard for shard in unlisted if shard not in names]:
             raise QuantmillError(f"{source} lacks the shard {lost[0]}; download that file")
         return list(unlisted)
-    fix = folder.instead_of_config(source, names) if _ADAPTER in names else "add the weights"
-    raise QuantmillError(f"{source} has no {' or '.join(folder.WEIGHT_SETS)}, whole or in shards; {fix}")
+    raise QuantmillError(f"{source} has no {' or '.join(folder.WEIGHT_SETS)}, whole or in shards; add the weights")
 
 
 def read_shape(source: str, top: dict[str, Any]) -> Shape:
@@ -105,7 +125,7 @@ def pin_local(source: str) -> ModelPin:
     names = [path.name for path in root.iterdir() if path.is_file() and not path.name.startswith(".")]
     if "config.json" not in names:
         names += [str(path.relative_to(root)) for depth in (1, 2) for path in root.glob("*/" * depth + "config.json")]
-        raise QuantmillError(f"{source} has no config.json; {folder.instead_of_config(source, names)}")
+    check_listing(source, names)
     shape = read_shape(source, folder.read_json(root / "config.json"))
     # A training run's logs and scripts change while the model does not. Code of its own may read any small file.
     configs = (root / name for name in ("config.json", "tokenizer_config.json") if name in names)

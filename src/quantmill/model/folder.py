@@ -4,7 +4,7 @@ import json
 import re
 import sys
 import tempfile
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -43,19 +43,6 @@ def front_matter(card: Path, loader: Any = yaml.BaseLoader) -> dict[str, Any]:
             f"the front matter of {card} is not YAML, so its licence is unknown; correct it"
         ) from error
     return keys if isinstance(keys, dict) else {}
-
-
-def instead_of_config(source: str, names: Collection[str]) -> str:
-    """What to do about a folder or repository with these files."""
-    if "adapter_config.json" in names:
-        return (
-            "it is a LoRA adapter, so merge it into its base model with peft's `merge_and_unload`, and name the result"
-        )
-    if inside := sorted(name.rpartition("/")[0] for name in names if name.endswith("/config.json")):
-        return f"name the folder that has one, such as {source.rstrip('/')}/{inside[-1]}"
-    if ggufs := sorted(name for name in names if name.endswith(".gguf") and "mmproj" not in name):
-        return f"name one of its GGUF files, such as {source.rstrip('/')}/{ggufs[0]}"
-    return "name a model in the transformers format"
 
 
 def not_a_decoder(source: str, what: str) -> QuantmillError:
