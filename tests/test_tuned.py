@@ -162,6 +162,26 @@ def test_plain_rounding_is_used_and_reported_where_it_wins_or_nothing_was_measur
     assert tuner.kld(tmp_path / "t.gguf") < tuner.kld(stock_file(tuner, "Q4_K_S"))
 
 
+def test_a_tensor_with_unreached_experts_is_raised_if_the_rest_can_pay(engine, tuner):
+    wanted = budget.resolve(engine, tuner.reference, Target(bpw=3.6), [])
+
+    def allocate(blind):
+        statistics = Statistics.load(tuner.statistics.folder)
+        statistics.tensors |= {name: replace(statistics.tensors[name], unreached=[0]) for name in blind}
+        tensors = allocating.allocate(wanted, statistics, fold=True).tensors
+        sizes = {name: wanted.options[name][choice.type] for name, choice in tensors.items()}
+        assert sum(sizes.values()) <= wanted.most_bytes
+        bits = {name: 8 * size / wanted.elements[name] for name, size in sizes.items()}
+        return bits, [name for name, choice in tensors.items() if choice.raised]
+
+    free, raised = allocate([])
+    low = min((name for name in free if free[name] < 4), key=wanted.elements.get)
+    assert not raised
+    bits, raised = allocate([low])
+    assert raised == [low] and bits[low] >= 4
+    assert allocate(free) == (free, [])
+
+
 @pytest.mark.parametrize("pooled", [False, True])
 def test_experts_that_are_never_reached_are_reported(engine, tmp_path, bpe, monkeypatch, pooled):
     source = tiny.roughen(tiny.model(tmp_path / "m", bpe, "gpt_oss", **ARCHITECTURES["gpt_oss"][0]))

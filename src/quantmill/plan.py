@@ -16,7 +16,7 @@ from quantmill.records.results import EngineRequest, EngineResult
 from quantmill.schema import fingerprint
 
 # Raise a step's version when the same settings would now give another result: Snakemake does not notice edits to code.
-STEP_VERSIONS = dict.fromkeys(paths.STEP_KEYS, 1) | {"catalog": 4, "convert": 2, "checkpoint": 2}
+STEP_VERSIONS = dict.fromkeys(paths.STEP_KEYS, 1) | {"catalog": 4, "convert": 2, "checkpoint": 2, "allocate": 2}
 
 
 class Plan:

@@ -21,7 +21,13 @@ def _tuning_flags(found: AllocateResult) -> list[Flag]:
             f"calibration never saw {len(names)} of its matrices used, such as {names[0]}; their types are guessed"
         )
         flags.append(Flag(code="unmeasured", message=message))
-    return flags + _unreached(found.unreached_experts)
+    return [*flags, *_raised(found.raised_tensors), *_unreached(found.unreached_experts)]
+
+
+def _raised(names: list[str]) -> Iterator[Flag]:
+    if names:
+        message = f"{len(names)} tensors, such as {names[0]}, lack importance data and are raised to {BLIND_BITS} bits"
+        yield Flag(code="raised", message=message)
 
 
 def _unreached(by_tensor: Mapping[str, list[int]]) -> list[Flag]:
@@ -39,9 +45,7 @@ def of_file(row: Row, file: FileResult, twins: list[str]) -> list[Flag]:
         used = ", ".join(sorted({file.tensor_types[name] for name in file.fallback_tensors}))
         message = f"{len(file.fallback_tensors)} of {total} matrices fell back to {used}"
         flags.append(Flag(code="fallback", message=f"{message}, as their rows do not divide into blocks"))
-    if names := file.raised_tensors:
-        message = f"{len(names)} tensors, such as {names[0]}, lack importance data and are raised to {BLIND_BITS} bits"
-        flags.append(Flag(code="raised", message=message))
+    flags += _raised(file.raised_tensors)
     if (names := file.wide_tensors) and row.variant and file.type not in ("BF16", "F32"):
         message = f"{len(names)} tensors, such as {names[0]}, have values beyond F16's range and are not quantized"
         flags.append(Flag(code="wide", message=message))

@@ -16,6 +16,7 @@ class Choice(Strict):
     measured: bool
     unreached_experts: list[int]
     predicted_kld: dict[str, float]  # for each type that was considered
+    raised: bool = False  # as calibration did not see all of it used
 
 
 class Allocation(Strict):

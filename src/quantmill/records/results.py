@@ -118,6 +118,7 @@ class AllocateResult(Strict):
     plain_tensors: dict[str, str]  # with the reason
     unmeasured_tensors: list[str]
     unreached_experts: dict[str, list[int]]  # by tensor
+    raised_tensors: list[str] = []  # for either of those two
 
 
 class Divergence(Strict):

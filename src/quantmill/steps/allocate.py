@@ -18,6 +18,7 @@ def run(job: Job) -> AllocateResult:
         plain_tensors={name: choice.reason for name, choice in choices.items() if choice.reason},
         unmeasured_tensors=[name for name, choice in choices.items() if not choice.measured],
         unreached_experts={name: found for name, choice in choices.items() if (found := choice.unreached_experts)},
+        raised_tensors=[name for name, choice in choices.items() if choice.raised],
     )
 
 

@@ -12,9 +12,12 @@ from quantmill.records.results import BudgetResult
 # Codebook types are slow to make and, on a CPU, to run, so they must be clearly better to be chosen.
 _CODEBOOK_HANDICAP = 1.25
 _UNMEASURED_QUANTILE = 0.9
+_GUARD_COST = 1.1  # the most that raising tensors without statistics may multiply the predicted KLD by
 
 _LOSES = "compensation did worse on held-out text"
 _UNMEASURED = "calibration gave no statistics"
+
+Losses = dict[str, dict[str, float]]  # by tensor and type
 
 
 def allocate(budget: BudgetResult, statistics: Statistics, *, fold: bool) -> Allocation:
@@ -33,6 +36,30 @@ def allocate(budget: BudgetResult, statistics: Statistics, *, fold: bool) -> All
         return float(loss * 4 ** (gguf_types.HIGHEST_BITS - 8 * budget.options[name][kind] / elements))
 
     losses = {name: {kind: predicted(name, kind) for kind in sizes} for name, sizes in budget.options.items()}
+    free = _choose(budget, statistics, losses)
+    chosen = _guarded(budget, statistics, losses, free)
+
+    tensors = {}
+    for name, kind in chosen.items():
+        found = measured.get(name)
+        reason = None if kind in gguf_types.FLOAT_TYPES else _why_plain(found, kind)
+        tensors[name] = Choice(
+            type=kind,
+            rounding="none" if kind in gguf_types.FLOAT_TYPES else "plain" if reason else "compensated",
+            reason=reason,
+            measured=found is not None,
+            unreached_experts=found.unreached if found else [],
+            predicted_kld=losses[name],
+            raised=_exposed(budget, statistics, name, free[name]) and not _exposed(budget, statistics, name, kind),
+        )
+    whole = {name for name, choice in tensors.items() if choice.rounding == "none"}  # and so not to be changed
+    folds = {
+        name: consumers for name, consumers in statistics.folds.items() if fold and whole.isdisjoint([name, *consumers])
+    }
+    return Allocation(target=budget.target, tensors=tensors, folds=folds)
+
+
+def _choose(budget: BudgetResult, statistics: Statistics, losses: Losses) -> dict[str, str]:
     options = [
         [
             (size, losses[name][kind] * (_CODEBOOK_HANDICAP if kind in gguf_types.CODEBOOK_TYPES else 1))
@@ -49,24 +76,27 @@ def allocate(budget: BudgetResult, statistics: Statistics, *, fold: bool) -> All
         picks = allocation.choose_in_time(options, times, stock_time, *bounds_bytes)
     else:
         picks = allocation.choose(options, *bounds_bytes)
+    return {name: list(sizes)[pick] for (name, sizes), pick in zip(budget.options.items(), picks, strict=True)}
 
-    tensors = {}
-    for (name, sizes), pick in zip(budget.options.items(), picks, strict=True):
-        kind, found = list(sizes)[pick], measured.get(name)
-        reason = None if kind in gguf_types.FLOAT_TYPES else _why_plain(found, kind)
-        tensors[name] = Choice(
-            type=kind,
-            rounding="none" if kind in gguf_types.FLOAT_TYPES else "plain" if reason else "compensated",
-            reason=reason,
-            measured=found is not None,
-            unreached_experts=found.unreached if found else [],
-            predicted_kld=losses[name],
-        )
-    whole = {name for name, choice in tensors.items() if choice.rounding == "none"}  # and so not to be changed
-    folds = {
-        name: consumers for name, consumers in statistics.folds.items() if fold and whole.isdisjoint([name, *consumers])
+
+def _exposed(budget: BudgetResult, statistics: Statistics, name: str, kind: str) -> bool:
+    """Whether the type has too few bits for weights that calibration never saw used."""
+    blind = name not in statistics.tensors or bool(statistics.tensors[name].unreached)
+    return blind and 8 * budget.options[name][kind] < gguf_types.BLIND_BITS * budget.elements[name]
+
+
+def _guarded(budget: BudgetResult, statistics: Statistics, losses: Losses, free: dict[str, str]) -> dict[str, str]:
+    """The choice that leaves no tensor exposed, if the others can pay for it. One that is pinned has no other type."""
+    options = {
+        name: {kind: size for kind, size in sizes.items() if not _exposed(budget, statistics, name, kind)} or sizes
+        for name, sizes in budget.options.items()
     }
-    return Allocation(target=budget.target, tensors=tensors, folds=folds)
+    smallest_bytes = sum(min(sizes.values()) for sizes in options.values())
+    if all(kind in options[name] for name, kind in free.items()) or smallest_bytes > budget.most_bytes:
+        return free
+    guarded = _choose(budget.model_copy(update={"options": options}), statistics, losses)
+    before, after = (sum(losses[name][kind] for name, kind in types.items()) for types in (free, guarded))
+    return guarded if after <= _GUARD_COST * before else free
 
 
 def _decode_time(budget: BudgetResult, statistics: Statistics, name: str, kind: str) -> float:
