@@ -3,6 +3,8 @@
 import bz2
 import json
 import re
+import subprocess
+import sys
 import tracemalloc
 
 import pytest
@@ -18,6 +20,14 @@ from quantmill.tasks import local as task_files
 from tests import tiny
 from tests.project import Project, small_config
 
+PROMPTS = """
+import json, sys
+import datasets
+from quantmill.config.accuracy import Task
+from quantmill.tasks import index, loading
+tasks, loader = [Task(name="a", include=folder) for folder in sys.argv[1:]], datasets.load_dataset
+print(json.dumps([loading.load(task, index.define(task), loader).requests("a")[0].args for task in tasks]))
+"""
 CONFIG = """# Café
 models:
   - source: org/name@v1
@@ -140,14 +150,41 @@ def test_a_file_without_text_is_refused_with_what_is_needed(here, llama, content
     ("content", "message"),
     [
         (b"task: a\ntask: b\n", 'line 2: the key "task" is repeated'),
-        (b"task: a\nb:\n\tc: 1", "a tab"),
-        (b"#\xe9\n", "UTF-8"),
+        (b"task: a\nb:\n\tc: 1\nd:\n  e: 1", "line 3: a tab"),
+        (b"task: a\nb: |\n\tc\n\t\td", "line 3: a tab"),
+        ("task: a".encode("utf-16-le"), "UTF-8"),
     ],
 )
 def test_a_task_definition_in_doubt_is_refused(here, content, message):
     (here / "t.yaml").write_bytes(content)
     with pytest.raises(QuantmillError, match=message):
         index.define(Task(name="a", include=str(here / "t.yaml")))
+
+
+def test_a_task_definition_gives_the_same_prompts_however_it_is_saved(here):
+    (here / "items.jsonl").write_text('{"question": "One?", "answer": "1"}\n')
+    template = """dataset_path: json
+dataset_kwargs:
+  data_files:
+    test: items.jsonl
+test_split:\ttest
+output_type: loglikelihood
+doc_to_text: "Un café, s'il vous plaît:\t{{question}}"
+doc_to_target: !function helper.target
+"""
+    forms = {
+        "utf-8": template,
+        "utf-16": template.replace("\n", "\r\n"),
+        "cp1252": template.replace("  ", "\t"),
+    }
+    for encoding, text in forms.items():
+        (folder := here / encoding).mkdir()
+        (folder / "template").write_bytes(text.encode(encoding))
+        (folder / "t.yaml").write_bytes("task: a\ninclude: template\n".encode(encoding))
+        (folder / "helper.py").write_text("def target(item):\n    return item['answer']\n")
+        assert str(folder / "helper.py") in index.define(Task(name="a", include=str(folder))).all("code_files")
+    done = subprocess.run([sys.executable, "-c", PROMPTS, *forms], capture_output=True, text=True, check=True)
+    assert json.loads(done.stdout.splitlines()[-1]) == [["Un café, s'il vous plaît:\tOne?", "1"]] * len(forms)
 
 
 def test_a_row_of_totals_is_no_item(here):

@@ -15,7 +15,7 @@ MOST_CHARS, MOST_DEPTH, MOST_VALUES = 1_000_000, 32, 50_000
 class _Loader(yaml.SafeLoader):
     """PyYAML lets a repeated key replace the first without a word, and reads 010 as 8, 1:30 as 90 and 1e-2 as text."""
 
-    def __init__(self, text: str | bytes) -> None:
+    def __init__(self, text: str) -> None:
         super().__init__(text)
         self._depth = self._values = 0
         self._extents: dict[int, tuple[int, int]] = {}  # the values and the height of each finished node
@@ -92,19 +92,27 @@ def read(path: Path) -> dict[str, Any]:
     return raw
 
 
-def check(path: Path) -> None:
-    """Of a file that another program's loader will read, with tags of its own."""
+def checked_text(path: Path) -> str:
+    """Of a file that another program's loader will read, with tags of its own. Its prompts stay as they are."""
+    text = decoding.read_text(path)
+    if not re.search(r"(?m)^ +[^\s#]|[:-]\s+[|>][-+\d]*\s*(#.*)?$", text):  # in a block of text a tab may be content
+        text = _widened(text)
     try:
-        yaml.compose(path.read_bytes(), _Loader)
-    except yaml.reader.ReaderError as error:
-        raise QuantmillError("it is not UTF-8 text, so save it as that") from error
+        yaml.compose(re.sub(r"(?<=\S)[ \t]+", " ", text), _Loader)  # libyaml takes tabs after a line's start
     except yaml.MarkedYAMLError as error:
         problem = "a tab indents it, where YAML needs spaces" if "\\t" in str(error.problem) else error.problem
-        raise QuantmillError(f"line {error.problem_mark.line + 1 if error.problem_mark else 1}: {problem}") from error
+        line = error.problem_mark.line + 1 if error.problem_mark else 1
+        raise QuantmillError(f"{path.name}, line {line}: {problem}") from error
+    return text
+
+
+def _widened(text: str) -> str:
+    """A tab that indents is as wide as `- `."""
+    return re.sub(r"(?m)^\t+", lambda tabs: "  " * len(tabs[0]), text)
 
 
 def _with_spaces(path: Path, text: str) -> str:
-    """A tab that indents is as wide as `- `. Beside lines that spaces indent, its width would be a guess."""
+    """Beside lines that spaces indent, the width of a tab would be a guess."""
     starts: dict[str, int] = {}
     lines = text.replace("\xa0", " ").split("\n")
     for number, line in enumerate(lines, 1):
@@ -114,4 +122,4 @@ def _with_spaces(path: Path, text: str) -> str:
         raise QuantmillError(
             f"{path}, line {starts[chr(9)]}: a tab indents it, and spaces line {starts[' ']}; indent with spaces"
         )
-    return re.sub(r"(?m)^\t+", lambda tabs: "  " * len(tabs[0]), "\n".join(lines)).replace("\t", " ")
+    return _widened("\n".join(lines)).replace("\t", " ")

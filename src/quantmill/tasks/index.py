@@ -22,7 +22,7 @@ CODE_METRIC = "pass@1"
 HUMANEVAL, MBPP = "openai/openai_humaneval", "google-research-datasets/mbpp"
 _CODE_DATASETS = {HUMANEVAL, MBPP, "evalplus/humanevalplus", "evalplus/mbppplus"}
 _FILE_FORMATS = {"json", "csv", "parquet", "text", "arrow"}
-_INDEX_VERSION = 1
+_INDEX_VERSION = 2
 
 
 class Entry(NamedTuple):

@@ -17,7 +17,7 @@ from lm_eval.tasks import TaskManager, _index
 
 from quantmill.config.accuracy import Task
 from quantmill.errors import QuantmillError, one_line
-from quantmill.tasks import local
+from quantmill.tasks import local, saved
 from quantmill.tasks.data import Loader
 from quantmill.tasks.index import Definition
 
@@ -69,7 +69,8 @@ def explained(task: Task) -> Iterator[None]:
 
 
 def load(task: Task, definition: Definition, loader: Loader) -> Loaded:
-    """This changes `datasets` for good, so it is for a step's own process."""
+    """This changes `datasets` and lm-eval for good, so it is for a step's own process."""
+    saved.accept()
     datasets.disable_caching()
     datasets.disable_progress_bars()
     datasets.load_dataset = loader

@@ -10,19 +10,19 @@ from typing import Any
 from lm_eval.tasks._index import Kind, TaskIndex
 from lm_eval.tasks._yaml_loader import load_yaml
 
-from quantmill import files
-from quantmill.config import syntax
+from quantmill import decoding, files
 from quantmill.errors import one_line
+from quantmill.tasks import saved
 from quantmill.tasks.index import Entry, builtin_folder, yaml_files
 
 _SPLIT_KEYS = ("test_split", "validation_split", "training_split", "fewshot_split")
 
 
 def survey(include: Path | None) -> dict[str, Any]:
+    saved.accept()
     found, broken = {} if include else TaskIndex.build([builtin_folder()]), []
     for path in yaml_files(include) if include else ():
         try:
-            syntax.check(path)
             TaskIndex.process_cfg(load_yaml(path, resolve_func=False), path, found)
         except Exception as error:  # lm-eval itself passes over such a file in silence
             broken.append(f"{path} is not a task YAML ({one_line(error)})")
@@ -78,7 +78,7 @@ def _texts(value: Any) -> Iterator[str]:
 def _code_files(path: Path) -> Iterator[Path]:
     """A YAML, those that it includes, and the modules of its functions."""
     yield path
-    for module in re.findall(r"!function\s+[\"']?([\w.]+)\.\w+", path.read_text(errors="replace")):
+    for module in re.findall(r"!function\s+[\"']?([\w.]+)\.\w+", decoding.read_text(path)):
         if (source := path.parent / f"{module.replace('.', '/')}.py").is_file():
             yield source
     for name in _texts(load_yaml(path, resolve_func=False, recursive=False).get("include")):
