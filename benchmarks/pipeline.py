@@ -121,8 +121,9 @@ def main() -> None:
     with contextlib.redirect_stdout(io.StringIO()):
         request = EngineRequest(config=config, identity=provision.local_identity(config))
         engine = provision.provide(request, devices.cores())[0]
-    theirs = by_hand(arguments, huggingface_hub.snapshot_download(arguments.model), engine)
+    model = huggingface_hub.snapshot_download(arguments.model)
     ours = by_quantmill(arguments)
+    theirs = by_hand(arguments, model, engine)
     print(f"quantmill over the loop: time {ours[0] / theirs[0]:.2f}, disk {ours[1] / theirs[1]:.2f}")
 
 
