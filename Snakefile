@@ -1,7 +1,7 @@
 # quantmill: one config in, a catalog of measured model variants out.
 
 from quantmill import paths
-from quantmill.workflow import PYTHON, finish, finish_failed, load_plan, start, step
+from quantmill.workflow.lifecycle import PYTHON, finish, finish_failed, load_plan, start, step
 
 plan = load_plan(workflow)
 

@@ -5,11 +5,11 @@ import io
 import re
 from typing import NamedTuple
 
-from quantmill.engine import process, sparse
-from quantmill.engine.core import Engine
 from quantmill.errors import QuantmillError
 from quantmill.fit.setup import Setup
 from quantmill.records.outline import Outline
+from quantmill.runtimes.llamacpp import process, sparse
+from quantmill.runtimes.llamacpp.core import Engine
 
 
 class Allocation(NamedTuple):

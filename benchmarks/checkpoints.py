@@ -24,8 +24,8 @@ from benchmarks.perplexity import LENGTH, domains
 from quantmill import loader
 from quantmill.config import expansion, reading
 from quantmill.config.accuracy import Task
-from quantmill.methods.checkpoints import adaptive
-from quantmill.methods.checkpoints.building import Builder
+from quantmill.methods.safetensors import adaptive
+from quantmill.methods.safetensors.building import Builder
 from quantmill.model.streamed import StreamedModel
 
 ENTRIES = [
@@ -89,8 +89,8 @@ def layer_bytes(folder: Path) -> int:
 
 
 def scores(folder: Path, where: Path, limit: int) -> dict[str, float]:
-    from quantmill.tasks import data, index, loading, scoring
-    from quantmill.tasks.standalone import Standalone
+    from quantmill.evaluate.tasks import data, index, loading, scoring
+    from quantmill.evaluate.tasks.standalone import Standalone
 
     model, found = Standalone(str(folder), dtype="float32"), {}
     for name, (split, file) in TASKS.items():

@@ -11,13 +11,13 @@ import os
 import tempfile
 from pathlib import Path
 
-from quantmill import gguf_types
-from quantmill.engine import bench, tables
-from quantmill.engine.core import Engine
-from quantmill.engine.library import open_library
+from quantmill.config import gguf_types
 from quantmill.methods.tuned import budget
 from quantmill.records.jobs import Manifest
 from quantmill.records.results import EngineResult
+from quantmill.runtimes.llamacpp import bench, tables
+from quantmill.runtimes.llamacpp.core import Engine
+from quantmill.runtimes.llamacpp.library import open_library
 
 
 def main() -> None:

@@ -17,12 +17,12 @@ from pathlib import Path
 import numpy as np
 
 from quantmill import paths
-from quantmill.engine.core import Engine
-from quantmill.engine.runtime import open_runtime
 from quantmill.evaluate import divergence
 from quantmill.records.jobs import Manifest
 from quantmill.records.results import EngineResult
-from quantmill.runtime import Logits, Runtime
+from quantmill.runtimes.llamacpp.core import Engine
+from quantmill.runtimes.llamacpp.runtime import open_runtime
+from quantmill.runtimes.runtime import Logits, Runtime
 
 Figures = dict[str, float]
 

@@ -10,10 +10,10 @@ import os
 from pathlib import Path
 
 from quantmill.config import models
-from quantmill.engine import provision
-from quantmill.engine.core import Engine
 from quantmill.evaluate import speed
 from quantmill.records.results import EngineRequest, Speed
+from quantmill.runtimes.llamacpp import provision
+from quantmill.runtimes.llamacpp.core import Engine
 
 
 def measure(model: Path, source: str | None) -> Speed:

@@ -14,16 +14,15 @@ from dataclasses import replace
 from pathlib import Path
 
 from benchmarks.allocations import allocation
-from quantmill import hardware
-from quantmill.config import models
-from quantmill.engine import provision
+from quantmill.config import hardware, models
 from quantmill.errors import QuantmillError
 from quantmill.fit import memory
 from quantmill.fit.anatomy import anatomy
 from quantmill.fit.setup import Setup
 from quantmill.records.outline import Outline
 from quantmill.records.results import EngineRequest
-from quantmill.sizing import Sizer
+from quantmill.resources.sizing import Sizer
+from quantmill.runtimes.llamacpp import provision
 
 _UNITS = {"B": 1, "MiB": 2**20, "GiB": 2**30, "GB": 10**9}
 _NOT_CURRENT = re.compile(r"2023 build|QAT release|before MLA|separate V cache|NOT mainline")

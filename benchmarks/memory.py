@@ -11,17 +11,17 @@ from contextlib import suppress
 
 import psutil
 
-from quantmill import workflow
-from quantmill.needs import GPU_STEPS, Workstation
 from quantmill.records.jobs import Manifest, Spec
-from quantmill.workloads import Workloads
+from quantmill.resources.requests import GPU_STEPS, Workstation
+from quantmill.resources.workloads import Workloads
+from quantmill.workflow import lifecycle
 
 _SAMPLE_SECONDS = 0.2
 
 
 def peaks_of_run() -> dict[str, int]:
     """By record: the resident bytes of a step and all that it starts."""
-    run, peaks = psutil.Popen(workflow.command([], sys.argv[1:])), defaultdict[str, int](int)
+    run, peaks = psutil.Popen(lifecycle.command([], sys.argv[1:])), defaultdict[str, int](int)
     while run.poll() is None:
         with suppress(psutil.Error):  # a process has ended meanwhile
             for process in run.children(recursive=True):

@@ -8,7 +8,7 @@ import re
 from pathlib import Path
 
 from quantmill import files
-from quantmill.engine.core import Engine
+from quantmill.runtimes.llamacpp.core import Engine
 
 LENGTH = 512
 

@@ -20,11 +20,12 @@ from pathlib import Path
 import huggingface_hub
 import yaml
 
-from quantmill import devices, files
+from quantmill import files
 from quantmill.config import models
-from quantmill.engine import provision
-from quantmill.engine.layout import Layout
 from quantmill.records.results import EngineRequest
+from quantmill.runtimes.llamacpp import provision
+from quantmill.runtimes.llamacpp.layout import Layout
+from quantmill.system import devices
 
 TYPES = ["Q8_0", "Q6_K", "Q4_K_M", "IQ4_XS", "Q3_K_M", "Q2_K"]
 LENGTH, CALIBRATION_WINDOWS, EVALUATION_WINDOWS = 512, 128, 32

@@ -11,9 +11,9 @@ from pathlib import Path
 
 import numpy as np
 
-from quantmill.engine import tables
-from quantmill.engine.library import open_library
-from quantmill.sizing import Sizer
+from quantmill.resources.sizing import Sizer
+from quantmill.runtimes.llamacpp import tables
+from quantmill.runtimes.llamacpp.library import open_library
 
 
 def main() -> None:

@@ -15,9 +15,10 @@ import numpy as np
 import yaml
 from safetensors.numpy import save_file
 
-from quantmill import files, paths, workflow
+from quantmill import files, paths
 from quantmill.catalog import writing
 from quantmill.records.jobs import Manifest
+from quantmill.workflow import lifecycle
 
 _SHAPE = {
     "architectures": ["LlamaForCausalLM"],
@@ -47,8 +48,8 @@ def main() -> None:
     files.write_text(Path(paths.DEFAULT_CONFIG), yaml.safe_dump(config))
 
     start = time.perf_counter()
-    subprocess.run(workflow.command([], ["--dry-run"]), check=True, capture_output=True)
-    manifest = workflow.make_plan([Path(paths.DEFAULT_CONFIG)])
+    subprocess.run(lifecycle.command([], ["--dry-run"]), check=True, capture_output=True)
+    manifest = lifecycle.make_plan([Path(paths.DEFAULT_CONFIG)])
     print(f"dry run of {len(manifest.jobs)} jobs: {time.perf_counter() - start:.1f} s")
 
     for link in (spec.link for spec in manifest.jobs if spec.step != "engine" and spec.step in records):

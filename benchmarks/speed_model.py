@@ -17,11 +17,11 @@ import numpy as np
 from numpy.typing import NDArray
 from scipy.optimize import least_squares
 
-from quantmill import hardware
+from quantmill.config import hardware
 from quantmill.fit import memory, speed
 from quantmill.fit.anatomy import Anatomy, Sizes, anatomy
 from quantmill.fit.setup import Setup
-from quantmill.sizing import Sizer
+from quantmill.resources.sizing import Sizer
 
 Array = NDArray[np.float64]
 

@@ -17,10 +17,10 @@ from lm_eval.models.huggingface import HFLM
 
 from quantmill.config.accuracy import Task
 from quantmill.evaluate.likelihood import Likelihood, Request, score
-from quantmill.runtime import Room
-from quantmill.tasks import data, index, loading, scoring
-from quantmill.tasks.model import RuntimeLM
-from quantmill.tasks.standalone import Standalone
+from quantmill.evaluate.tasks import data, index, loading, scoring
+from quantmill.evaluate.tasks.model import RuntimeLM
+from quantmill.evaluate.tasks.standalone import Standalone
+from quantmill.runtimes.runtime import CacheSize
 
 FILES = {"arc_easy": "arc-easy-test", "hellaswag": "hellaswag-val", "lambada_openai": "lambada-openai-test"}
 
@@ -30,7 +30,7 @@ class OneAtATime(Standalone):
 
     def _score(self, pairs: Sequence[Any], _keep: object) -> list[Likelihood]:
         requests = [Request(context + rest, len(rest)) for context, rest in pairs]
-        room = Room(max(len(request.tokens) for request in requests), 1)
+        room = CacheSize(max(len(request.tokens) for request in requests), 1)
         with self._open(room) as runtime:
             return [found for request in requests for _, found in score(runtime, [request], room)]
 

@@ -20,11 +20,11 @@ from statistics import geometric_mean, median
 from benchmarks.perplexity import Scorer
 from quantmill import files, paths
 from quantmill.corpus import windows
-from quantmill.engine import bench
-from quantmill.engine.core import Engine
 from quantmill.methods import stock
 from quantmill.records.jobs import Link, Manifest
 from quantmill.records.results import CorpusResult, EngineResult
+from quantmill.runtimes.llamacpp import bench
+from quantmill.runtimes.llamacpp.core import Engine
 
 SCORED = ("Q4_K_M", "Q3_K_M", "Q2_K")
 TIMED = ("Q6_K", "Q5_K_M", "IQ4_XS", *SCORED)

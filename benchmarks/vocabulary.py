@@ -12,10 +12,10 @@ from pathlib import Path
 
 import numpy as np
 
-from quantmill.engine.runtime import open_scorers
 from quantmill.evaluate import divergence
-from tests import tiny
-from tests.project import engine_for
+from quantmill.runtimes.llamacpp.runtime import open_scorers
+from support import tiny
+from support.project import engine_for
 
 VOCABULARY, LENGTHS = 262_144, (4096, 32768)
 

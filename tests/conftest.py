@@ -3,10 +3,10 @@ import os
 
 import pytest
 
-from quantmill.engine.library import open_library
-from quantmill.sizing import Sizer
-from tests import tiny
-from tests.project import engine_for, request_for
+from quantmill.resources.sizing import Sizer
+from quantmill.runtimes.llamacpp.library import open_library
+from support import tiny
+from support.project import engine_for, request_for
 
 os.environ["SLURM_CONF"] = os.devnull  # no test is to reach a cluster that this machine belongs to
 

@@ -4,8 +4,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from statistics import fmean
 
-from quantmill import hardware, paths
-from quantmill.config import models
+from quantmill import paths
+from quantmill.config import hardware, models
 from quantmill.config.variants import GGUF
 from quantmill.fit import advice, anatomy, memory
 from quantmill.fit.advice import Candidate

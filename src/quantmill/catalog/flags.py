@@ -3,10 +3,10 @@
 from collections.abc import Iterator, Mapping
 
 from quantmill import text
-from quantmill.gguf_types import BLIND_BITS, FLOAT_TYPES
-from quantmill.lock import ModelPin
+from quantmill.config.gguf_types import BLIND_BITS, FLOAT_TYPES
 from quantmill.records.catalog import Flag
 from quantmill.records.jobs import Row
+from quantmill.records.lock import ModelPin
 from quantmill.records.results import AllocateResult, Divergence, FileResult, ParityResult
 
 _SAME_SIZE = 0.995  # of a source's files, which also hold headers

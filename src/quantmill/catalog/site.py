@@ -8,10 +8,10 @@ from typing import Any
 
 import jinja2
 
-from quantmill import hardware, paths, text
+from quantmill import paths, text
 from quantmill.catalog import fits, tables
 from quantmill.catalog.fits import Offer
-from quantmill.config import models
+from quantmill.config import hardware, models
 from quantmill.fit import anatomy, speed
 from quantmill.fit.setup import CACHES
 from quantmill.records.catalog import Catalog, Entry, ModelEntry

@@ -8,7 +8,7 @@ from urllib.parse import unquote
 
 from pydantic import AfterValidator, BeforeValidator, Field
 
-from quantmill import gguf_types
+from quantmill.config import gguf_types
 from quantmill.config.sizes import MOST_TOKENS, parse_tokens
 from quantmill.errors import suggestion
 

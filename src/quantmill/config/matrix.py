@@ -5,7 +5,8 @@ import unicodedata
 from collections.abc import Collection, Iterable
 from pathlib import Path
 
-from quantmill import hardware, paths
+from quantmill import paths
+from quantmill.config import hardware
 from quantmill.config.accuracy import BUILTIN_LONG, DEFAULT_LONG_LENGTH, Task
 from quantmill.config.expansion import Variant, variants
 from quantmill.config.fields import check_name

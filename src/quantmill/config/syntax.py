@@ -6,7 +6,7 @@ from typing import Any
 
 import yaml
 
-from quantmill import decoding
+from quantmill import files
 from quantmill.errors import QuantmillError
 
 MOST_CHARS, MOST_DEPTH, MOST_VALUES = 1_000_000, 32, 50_000
@@ -77,7 +77,7 @@ def _problem(text: str, mark: Any) -> yaml.MarkedYAMLError:
 
 
 def read(path: Path) -> dict[str, Any]:
-    with decoding.open_text(path) as file:
+    with files.open_text(path) as file:
         text = file.read(MOST_CHARS + 1)
     if len(text) > MOST_CHARS:
         raise QuantmillError(f"{path} is larger than the limit of {MOST_CHARS} characters; check that it is a config")
@@ -94,7 +94,7 @@ def read(path: Path) -> dict[str, Any]:
 
 def checked_text(path: Path) -> str:
     """Of a file that another program's loader will read, with tags of its own. Its prompts stay as they are."""
-    text = decoding.read_text(path)
+    text = files.read_text(path)
     if not re.search(r"(?m)^ +[^\s#]|[:-]\s+[|>][-+\d]*\s*(#.*)?$", text):  # in a block of text a tab may be content
         text = _widened(text)
     try:

@@ -6,7 +6,7 @@ from collections.abc import Callable, Collection
 from pathlib import Path
 from typing import Any
 
-from quantmill import decoding, files
+from quantmill import files
 from quantmill.config.models import Corpus
 from quantmill.errors import QuantmillError
 from quantmill.records.jobs import Link, Spec
@@ -36,7 +36,7 @@ def hashes(folder: str, models: Collection[str], corpora: Collection[str]) -> di
 def take(spec: Spec, template_tokens: list[list[int]], output: Path) -> CorpusResult:
     folder, digest = spec.settings["carried"]
     windows, record = _paths(folder, spec.key["model"], spec.key["corpus"])
-    with decoding.open_text(record) as file:
+    with files.open_text(record) as file:
         result = CorpusResult.model_validate_json(file.read())
     if result.sha256 != digest:
         raise QuantmillError(f"{windows} is not the text that was published; fetch it again")

@@ -12,7 +12,7 @@ from quantmill.corpus import prompts
 from quantmill.errors import QuantmillError
 from quantmill.maths.divergence import draw
 from quantmill.model.tokenizer import RejectedConversationError, Tokenizer
-from quantmill.runtime import Runtime
+from quantmill.runtimes.runtime import Runtime
 
 _MOST_SEQUENCES = 64
 _MOST_CACHED_TOKENS = 32768

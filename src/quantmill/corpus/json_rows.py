@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, TextIO
 
-from quantmill import decoding
+from quantmill import files
 from quantmill.errors import QuantmillError
 
 _CHUNK_CHARS, _MOST_ROW_CHARS = 2**16, 2**26
@@ -71,15 +71,15 @@ class _Stream:
 
 def read(path: Path) -> Iterator[tuple[str, Any]]:
     """Each row, with where it is. An array holds rows, unless it is a conversation."""
-    with decoding.open_text(path) as file:
+    with files.open_text(path) as file:
         stream = _Stream(path, file)
-        wrapped = decoding.suffix(path) == ".json" and stream.peek() and stream.skip(_WRAPPER)
+        wrapped = files.suffix(path) == ".json" and stream.peek() and stream.skip(_WRAPPER)
         while wrapped or stream.peek():
             where = f"{path}, line {stream.line}"
             if not (wrapped or stream.take("[")):
                 yield where, stream.value()
                 continue
-            if stream.peek() == "]" and decoding.suffix(path) != ".json":
+            if stream.peek() == "]" and files.suffix(path) != ".json":
                 yield where, []
             items = enumerate(_items(stream), 1)
             for number, item in items:

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from quantmill import decoding, files
+from quantmill import files
 from quantmill.config.models import Source
 from quantmill.corpus import documents, json_rows, table_rows
 from quantmill.corpus.documents import Document
@@ -33,7 +33,7 @@ def read(source: Source, passage_chars: int) -> Iterator[Document]:
             continue
         try:
             yield from _text(path, source.min_chars, passage_chars)
-        except decoding.BinaryFileError:
+        except files.BinaryFileError:
             binary.append(path)
             if len(binary) == len(paths):
                 raise
@@ -43,7 +43,7 @@ def read(source: Source, passage_chars: int) -> Iterator[Document]:
 
 def rows_of(path: Path, field: str | None = None) -> Rows | None:
     """None for a file whose suffix is not that of a format with rows."""
-    suffix = decoding.suffix(path)
+    suffix = files.suffix(path)
     if suffix in (".jsonl", ".ndjson", ".json"):
         return json_rows.read(path)
     if suffix in (".csv", ".tsv"):
@@ -59,7 +59,7 @@ def from_rows(rows: Rows, source: Source, passage_chars: int) -> Iterator[Docume
 
 
 def _text(path: Path, min_chars: int, passage_chars: int) -> Iterator[Document]:
-    with decoding.open_text(path) as file:
+    with files.open_text(path) as file:
         if len(file.read(min_chars)) >= min_chars:
             file.seek(0)
             yield from ({"text": passage} for passage in documents.passages(file, passage_chars))

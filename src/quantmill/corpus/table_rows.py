@@ -7,7 +7,7 @@ from collections.abc import Collection, Iterator
 from pathlib import Path
 from typing import Any
 
-from quantmill import decoding
+from quantmill import files
 from quantmill.errors import QuantmillError, one_line
 
 _HEADER_SEARCH_LINES = 40
@@ -16,7 +16,7 @@ _HEADER_SEARCH_LINES = 40
 def read_delimited(path: Path, wanted: Collection[str]) -> Iterator[tuple[str, Any]]:
     """A line that names one of the `wanted` columns is the header."""
     csv.field_size_limit(2**31 - 1)
-    with decoding.open_text(path) as file:
+    with files.open_text(path) as file:
         top = list(itertools.islice(file, _HEADER_SEARCH_LINES))
         start, delimiter = _find_header(path, top, wanted)
         lines = itertools.chain(top[start:], file)
@@ -40,7 +40,7 @@ def read_delimited(path: Path, wanted: Collection[str]) -> Iterator[tuple[str, A
 
 def _find_header(path: Path, top: list[str], wanted: Collection[str]) -> tuple[int, str]:
     """Its line, under any title, and the delimiter. Without a wanted name, it is the first row of the usual width."""
-    delimiters, best = "\t,;|" if decoding.suffix(path) == ".tsv" else ",;\t|", (0, 0, 0, ",")
+    delimiters, best = "\t,;|" if files.suffix(path) == ".tsv" else ",;\t|", (0, 0, 0, ",")
     for number, line in enumerate(top):
         for delimiter in delimiters:
             if any(cell.strip(' "').lower() in wanted for cell in next(csv.reader([line], delimiter=delimiter))):

@@ -6,7 +6,7 @@ from quantmill.evaluate import completion
 from quantmill.evaluate.likelihood import common_length
 from quantmill.model.tokenizer import Messages, RejectedConversationError, Tokenizer
 from quantmill.records.accuracy import Sample
-from quantmill.runtime import Runtime
+from quantmill.runtimes.runtime import Runtime
 
 QUESTIONS = (
     "What is the capital of France? Answer in one sentence.",
@@ -55,7 +55,7 @@ def prompts(tokenizer: Tokenizer, context: int) -> list[completion.Prompt]:
 
 
 def converse(runtime: Runtime, tokenizer: Tokenizer, asked: Sequence[completion.Prompt]) -> list[Sample]:
-    answers = dict(completion.complete(runtime, asked, completion.room_for(asked), runtime.end_tokens()))
+    answers = dict(completion.complete(runtime, asked, completion.cache_size_for(asked), runtime.end_tokens()))
     return [
         Sample(prompt=question, answer=tokenizer.decode(answers[index].tokens), stopped=answers[index].ended)
         for index, question in enumerate(QUESTIONS)

@@ -10,7 +10,7 @@ import numpy as np
 
 from quantmill.evaluate.likelihood import checked, common_length
 from quantmill.maths.sampling import Sampling
-from quantmill.runtime import Piece, Room, Runtime
+from quantmill.runtimes.runtime import CacheSize, Piece, Runtime
 
 _MOST_TOKENS = 16384  # in the cache, unless one prompt needs more
 _SEQUENCES = 32
@@ -40,14 +40,14 @@ class _Writer:
     written: list[int] = field(default_factory=list)
 
 
-def room_for(prompts: Sequence[Prompt], sequences: int | None = None) -> Room:
+def cache_size_for(prompts: Sequence[Prompt], sequences: int | None = None) -> CacheSize:
     needs = sorted((len(prompt.tokens) + prompt.max_tokens for prompt in prompts), reverse=True)
     needs = needs[: sequences or _SEQUENCES]
-    return Room(max(needs[0], min(_MOST_TOKENS, sum(needs))), len(needs) + 1)
+    return CacheSize(max(needs[0], min(_MOST_TOKENS, sum(needs))), len(needs) + 1)
 
 
 def complete(
-    runtime: Runtime, prompts: Sequence[Prompt], room: Room, end_tokens: Collection[int]
+    runtime: Runtime, prompts: Sequence[Prompt], room: CacheSize, end_tokens: Collection[int]
 ) -> Iterator[tuple[int, Answer]]:
     """Each prompt's index and answer, as it is finished."""
     runtime.reset()

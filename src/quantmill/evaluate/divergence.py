@@ -14,7 +14,7 @@ from tqdm import tqdm
 from quantmill.errors import QuantmillError
 from quantmill.maths import divergence as maths
 from quantmill.records.accuracy import Span
-from quantmill.runtime import Runtime
+from quantmill.runtimes.runtime import Runtime
 
 Windows = Sequence[Sequence[int]]
 

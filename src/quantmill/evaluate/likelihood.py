@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from quantmill.errors import QuantmillError
-from quantmill.runtime import Logits, Piece, Room, Runtime
+from quantmill.runtimes.runtime import CacheSize, Logits, Piece, Runtime
 
 _USUAL_TOKENS = 2048  # in a batch. Attention passes over all of them, so more is slower.
 _SEQUENCES = 64
@@ -40,11 +40,11 @@ def checked(logits: Logits) -> Logits:
     return logits
 
 
-def room_for(requests: Sequence[Request], sequences: int | None = None) -> Room:
-    return Room(_USUAL_TOKENS + max(len(request.tokens) for request in requests), sequences or _SEQUENCES)
+def cache_size_for(requests: Sequence[Request], sequences: int | None = None) -> CacheSize:
+    return CacheSize(_USUAL_TOKENS + max(len(request.tokens) for request in requests), sequences or _SEQUENCES)
 
 
-def score(runtime: Runtime, requests: Sequence[Request], room: Room) -> Iterator[tuple[int, Likelihood]]:
+def score(runtime: Runtime, requests: Sequence[Request], room: CacheSize) -> Iterator[tuple[int, Likelihood]]:
     """Each request's index and result, a batch at a time."""
     inputs = [list(request.tokens[:-1]) for request in requests]
     for batch in _batches(inputs, room):
@@ -60,7 +60,7 @@ def score(runtime: Runtime, requests: Sequence[Request], room: Room) -> Iterator
         yield from ((index, Likelihood(totals[index], greedy[index])) for index in batch)
 
 
-def _batches(inputs: Sequence[list[int]], room: Room) -> Iterator[list[int]]:
+def _batches(inputs: Sequence[list[int]], room: CacheSize) -> Iterator[list[int]]:
     """Sorted, so that what shares a prefix is together, and cut where little is shared."""
     order = sorted(range(len(inputs)), key=inputs.__getitem__)
     shared = [0, *(common_length(inputs[a], inputs[b]) for a, b in itertools.pairwise(order))]

@@ -7,15 +7,15 @@ from typing import Any
 import numpy as np
 
 from quantmill.corpus import prompts
-from quantmill.engine.core import Engine
-from quantmill.engine.runtime import LlamaRuntime, open_runtime
 from quantmill.errors import QuantmillError, one_line
 from quantmill.evaluate.likelihood import common_length
 from quantmill.maths.divergence import log_softmax
 from quantmill.model import folder, tokenizer
 from quantmill.model.streamed import StreamedModel
 from quantmill.records.results import ParityResult, WeightsResult
-from quantmill.runtime import Logits
+from quantmill.runtimes.llamacpp.core import Engine
+from quantmill.runtimes.llamacpp.runtime import LlamaRuntime, open_runtime
+from quantmill.runtimes.runtime import Logits
 
 PROBE_TOKENS = 256
 LEAST_LIMIT = 0.01

@@ -10,7 +10,7 @@ from quantmill.errors import QuantmillError
 from quantmill.evaluate import chat, parity
 from quantmill.model.tokenizer import Tokenizer
 from quantmill.records.checkpoints import Probe, ReloadResult
-from quantmill.runtime import Logits
+from quantmill.runtimes.runtime import Logits
 
 PROBE_TOKENS = 32
 

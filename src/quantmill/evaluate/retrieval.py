@@ -9,7 +9,7 @@ from quantmill.errors import QuantmillError
 from quantmill.evaluate import likelihood
 from quantmill.evaluate.likelihood import Request
 from quantmill.records.accuracy import Retrieval
-from quantmill.runtime import Room, Runtime
+from quantmill.runtimes.runtime import CacheSize, Runtime
 
 Encoder = Callable[[str], list[int]]
 
@@ -47,7 +47,7 @@ def questions(text: Sequence[int], depths: Sequence[float], encode: Encoder, see
 
 
 def measure(
-    runtime: Runtime, texts: Sequence[Sequence[int]], depths: Sequence[float], encode: Encoder, room: Room
+    runtime: Runtime, texts: Sequence[Sequence[int]], depths: Sequence[float], encode: Encoder, room: CacheSize
 ) -> list[Retrieval]:
     """A fact is found if greedy decoding would give its every digit. All questions share one reading of a text."""
     found: dict[float, list[bool]] = {depth: [] for depth in sorted(depths)}

@@ -5,15 +5,15 @@ import sys
 from pathlib import Path
 from typing import Any
 
-from quantmill import devices
 from quantmill.config import models
-from quantmill.engine import bench, tables
-from quantmill.engine.core import Engine
-from quantmill.engine.library import open_library
+from quantmill.config.gguf_types import CACHE_BITS
 from quantmill.errors import QuantmillError
 from quantmill.fit.anatomy import Anatomy, anatomy
-from quantmill.gguf_types import CACHE_BITS
 from quantmill.records.results import Hardware, Settings, Skipped, Speed, SpeedResult
+from quantmill.runtimes.llamacpp import bench, tables
+from quantmill.runtimes.llamacpp.core import Engine
+from quantmill.runtimes.llamacpp.library import open_library
+from quantmill.system import devices
 
 _DEFAULT_BATCH = 2048  # llama.cpp's
 

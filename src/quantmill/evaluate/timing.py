@@ -8,9 +8,9 @@ from typing import Any
 
 import torch
 
-from quantmill import devices
 from quantmill.config import models
 from quantmill.records.results import EngineInfo, Hardware, Speed, SpeedResult
+from quantmill.system import devices
 
 UNPACKED = "transformers unpacks these weights, so this speed tells nothing about a serving engine"
 

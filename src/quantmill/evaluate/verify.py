@@ -7,14 +7,14 @@ from pathlib import Path
 import numpy as np
 
 from quantmill.corpus import prompts
-from quantmill.engine import tables
-from quantmill.engine.core import Engine
-from quantmill.engine.library import open_library
-from quantmill.engine.runtime import open_runtime
 from quantmill.errors import QuantmillError
 from quantmill.evaluate import contents
 from quantmill.model.stored import TensorType
 from quantmill.records.results import FileResult
+from quantmill.runtimes.llamacpp import tables
+from quantmill.runtimes.llamacpp.core import Engine
+from quantmill.runtimes.llamacpp.library import open_library
+from quantmill.runtimes.llamacpp.runtime import open_runtime
 
 _PROBE_TOKENS = 8
 

@@ -5,12 +5,12 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
-from quantmill import hardware
+from quantmill.config import hardware
+from quantmill.config.hardware import Device
 from quantmill.errors import QuantmillError
 from quantmill.fit import memory, speed
 from quantmill.fit.anatomy import Anatomy, Sizes
 from quantmill.fit.setup import VLLM, Setup
-from quantmill.hardware import Device
 from quantmill.records.fit import DeviceUse, Fit
 from quantmill.records.results import Speed
 

@@ -5,9 +5,9 @@ from dataclasses import dataclass, replace
 from functools import lru_cache
 from itertools import accumulate
 
+from quantmill.config.hardware import HOST, Device
 from quantmill.fit.anatomy import Anatomy, Layer, Sizes
 from quantmill.fit.setup import VLLM, Setup
-from quantmill.hardware import HOST, Device
 from quantmill.records.fit import Verdict
 
 Range = tuple[int, int]

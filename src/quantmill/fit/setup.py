@@ -3,11 +3,11 @@
 from collections.abc import Iterable
 from dataclasses import dataclass
 
+from quantmill.config.gguf_types import CACHE_BITS
+from quantmill.config.hardware import Device
 from quantmill.config.variants import FitTarget
 from quantmill.errors import QuantmillError
 from quantmill.fit.anatomy import Anatomy
-from quantmill.gguf_types import CACHE_BITS
-from quantmill.hardware import Device
 
 LLAMA_CPP, VLLM = "llama.cpp", "vllm"
 CACHES = {LLAMA_CPP: CACHE_BITS, VLLM: {"f16": 16.0, "bf16": 16.0, "fp8": 8.0}}

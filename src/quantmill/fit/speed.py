@@ -7,10 +7,10 @@ Each kind of work is timed at the device's nominal rate, and multiplied by what 
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
+from quantmill.config.hardware import Device
 from quantmill.fit.anatomy import Anatomy, Sizes
 from quantmill.fit.memory import Share
 from quantmill.fit.setup import VLLM, Setup
-from quantmill.hardware import Device
 
 
 class Decode(NamedTuple):

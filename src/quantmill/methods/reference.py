@@ -2,12 +2,12 @@
 
 from pathlib import Path
 
-from quantmill.engine import rewriting
-from quantmill.engine.core import Engine
-from quantmill.engine.library import Library, open_library
 from quantmill.errors import QuantmillError
 from quantmill.model import folder
 from quantmill.model.tokenizer import Tokenizer
+from quantmill.runtimes.llamacpp import rewriting
+from quantmill.runtimes.llamacpp.core import Engine
+from quantmill.runtimes.llamacpp.library import Library, open_library
 
 _END_KEYS = ("tokenizer.ggml.eot_token_id", "tokenizer.ggml.eom_token_id")
 

@@ -4,14 +4,14 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
+from quantmill.config.gguf_types import BLIND_BITS, FLOAT_TYPES
 from quantmill.corpus.windows import Window
-from quantmill.engine import importance, tables, tools
-from quantmill.engine.core import Engine
-from quantmill.engine.library import open_library
 from quantmill.errors import QuantmillError
-from quantmill.gguf_types import BLIND_BITS, FLOAT_TYPES
 from quantmill.model.stored import HEAD
 from quantmill.records.results import FileResult
+from quantmill.runtimes.llamacpp import importance, tables, tools
+from quantmill.runtimes.llamacpp.core import Engine
+from quantmill.runtimes.llamacpp.library import open_library
 
 _BLIND_TYPE = "Q4_K"
 

@@ -6,10 +6,10 @@ from pathlib import Path
 from typing import Any
 
 from quantmill import files
+from quantmill.config.gguf_types import shard_names
 from quantmill.errors import QuantmillError
-from quantmill.gguf_types import shard_names
-from quantmill.lock import GGUF_SHAPE, ModelPin, PinnedFile, Shape
 from quantmill.model import folder, weight_files
+from quantmill.records.lock import GGUF_SHAPE, ModelPin, PinnedFile, Shape
 
 _READABLE = ("mxfp4", "fp8", "compressed-tensors")
 _SMALL_SUFFIXES = (".json", ".txt", ".model", ".jinja", ".tiktoken", ".py")

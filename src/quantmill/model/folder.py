@@ -11,19 +11,20 @@ from typing import Any
 
 import yaml
 
-from quantmill import decoding, hub
+from quantmill import files
 from quantmill.config.fields import as_list
 from quantmill.errors import QuantmillError
-from quantmill.lock import ModelPin
 from quantmill.model.weight_files import safetensors_header
+from quantmill.records.lock import ModelPin
 from quantmill.records.results import WeightsResult
+from quantmill.system import hub
 
 WEIGHT_SETS = ("model.safetensors", "pytorch_model.bin")  # in order of preference
 INDEX = ".index.json"
 
 
 def read_json(path: Path) -> dict[str, Any]:
-    text = decoding.read_text(path)
+    text = files.read_text(path)
     try:
         content = json.loads(text)
     except ValueError as error:
@@ -35,7 +36,7 @@ def read_json(path: Path) -> dict[str, Any]:
 
 def front_matter(card: Path, loader: Any = yaml.BaseLoader) -> dict[str, Any]:
     """To the default loader, the language `no` is no boolean."""
-    block = re.match(r"\s*---\n(.*?)\n---\s*$", decoding.read_text(card), re.DOTALL | re.MULTILINE)
+    block = re.match(r"\s*---\n(.*?)\n---\s*$", files.read_text(card), re.DOTALL | re.MULTILINE)
     try:
         keys = yaml.load(block[1], loader) if block else None
     except (yaml.YAMLError, ValueError) as error:

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from quantmill.model.taps import Taps
+from quantmill.model.hooks import MatmulHooks
 
 TOKENS = 32
 
@@ -24,7 +24,7 @@ class Trial:
     ) -> None:
         """`run` gives what the block adds to a few hidden states, and `norms` names the weights of its norms."""
         self._run, self._outputs, self._inputs = run, dict[str, Tensor](), dict[str, Tensor]()
-        with ExitStack() as hooks, Taps(parameters, self._note_input):
+        with ExitStack() as hooks, MatmulHooks(parameters, self._note_input):
             for name in norms:
                 norm = model.get_submodule(name.rpartition(".")[0])
                 hooks.enter_context(norm.register_forward_hook(partial(self._note_output, name)))

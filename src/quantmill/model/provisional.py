@@ -6,8 +6,8 @@ from typing import Any
 
 from quantmill import files
 from quantmill.fit import architectures
-from quantmill.lock import WEIGHT_SUFFIXES, ModelPin, PinnedFile
 from quantmill.model import choosing, folder
+from quantmill.records.lock import WEIGHT_SUFFIXES, ModelPin, PinnedFile
 from quantmill.schema import fingerprint
 
 _BITS = {"mxfp4": 4.25, "fp8": 8}

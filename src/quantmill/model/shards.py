@@ -9,9 +9,9 @@ from typing import Any
 from safetensors.torch import save_file
 from torch import Tensor
 
-from quantmill.lock import WEIGHT_SUFFIXES
 from quantmill.model.checkpoint import Checkpoint
 from quantmill.model.folder import read_json
+from quantmill.records.lock import WEIGHT_SUFFIXES
 
 _SHARD_BYTES = 2**29  # they wait in memory
 _LEFT_OUT = (*WEIGHT_SUFFIXES, ".index.json", "README.md", "recipe.yaml")

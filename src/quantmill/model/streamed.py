@@ -15,7 +15,7 @@ from transformers.modeling_utils import LoadStateDictConfig
 
 from quantmill.errors import QuantmillError
 from quantmill.model.checkpoint import Checkpoint
-from quantmill.runtime import Logits
+from quantmill.runtimes.runtime import Logits
 
 OUTSIDE_BLOCKS = ""  # the name of the part with the embeddings and the head
 

@@ -106,10 +106,10 @@ def predict(trials: Sequence[Trial], grids: Mapping[str, Grid], tokens: int) -> 
     squares = sample.square().sum(2).clamp(min=1e-30)
 
     costs: dict[str, Tensor] = {}  # [plain or compensated, trials]
-    levels, compensator, first = [], solver.Compensator(inputs), None
+    levels, gptq, first = [], solver.GPTQ(inputs), None
     for name, grid in grids.items():
         if grid.step == STEP:
-            both = solver.plain(sample, grid, inputs.importance), compensator.solve(sample, grid)
+            both = solver.plain(sample, grid, inputs.importance), gptq.solve(sample, grid)
             relative = torch.stack([solution.costs / squares for solution in both]).unflatten(1, (-1, matrices))
             first = relative if first is None else first
             costs[name] = relative.mean((2, 3)).clamp(min=1e-30)
@@ -126,10 +126,10 @@ def predict(trials: Sequence[Trial], grids: Mapping[str, Grid], tokens: int) -> 
         sample, squares = (tensor.unflatten(0, (-1, matrices))[few] for tensor in (sample, squares))
         step = next(iter(slow.values())).step
         inputs = Factor.join([factor[at : at + 1].regrouped(step) for factor, at in zip(factors, busiest, strict=True)])
-        compensator = solver.Compensator(inputs)
+        gptq = solver.GPTQ(inputs)
         whole = first.mean((2, 3)) / torch.stack([kind[few].mean(1) for kind in first]).clamp(min=1e-30)
         for name, grid in slow.items():
-            both = solver.plain(sample, grid, inputs.importance), compensator.solve(sample, grid)
+            both = solver.plain(sample, grid, inputs.importance), gptq.solve(sample, grid)
             costs[name] = whole * torch.stack([(solution.costs / squares).mean(1) for solution in both])
 
     level = torch.stack(levels).mean(0) / tokens

@@ -65,7 +65,7 @@ def onto_levels(weights: Tensor, grid: Uniform, scales: Scales, inputs: Factor) 
     return levels[index, order.argsort(1)].mT
 
 
-class Compensator:
+class GPTQ:
     """Holds what the Hessians of some matrices give, so that they can be rounded onto several grids."""
 
     def __init__(self, inputs: Factor) -> None:

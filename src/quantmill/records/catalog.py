@@ -3,12 +3,12 @@
 from pathlib import Path
 from typing import Literal
 
-from quantmill import decoding
+from quantmill import files
 from quantmill.errors import QuantmillError
-from quantmill.lock import Shape
 from quantmill.records.accuracy import ChatResult, LongContextResult, TaskEntry
 from quantmill.records.checkpoints import Quantization
 from quantmill.records.fit import Fit
+from quantmill.records.lock import Shape
 from quantmill.records.results import Divergence, EngineInfo, ParityResult, Skipped, SourceShare, Speed
 from quantmill.schema import Strict
 
@@ -119,7 +119,7 @@ class Catalog(Strict):
 
     @staticmethod
     def load(path: Path) -> "Catalog":
-        text = decoding.read_text(path)
+        text = files.read_text(path)
         try:
             catalog = Catalog.model_validate_json(text)
         except ValueError as error:

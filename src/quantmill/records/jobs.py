@@ -5,12 +5,12 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any, TypeVar
 
-from quantmill import decoding, files, paths
+from quantmill import files, paths
 from quantmill.config.accuracy import Gates
 from quantmill.config.expansion import Variant
 from quantmill.config.models import Catalog, Device
 from quantmill.errors import QuantmillError
-from quantmill.lock import Lock, ModelPin
+from quantmill.records.lock import Lock, ModelPin
 from quantmill.records.results import EngineRequest
 from quantmill.schema import Strict, canonical_json, fingerprint
 
@@ -167,5 +167,5 @@ class Manifest(Strict):
 
     @staticmethod
     def load() -> "Manifest":
-        with decoding.open_text(Path(paths.MANIFEST)) as file:
+        with files.open_text(Path(paths.MANIFEST)) as file:
             return Manifest.model_validate_json(file.read())

@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import Any
 
-from quantmill import decoding
+from quantmill import files
 from quantmill.errors import QuantmillError
 from quantmill.schema import Strict
 
@@ -39,7 +39,7 @@ class Release(Strict):
     def load(folder: Path) -> "Release":
         if not (path := folder / INDEX).is_file():
             raise QuantmillError(f"{folder} has no {INDEX}; name the catalog's own folder or repository of a release")
-        text = decoding.read_text(path)
+        text = files.read_text(path)
         try:
             release = Release.model_validate_json(text)
         except ValueError as error:

@@ -3,8 +3,8 @@
 from typing import Literal
 
 from quantmill.config.models import Engine
-from quantmill.lock import ModelPin
 from quantmill.records.checkpoints import Probe, Quantization
+from quantmill.records.lock import ModelPin
 from quantmill.schema import Strict
 
 

@@ -12,20 +12,21 @@ from pathlib import Path
 import yaml
 from huggingface_hub import constants
 
-from quantmill import files, lock, paths
+from quantmill import files, paths
 from quantmill.catalog import writing
 from quantmill.config import matrix
 from quantmill.config.models import Config, Publish
 from quantmill.config.sizes import parse_bytes
 from quantmill.config.variants import EXISTING, GGUF
 from quantmill.corpus import carried
-from quantmill.engine import tools
-from quantmill.engine.core import Engine
 from quantmill.errors import QuantmillError
+from quantmill.records import lock
 from quantmill.records.catalog import Catalog, Entry
 from quantmill.records.jobs import Manifest
 from quantmill.records.release import CONFIG, CORPORA, INDEX, RECORDS, Release, Repo
 from quantmill.release import cards, names, origin, portable, sums
+from quantmill.runtimes.llamacpp import tools
+from quantmill.runtimes.llamacpp.core import Engine
 
 _LONGEST_NAME = 96
 

@@ -4,9 +4,9 @@ import re
 from pathlib import Path
 from typing import Any
 
-from quantmill import hub
-from quantmill.lock import ModelPin
 from quantmill.model import folder
+from quantmill.records.lock import ModelPin
+from quantmill.system import hub
 
 _CARD = "README.md"
 _WANTED = re.compile(r"README\.md|(?i:(licen[cs]e|notice|use_policy|usage_policy)[\w-]*(\.md|\.txt)?)")

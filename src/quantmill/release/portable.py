@@ -6,10 +6,11 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from quantmill import decoding, files, paths, pinning
+from quantmill import files, paths
 from quantmill.config import expansion, matrix
 from quantmill.config.models import Config
 from quantmill.errors import QuantmillError
+from quantmill.plan import pinning
 from quantmill.records.jobs import Manifest, Spec
 from quantmill.records.release import CORPORA, SPEEDS
 
@@ -80,7 +81,7 @@ class Portable:
 
 
 def read_plan(path: Path) -> Manifest:
-    with decoding.open_text(path) as file:
+    with files.open_text(path) as file:
         line = file.readline()
     try:
         return Manifest.model_validate_json(line)
@@ -91,7 +92,7 @@ def read_plan(path: Path) -> Manifest:
 def unpack(path: Path) -> Manifest:
     """Write its records under the current directory."""
     manifest = read_plan(path)
-    with decoding.open_text(path) as file:
+    with files.open_text(path) as file:
         file.readline()
         for spec, line in zip(manifest.jobs, file, strict=True):
             if not Path(spec.link.record).resolve().is_relative_to(Path(paths.RESULTS).resolve()):

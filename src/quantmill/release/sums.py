@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from pathlib import Path
 
-from quantmill import decoding, files
+from quantmill import files
 from quantmill.errors import QuantmillError
 from quantmill.records.release import SUMS
 
@@ -19,7 +19,7 @@ def write(folder: Path, known: Mapping[str, str]) -> None:
 
 
 def read(path: Path) -> dict[str, str]:
-    with decoding.open_text(path) as file:
+    with files.open_text(path) as file:
         return {line[66:].rstrip("\n"): line[:64] for line in file if line.strip()}
 
 

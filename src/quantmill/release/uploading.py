@@ -10,12 +10,14 @@ from pathlib import Path
 import huggingface_hub as hf
 from huggingface_hub import constants, errors
 
-from quantmill import hub, paths, schedule, text
+from quantmill import paths, text
 from quantmill.errors import QuantmillError, one_line
-from quantmill.lock import WEIGHT_SUFFIXES
+from quantmill.plan import staleness
 from quantmill.records.jobs import Manifest
+from quantmill.records.lock import WEIGHT_SUFFIXES
 from quantmill.records.release import SUMS, Release
 from quantmill.release import sums
+from quantmill.system import hub
 
 
 @dataclass
@@ -36,7 +38,7 @@ class _Change:
 def publish(manifest: Manifest, *, confirmed: bool) -> None:
     if (last := manifest.jobs[-1]).step != "release":
         raise QuantmillError("the config asks for no release; add `publish: {owner: NAME}`, then use `quantmill run`")
-    if due := schedule.due(manifest):
+    if due := staleness.due(manifest):
         first = " ".join([due[0].step, *due[0].key.values()])
         raise QuantmillError(
             f"the catalog is incomplete: {len(due)} jobs are due, the first being {first}; "

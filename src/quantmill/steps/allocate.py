@@ -1,9 +1,9 @@
 """Give each tensor of a tuned variant its type."""
 
+from quantmill.jobs.harness import Job, main
 from quantmill.methods.tuned import allocating
 from quantmill.methods.tuned.statistics import Statistics
 from quantmill.records.results import AllocateResult, BudgetResult
-from quantmill.steps.harness import Job, main
 
 
 def run(job: Job) -> AllocateResult:

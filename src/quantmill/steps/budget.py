@@ -1,10 +1,10 @@
 """Turn a tuned variant's target into bytes, and refuse one that cannot be met."""
 
 from quantmill.config.expansion import Keep, Target
-from quantmill.hardware import Device
+from quantmill.config.hardware import Device
+from quantmill.jobs.harness import Job, main
 from quantmill.methods.tuned import budget
 from quantmill.records.results import BudgetResult, FileResult
-from quantmill.steps.harness import Job, main
 
 
 def run(job: Job) -> BudgetResult:

@@ -1,7 +1,7 @@
 """Build llama.cpp for the node that this runs on."""
 
+from quantmill.jobs.harness import Job, main
 from quantmill.records.results import EngineInfo
-from quantmill.steps.harness import Job, main
 
 
 def run(job: Job) -> EngineInfo:

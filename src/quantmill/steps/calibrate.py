@@ -2,11 +2,11 @@
 
 from quantmill import files
 from quantmill.corpus import windows
+from quantmill.jobs.harness import Job, main
 from quantmill.model import folder
 from quantmill.records.jobs import Manifest
 from quantmill.records.results import CalibrateResult, CorpusResult, FileResult, WeightsResult
 from quantmill.schema import fingerprint
-from quantmill.steps.harness import Job, main
 
 
 def run(job: Job) -> CalibrateResult:

@@ -1,9 +1,9 @@
 """Compile the records into the catalog."""
 
 from quantmill.catalog import writing
+from quantmill.jobs.harness import Job, main
 from quantmill.records.jobs import Manifest
 from quantmill.records.results import CatalogResult
-from quantmill.steps.harness import Job, main
 
 
 def run(job: Job) -> CatalogResult:

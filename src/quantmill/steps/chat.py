@@ -1,25 +1,25 @@
 """Check that a file of a chat model is prompted as its source is, and stops at the end of its turn."""
 
 from quantmill.evaluate import chat, completion
+from quantmill.jobs.harness import Job, main
+from quantmill.jobs.running import EvaluatedModel, source_tokenizer
 from quantmill.model import tokenizer
 from quantmill.records.accuracy import ChatResult
-from quantmill.steps.harness import Job, main
-from quantmill.steps.running import Subject, source_tokenizer
 
 
 def run(job: Job) -> ChatResult:
-    with source_tokenizer(job, alone=Subject(job).is_gguf) as source:
+    with source_tokenizer(job, alone=EvaluatedModel(job).is_gguf) as source:
         return _check(job, source)
 
 
 def _check(job: Job, source: tokenizer.Tokenizer) -> ChatResult:
     if not source.has_template:
         return ChatResult(has_template=False)
-    with Subject(job).backend() as (opener, own, context):
+    with EvaluatedModel(job).backend() as (opener, own, context):
         problem = chat.prompt_problem(source, own)
         try:
             asked = chat.prompts(source if problem else own, context)
-            with opener(completion.room_for(asked)) as runtime:
+            with opener(completion.cache_size_for(asked)) as runtime:
                 samples = chat.converse(runtime, own, asked)
                 stopping = chat.stop_problem(source, runtime.end_tokens(), samples)
         except tokenizer.RejectedConversationError as error:

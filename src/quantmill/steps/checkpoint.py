@@ -1,14 +1,13 @@
 """Quantize a model into a safetensors folder."""
 
+from quantmill.jobs.harness import Job, main
 from quantmill.records.checkpoints import SensitivityResult
 from quantmill.records.results import FileResult
-from quantmill.steps.harness import Job, main
 
 
 def run(job: Job) -> FileResult:
     from quantmill.evaluate import reloading  # torch reads its thread count, which `main` sets, on import
-    from quantmill.methods.checkpoints import adaptive, reporting
-    from quantmill.steps import source
+    from quantmill.methods.safetensors import adaptive, reporting, source
 
     with source.builder(job) as builder, job.output() as folder:
         widths, predicted = None, None

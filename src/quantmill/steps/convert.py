@@ -3,14 +3,14 @@
 from pathlib import Path
 
 from quantmill import files
-from quantmill.engine import converter
 from quantmill.errors import QuantmillError
 from quantmill.evaluate import verify
+from quantmill.jobs.harness import Job, main
+from quantmill.jobs.running import source_tokenizer
 from quantmill.methods import reference
 from quantmill.model import folder
 from quantmill.records.results import FileResult, WeightsResult
-from quantmill.steps.harness import Job, main
-from quantmill.steps.running import source_tokenizer
+from quantmill.runtimes.llamacpp import converter
 
 
 def run(job: Job) -> FileResult:

@@ -7,12 +7,12 @@ import numpy as np
 from quantmill import files
 from quantmill.config.models import Corpus
 from quantmill.corpus import build, carried, generate, windows
-from quantmill.engine.runtime import open_runtime
 from quantmill.errors import QuantmillError
+from quantmill.jobs.harness import Job, main
+from quantmill.jobs.running import source_tokenizer
 from quantmill.model import tokenizer
 from quantmill.records.results import CorpusResult, SourceShare
-from quantmill.steps.harness import Job, main
-from quantmill.steps.running import source_tokenizer
+from quantmill.runtimes.llamacpp.runtime import open_runtime
 
 
 def run(job: Job) -> CorpusResult:

@@ -3,9 +3,9 @@
 from quantmill.corpus import windows
 from quantmill.errors import QuantmillError
 from quantmill.evaluate import divergence
+from quantmill.jobs.harness import Job, main
+from quantmill.jobs.running import EvaluatedModel
 from quantmill.records.results import CorpusResult, Divergence
-from quantmill.steps.harness import Job, main
-from quantmill.steps.running import Subject
 
 
 def run(job: Job) -> Divergence:
@@ -13,7 +13,7 @@ def run(job: Job) -> Divergence:
     if job.result("reference_scores", Divergence).corpus_sha256 != corpus.sha256:
         raise QuantmillError(f"{reference} was scored on another build of the corpus; delete it and run again")
     tokens = [window.tokens for window in windows.load(job.file("corpus"))]
-    subject = Subject(job)
+    subject = EvaluatedModel(job)
     with subject.scorers(corpus.length) as runtimes:
         figures = divergence.score_variant(runtimes, tokens, reference, job.threads)
     return Divergence(**figures, corpus_sha256=corpus.sha256, engine=subject.info)

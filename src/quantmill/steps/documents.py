@@ -5,8 +5,8 @@ import platform
 from quantmill import files
 from quantmill.config.models import Corpus
 from quantmill.corpus import sampling
+from quantmill.jobs.harness import Job, main
 from quantmill.records.results import DocumentsResult
-from quantmill.steps.harness import Job, main
 
 
 def run(job: Job) -> DocumentsResult:

@@ -1,8 +1,8 @@
 """Fetch someone else's GGUF."""
 
-from quantmill.lock import ModelPin
+from quantmill.jobs.harness import Job, main
 from quantmill.model import folder
-from quantmill.steps.harness import Job, main
+from quantmill.records.lock import ModelPin
 
 
 def run(job: Job) -> ModelPin:

@@ -2,10 +2,10 @@
 
 import sys
 
-from quantmill.engine import provision
-from quantmill.engine.core import Engine
+from quantmill.jobs.harness import Job, main
 from quantmill.records.results import EngineRequest, EngineResult
-from quantmill.steps.harness import Job, main
+from quantmill.runtimes.llamacpp import provision
+from quantmill.runtimes.llamacpp.core import Engine
 
 
 def run(job: Job) -> EngineResult:

@@ -3,11 +3,11 @@
 from concurrent.futures import ThreadPoolExecutor
 from statistics import fmean
 
-from quantmill import sandbox
+from quantmill.evaluate.tasks.index import CODE_METRIC
+from quantmill.jobs.harness import Job, main
 from quantmill.maths import statistics
 from quantmill.records.accuracy import Item, Items, Run, TaskResult
-from quantmill.steps.harness import Job, main
-from quantmill.tasks.index import CODE_METRIC
+from quantmill.system import sandbox
 
 
 def run(job: Job) -> TaskResult:

@@ -2,14 +2,14 @@
 
 from pathlib import Path
 
-from quantmill.engine import rewriting, tables
-from quantmill.engine.library import open_library
 from quantmill.errors import QuantmillError
 from quantmill.evaluate import verify
-from quantmill.lock import ModelPin
+from quantmill.jobs.harness import Job, main
 from quantmill.model import folder
+from quantmill.records.lock import ModelPin
 from quantmill.records.results import FileResult
-from quantmill.steps.harness import Job, main
+from quantmill.runtimes.llamacpp import rewriting, tables
+from quantmill.runtimes.llamacpp.library import open_library
 
 
 def run(job: Job) -> FileResult:

@@ -1,20 +1,20 @@
 """Fold a method's scales into a model, prove that it computes the same, and convert it to an unquantized GGUF."""
 
 from quantmill import files
-from quantmill.engine import converter
 from quantmill.errors import QuantmillError
 from quantmill.evaluate import verify
+from quantmill.jobs.harness import Job, main
+from quantmill.jobs.running import source_tokenizer
 from quantmill.methods import reference
 from quantmill.records.results import FileResult
-from quantmill.steps.harness import Job, main
-from quantmill.steps.running import source_tokenizer
+from quantmill.runtimes.llamacpp import converter
 
 _LIMIT = 0.05  # the scaled weights are rounded to 16 bits again
 
 
 def run(job: Job) -> FileResult:
     from quantmill.evaluate import parity  # torch reads its thread count, which `main` sets, on import
-    from quantmill.steps import source
+    from quantmill.methods.safetensors import source
 
     with source.builder(job) as builder, job.output() as path, files.scratch(job.spec.link.artifact) as scratch:
         built = builder.fold(folder := scratch / job.spec.key["model"])

@@ -2,9 +2,9 @@
 
 from quantmill import files
 from quantmill.corpus import windows
+from quantmill.jobs.harness import Job, main
 from quantmill.methods import stock
 from quantmill.records.results import CorpusResult, ImatrixResult
-from quantmill.steps.harness import Job, main
 
 
 def run(job: Job) -> ImatrixResult:

@@ -2,15 +2,15 @@
 
 from functools import partial
 
+from quantmill.config.gguf_types import CACHE_BITS
 from quantmill.corpus import windows
-from quantmill.engine.runtime import open_runtime
 from quantmill.evaluate import divergence, likelihood, retrieval
 from quantmill.fit.anatomy import anatomy
-from quantmill.gguf_types import CACHE_BITS
+from quantmill.jobs.harness import Job, main
 from quantmill.maths.divergence import mean_and_stderr
 from quantmill.records.accuracy import LongContextResult
 from quantmill.records.outline import Outline
-from quantmill.steps.harness import Job, main
+from quantmill.runtimes.llamacpp.runtime import open_runtime
 
 
 def run(job: Job) -> LongContextResult:
@@ -18,7 +18,7 @@ def run(job: Job) -> LongContextResult:
     result = partial(LongContextResult, cache_type=cache, length=len(texts[0]), engine=job.engine.info)
     if CACHE_BITS[cache] < 16 and not anatomy(job.result("outline", Outline)).quantizable_cache:
         return result(skipped="the model's heads do not divide into the cache's blocks")
-    room = likelihood.room_for([likelihood.Request(texts[0], 1)])
+    room = likelihood.cache_size_for([likelihood.Request(texts[0], 1)])
     sizes = {"length": room.tokens, "sequences": room.sequences}
     with open_runtime(job.engine, job.file("file"), **sizes, shared=True, check=False, cache_type=cache) as runtime:
         encode = partial(runtime.tokenize, add_special=False)

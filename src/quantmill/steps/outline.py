@@ -1,10 +1,10 @@
 """Keep the reference's header, which the catalog's fit tables are computed from."""
 
-from quantmill.engine import tables
-from quantmill.engine.library import open_library
 from quantmill.fit.anatomy import anatomy
+from quantmill.jobs.harness import Job, main
 from quantmill.records.outline import Outline
-from quantmill.steps.harness import Job, main
+from quantmill.runtimes.llamacpp import tables
+from quantmill.runtimes.llamacpp.library import open_library
 
 
 def run(job: Job) -> Outline:

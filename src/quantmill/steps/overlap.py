@@ -1,8 +1,8 @@
 """Warn if an evaluation set shares text with a calibration set."""
 
 from quantmill.corpus import overlap, windows
+from quantmill.jobs.harness import Job, main
 from quantmill.records.results import CorpusResult, OverlapResult
-from quantmill.steps.harness import Job, main
 
 _NOTABLE_SHARE = 0.01
 

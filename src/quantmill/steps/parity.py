@@ -1,8 +1,8 @@
 """Prove the conversion against transformers."""
 
 from quantmill.errors import QuantmillError
+from quantmill.jobs.harness import Job, main
 from quantmill.records.results import ParityResult, WeightsResult
-from quantmill.steps.harness import Job, main
 
 
 def run(job: Job) -> ParityResult:

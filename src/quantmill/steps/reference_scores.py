@@ -1,10 +1,10 @@
 """Sketch the unquantized model's next-token distributions on an evaluation set."""
 
 from quantmill.corpus import windows
-from quantmill.engine.runtime import open_scorers
 from quantmill.evaluate import divergence
+from quantmill.jobs.harness import Job, main
 from quantmill.records.results import CorpusResult, Divergence
-from quantmill.steps.harness import Job, main
+from quantmill.runtimes.llamacpp.runtime import open_scorers
 
 
 def run(job: Job) -> Divergence:

@@ -1,9 +1,9 @@
 """Lay out the folders that are published."""
 
+from quantmill.jobs.harness import Job, main
 from quantmill.records.jobs import Manifest
 from quantmill.records.release import Release
 from quantmill.release import folders
-from quantmill.steps.harness import Job, main
 
 
 def run(job: Job) -> Release:

@@ -3,13 +3,15 @@
 from pathlib import Path
 
 from quantmill import files
+from quantmill.jobs.harness import Job, main
 from quantmill.records.checkpoints import SensitivityResult
-from quantmill.steps.harness import Job, main
 
 
 def run(job: Job) -> SensitivityResult:
-    from quantmill.methods.checkpoints import adaptive  # torch reads its thread count, which `main` sets, on import
-    from quantmill.steps import source
+    from quantmill.methods.safetensors import (
+        adaptive,  # torch reads its thread count, which `main` sets, on import
+        source,
+    )
 
     files.sweep(record := Path(job.spec.link.record))
     with source.builder(job) as given, files.scratch(record) as scratch:

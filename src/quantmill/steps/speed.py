@@ -2,8 +2,8 @@
 
 from quantmill.config.models import Speed
 from quantmill.evaluate import speed
+from quantmill.jobs.harness import Job, main
 from quantmill.records.results import SpeedResult
-from quantmill.steps.harness import Job, main
 
 
 def run(job: Job) -> SpeedResult:

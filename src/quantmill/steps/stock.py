@@ -1,9 +1,9 @@
 """Quantize with llama-quantize. The file gets its name only after it has been read back."""
 
 from quantmill.evaluate import verify
+from quantmill.jobs.harness import Job, main
 from quantmill.methods import stock
 from quantmill.records.results import FileResult
-from quantmill.steps.harness import Job, main
 
 
 def run(job: Job) -> FileResult:

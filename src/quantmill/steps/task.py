@@ -1,12 +1,12 @@
 """Score a file on an lm-eval task."""
 
+from quantmill.jobs.harness import Job, main
 from quantmill.records.accuracy import Items, TaskResult
-from quantmill.steps.harness import Job, main
 
 
 def run(job: Job) -> TaskResult:
-    from quantmill.steps.sitting import sitting  # torch reads its thread count, which `main` sets, on import
-    from quantmill.tasks import scoring
+    from quantmill.evaluate.tasks import scoring
+    from quantmill.evaluate.tasks.task_run import sitting  # torch reads its thread count, which `main` sets, on import
 
     with sitting(job) as taken, job.output() as path:
         score, items = scoring.run(taken.loaded, taken.lm)

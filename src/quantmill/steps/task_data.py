@@ -1,13 +1,13 @@
 """Fetch a task's datasets, and prove that its prompts can be built from them."""
 
 from quantmill.config.accuracy import Task
+from quantmill.evaluate.tasks import index
+from quantmill.jobs.harness import Job, main
 from quantmill.records.accuracy import TaskDataResult
-from quantmill.steps.harness import Job, main
-from quantmill.tasks import index
 
 
 def run(job: Job) -> TaskDataResult:
-    from quantmill.tasks import data, loading, scoring
+    from quantmill.evaluate.tasks import data, loading, scoring
 
     task = Task.model_validate(job.spec.settings["task"])
     definition = index.define(task)

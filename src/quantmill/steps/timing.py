@@ -3,14 +3,14 @@
 from contextlib import nullcontext
 
 from quantmill.config.models import Speed
+from quantmill.jobs.harness import Job, main
 from quantmill.model import folder
 from quantmill.records.results import FileResult, SpeedResult, WeightsResult
-from quantmill.steps.harness import Job, main
 
 
 def run(job: Job) -> SpeedResult:
     from quantmill.evaluate import timing  # torch reads its thread count, which `main` sets, on import
-    from quantmill.model import loading
+    from quantmill.runtimes.transformers import loading
 
     weights, is_variant = job.result("weights", WeightsResult), "file" in job.spec.parents
     dtype = loading.measuring_dtype(job.result("reference", FileResult).parameters)

@@ -2,11 +2,11 @@
 
 from quantmill.config.variants import TUNED
 from quantmill.evaluate import verify
+from quantmill.jobs.harness import Job, main
 from quantmill.methods.tuned.statistics import Statistics
 from quantmill.records.allocation import Allocation
 from quantmill.records.jobs import Manifest
 from quantmill.records.results import FileResult
-from quantmill.steps.harness import Job, main
 
 
 def run(job: Job) -> FileResult:

@@ -3,19 +3,19 @@
 import numpy as np
 
 from quantmill.corpus import prompts
-from quantmill.engine.runtime import open_runtime
 from quantmill.errors import QuantmillError
+from quantmill.jobs.harness import Job, main
 from quantmill.model import choosing
 from quantmill.records.results import WeightsResult
-from quantmill.steps.harness import Job, main
+from quantmill.runtimes.llamacpp.runtime import open_runtime
 
 _LIMIT = 0.15  # llama.cpp multiplies quantized weights with 8-bit activations
 
 
 def run(job: Job) -> WeightsResult:
     from quantmill.evaluate import parity  # torch reads its thread count, which `main` sets, on import
-    from quantmill.model import loading
     from quantmill.model.streamed import StreamedModel
+    from quantmill.runtimes.transformers import loading
 
     source = job.file("reference")
     with open_runtime(job.engine, source, length=parity.PROBE_TOKENS) as runtime:

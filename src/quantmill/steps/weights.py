@@ -1,14 +1,15 @@
 """Fetch a model, once the engine has shown that it can do all that the config asks with it."""
 
-from quantmill import hub, paths
+from quantmill import paths
 from quantmill.config import matrix
-from quantmill.engine import abilities, converter
 from quantmill.errors import QuantmillError
+from quantmill.jobs.harness import Job, main
 from quantmill.model import folder, weight_files
 from quantmill.records.jobs import Manifest
 from quantmill.records.results import EngineResult, WeightsResult
+from quantmill.runtimes.llamacpp import abilities, converter
 from quantmill.schema import fingerprint
-from quantmill.steps.harness import Job, main
+from quantmill.system import hub
 
 
 def run(job: Job) -> WeightsResult:

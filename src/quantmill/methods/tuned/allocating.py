@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from quantmill import gguf_types
+from quantmill.config import gguf_types
 from quantmill.methods.tuned.statistics import Measurement, Statistics
 from quantmill.model.stored import EMBEDDINGS, HEAD
 from quantmill.quant import allocation

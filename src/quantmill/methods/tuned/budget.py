@@ -5,18 +5,18 @@ from collections.abc import Collection, Mapping, Sequence
 from fnmatch import fnmatchcase
 from pathlib import Path
 
-from quantmill import gguf_types
+from quantmill.config import gguf_types
 from quantmill.config.expansion import Keep, Target
-from quantmill.engine import tables, tools
-from quantmill.engine.core import Engine
-from quantmill.engine.library import open_library
+from quantmill.config.hardware import Device
 from quantmill.errors import QuantmillError, suggestion
 from quantmill.fit import anatomy, memory
 from quantmill.fit.setup import Setup
-from quantmill.hardware import Device
 from quantmill.model.stored import StoredTensor, TensorType, padded
 from quantmill.quant.allocation import FILL
 from quantmill.records.results import BudgetResult
+from quantmill.runtimes.llamacpp import tables, tools
+from quantmill.runtimes.llamacpp.core import Engine
+from quantmill.runtimes.llamacpp.library import open_library
 
 
 def quantized_names(engine: Engine, reference: Path, tensors: Sequence[StoredTensor]) -> set[str]:

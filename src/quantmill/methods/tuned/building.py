@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from tqdm import tqdm
 
-from quantmill import gguf_types
+from quantmill.config import gguf_types
 from quantmill.errors import QuantmillError
 from quantmill.methods.tuned.statistics import Statistics
 from quantmill.model.stored import StoredTensor
@@ -74,11 +74,11 @@ class Builder:
         self._batch_bytes = min([_BATCH_BYTES[device], *(limit // 2 for limit in limits if limit)])
         self._width = solver.rows_at_once(torch.device(device))
         self._last_key: list[tuple[str, int]] = []
-        self._compensator: solver.Compensator | None = None
+        self._gptq: solver.GPTQ | None = None
 
     def write(self, sources: Sequence[StoredTensor], targets: Sequence[StoredTensor]) -> None:
         alike: dict[_Recipe, list[_Piece]] = {}
-        self._compensator = None
+        self._gptq = None
         with targets[0].path.open("r+b") as file, torch.no_grad():
             for source, target in zip(sources, targets, strict=True):
                 if target.kind == source.kind and source.name not in self._folds and source.name not in self._producers:
@@ -121,12 +121,12 @@ class Builder:
         if not recipe.compensated:
             return solver.plain(weights, grid, torch.cat([self._importance(piece) for piece in batch])).packed
         # The slabs of a tall matrix follow one another, and share its factor.
-        if (key := [(piece.source.name, piece.matrix) for piece in batch]) != self._last_key or not self._compensator:
-            self._compensator = None  # frees it first
+        if (key := [(piece.source.name, piece.matrix) for piece in batch]) != self._last_key or not self._gptq:
+            self._gptq = None  # frees it first
             inputs = Factor.join([self._inputs(piece) for piece in batch]).regrouped(grid.step)
-            self._last_key, self._compensator = key, solver.Compensator(inputs)
+            self._last_key, self._gptq = key, solver.GPTQ(inputs)
         outputs = Factor.join([self._factor(piece, recipe.band) for piece in batch]) if recipe.band else None
-        return self._compensator.solve(weights, grid, outputs).packed
+        return self._gptq.solve(weights, grid, outputs).packed
 
     def _weights(self, piece: _Piece) -> Tensor:
         name = piece.source.name

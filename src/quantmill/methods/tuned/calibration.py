@@ -22,11 +22,11 @@ from quantmill.methods.tuned.memory import needs
 from quantmill.methods.tuned.observing import Gradients, Inputs, Observer
 from quantmill.methods.tuned.outer import Outer, match_outside
 from quantmill.model import memory
+from quantmill.model.bfloat16 import Bfloat16Matmuls
 from quantmill.model.folds import TOKENS
-from quantmill.model.halving import Halving
+from quantmill.model.hooks import MatmulHooks
 from quantmill.model.stored import StoredTensor
 from quantmill.model.streamed import OUTSIDE_BLOCKS, StreamedModel
-from quantmill.model.taps import Taps
 from quantmill.model.walk import Activations, LayerWalk
 from quantmill.quant.grids import Grid
 from quantmill.quant.moments import Moments
@@ -105,11 +105,11 @@ class Calibration:
                 for batch in self._held_out:
                     yield self._walk.run(block, self._read(hidden, batch))
                 for batch in self._rest:
-                    with Taps(parameters, observer):
+                    with MatmulHooks(parameters, observer):
                         output = self._walk.run(block, self._read(hidden, batch))
                     yield output
 
-            with Halving(parameters):
+            with Bfloat16Matmuls(parameters):
                 self._hidden(index + 1).write(outputs())
         for name, moments in observer.inputs.moments.items():
             if not moments.diagonal.isfinite().all():
@@ -145,11 +145,11 @@ class Calibration:
             observer = Observer([match for match in matches if match.tensor.name in gradients], gradients)
 
             def earlier(batch: range) -> Tensor:
-                with torch.enable_grad(), Taps(parameters, observer):
+                with torch.enable_grad(), MatmulHooks(parameters, observer):
                     output = self._walk.run(block, leaf := self._read(inputs, batch).requires_grad_())
                 return torch.autograd.grad(output, leaf, self._read(later, batch))[0]
 
-            with Halving(parameters):
+            with Bfloat16Matmuls(parameters):
                 self._kept("gradients", index).write(map(earlier, self._held_out))
             parameters.clear()
         part.finish(observer.inputs, gradients, self._grids, self._folder)

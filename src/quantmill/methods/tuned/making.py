@@ -3,9 +3,6 @@
 from collections.abc import Sequence
 from pathlib import Path
 
-from quantmill.engine import encoder, tables
-from quantmill.engine.core import Engine
-from quantmill.engine.library import open_library
 from quantmill.methods.tuned import budget
 from quantmill.methods.tuned.building import Builder
 from quantmill.methods.tuned.statistics import Statistics
@@ -13,6 +10,9 @@ from quantmill.quant.grids import GRIDS
 from quantmill.quant.precision import usual_device
 from quantmill.records.allocation import Allocation
 from quantmill.records.results import CalibrateResult
+from quantmill.runtimes.llamacpp import encoder, tables
+from quantmill.runtimes.llamacpp.core import Engine
+from quantmill.runtimes.llamacpp.library import open_library
 
 
 def calibrate(

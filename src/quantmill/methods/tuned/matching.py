@@ -10,7 +10,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from quantmill.gguf_types import FLOAT_TYPES
+from quantmill.config.gguf_types import FLOAT_TYPES
 from quantmill.model.stored import StoredTensor
 from quantmill.model.values import read_rows
 

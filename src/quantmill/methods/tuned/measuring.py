@@ -8,7 +8,7 @@ from statistics import mean
 import torch
 from torch import Tensor
 
-from quantmill import gguf_types
+from quantmill.config import gguf_types
 from quantmill.errors import QuantmillError
 from quantmill.methods.tuned.folds import Fold
 from quantmill.methods.tuned.matching import Match

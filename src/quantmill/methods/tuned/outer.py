@@ -11,8 +11,8 @@ from torch import Tensor
 from quantmill.errors import QuantmillError
 from quantmill.methods.tuned.matching import Match, match
 from quantmill.methods.tuned.observing import Gradients, Inputs, Observer
+from quantmill.model.hooks import MatmulHooks
 from quantmill.model.stored import EMBEDDINGS, HEAD, StoredTensor
-from quantmill.model.taps import Taps
 from quantmill.model.walk import LayerWalk, ReachedError
 from quantmill.quant.moments import Moments
 
@@ -55,7 +55,7 @@ class Outer:
                 raise ReachedError
 
         for hidden in rest:
-            with Taps(parameters, watch), suppress(ReachedError):
+            with MatmulHooks(parameters, watch), suppress(ReachedError):
                 walk.logits(hidden)
         gradients = {}
         for found in matches:
@@ -76,7 +76,7 @@ class Outer:
         for hidden in windows:
             gradients = []
             for part in hidden.split(LOGIT_TOKENS, 1):
-                with torch.enable_grad(), Taps(parameters, observer):
+                with torch.enable_grad(), MatmulHooks(parameters, observer):
                     logits = walk.logits(leaf := part.clone().requires_grad_())
                 slopes = torch.threshold_(logits[0].softmax(-1), 1e-12, 0)  # subnormal numbers make a CPU crawl
                 chances, totals = torch.rand(len(slopes), 1, generator=generator).to(slopes.device), slopes.cumsum(-1)
@@ -118,7 +118,7 @@ class Outer:
             return partial(listen, names[parameter], inputs) if looked_up else None
 
         for tokens, gradient in batches:
-            with torch.enable_grad(), Taps(parameters, watch):
+            with torch.enable_grad(), MatmulHooks(parameters, watch):
                 hidden = walk.embed(tokens)
             if hidden.requires_grad:
                 torch.autograd.backward(hidden, gradient)

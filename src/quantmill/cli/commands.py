@@ -1,0 +1,144 @@
+"""The `quantmill` command."""
+
+import argparse
+import io
+import os
+import sys
+from importlib.metadata import version
+from pathlib import Path
+
+from quantmill import files, paths
+from quantmill.cli import fit_command, pruning, reports, reproducing
+from quantmill.config.fields import hub_id
+from quantmill.errors import QuantmillError
+from quantmill.plan import staleness
+from quantmill.records import lock
+from quantmill.release import uploading
+from quantmill.resources import forecast
+from quantmill.system import devices, locks
+from quantmill.workflow import lifecycle
+
+_INIT_FILES = (paths.DEFAULT_CONFIG, "config/schema.json", "profiles/slurm/config.yaml")
+
+
+def init(folder: Path) -> None:
+    if (config := folder / paths.DEFAULT_CONFIG).exists():
+        raise QuantmillError(f"{config} already exists; edit it, or name another folder")
+    for name in _INIT_FILES:
+        if not (folder / name).exists():
+            files.write_text(folder / name, paths.bundled(name).read_text(encoding="utf-8"))
+            print(f"Wrote {folder / name}")
+    print(f"Edit {config}, then use `quantmill run` in {folder.absolute()}")
+
+
+def run(named: list[str], flags: list[str]) -> None:
+    """Become Snakemake, so that signals and the exit status are its own."""
+    os.execv(sys.executable, lifecycle.command(named, flags))
+
+
+def pin(named: list[str], *, update: bool) -> None:
+    configfiles = lifecycle.configfiles(named)
+    path = paths.lock_for(configfiles[-1])
+    before = _commits(lock.read(path))
+    manifest = lifecycle.make_plan(configfiles, update=update)
+    for key, commit in _commits(lock.read(path)).items():
+        print(f"{key}: {commit}" + (f" (was {before[key]})" if before.get(key, commit) != commit else ""))
+    print(f"The pins are in {path}")
+    if update:
+        print(reports.rebuilds([spec.link for spec in staleness.due(manifest) if Path(spec.link.record).exists()]))
+
+
+def prune(named: list[str], *, confirmed: bool) -> None:
+    manifest = lifecycle.make_plan(lifecycle.configfiles(named))
+    locks.claim_directory()
+    pruning.prune(manifest, confirmed=confirmed)
+
+
+def publish(named: list[str], *, confirmed: bool) -> None:
+    manifest = lifecycle.make_plan(lifecycle.configfiles(named))
+    locks.claim_directory()
+    uploading.publish(manifest, confirmed=confirmed)
+
+
+def reproduce(arguments: argparse.Namespace, flags: list[str]) -> None:
+    if arguments.render:
+        reproducing.render(arguments.catalog)
+    elif not reproducing.rebuild(arguments.catalog, arguments.input, flags, trusted=arguments.trust):
+        sys.exit(1)
+
+
+def plan(named: list[str], cores: int) -> None:
+    manifest = lifecycle.make_plan(lifecycle.configfiles(named), planning=True)
+    print(reports.plan(forecast.forecast(manifest, staleness.due(manifest), cores)))
+
+
+def _commits(pins: lock.Lock) -> dict[str, str]:
+    return {key: model.commit for key, model in pins.models.items() if model.commit} | pins.datasets | pins.engines
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(prog="quantmill", description="Make a measured catalog of quantized models.")
+    parser.add_argument("--version", action="version", version=f"quantmill {version('quantmill')}")
+    commands = parser.add_subparsers(dest="command", required=True)
+    starter = commands.add_parser("init", help="write a commented config and a SLURM profile to edit")
+    starter.add_argument("folder", nargs="?", default=Path(), type=Path, metavar="DIR")
+    runner = commands.add_parser("run", help="run the workflow; other flags go to Snakemake", allow_abbrev=False)
+    locker = commands.add_parser("lock", help="check the config and pin its models, datasets and engine")
+    locker.add_argument("--update", action="store_true", help="move every pin to what its name means now")
+    planner = commands.add_parser("plan", help="show what a run would make and take, without fetching weights")
+    planner.add_argument("--cores", type=fit_command.at_least(1), default=devices.cores(), help="default: all")
+    fit_command.add_flags(
+        fitter := commands.add_parser("fit", help="say whether a model fits some hardware, and how fast it runs")
+    )
+    pruner = commands.add_parser("prune", help="show the intermediates that can be deleted")
+    pruner.add_argument("--yes", action="store_true", help="delete them")
+    publisher = commands.add_parser("publish", help="show what the release would change on the Hub")
+    publisher.add_argument("--yes", action="store_true", help="upload it")
+    again = commands.add_parser(
+        "reproduce", help="make a published catalog again here; other flags go to Snakemake", allow_abbrev=False
+    )
+    again.add_argument("catalog", type=hub_id, metavar="CATALOG", help="its folder, or its Hub id or id@revision")
+    again.add_argument("--input", action="append", default=[], metavar="NAME=PATH", help="your copy of a local input")
+    again.add_argument("--trust", action="store_true", help="allow the models' and engines' code that it names to run")
+    again.add_argument("--render", action="store_true", help="only write the site and the cards, from its records")
+    for command in (runner, locker, planner, fitter, pruner, publisher):
+        command.add_argument(
+            "--configfile",
+            "--configfiles",
+            action="extend",
+            nargs="+",
+            default=[],
+            metavar="FILE",
+            help=f"default: {paths.DEFAULT_CONFIG}",
+        )
+    return parser
+
+
+def main() -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):  # a name may have letters that the terminal lacks
+        sys.stdout.reconfigure(errors="replace")
+    parser = _parser()
+    arguments, flags = parser.parse_known_args()
+    if flags and arguments.command not in ("run", "reproduce"):
+        parser.error(f"unrecognized arguments: {' '.join(flags)}")
+    try:
+        if arguments.command == "init":
+            init(arguments.folder)
+        elif arguments.command == "lock":
+            pin(arguments.configfile, update=arguments.update)
+        elif arguments.command == "plan":
+            plan(arguments.configfile, arguments.cores)
+        elif arguments.command == "prune":
+            prune(arguments.configfile, confirmed=arguments.yes)
+        elif arguments.command == "publish":
+            publish(arguments.configfile, confirmed=arguments.yes)
+        elif arguments.command == "reproduce":
+            reproduce(arguments, flags)
+        elif arguments.command == "fit":
+            fit_command.run(arguments)
+        else:
+            run(arguments.configfile, flags)
+    except (QuantmillError, OSError) as error:
+        sys.exit(f"error: {error}")
+    except KeyboardInterrupt:
+        sys.exit(130)

@@ -1,0 +1,86 @@
+"""The flags of `quantmill fit`."""
+
+import argparse
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from quantmill import paths
+from quantmill.cli import fitting, reports
+from quantmill.config import hardware, reading
+from quantmill.config.fields import hub_id
+from quantmill.config.sizes import parse_bytes, parse_tokens
+from quantmill.errors import QuantmillError
+from quantmill.fit.setup import CACHES, LLAMA_CPP, Setup
+from quantmill.plan import pinning
+from quantmill.records import lock
+from quantmill.records.results import EngineRequest
+from quantmill.workflow import lifecycle
+
+
+def run(arguments: argparse.Namespace) -> None:
+    """A config, if there is one, gives its devices and its engine."""
+    config = request = None
+    if arguments.configfile or Path(paths.DEFAULT_CONFIG).exists():
+        configfiles = lifecycle.configfiles(arguments.configfile)
+        config = reading.load(configfiles)
+        identity = pinning.locked_engine(config.engine, lock.read(paths.lock_for(configfiles[-1]))) or ""
+        request = EngineRequest(config=config.engine, identity=identity)
+    table = hardware.table(config.devices if config else ())
+    names = {key: " + ".join(getattr(arguments, key)) for key in ("gpu", "prefill_gpu")}
+    devices, readers = (hardware.resolve(name, table, arguments.reserve) if name else () for name in names.values())
+    if not devices:
+        raise QuantmillError('--gpu is empty; name a device, such as "RTX 4090"')
+    options = {
+        key: getattr(arguments, key) for key in ("sequences", "cache_type", "engine", "gpu_layers", "cpu_experts")
+    }
+    quants = [kind for word in arguments.quant for kind in word.replace(",", " ").split()]
+    setup = Setup(devices, arguments.context, **options)
+    question = fitting.Question(
+        arguments.model, quants, setup, arguments.prompt, arguments.answer, readers, not arguments.no_imatrix
+    )
+    report = fitting.answer(question, table, request)
+    print(report.model_dump_json(indent=2) if arguments.json else reports.fit(report))
+
+
+def _checked(parse: Callable[[str], int]) -> Callable[[str], int]:
+    """argparse hides the message of a ValueError."""
+
+    def checked(word: str) -> int:
+        try:
+            return parse(word)
+        except ValueError as error:
+            raise argparse.ArgumentTypeError(str(error)) from error
+
+    return checked
+
+
+def at_least(least: int) -> Callable[[str], int]:
+    def parse(word: str) -> int:
+        if not word.isdecimal() or not least <= int(word) <= 4096:
+            raise argparse.ArgumentTypeError(f'"{word}" is not a whole number from {least} to 4096')
+        return int(word)
+
+    return parse
+
+
+def add_flags(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    tokens: dict[str, Any] = {"type": _checked(parse_tokens), "metavar": "TOKENS"}
+    several: dict[str, Any] = {"action": "append", "default": []}
+    add("model", type=hub_id, metavar="MODEL", help="a Hub id or URL, a folder, a config.json or a GGUF")
+    add("--quant", **several, metavar="TYPE", help="such as Q4_K_M or Q8_0,Q6_K; default: the GGUF, or the usual types")
+    add("--gpu", **several, required=True, help='such as "RTX 4090", "2x 3090", "5090 + 4090" or "M4 Max 64GB"')
+    add("--context", **tokens, default=8192, help="of each sequence, such as 32k; default: 8192")
+    add("--sequences", type=at_least(1), default=1, metavar="N", help="served at once; default: 1")
+    add("--cache-type", type=str.lower, default="f16", metavar="TYPE", help="such as q8_0; default: f16")
+    add("--engine", type=str.lower, choices=list(CACHES), default=LLAMA_CPP, help=f"default: {LLAMA_CPP}")
+    add("--gpu-layers", type=at_least(0), metavar="N", help="as llama.cpp's -ngl; default: all")
+    add("--cpu-experts", type=at_least(0), default=0, metavar="N", help="as llama.cpp's --n-cpu-moe")
+    reserve = _checked(lambda word: 0 if word == "0" else parse_bytes(word))
+    add("--reserve", type=reserve, metavar="SIZE", help="memory on each device that is not the model's, such as 2GiB")
+    add("--prompt", **tokens, default=512, help="of the request to time; default: 512")
+    add("--answer", **tokens, default=128, help="of its answer; default: 128")
+    add("--prefill-gpu", **several, metavar="GPU", help="other devices, which read the request's prompt")
+    add("--no-imatrix", action="store_true", help="size files that are made without an importance matrix")
+    add("--json", action="store_true", help="print JSON")

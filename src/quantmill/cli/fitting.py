@@ -1,0 +1,163 @@
+"""`quantmill fit`: from the words of a question to its answer."""
+
+import contextlib
+import io
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from quantmill import paths
+from quantmill.config import hardware
+from quantmill.errors import QuantmillError, suggestion
+from quantmill.fit import advice, anatomy, memory
+from quantmill.fit.advice import Candidate
+from quantmill.fit.setup import VLLM, Setup
+from quantmill.model import folder
+from quantmill.plan import pinning
+from quantmill.records.catalog import Catalog
+from quantmill.records.fit import Answer, Report
+from quantmill.records.outline import Outline
+from quantmill.records.results import EngineRequest, Speed
+from quantmill.resources.sizing import Sizer
+from quantmill.system import hub
+
+_USUAL = ("Q8_0", "Q6_K", "Q5_K_M", "Q4_K_M", "IQ4_XS", "Q3_K_M", "Q2_K")
+_SMALLER = (*_USUAL, "IQ3_XXS", "IQ2_M", "IQ2_XXS", "IQ1_M")
+_USUAL_SAFETENSORS = ("BF16", "FP8", "INT4")
+
+
+@dataclass(frozen=True)
+class Question:
+    model: str
+    quants: Sequence[str]
+    setup: Setup
+    prompt: int
+    answer: int
+    prefill_devices: tuple[hardware.Device, ...] = ()
+    imatrix: bool = True
+
+
+def answer(question: Question, table: Sequence[hardware.Device], engine: EngineRequest | None = None) -> Report:
+    with contextlib.redirect_stdout(io.StringIO()):  # the engine's programs talk
+        return _answer(question, table, Sizer(engine))
+
+
+def _answer(question: Question, table: Sequence[hardware.Device], sizer: Sizer) -> Report:
+    setup, (name, path), notes = question.setup, _locate(question.model), []
+    own = []
+    if _is_gguf(path):
+        outline, file_bytes = sizer.from_gguf(path)
+        timings = advice.timings(_measurements(path), table)
+        own = [Candidate(path.stem, str(path), anatomy.gguf_sizes(outline, None, file_bytes), timings)]
+    else:
+        outline = sizer.from_config(path)
+        if "vision_config" in folder.read_json(path):
+            notes.append("only the language model is counted, and not the vision encoder")
+    model = anatomy.anatomy(outline)
+    setup.check(model)
+
+    build = _builder(outline, name, question, sizer)
+    safetensors = setup.engine == VLLM
+    if own and not question.quants and not safetensors:
+        asked = own
+    else:
+        asked = build([kind.upper() for kind in question.quants] or (_USUAL_SAFETENSORS if safetensors else _USUAL))
+    chosen: list[tuple[str | None, Candidate, Setup]] = [(None, candidate, setup) for candidate in asked]
+    if not any(memory.fits(model, candidate.sizes, setup) for candidate in asked):
+        smallest = min(asked, key=lambda candidate: candidate.sizes.file_bytes)
+        chosen += advice.suggestions(
+            model, smallest, setup, build(_USUAL_SAFETENSORS if safetensors else _SMALLER), table
+        )
+
+    reader = None
+    if question.prefill_devices:
+        reader = replace(
+            setup, devices=question.prefill_devices, context=question.prompt, gpu_layers=None, cpu_experts=0
+        )
+        reader.check(model)
+        if large := [candidate.name for candidate in asked if not memory.fits(model, candidate.sizes, reader)]:
+            notes.append(f"{', '.join(large)} may not fit {hardware.describe(reader.devices)}, which does the prefill")
+    if question.prompt + question.answer > setup.context:
+        notes.append(f"the request's {question.prompt + question.answer} tokens are more than the context")
+
+    answers = []
+    for change, candidate, used in chosen:
+        first, last = advice.latency(model, candidate, used, question.prompt, question.answer, reader)
+        answers.append(
+            Answer(
+                **dict(advice.assess(model, candidate, used)),
+                name=candidate.name,
+                file_bytes=candidate.sizes.file_bytes,
+                file_source="measured" if candidate in own else "estimated",
+                first_token_seconds=first,
+                latency_seconds=last,
+                suggestion=change,
+            )
+        )
+    return Report(
+        model=name,
+        architecture="unknown" if outline.guessed else outline.architecture,
+        vouched=model.vouched,
+        parameters=outline.parameters,
+        native_context=model.native_context or None,
+        sized_with=sizer.engine.version,
+        prompt=question.prompt,
+        answer=question.answer,
+        prefill_gpus=hardware.describe(reader.devices) if reader else None,
+        variants=answers,
+        warnings=advice.warnings(model, setup) + notes,
+    )
+
+
+def _builder(
+    outline: Outline, name: str, question: Question, sizer: Sizer
+) -> Callable[[Sequence[str]], list[Candidate]]:
+    """Commands name files that are still to be made."""
+
+    def gguf(kinds: Sequence[str]) -> list[Candidate]:
+        return [
+            Candidate(kind, f"{name}-{kind}.gguf", sizes)
+            for kind, sizes in sizer.stock(outline, kinds, imatrix=question.imatrix).items()
+        ]
+
+    def safetensors(kinds: Sequence[str]) -> list[Candidate]:
+        known = anatomy.SAFETENSORS_BITS
+        if unknown := next((kind for kind in kinds if kind not in known), None):
+            raise QuantmillError(f'"{unknown}" is not a type for vLLM; {suggestion(unknown, known)}')
+        source = question.model if not Path(question.model).expanduser().is_file() else name
+        return [
+            Candidate(kind, source if known[kind] == 16 else f"{name}-{kind}", anatomy.safetensors_sizes(outline, kind))
+            for kind in kinds
+        ]
+
+    return safetensors if question.setup.engine == VLLM else gguf
+
+
+def _locate(model: str) -> tuple[str, Path]:
+    """The model's name, and its config or GGUF."""
+    path = Path(model).expanduser()
+    if path.is_dir():
+        if not (path / "config.json").is_file():
+            raise QuantmillError(f"{model} has no config.json; name a model's folder, or a GGUF file in it")
+        return path.resolve().name, path / "config.json"
+    if path.is_file():
+        return path.resolve().parent.name if path.name == "config.json" else path.stem, path
+    if pinning.is_local(model) or path.suffix.lower() in (".gguf", ".json"):
+        raise QuantmillError(f"{model} does not exist; name a Hub id, a folder, a config.json or a GGUF")
+    repo, revision = pinning.repo_and_revision(model, None)
+    return repo.rpartition("/")[2], hub.config_file(repo, revision)
+
+
+def _is_gguf(path: Path) -> bool:
+    with path.open("rb") as file:
+        return file.read(4) == b"GGUF" or path.suffix.lower() == ".gguf"
+
+
+def _measurements(path: Path) -> list[Speed]:
+    """From the catalog of the run that made the file, if it is still in its place."""
+    run = next((parent.parent for parent in path.resolve().parents if parent.name == paths.RESULTS), None)
+    if run is None or not (run / paths.CATALOG_JSON).is_file():
+        return []
+    entries = Catalog.load(run / paths.CATALOG_JSON).variants
+    own = (entry for entry in entries if entry.path and run / entry.path == path.resolve())
+    return next((entry.speed for entry in own if entry.bytes == path.stat().st_size), [])

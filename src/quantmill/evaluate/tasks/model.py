@@ -1,0 +1,138 @@
+"""An lm-eval model over the runtime seam. It makes of a request the tokens that lm-eval's `hf` model does."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+from lm_eval.api.model import TemplateLM
+from lm_eval.models.utils import normalize_gen_kwargs, postprocess_generated_text
+from lm_eval.utils import get_rolling_token_windows, make_disjoint_window
+from tqdm import tqdm
+
+from quantmill.errors import QuantmillError
+from quantmill.evaluate import completion, likelihood
+from quantmill.evaluate.likelihood import Likelihood, Request
+from quantmill.maths.sampling import Sampling
+from quantmill.model.tokenizer import Messages, RejectedConversationError, Tokenizer
+from quantmill.runtimes.runtime import Opener
+
+BOS_POLICY = "tokenizer"  # a prompt starts with BOS where the model's tokenizer adds one, and never with two
+
+_SAMPLED_TOP_K = 50  # transformers' default
+_IDLE_OPTIONS = {"num_beams": 1, "num_return_sequences": 1, "n": 1, "presence_penalty": 0, "frequency_penalty": 0}
+
+
+class RuntimeLM(TemplateLM):  # type: ignore[misc]
+    def __init__(self, opener: Opener, tokenizer: Tokenizer, max_length: int, sequences: int | None = None) -> None:
+        super().__init__()
+        self._open, self._tokenizer, self._sequences = opener, tokenizer, sequences
+        self.max_length = max_length
+
+    @property
+    def eot_token_id(self) -> int | None:
+        return self._tokenizer.eos
+
+    @property
+    def prefix_token_id(self) -> int | None:
+        return self._tokenizer.eos if self._tokenizer.declared_bos is None else self._tokenizer.declared_bos
+
+    @property
+    def tokenizer_name(self) -> str:
+        return "quantmill"
+
+    @property
+    def adds_bos(self) -> bool:
+        return self._tokenizer.bos is not None
+
+    def tok_encode(self, string: str, add_special_tokens: bool | None = None, **_options: Any) -> list[int]:
+        return self._tokenizer.encode(string, special=add_special_tokens is not False)
+
+    def apply_chat_template(self, chat_history: Messages, add_generation_prompt: bool = True) -> str:
+        if not self._tokenizer.has_template:
+            raise QuantmillError("the model has no chat template; run the task without `chat_template`")
+        options: dict[str, Any] = {"prompt": add_generation_prompt, "continue_final_message": not add_generation_prompt}
+        try:
+            return self._tokenizer.render(chat_history, **options)
+        except RejectedConversationError as error:
+            print(f"The chat template refuses a prompt ({error}), so its system turn is left out, as by `hf`")
+            return self._tokenizer.render([turn for turn in chat_history if turn["role"] != "system"], **options)
+
+    def is_cut(self, context: str, rest: Any = None) -> bool:
+        """Whether the request with these arguments loses its start, for want of context."""
+        if rest is None:
+            return False
+        text, room = (context + rest, self.max_length + 1) if isinstance(rest, str) else (context, self._room(rest))
+        return len(text.encode()) >= room and len(self.tok_encode(text)) > room
+
+    def _loglikelihood_tokens(self, requests: Sequence[Any], **_options: Any) -> list[tuple[float, bool]]:
+        def keep(index: int, found: Likelihood) -> None:
+            self.cache_hook.add_partial("loglikelihood", requests[index][0], tuple(found))
+
+        return [(found.log_prob, found.greedy) for found in self._score([pair for _, *pair in requests], keep)]
+
+    def loglikelihood_rolling(self, requests: Sequence[Any], disable_tqdm: bool = False) -> list[float]:
+        owners, pairs, totals = [], [], [0.0] * len(requests)
+        waiting = [0] * len(requests)
+        for index, request in enumerate(requests):
+            tokens = self.tok_encode(request.args[0])
+            for window in get_rolling_token_windows(tokens, self.prefix_token_id, self.max_length, context_len=1):
+                owners.append(index)
+                pairs.append(make_disjoint_window(window))
+                waiting[index] += 1
+
+        def keep(index: int, found: Likelihood) -> None:
+            totals[owner := owners[index]] += found.log_prob
+            waiting[owner] -= 1
+            if not waiting[owner]:
+                self.cache_hook.add_partial("loglikelihood_rolling", requests[owner].args, totals[owner])
+
+        self._score(pairs, keep)
+        return totals
+
+    def generate_until(self, requests: Sequence[Any], disable_tqdm: bool = False) -> list[str]:
+        if not requests:
+            return []
+        prompts, texts = [self._prompt(*request.args) for request in requests], [""] * len(requests)
+        room = completion.cache_size_for(prompts, self._sequences)
+        with self._open(room) as runtime:
+            ends = runtime.end_tokens() | {token for token in [self.eot_token_id] if token is not None}
+            answers = completion.complete(runtime, prompts, room, ends)
+            for index, answer in tqdm(answers, "Generating", len(prompts), unit="answer", disable=None):
+                text, arguments = self._tokenizer.decode(answer.tokens, special=False), requests[index].args
+                texts[index] = postprocess_generated_text(text, normalize_gen_kwargs(arguments[1])["until"], None)
+                self.cache_hook.add_partial("generate_until", arguments, texts[index])
+        return texts
+
+    def _score(self, pairs: Sequence[Any], keep: Callable[[int, Likelihood], None]) -> list[Likelihood]:
+        requests = [Request((context + rest)[-self.max_length - 1 :], len(rest)) for context, rest in pairs]
+        if any(request.scored >= len(request.tokens) for request in requests):
+            raise QuantmillError(f"an answer leaves no context in the model's {self.max_length} tokens; shorten it")
+        if not requests:
+            return []
+        results, room = {}, likelihood.cache_size_for(requests, self._sequences)
+        with self._open(room) as runtime:
+            scored = likelihood.score(runtime, requests, room)
+            for index, found in tqdm(scored, "Scoring", len(requests), unit="request", disable=None):
+                keep(index, found)
+                results[index] = found
+        return [results[index] for index in range(len(requests))]
+
+    def _room(self, given: Mapping[str, Any]) -> int:
+        return self.max_length - int(normalize_gen_kwargs(given)["max_gen_toks"])
+
+    def _prompt(self, context: str, given: Mapping[str, Any]) -> completion.Prompt:
+        options, room = dict(normalize_gen_kwargs(given)), self._room(given)
+        most, stops = options.pop("max_gen_toks"), [stop for stop in options.pop("until") if stop]
+        if room < 1:
+            raise QuantmillError(f"answers of {most} tokens fill the model's {self.max_length}; lower `max_tokens`")
+        defaults: dict[str, Any] = {"temperature": 1.0, "top_k": _SAMPLED_TOP_K} if options.pop("do_sample") else {}
+        sampling = Sampling(**defaults | {key: options.pop(key) for key in Sampling._fields if key in options})
+        if unknown := [key for key, value in options.items() if value != _IDLE_OPTIONS.get(key)]:
+            raise QuantmillError(f"generation_kwargs.{unknown[0]} is not supported; remove it from the task")
+        tail = max((len(stop.encode()) for stop in stops), default=0) + 1  # tokens, which hold a byte at least
+
+        def stopped(tokens: Sequence[int]) -> bool:
+            text = self._tokenizer.decode(tokens[-tail:])
+            return any(stop in text for stop in stops)
+
+        tokens = self.tok_encode(context)[-room:] or [self.prefix_token_id or 0]
+        return completion.Prompt(tokens, most, sampling, stopped if stops else None)

@@ -1,0 +1,89 @@
+"""Reading task YAMLs, lm-eval's or a user's, into the entries of `index`. None of their code runs."""
+
+import json
+import re
+import sys
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+from lm_eval.tasks._index import Kind, TaskIndex
+from lm_eval.tasks._yaml_loader import load_yaml
+
+from quantmill import files
+from quantmill.errors import one_line
+from quantmill.evaluate.tasks import saved
+from quantmill.evaluate.tasks.index import Entry, builtin_folder, yaml_files
+
+_SPLIT_KEYS = ("test_split", "validation_split", "training_split", "fewshot_split")
+
+
+def survey(include: Path | None) -> dict[str, Any]:
+    saved.accept()
+    found, broken = {} if include else TaskIndex.build([builtin_folder()]), []
+    for path in yaml_files(include) if include else ():
+        try:
+            TaskIndex.process_cfg(load_yaml(path, resolve_func=False), path, found)
+        except Exception as error:  # lm-eval itself passes over such a file in silence
+            broken.append(f"{path} is not a task YAML ({one_line(error)})")
+    entries = {name: _entry(entry, own=bool(include)) for name, entry in found.items()}
+    read = sorted({name for entry in entries.values() for name in entry.code_files})
+    return {
+        "entries": entries,
+        "broken": broken,
+        "read": dict(zip(read, files.digests([*map(Path, read)]), strict=True)),
+    }
+
+
+def _entry(entry: Any, *, own: bool) -> Entry:
+    if entry.kind == Kind.TAG:
+        return Entry(entry.kind.name, None, sorted(entry.tags))
+    configs = list(_configs(entry.cfg))
+    members = [name for config in configs[1:] for name in _texts(config.get("group") or config.get("task"))]
+    options = [config.get("dataset_kwargs") or {} for config in configs]
+    shots = [(config.get("fewshot_config") or {}).get("split") for config in configs]
+    return Entry(
+        kind=entry.kind.name,
+        path=str(entry.yaml_path),
+        members=members,
+        datasets=[
+            [str(part or "") for part in (config["dataset_path"], config.get("dataset_name"), given.get("revision"))]
+            for config, given in zip(configs, options, strict=True)
+            if config.get("dataset_path")
+        ],
+        scored_splits=list(_texts([config.get("test_split") or config.get("validation_split") for config in configs])),
+        splits=list(_texts([shots, [config.get(key) for config in configs for key in _SPLIT_KEYS]])),
+        code_files=[str(path) for path in _code_files(entry.yaml_path)] if own else [],
+        data_files=list(_texts([given.get("data_files") for given in options])) if own else [],
+        executes=any(config.get("unsafe_code") for config in configs),
+        generates=any(config.get("output_type") == "generate_until" for config in configs),
+    )
+
+
+def _configs(config: Mapping[str, Any]) -> Iterator[Mapping[str, Any]]:
+    """A config, and those of the members that it lists."""
+    yield config
+    for member in config["task"] if isinstance(config.get("task"), list) else ():
+        yield from _configs(member if isinstance(member, dict) else {"task": member})
+
+
+def _texts(value: Any) -> Iterator[str]:
+    if isinstance(value, str):
+        yield value
+    elif isinstance(value, list | dict):
+        for part in value.values() if isinstance(value, dict) else value:
+            yield from _texts(part)
+
+
+def _code_files(path: Path) -> Iterator[Path]:
+    """A YAML, those that it includes, and the modules of its functions."""
+    yield path
+    for module in re.findall(r"!function\s+[\"']?([\w.]+)\.\w+", files.read_text(path)):
+        if (source := path.parent / f"{module.replace('.', '/')}.py").is_file():
+            yield source
+    for name in _texts(load_yaml(path, resolve_func=False, recursive=False).get("include")):
+        yield from _code_files(path.parent / name)
+
+
+if __name__ == "__main__":
+    files.write_text(Path(sys.argv[1]), json.dumps(survey(Path(sys.argv[2]) if sys.argv[2:] else None)))

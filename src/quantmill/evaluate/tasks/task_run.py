@@ -1,0 +1,68 @@
+"""What the steps that put a task to a file share."""
+
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
+from dataclasses import dataclass
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any
+
+from lm_eval.api.model import CachingLM
+
+from quantmill import paths
+from quantmill.config.accuracy import Task
+from quantmill.evaluate.tasks import data, index, loading
+from quantmill.evaluate.tasks.model import BOS_POLICY, RuntimeLM
+from quantmill.jobs.harness import Job
+from quantmill.jobs.running import EvaluatedModel
+from quantmill.records.accuracy import Protocol, Run, TaskDataResult
+from quantmill.records.results import FileResult
+from quantmill.schema import fingerprint
+
+
+@dataclass
+class TaskRun:
+    job: Job
+    loaded: loading.Loaded
+    lm: Any  # it keeps each answer as it is given, and asks the model only for those that it lacks
+
+    def run(self) -> Run:
+        """Once the requests have been made."""
+        task, members = self.loaded.task, self.loaded.tasks
+        cut = {
+            (name, r.doc_id) for name, member in members.items() for r in member.instances if self.lm.is_cut(*r.args)
+        }
+        warning = (
+            f"{task.alias or task.name}: {len(cut)} prompts lost their start to fit the {self.lm.max_length} tokens "
+            f"of {self.job.spec.key['model']}; lower `num_fewshot` or `max_tokens`"
+        )
+        protocol = Protocol(
+            task=task.name,
+            lm_eval=version("lm-eval"),
+            data_sha256=self.job.result("data", TaskDataResult).sha256,
+            num_fewshot=max(member.config.num_fewshot for member in members.values()),
+            chat_template=task.chat_template,
+            bos=BOS_POLICY,
+            max_tokens=task.max_tokens,
+        )
+        return Run(
+            protocol=protocol,
+            bos_added=self.lm.adds_bos,
+            truncated=len(cut),
+            engine=EvaluatedModel(self.job).info,
+            warnings=[warning] * bool(cut),
+        )
+
+
+@contextmanager
+def sitting(job: Job) -> Iterator[TaskRun]:
+    task = Task.model_validate(job.spec.settings["task"])
+    subject = EvaluatedModel(job)
+    engine = job.spec.parents["engine"].fingerprint if subject.is_gguf else subject.info.model_dump()
+    owner = [job.result("file", FileResult).sha256, engine, job.spec.version]
+    store = Path(paths.ANSWERS.format(**job.spec.key, owner=fingerprint([owner, subject.info.backend])[:12]))
+    with loading.explained(task), subject.backend() as backend:
+        loaded = loading.load(task, index.define(task), data.fetched(job.file("data")))
+        lm = CachingLM(RuntimeLM(*backend), str(store))
+        with closing(lm.dbdict):
+            yield TaskRun(job, loaded, lm)

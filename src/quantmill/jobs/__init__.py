@@ -1,0 +1,1 @@
+"""This package holds what every job uses while it runs, and the terms of its cost."""

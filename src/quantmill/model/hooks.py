@@ -1,0 +1,55 @@
+"""Watching what a model multiplies its weights with, in whatever module that happens."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+from torch.overrides import TorchFunctionMode
+
+# The positions of the input and of the weights among the arguments.
+PRODUCTS: dict[Any, tuple[int, int]] = {
+    functional.linear: (0, 1),
+    functional.embedding: (0, 1),
+    torch.matmul: (0, 1),
+    Tensor.matmul: (0, 1),
+    Tensor.__matmul__: (0, 1),
+    torch.addmm: (1, 2),
+}
+
+# Gets a parameter's name, the index of its matrix, and the input: token ids, for an embedding. May return what is to
+# be called with the gradient of the output.
+Watcher = Callable[[str, int, Tensor], Callable[[Tensor], None] | None]
+
+
+def matrices(parameters: Mapping[str, Tensor]) -> dict[tuple[int, int], tuple[str, int]]:
+    return {
+        (matrix.data_ptr(), matrix.numel()): (name, index)
+        for name, parameter in parameters.items()
+        if parameter.dim() in (2, 3)
+        for index, matrix in enumerate(parameter if parameter.dim() == 3 else [parameter])
+    }
+
+
+class MatmulHooks(TorchFunctionMode):
+    """A matrix is known by its address, so one expert's slice of a fused parameter is recognized too."""
+
+    def __init__(self, parameters: Mapping[str, Tensor], watcher: Watcher) -> None:
+        super().__init__()
+        self._watcher = watcher
+        self._matrices = matrices(parameters)
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        listener = None
+        if (positions := PRODUCTS.get(func)) and len(args) > positions[1]:
+            inputs, weights = (args[position] for position in positions)
+            if found := self._matrices.get((weights.data_ptr(), weights.numel())):
+                with torch.no_grad():
+                    listener = self._watcher(*found, inputs)
+        output = func(*args, **(kwargs or {}))
+        if listener:
+            if not output.requires_grad:
+                output = output.requires_grad_().clone()  # a leaf could not be changed in place
+            output.register_hook(listener)
+        return output

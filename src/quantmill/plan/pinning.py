@@ -1,0 +1,281 @@
+"""Resolving a config against its lock file, and checking its inputs, without fetching any weights."""
+
+import re
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from functools import partial
+from pathlib import Path
+
+from quantmill import files, paths
+from quantmill.config import expansion, matrix
+from quantmill.config.accuracy import Task
+from quantmill.config.gguf_types import shard_names
+from quantmill.config.models import DEFAULT_LENGTH, Config, Engine, Model, Source
+from quantmill.corpus import carried, documents, local
+from quantmill.errors import QuantmillError, suggestion
+from quantmill.evaluate.tasks import index as task_index
+from quantmill.evaluate.tasks import local as task_files
+from quantmill.fit import architectures, groups
+from quantmill.model import choosing, folder, provisional
+from quantmill.records import lock
+from quantmill.records.catalog import Catalog
+from quantmill.records.lock import GGUF_SHAPE, Lock, ModelPin
+from quantmill.runtimes.llamacpp import git, provision
+from quantmill.schema import Strict, fingerprint
+from quantmill.system import hub
+
+_HUB_GGUF = re.compile(r"(?P<repo>\w[\w.-]*/[\w.-]+)/(?P<file>.+\.gguf)(?P<revision>@.+)?")
+_SNIFF_CHARS = 4096
+
+
+class TaskPin(Strict):
+    identity: str  # of lm-eval, the task's own files, and local data
+    commits: dict[str, str]  # by dataset
+    executes: bool
+    generates: bool
+
+
+@dataclass
+class Pins:
+    """What the config's names stand for in this run."""
+
+    engine: str = ""
+    models: dict[str, ModelPin] = field(default_factory=dict)
+    commits: dict[str, dict[str, str]] = field(default_factory=dict)  # by corpus, then by source index
+    contents: dict[str, dict[str, str]] = field(default_factory=dict)  # likewise: hashes of local text
+    speeds: list[str] = field(default_factory=list)  # hashes of other machines' catalogs
+    tasks: dict[str, TaskPin] = field(default_factory=dict)
+    existing: dict[str, ModelPin] = field(default_factory=dict)  # by variant
+    carried: dict[tuple[str, str], str] = field(default_factory=dict)  # hashes, by model and corpus
+    lock: Lock = field(default_factory=Lock)
+
+
+def resolve(config: Config, lock_path: Path, *, update: bool = False, planning: bool = False) -> Pins:
+    """Pin what the lock lacks, or with `update` everything afresh. Entries that the config does not use are kept.
+
+    In `planning`, a model's config.json is enough. Then no dataset or engine is looked up, and the lock is left alone.
+    """
+    stored = lock.read(lock_path)
+    known, pins = Lock() if update else stored.model_copy(deep=True), Pins()
+    models, corpora = matrix.models(config), matrix.used_corpora(config)
+    for index, (name, model) in enumerate(models.items() if planning else ()):
+        with _at(f"models[{index}]"):
+            if pin := _provisional(model, known):
+                pins.models[name] = pin
+    sketch = bool(pins.models)
+    pin_dataset = (lambda _repo, revision: revision) if sketch else partial(_pin_dataset, known=known)
+    with _at("carried"):
+        pins.carried = carried.hashes(config.carried, models, corpora) if config.carried else {}
+    for name, corpus in corpora.items():
+        if all((model, name) in pins.carried for model in models):
+            continue
+        commits, contents = pins.commits.setdefault(name, {}), pins.contents.setdefault(name, {})
+        quotas = corpus.quotas()
+        for index, source in enumerate(corpus.sources):
+            with _at(f"corpora.{name}.sources[{index}]"):
+                if source.dataset and not is_local(source.dataset):
+                    commits[str(index)] = pin_dataset(*repo_and_revision(source.dataset, source.revision))
+                elif not source.builtin:
+                    contents[str(index)] = _hash_text(source, quotas[index] * (corpus.length or DEFAULT_LENGTH))
+    for index, (name, task) in enumerate(matrix.tasks(config).items()):
+        with _at(f"evaluate.tasks[{index}]"):
+            pins.tasks[name] = _pin_task(task, pin_dataset, may_execute=config.evaluate.execute_code)
+    variants = expansion.variants(config)
+    for index, (name, model) in enumerate(models.items()):
+        with _at(f"models[{index}]"):
+            pins.models[name] = pins.models.get(name) or _pin_model(model, known)
+        for variant in variants:
+            with _at(f"variants[{variant.entry}], for {name}"):
+                _check_variant(variant, pins.models[name])
+    for variant in variants:
+        if variant.source:
+            with _at(f"variants[{variant.entry}].source"):
+                pins.existing[variant.name] = _pin_gguf(variant.source, None, known)
+    pins.models = {name: pins.models[name] for name in models}
+    pins.engine = (locked_engine(config.engine, known) or "") if sketch else _pin_engine(config.engine, known)
+    for index, name in enumerate(config.catalog.speeds):
+        with _at(f"catalog.speeds[{index}]"):
+            pins.speeds.append(_hash_catalog(Path(name).expanduser()))
+
+    merged = Lock(
+        models=stored.models | known.models,
+        datasets=stored.datasets | known.datasets,
+        engines=stored.engines | known.engines,
+    )
+    if merged != stored and not sketch:
+        lock.write(lock_path, merged)
+    pins.lock = _used(merged, pins, config)
+    return pins
+
+
+def _used(whole: Lock, pins: Pins, config: Config) -> Lock:
+    models = [*pins.models.values(), *pins.existing.values()]
+    commits = [*pins.commits.values(), *(task.commits for task in pins.tasks.values())]
+    return Lock(
+        models={key: pin for key, pin in whole.models.items() if pin in models},
+        datasets={key: at for key, at in whole.datasets.items() if any(at in some.values() for some in commits)},
+        engines={key: at for key, at in whole.engines.items() if key == _engine_key(config.engine)},
+    )
+
+
+@contextmanager
+def _at(key: str) -> Iterator[None]:
+    try:
+        yield
+    except (QuantmillError, OSError) as error:
+        raise QuantmillError(f"{key}: {error}") from error
+
+
+def is_local(source: str) -> bool:
+    if "://" in source:
+        raise QuantmillError(f"{source} is a URL; give the Hub id, such as org/name")
+    return source.startswith((".", "/", "~")) or source.partition("@")[0].count("/") > 1 or Path(source).exists()
+
+
+def repo_and_revision(source: str, revision: str | None) -> tuple[str, str]:
+    repo, _, inline = source.partition("@")
+    if inline and revision:
+        raise QuantmillError(f"{source} already names a revision; remove `revision`")
+    return repo, inline or revision or "main"
+
+
+def _provisional(model: Model, known: Lock) -> ModelPin | None:
+    if path := provisional.lone_config(model.source):
+        return provisional.pin(model.source, folder.read_json(path))
+    if not model.config or Path(model.source).expanduser().exists():
+        return None
+    locked = "@".join(repo_and_revision(model.source, model.revision)) in known.models
+    return None if locked else provisional.pin(model.source, model.config)
+
+
+def _pin_model(model: Model, known: Lock) -> ModelPin:
+    if gguf_on_hub(model.source) or (model.source.endswith(".gguf") and not Path(model.source).is_dir()):
+        return _pin_gguf(model.source, model.revision, known)
+    if model.source.endswith(".json") and provisional.lone_config(model.source):
+        raise QuantmillError(f"{model.source} is enough for `quantmill plan` only; name the model's folder or Hub id")
+    if is_local(model.source):
+        if model.revision:
+            raise QuantmillError(f"{model.source} is a local folder, which has no revisions; remove `revision`")
+        known.models[model.source] = choosing.pin_local(model.source)
+        return known.models[model.source]
+    repo, revision = repo_and_revision(model.source, model.revision)
+    if (key := f"{repo}@{revision}") not in known.models:
+        commit, listing = hub.model_listing(repo, revision)
+        choosing.check_listing(repo, listing)
+        shape = choosing.read_shape(repo, folder.read_json(hub.small_file(repo, commit, "config.json")))
+        chosen = choosing.choose_files(repo, listing, lambda name: hub.small_file(repo, commit, name))
+        known.models[key] = ModelPin(
+            source=repo, commit=commit, files={name: listing[name] for name in chosen}, shape=shape
+        )
+    return known.models[key]
+
+
+def gguf_on_hub(source: str) -> re.Match[str] | None:
+    return None if Path(source.partition("/")[0]).exists() else _HUB_GGUF.fullmatch(source)
+
+
+def _pin_gguf(source: str, revision: str | None, known: Lock) -> ModelPin:
+    """With all its shards."""
+    if named := gguf_on_hub(source):
+        return _pin_hub_gguf(named["repo"] + (named["revision"] or ""), named["file"], revision, known)
+    if revision:
+        raise QuantmillError(f"{source} is a local file, which has no revisions; remove `revision`")
+    shards = [str(Path(source).with_name(name)) for name in shard_names(Path(source).name)]
+    if lost := next((shard for shard in shards if not Path(shard).expanduser().is_file()), None):
+        raise QuantmillError(f"{lost} does not exist; relative paths start from {Path.cwd()}")
+    hashed = {name: file for shard in shards for name, file in choosing.pin_local(shard).files.items()}
+    known.models[source] = ModelPin(source=source, commit=None, files=hashed, shape=GGUF_SHAPE)
+    return known.models[source]
+
+
+def _pin_hub_gguf(source: str, name: str, revision: str | None, known: Lock) -> ModelPin:
+    repo, revision = repo_and_revision(source, revision)
+    if (key := f"{repo}/{name}@{revision}") not in known.models:
+        commit, listing = hub.gguf_listing(repo, revision)
+        if lost := next((shard for shard in shard_names(name) if shard not in listing), None):
+            fix = suggestion(lost, listing) if listing else "it holds no GGUF, so name the repository alone"
+            raise QuantmillError(f"{repo} has no {lost}; {fix}")
+        shards = {shard: listing[shard] for shard in shard_names(name)}
+        known.models[key] = ModelPin(source=repo, commit=commit, files=shards, shape=GGUF_SHAPE)
+    return known.models[key]
+
+
+def _check_variant(variant: expansion.Variant, pin: ModelPin) -> None:
+    """What a config.json cannot settle, such as the shapes that `keep` leaves, the variant's job checks first."""
+    if (scheme := variant.scheme) and scheme.group_size and set(scheme.keep) <= {"lm_head"} and not pin.is_gguf:
+        groups.group_size(scheme, _block_shapes(folder.locate(pin, ["config.json"]) / "config.json"))
+
+
+def _block_shapes(config: Path) -> list[tuple[int, int]]:
+    try:
+        outline = architectures.outline(folder.text_config(folder.read_json(config)))
+    except QuantmillError:
+        return []
+    known = [] if outline.guessed else outline.tensors
+    # llama.cpp splits a latent attention's matrix by head, and transformers does not.
+    matrices = (
+        t for t in known if t.layer is not None and t.is_matrix and not t.name.endswith(("k_b.weight", "v_b.weight"))
+    )
+    return [(tensor.shape[1], tensor.shape[0]) for tensor in matrices]
+
+
+def _pin_task(task: Task, pin_dataset: Callable[[str, str], str], *, may_execute: bool) -> TaskPin:
+    definition = task_index.define(task)
+    if definition.executes and not may_execute:
+        raise QuantmillError(
+            f"{task.name} is scored by running code that the model wrote; to allow that, in a sandbox, "
+            "set `evaluate.execute_code: true`"
+        )
+    if definition.executes and task.metric not in (None, task_index.CODE_METRIC):
+        raise QuantmillError(f"metric: {task.name} reports only {task_index.CODE_METRIC}; remove it")
+    try:
+        remote = {} if task.data else definition.hub_datasets
+        commits = {repo: pin_dataset(repo, revision) for repo, revision in remote.items()}
+    except QuantmillError as error:
+        raise QuantmillError(f"{error}. Without the Hub, name a local file with `data`") from error
+    identity = fingerprint([definition.identity, files.digests(task_files.files_of(task, definition))])
+    return TaskPin(identity=identity, commits=commits, executes=definition.executes, generates=definition.generates)
+
+
+def _pin_dataset(repo: str, revision: str, known: Lock) -> str:
+    if (key := f"{repo}@{revision}") not in known.datasets:
+        known.datasets[key] = hub.dataset_commit(repo, revision)
+    return known.datasets[key]
+
+
+def _hash_text(source: Source, needed_tokens: int) -> str:
+    """Reading the first document finds a wrong format or field now, and not after the download."""
+    found = local.paths_of(source.label)
+    shortage = f"Its windows need {needed_tokens} tokens, and it has 0"
+    try:
+        empty = source.path and not any(map(documents.has_words, local.read(source, _SNIFF_CHARS)))
+    except files.BinaryFileError as error:
+        raise QuantmillError(f"{error}. {shortage}") from error
+    if empty:
+        raise QuantmillError(
+            f"{source.path} holds no text of at least {source.min_chars} characters; add some. {shortage}"
+        )
+    return fingerprint([[path.name for path in found], files.digests(found)])
+
+
+def _hash_catalog(path: Path) -> str:
+    if path.resolve() == Path(paths.CATALOG_JSON).resolve():
+        raise QuantmillError(f"{path} is written by this run; name a copy of it")
+    Catalog.load(path)
+    return files.sha256(path)
+
+
+def locked_engine(engine: Engine, known: Lock) -> str | None:
+    """Its identity, unless that would have to be asked of a remote repository."""
+    return known.engines.get(_engine_key(engine)) if engine.git else provision.local_identity(engine)
+
+
+def _pin_engine(engine: Engine, known: Lock) -> str:
+    if not (identity := locked_engine(engine, known)):
+        identity = known.engines[_engine_key(engine)] = git.resolve(str(engine.git), engine.ref or "HEAD")
+    return identity
+
+
+def _engine_key(engine: Engine) -> str:
+    return f"{engine.git}@{engine.ref or 'HEAD'}"

@@ -1,0 +1,82 @@
+"""The lock file: the exact models, datasets and engine commit that a config stands for."""
+
+from pathlib import Path
+
+from pydantic import Field, ValidationError
+
+from quantmill import files
+from quantmill.errors import QuantmillError
+from quantmill.schema import Strict
+
+FORMAT_VERSION = 1
+WEIGHT_SUFFIXES = (".safetensors", ".bin", ".gguf")
+
+
+class PinnedFile(Strict):
+    bytes: int
+    sha256: str | None  # the Hub gives one for large files only; the commit pins the rest
+
+
+class Shape(Strict):
+    architecture: str
+    layers: int | None
+    hidden_size: int | None
+    vocab_size: int | None
+    context: int | None
+    quantization: str | None = Field(default=None, exclude_if=lambda value: value is None)  # keeps older pins' hashes
+    towers: list[str] = Field(default=[], exclude_if=lambda value: not value)  # beside a multimodal model's text model
+
+
+GGUF_SHAPE = Shape(architecture="GGUF", layers=None, hidden_size=None, vocab_size=None, context=None)
+
+
+class ModelPin(Strict):
+    source: str
+    commit: str | None  # None for a local folder, which its hashes pin
+    files: dict[str, PinnedFile]
+    shape: Shape
+    # For `quantmill plan` alone: `source` holds only a config.json, and the weights' size is reckoned from that.
+    provisional: bool = Field(default=False, exclude_if=lambda value: not value)
+
+    @property
+    def is_gguf(self) -> bool:
+        """Then `source` is the file, or its Hub repository, and the shape is not known beforehand."""
+        return self.shape.architecture == GGUF_SHAPE.architecture
+
+    @property
+    def weight_files(self) -> list[str]:
+        return [name for name in self.files if name.endswith(WEIGHT_SUFFIXES)]
+
+
+class Lock(Strict):
+    """Hub and git entries are keyed `id@revision` as the config asked for them, local folders by their path."""
+
+    format_version: int = FORMAT_VERSION
+    models: dict[str, ModelPin] = {}
+    datasets: dict[str, str] = {}
+    engines: dict[str, str] = {}
+
+
+def read(path: Path) -> Lock:
+    if not path.exists():
+        return Lock()
+    text = files.read_text(path)
+    try:
+        lock = Lock.model_validate_json(text)
+    except ValidationError as error:
+        raise QuantmillError(
+            f"{path} is damaged or from a newer quantmill ({error.errors()[0]['msg']}); "
+            "restore it, upgrade quantmill, or delete it to pin everything afresh"
+        ) from error
+    if lock.format_version > FORMAT_VERSION:
+        raise QuantmillError(f"{path} has format version {lock.format_version}; upgrade quantmill to read it")
+    return lock
+
+
+def write(path: Path, lock: Lock) -> None:
+    try:
+        files.write_text(path, lock.model_dump_json(indent=2) + "\n")
+    except OSError as error:
+        raise QuantmillError(
+            f"cannot write the lock file {path}: {error.strerror}; move the config to a folder you can write to"
+        ) from error

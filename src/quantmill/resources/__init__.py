@@ -1,0 +1,1 @@
+"""This package estimates the disk, memory, time and GPUs that jobs need."""

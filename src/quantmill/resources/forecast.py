@@ -1,0 +1,132 @@
+"""What a plan's jobs will take in disk, memory and time, before any of them runs."""
+
+import contextlib
+import io
+import os
+import shutil
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import NamedTuple
+
+from huggingface_hub import constants
+
+from quantmill import files, paths, text
+from quantmill.errors import QuantmillError
+from quantmill.jobs.costs import Cost, cost
+from quantmill.records.jobs import Manifest, Spec
+from quantmill.records.results import FileResult
+from quantmill.resources.sizing import Sizer
+from quantmill.resources.workloads import Workloads
+from quantmill.runtimes.llamacpp import provision
+from quantmill.system import devices
+
+_ROUGH_MARGIN = 2.0  # over the nominal sizes, which leave out the types that recipes raise and those that fall back
+_NO_CHECK_VARIABLE = "QUANTMILL_NO_DISK_CHECK"
+
+
+class File(NamedTuple):
+    model: str
+    name: str
+    size_bytes: int
+    bpw: float
+    made: bool
+    problem: str | None
+
+
+class Disk(NamedTuple):
+    place: str
+    needed_bytes: int
+    free_bytes: int
+
+
+@dataclass
+class Forecast:
+    machine: str
+    files: list[File] = field(default_factory=list)
+    steps: dict[str, list[Cost]] = field(default_factory=dict)
+    disks: list[Disk] = field(default_factory=list)
+    warnings: list[str] = field(default_factory=list)
+
+
+def forecast(manifest: Manifest, jobs: Iterable[Spec], cores: int, *, exact: bool = True) -> Forecast:
+    """Of these jobs of the plan."""
+    with contextlib.redirect_stdout(io.StringIO()):  # the engine's programs talk
+        return _forecast(manifest, list(jobs), cores, exact)
+
+
+def _forecast(manifest: Manifest, jobs: Sequence[Spec], cores: int, exact: bool) -> Forecast:
+    request, gpus = provision.decide_cuda(manifest.engine), devices.visible_gpus()
+    found = Forecast(" + ".join([*gpus, f"{cores} cores"]))
+    workloads = Workloads(manifest, Sizer(request) if exact else None)
+    due = {spec.link.fingerprint for spec in jobs}
+    for row in manifest.rows if exact else ():
+        if row.file.fingerprint not in due and (made := row.file.find(FileResult)):
+            found.files.append(File(row.model, row.name, made.bytes, made.bpw, True, None))
+            continue
+        own, size_bytes = workloads.model(row.model), workloads.file_bytes(row.file)
+        bpw = 8 * (size_bytes - own.header_bytes) / own.parameters
+        found.files.append(File(row.model, row.name, size_bytes, bpw, False, "too small" if bpw < 1.56 else None))
+
+    needs: dict[Path, int] = {}
+    for spec in jobs:
+        work, place = workloads.of(spec, cores, gpu=bool(gpus)), Path(paths.RESULTS)
+        if spec.step == "engine":
+            work.ready, place = provision.is_ready(request), files.cache_dir()
+        elif spec.step in ("weights", "download"):
+            place = Path(constants.HF_HUB_CACHE)
+        found.steps.setdefault(spec.step, []).append(taken := cost(spec.step, work))
+        replaced_bytes = files.size_bytes(spec.link.artifact) if spec.step in paths.ARTIFACTS else 0
+        needs[place] = needs.get(place, 0) + taken.disk_bytes - replaced_bytes
+    found.warnings += (
+        f"{name}: sizes are rough guesses, as {own.problem}" for name, own in workloads.models.items() if own.problem
+    )
+    found.warnings += (
+        f"{name}: planned from its config.json alone, so its tokenizer and weights are not checked"
+        for name, pin in manifest.pins.items()
+        if pin.provisional
+    )
+    found.steps = {step: found.steps[step] for step in paths.STEP_KEYS if step in found.steps}
+    taken_by_all = [taken for costs in found.steps.values() for taken in costs]
+    scratch_bytes = max((taken.scratch_bytes for taken in taken_by_all), default=0)
+    found.disks = _disks(needs | {Path(paths.RESULTS): needs.get(Path(paths.RESULTS), 0) + scratch_bytes})
+    found.warnings += filter(None, map(_shortage, found.disks))
+    peak_bytes = max((taken.memory_bytes for taken in taken_by_all), default=0)
+    if peak_bytes > (ram_bytes := devices.ram_bytes()) and not gpus:
+        found.warnings.append(
+            f"this machine has {text.memory(ram_bytes)} of memory, so some jobs will be very slow or fail"
+        )
+    return found
+
+
+def _disks(needs: dict[Path, int]) -> list[Disk]:
+    """Folders on one file system share its space."""
+    disks: dict[int, Disk] = {}
+    for place, needed_bytes in needs.items():
+        if needed_bytes > 0:
+            there = next(path for path in (place.absolute(), *place.absolute().parents) if path.exists())
+            known = disks.get(number := there.stat().st_dev)
+            name = f"{known.place} and {place}" if known else str(place)
+            disks[number] = Disk(
+                name, needed_bytes + (known.needed_bytes if known else 0), shutil.disk_usage(there).free
+            )
+    return list(disks.values())
+
+
+def _shortage(disk: Disk) -> str | None:
+    if disk.needed_bytes <= disk.free_bytes:
+        return None
+    return (
+        f"this run needs about {text.size(disk.needed_bytes)} in {disk.place}, and only {text.size(disk.free_bytes)} "
+        "is free; free some space, use another disk, or ask for fewer variants (`quantmill plan` has their sizes)"
+    )
+
+
+def check_disk(manifest: Manifest, jobs: Sequence[Spec]) -> None:
+    """The engine is asked for true sizes only where the nominal ones come close."""
+    if os.environ.get(_NO_CHECK_VARIABLE):
+        return
+    rough = forecast(manifest, jobs, 1, exact=False)
+    if any(disk.needed_bytes * _ROUGH_MARGIN > disk.free_bytes for disk in rough.disks):
+        for shortage in filter(None, map(_shortage, forecast(manifest, jobs, 1).disks)):
+            raise QuantmillError(f"{shortage}; if that is wrong, set {_NO_CHECK_VARIABLE}=1")

@@ -1,0 +1,137 @@
+"""An engine that is ready to use: what it is, what it offers, and how a model is spread over its GPUs."""
+
+import re
+import shlex
+import sys
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from quantmill.errors import QuantmillError
+from quantmill.records.results import EngineInfo, EngineRequest, Settings
+from quantmill.runtimes.llamacpp import abilities, process, provision
+from quantmill.runtimes.llamacpp.library import open_library
+from quantmill.system import devices
+
+BATCH_TOKENS = 512
+ALL_LAYERS = 999
+
+
+@dataclass(frozen=True)
+class Offload:
+    gpu_layers: int
+    split: list[float] = field(default_factory=list)  # each GPU's share of the layers
+    overrides: list[tuple[str, str]] = field(default_factory=list)  # a pattern of tensor names, and where they go
+
+    @property
+    def partial(self) -> bool:
+        return self.gpu_layers != ALL_LAYERS
+
+    def arguments(self, *, bench: bool = False) -> list[str]:
+        """To llama-bench a comma means another run, so it has separators of its own."""
+        words = ["-ngl", str(self.gpu_layers)]
+        if self.split:
+            words += ["-ts", ("/" if bench else ",").join(f"{share:g}" for share in self.split)]
+        if self.overrides:
+            words += ["-ot", (";" if bench else ",").join(map("=".join, self.overrides))]
+        return words
+
+    @staticmethod
+    def parse(fitted: str) -> "Offload":
+        """Read the flags that llama-fit-params prints."""
+        if not (line := re.search(r"^-c \d+ -ngl -?\d+.*", fitted, re.MULTILINE)):
+            raise QuantmillError(f"engine: cannot read `{fitted.strip()}` from llama-fit-params; use another version")
+        words = shlex.split(line[0].replace("\\", "\\\\"))
+        flags = dict(zip(words[::2], words[1::2], strict=True))
+        layers = int(flags["-ngl"])
+        return Offload(
+            gpu_layers=ALL_LAYERS if layers < 0 else layers,
+            split=[float(share) for share in flags.get("-ts", "").split(",") if share],
+            overrides=re.findall(r"([^,]+)=([^,=]+)", flags.get("-ot", "")),
+        )
+
+
+class Engine:
+    def __init__(self, request: EngineRequest, threads: int) -> None:
+        self.threads = threads
+        self.layout, self._provenance = provision.provide(request, threads)
+        self._usages: dict[str, str] = {}
+
+    @cached_property
+    def _probe(self) -> tuple[str, list[tuple[str, str]]]:
+        with open_library(self.layout) as library:
+            return library.call("system_info"), library.call("gpus")
+
+    @property
+    def version(self) -> str:
+        return self._provenance.version
+
+    @property
+    def gpus(self) -> list[str]:
+        return [name for _, name in self._probe[1]]
+
+    @cached_property
+    def info(self) -> EngineInfo:
+        system_info, gpus = self._probe
+        features = re.findall(r"(\w+) = 1\b", system_info.partition("CPU :")[2])
+        return EngineInfo(
+            **self._provenance.model_dump(),
+            backend=gpus[0][0] if gpus else "CPU",
+            cpu_features=features,
+            missing_cpu_features=[feature for feature in devices.vector_features() if feature not in features],
+        )
+
+    def run(self, tool: str, *arguments: object, **options: Any) -> str:
+        return self.measure(tool, *arguments, **options)[0]
+
+    def measure(self, tool: str, *arguments: object, **options: Any) -> tuple[str, int]:
+        """Its output and its peak resident bytes. The options are those of `process.measure`."""
+        try:
+            env = self.layout.environment(self.threads, as_users_run_it=tool == "llama-bench")
+            return process.measure([self.layout.tools / tool, *arguments], env=env, **options)
+        except QuantmillError:
+            if "--help" not in arguments and "--help" in self.usage(tool):  # or else it does not run at all
+                self.require(tool, abilities.flags_in(arguments))
+            raise
+
+    def require(self, tool: str, words: Iterable[str]) -> None:
+        if lacking := abilities.lacking(self.usage(tool), words):
+            raise QuantmillError(
+                f"engine: the {tool} of llama.cpp {self.version} has no {' or '.join(lacking)}; "
+                "use a newer llama.cpp, or remove `engine` for the default one"
+            )
+
+    def usage(self, tool: str) -> str:
+        """Its help, from which its abilities are read. Some tools exit with 1 after printing it."""
+        if tool not in self._usages:
+            self._usages[tool] = self.run(tool, "--help", check=False, with_errors=True)
+        return self._usages[tool]
+
+    @cached_property
+    def sizing(self) -> "Engine":
+        """An engine that can list a recipe's types without quantizing, which the default one for CUDA cannot."""
+        if "--dry-run" in self.usage("llama-quantize"):
+            return self
+        other = Engine(provision.default_request(), self.threads)
+        print(f"llama.cpp {self.version} has no dry run, so recipes are those of {other.version}", file=sys.stderr)
+        return other
+
+    def types(self) -> list[str]:
+        if not (types := re.findall(r"^\s*\d+\s+or\s+(\w+)\s*:", self.usage("llama-quantize"), re.MULTILINE)):
+            raise QuantmillError(f"engine: {self.layout.tools}/llama-quantize lists no types; check that it runs")
+        return types
+
+    def offload(self, model: Path, context: int, sequences: int = 1, settings: Settings | None = None) -> Offload:
+        """As much of the model as fits in the free memory of the visible GPUs, by the engine's own projection."""
+        if not self.gpus:
+            return Offload(gpu_layers=0)
+        if not (self.layout.tools / "llama-fit-params").exists():
+            raise QuantmillError(
+                f"engine: using a GPU needs llama-fit-params in {self.layout.tools}; build it, "
+                'or hide the GPUs with CUDA_VISIBLE_DEVICES=""'
+            )
+        settings = settings or Settings(batch=BATCH_TOKENS, micro_batch=BATCH_TOKENS)
+        sizes = ["-c", context, "-np", sequences, *settings.arguments()]
+        return Offload.parse(self.run("llama-fit-params", "-m", model.absolute(), *sizes))

@@ -1,0 +1,158 @@
+"""From the `engine` key to a build on disk, which is installed or compiled once and then cached."""
+
+import json
+import os
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+from filelock import FileLock
+
+from quantmill import files
+from quantmill.config import models
+from quantmill.records.results import EngineRequest
+from quantmill.runtimes.llamacpp import cmake, conda, git, layout
+from quantmill.schema import Strict, fingerprint
+from quantmill.system import devices
+
+_CODE_SUFFIXES = {".c", ".cpp", ".cu", ".cuh", ".h", ".hpp", ".inc", ".inl", ".in", ".cmake", ".txt", ".py"}
+_MARKER = "provenance.json"  # written last, so it says that the build is whole
+
+
+class Provenance(Strict):
+    origin: str
+    version: str
+    commit: str | None
+
+
+def local_identity(config: models.Engine) -> str:
+    """A hash that changes when the engine does. One from git is identified by its commit instead."""
+    if config.path:
+        found = _own_build(config)
+        parts = [*(found.tools / tool for tool in layout.TOOLS), *found.headers, found.converter]
+        parts += sorted(path for name in ("libllama*.so", "libggml*.so") for path in found.library.parent.glob(name))
+        for package in layout.CONVERTER_PACKAGES:
+            parts += sorted((found.converter.parent / package).rglob("*.py"))
+        return fingerprint(files.digests(parts))
+    if config.source:
+        source = Path(config.source).expanduser()
+        cmake.check_source(source)
+        parts = [path for path in files.walk(source) if path.suffix in _CODE_SUFFIXES]
+        return fingerprint([[str(path.relative_to(source)) for path in parts], files.digests(parts)])
+    return fingerprint([conda.pins(cuda) for cuda in (False, True) if config.cuda in (None, cuda)])
+
+
+def default_request() -> EngineRequest:
+    """The engine that works on any machine, with no build."""
+    config = models.Engine.model_validate({"cuda": False})
+    return EngineRequest(config=config, identity=local_identity(config))
+
+
+def decide_cuda(request: EngineRequest) -> EngineRequest:
+    return request if request.config.cuda is not None else for_node(request)
+
+
+def for_node(request: EngineRequest) -> EngineRequest:
+    """A cluster's nodes differ, and a CUDA engine does not load on one without a driver."""
+    return _with_cuda(request, bool(devices.visible_gpus()))
+
+
+def _with_cuda(request: EngineRequest, cuda: bool) -> EngineRequest:
+    if request.config.path or request.config.cuda is False:
+        return request
+    return EngineRequest(config=request.config.model_copy(update={"cuda": cuda}), identity=request.identity)
+
+
+def fetch_for_nodes(request: EngineRequest, *, gpus: bool) -> None:
+    """All that nodes without a network need to set the engine up."""
+    if request.config.git:
+        _checkout(request)
+    elif not (request.config.source or request.config.path):
+        for cuda in {False, gpus}:
+            provide(_with_cuda(request, cuda), 1)
+
+
+def _checkout(request: EngineRequest) -> Path:
+    tree = files.cache_dir() / "engines" / f"source-{request.identity[:16]}"
+    if not tree.exists():
+        tree.parent.mkdir(parents=True, exist_ok=True)
+        with FileLock(tree.with_suffix(".lock")):
+            if not tree.exists():
+                files.sweep(tree)
+                with files.staged(tree) as part:
+                    git.checkout(str(request.config.git), request.identity, part)
+    return tree
+
+
+def _prefix(request: EngineRequest) -> Path:
+    config = request.config
+    if config.git or config.source:  # a native build runs only on the kind of machine that it was built for
+        machine = [devices.cpu_flags(), config.cuda and [devices.visible_gpus(), os.environ.get("CUDAARCHS")]]
+        name = f"built-{fingerprint([request.identity, config.cuda, machine])[:16]}"
+    else:
+        name = f"conda-{fingerprint(conda.pins(bool(config.cuda)))[:16]}"
+    return files.cache_dir() / "engines" / name
+
+
+def is_ready(request: EngineRequest) -> bool:
+    return bool(request.config.path) or (_prefix(request) / _MARKER).exists()
+
+
+def provide(request: EngineRequest, threads: int) -> tuple[layout.Layout, Provenance]:
+    config = request.config
+    if config.path:
+        found = _own_build(config)
+        return found, _identify(found, "path", request)
+
+    prefix = _prefix(request)
+    marker = prefix / _MARKER
+    if not marker.exists():
+        prefix.parent.mkdir(parents=True, exist_ok=True)
+        with FileLock(prefix.with_suffix(".lock")):
+            if not marker.exists():
+                files.remove(prefix)
+                files.write_text(marker, _install(request, prefix, threads).model_dump_json())
+    return layout.discover(prefix), Provenance.model_validate_json(marker.read_text())
+
+
+def _install(request: EngineRequest, prefix: Path, threads: int) -> Provenance:
+    config, cuda = request.config, bool(request.config.cuda)
+    target = "CUDA" if cuda else "the CPU"
+    if not (config.git or config.source):
+        print(f"Installing llama.cpp for {target} from conda-forge, once", file=sys.stderr)
+        conda.install(prefix, conda.pins(cuda), cuda=cuda)
+        return _identify(layout.discover(prefix), "conda", request)
+
+    print(f"Building llama.cpp for {target}, once; this takes minutes", file=sys.stderr)
+    work = prefix.with_suffix(".work")
+    if config.git:
+        source = _checkout(request)
+        provenance = Provenance(origin="git", version=config.ref or "HEAD", commit=request.identity)
+    else:
+        source = Path(config.source or "").expanduser().absolute()
+        provenance = Provenance(origin="source", version=f"tree {request.identity[:12]}", commit=git.head(source))
+    cmake.build(source, work / "build", prefix, cuda=cuda, threads=threads)
+    files.remove(work)
+    return provenance
+
+
+def _own_build(config: models.Engine) -> layout.Layout:
+    return layout.discover(Path(config.path or ""), Path(config.converter) if config.converter else None)
+
+
+def _identify(build: layout.Layout, origin: str, request: EngineRequest) -> Provenance:
+    """conda-forge's programs report the commit of their recipe, so a package is named by llama.cpp's release tag."""
+    for path in build.tools.parent.glob("conda-meta/llama.cpp-*.json"):
+        package = json.loads(path.read_text())
+        tag = f"b{package['version']}"
+        return Provenance(origin=origin, version=f"{tag} {package['build']}", commit=tag)
+    return Provenance(origin=origin, version=f"binaries {request.identity[:12]}", commit=_compiled_commit(build))
+
+
+def _compiled_commit(build: layout.Layout) -> str | None:
+    """The programs are asked, not the tree beside them, which may have moved on since they were built."""
+    command = [str(build.tools / "llama-imatrix"), "--version"]
+    said = subprocess.run(command, env=build.environment(), capture_output=True, text=True, errors="replace")
+    found = re.search(r"^version: .*\b([0-9a-f]{7,40})\)", said.stdout + said.stderr, re.MULTILINE)
+    return found[1] if found else None

@@ -1,0 +1,50 @@
+"""The tokenizer and chat template that a GGUF carries."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from quantmill.runtimes.llamacpp.core import Engine
+from quantmill.runtimes.llamacpp.library import Library, open_library
+
+
+class GgufVocabulary:
+    """It answers the calls that `model.tokenizer.Tokenizer` makes of a transformers tokenizer."""
+
+    def __init__(self, library: Library) -> None:
+        """`library` has loaded the file."""
+        self._library = library
+        self.bos_token_id, self.eos_token_id, self.context, self.chat_template = library.call("describe")
+
+    def encode(self, text: str, add_special_tokens: bool = True, **options: Any) -> list[int]:
+        return list(self._library.call("tokenize", text, add_special_tokens, not options.get("split_special_tokens")))
+
+    def get_vocab(self) -> dict[str, int]:
+        """Only its last entry."""
+        return {"": self._library.call("controls")[1] - 1}
+
+    @property
+    def added_tokens_decoder(self) -> dict[int, str]:
+        return {token: self.decode([token]) for token in self._library.call("controls")[0]}
+
+    def decode(self, tokens: Sequence[int], skip_special_tokens: bool = False, **_options: Any) -> str:
+        return str(self._library.call("detokenize", list(tokens), not skip_special_tokens))
+
+    def get_chat_template(self, **_options: Any) -> str:
+        return str(self.chat_template)
+
+    def apply_chat_template(self, messages: Any, tokenize: bool, **options: Any) -> str:
+        from transformers.utils.chat_template_utils import render_jinja_template
+
+        ids = {"bos_token": self.bos_token_id, "eos_token": self.eos_token_id}
+        options |= {name: self.decode([token]) for name, token in ids.items() if token is not None}
+        return str(render_jinja_template([messages], **options)[0][0])
+
+
+@contextmanager
+def open_vocabulary(engine: Engine, model: Path) -> Iterator[GgufVocabulary]:
+    """No weights are read."""
+    with open_library(engine.layout) as library:
+        library.call("load_vocabulary", str(model))
+        yield GgufVocabulary(library)

@@ -1,0 +1,1 @@
+"""This package runs safetensors variants in transformers."""

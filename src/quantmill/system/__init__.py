@@ -1,0 +1,1 @@
+"""This package talks to the machine, to SLURM and to the Hugging Face Hub."""

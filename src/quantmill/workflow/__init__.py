@@ -1,0 +1,1 @@
+"""This package connects the plan to Snakemake."""

@@ -1,0 +1,31 @@
+"""python -m support.convert_all CONVERTER TOKENIZER FOLDER NAME...: real weights and a real GGUF of each architecture.
+
+One process does them all, as importing torch takes longer than a conversion. The files have no tokenizer.
+"""
+
+import json
+import runpy
+import shutil
+import sys
+from pathlib import Path
+
+import torch
+import transformers
+
+from support.architectures import CONFIGS
+
+if __name__ == "__main__":
+    script, tokenizer, folder, *names = sys.argv[1:]
+    sys.path.insert(0, str(Path(script).parent))
+    converter = runpy.run_path(script)
+    for name in names:
+        fields, source = dict(CONFIGS[name]), Path(folder, name)
+        config = transformers.AutoConfig.for_model(fields.pop("model_type"), pad_token_id=0, **fields)
+        transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).save_pretrained(source)
+        saved = json.loads((source / "config.json").read_text())
+        (source / "config.json").write_text(json.dumps(saved | fields))
+        shutil.copy(Path(tokenizer, "tokenizer.model"), source)  # Gemma's converter cuts the embeddings to it
+        find = converter.get("get_model_class") or converter["ModelBase"].from_model_architecture
+        find(saved["architectures"][0]).set_vocab = lambda model: model._set_vocab_none()
+        sys.argv = [script, str(source), "--outfile", str(source / "model.gguf"), "--outtype", "bf16"]
+        converter["main"]()

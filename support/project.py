@@ -1,0 +1,122 @@
+"""A folder with a config in it, and the real commands run there."""
+
+import json
+import os
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import yaml
+
+from quantmill.config import models
+from quantmill.records.results import EngineRequest
+from quantmill.runtimes.llamacpp import layout, provision
+from quantmill.runtimes.llamacpp.core import Engine
+
+ROOT = Path(__file__).parents[1]
+BIN = Path(sys.executable).parent
+
+
+class Project:
+    def __init__(self, folder, config, env=None):
+        self.folder, self.config, self.env = folder, config, env or {}
+        folder.mkdir(parents=True, exist_ok=True)
+
+    def command(self, *words, status=0):
+        """Returns all that the command printed."""
+        (self.folder / "my config.yaml").write_text(yaml.safe_dump(self.config))
+        done = subprocess.run(
+            [BIN / words[0], *words[1:], "--configfile", "my config.yaml"],
+            cwd=self.folder,
+            env=os.environ | self.env,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
+            text=True,
+        )
+        assert done.returncode == status, done.stdout
+        assert "Traceback" not in done.stdout, done.stdout
+        assert not list(self.folder.rglob("*.part"))
+        return done.stdout
+
+    def run(self, *flags, status=0):
+        """Returns the jobs that wrote a record, as `step/key`."""
+        before = self._records()
+        self.output = self.command("quantmill", "run", "--cores", "2", *flags, status=status)
+        return {job for job, written in self._records().items() if before.get(job) != written} - {"plan"}
+
+    def _records(self):
+        top = self.folder / "results/records"
+        return {str(path.relative_to(top))[:-5]: path.stat().st_mtime_ns for path in top.rglob("*.json")}
+
+    @property
+    def catalog(self):
+        return json.loads((self.folder / "results/catalog/catalog.json").read_text())
+
+    @property
+    def rows(self):
+        return {row["name"]: row for row in self.catalog["variants"]}
+
+
+def request_for(identity=None, **settings):
+    config = models.Engine(**settings)
+    return EngineRequest(config=config, identity=identity or provision.local_identity(config))
+
+
+def engine_for(identity=None, **settings):
+    return Engine(provision.decide_cuda(request_for(identity, **settings)), 2)
+
+
+def mirror_engine(engine, target):
+    """An install prefix of links to a real engine, in which a test can replace a part."""
+    real = engine.layout
+    converter = [real.converter, *(real.converter.with_name(name) for name in layout.CONVERTER_PACKAGES)]
+    for part, paths in {"bin": {*real.tools.iterdir(), *converter}, "include": real.headers}.items():
+        (target / part).mkdir(parents=True)
+        for path in paths:
+            (target / part / path.name).symlink_to(path)
+    (target / "lib").symlink_to(real.library.parent)
+    (target / "conda-meta").symlink_to(real.tools.parent / "conda-meta")
+    return target
+
+
+def source_tree(engine, source):
+    """Its targets link to real programs, since compiling llama.cpp would take minutes. `../builds` lists its builds."""
+    if not shutil.which("cmake"):
+        pytest.skip("CMake is not installed")
+    (source / "include").mkdir(parents=True)
+    for header in engine.layout.headers:
+        shutil.copy(header, source / "include")
+    shutil.copy(engine.layout.converter, source / layout.CONVERTER)
+    for package in filter(Path.exists, map(engine.layout.converter.with_name, layout.CONVERTER_PACKAGES)):
+        shutil.copytree(package, source / package.name)
+    (source / "CMakeLists.txt").write_text(f"""
+        cmake_minimum_required(VERSION 3.14)
+        project(standin NONE)
+        set(cuda "${{GGML_CUDA}}${{CMAKE_CUDA_ARCHITECTURES}}")
+        file(APPEND "{source.parent}/builds" "native=${{GGML_NATIVE}} cuda=${{cuda}}\\n")
+        file(MAKE_DIRECTORY "${{CMAKE_BINARY_DIR}}/bin")
+        file(CREATE_LINK "{engine.layout.library}" "${{CMAKE_BINARY_DIR}}/bin/libllama.so" SYMBOLIC)
+        foreach(tool {" ".join(layout.TOOLS)})
+            add_custom_target(${{tool}} ln -s "{engine.layout.tools}/${{tool}}" bin/ VERBATIM)
+        endforeach()
+    """)
+    return source
+
+
+def replace(path, text):
+    path.unlink()
+    path.write_text(text)
+    path.chmod(0o755)
+
+
+def small_config(model, variants=(), *, divergence=True, **keys):
+    """It measures as little as gives a figure."""
+    corpora = {
+        name: {"sources": [{"builtin": "docs", "split": split}], "samples": samples, "length": 64}
+        for name, split, samples in (("calibration", "train", 16), ("text", "test", 2))
+    }
+    evaluate = {"divergence": ["text"] * divergence, "speed": False, "chat": False}
+    config = {"models": [str(model)], "corpora": corpora, "calibration": "calibration", "variants": list(variants)}
+    return config | {"evaluate": evaluate, **keys}

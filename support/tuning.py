@@ -1,0 +1,55 @@
+"""The steps behind a tuned variant, called directly."""
+
+from pathlib import Path
+
+import numpy as np
+import torch
+
+from quantmill.corpus.windows import Window
+from quantmill.methods.tuned import allocating, budget, making
+from quantmill.methods.tuned.statistics import Statistics
+from quantmill.model import tokenizer
+from quantmill.runtimes.llamacpp.runtime import open_runtime
+from support import tiny
+
+
+class Tuner:
+    def __init__(self, engine, source, samples=48, length=64):
+        self.engine, self.source, self.reference = engine, source, tiny.convert(engine, source)
+        encoder = tokenizer.load(tiny.pinned(source), "tiny")
+        self.windows, self.held_out = (
+            [
+                Window(source=0, text=encoder.decode(tokens), tokens=tokens)
+                for tokens in np.reshape(encoder.text(tiny.prose(seed, 400))[: count * length], (count, -1)).tolist()
+            ]
+            for seed, count in ((1, samples), (2, 8))
+        )
+        self.folder = Path(f"{source}.statistics")
+
+    def calibrate(self, folder, **options):
+        tokens = [window.tokens for window in self.windows]
+        return making.calibrate(self.engine, self.source, self.reference, tokens, folder, **options)
+
+    @property
+    def statistics(self):
+        if not self.folder.exists():
+            self.calibrate(self.folder)
+        return Statistics.load(self.folder)
+
+    def make(self, target, keep=(), fold=True):
+        allocation = allocating.allocate(
+            budget.resolve(self.engine, self.reference, target, keep), self.statistics, fold=fold
+        )
+        making.write(
+            self.engine, self.reference, self.statistics, allocation, path := Path(f"{self.source}.tuned.gguf")
+        )
+        return path, allocation
+
+    def kld(self, path):
+        reference, variant = (self._log_probabilities(file) for file in (self.reference, path))
+        return float((reference.exp() * (reference - variant)).sum(-1).mean())
+
+    def _log_probabilities(self, path):
+        with open_runtime(self.engine, path, length=len(self.held_out[0].tokens)) as runtime:
+            logits = [np.array(part) for window in self.held_out for part in runtime.logits(window.tokens)]
+        return torch.from_numpy(np.concatenate(logits)).log_softmax(-1)

@@ -1,0 +1,276 @@
+"""Devices, placement, speed, and the `fit` command."""
+
+import json
+import shlex
+import subprocess
+from dataclasses import replace
+
+import pytest
+
+from quantmill.cli import fitting
+from quantmill.config import hardware, reading
+from quantmill.errors import QuantmillError
+from quantmill.fit import advice, memory
+from quantmill.fit.anatomy import anatomy
+from quantmill.fit.setup import Setup
+from support.architectures import CONFIGS, QWEN_30B, QWEN_72B
+from support.project import BIN
+
+TABLE = hardware.table()
+
+
+def on(names, context=8192, **options):
+    return Setup(hardware.resolve(names, TABLE), context, **options)
+
+
+@pytest.fixture
+def ask(tmp_path):
+    def ask(config, quants, setup, **options):
+        (tmp_path / "config.json").write_text(json.dumps(config))
+        return fitting.answer(fitting.Question(str(tmp_path), quants, setup, 512, 128, **options), TABLE)
+
+    return ask
+
+
+@pytest.fixture(scope="module", params=[QWEN_72B, QWEN_30B], ids=["dense", "experts"])
+def large(sizer, outline_of, request):
+    outline = outline_of(request.param)
+    return anatomy(outline), advice.Candidate("Q4_K_M", "it's.gguf", sizer.stock(outline, ["Q4_K_M"])["Q4_K_M"])
+
+
+def command(folder, *words, status=0):
+    done = subprocess.run([BIN / "quantmill", "fit", *words], cwd=folder, capture_output=True, text=True)
+    assert done.returncode == status and "Traceback" not in done.stderr, done.stderr
+    return done.stderr if status else done.stdout
+
+
+@pytest.mark.parametrize(
+    ("words", "names"),
+    [
+        ("4090", "RTX 4090 24GB"),
+        ("NVIDIA GeForce RTX 4070 Ti SUPER", "RTX 4070 Ti SUPER 16GB"),
+        ("rtx_4060ti-16gb", "RTX 4060 Ti 16GB"),
+        ("80 GB A100", "A100 PCIe 80GB"),
+        ("NVIDIA A100-SXM4-80GB", "A100 SXM 80GB"),
+        ("NVIDIA H100 80GB HBM3", "H100 SXM 80GB"),
+        ("AMD Radeon RX 7900 XTX", "RX 7900 XTX 24GB"),
+        ("Ryzen AI Max+ 395", "Ryzen AI Max+ 395 128GB"),
+        ("m2 max 32 GiB", "Apple M2 Max 32GB"),
+        ("2x3090", "2x RTX 3090 24GB"),
+        ("MI300X x 8", "8x MI300X 192GB"),
+        ("5090+4090", "RTX 5090 32GB + RTX 4090 24GB"),
+    ],
+)
+def test_devices_are_found_by_the_names_in_use(words, names):
+    found = hardware.resolve(words, TABLE)
+    assert hardware.describe(found) == names and hardware.resolve(names, TABLE) == found
+
+
+def test_every_device_is_found_by_its_own_name():
+    assert [hardware.resolve(device.name, TABLE) for device in TABLE] == [(device,) for device in TABLE]
+
+
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [
+        ("RTX 4091", "not a known device.*did you mean RTX 4090"),
+        ("RTX 4090 Laptop", "not a known device"),
+        ("A100", "ambiguous; choose from A100 PCIe 40GB"),
+        ("2x M4 Max", "unified memory"),
+        ("0x 3090", "names 0 devices"),
+        ("3090 0.5GB", "no memory"),
+    ],
+)
+def test_a_doubtful_device_is_refused(words, message):
+    with pytest.raises(QuantmillError, match=message):
+        hardware.resolve(words, TABLE)
+
+
+def test_the_check_case(tmp_path):
+    (tmp_path / "config.json").write_text(json.dumps(QWEN_72B))
+    words = ["config.json", "--quant", "bf16", "--gpu", "A100 80GB", "--context", "8k"]
+    asked, *others = json.loads(command(tmp_path, *words, "--json"))["variants"]
+    assert (asked["name"], asked["kv_bytes"], asked["verdict"]) == ("BF16", 2_684_354_560, "does not fit")
+    assert asked["file_bytes"] == pytest.approx(138_685 * 2**20, rel=1e-4)  # as published
+    assert asked["file_bytes"] + asked["kv_bytes"] < asked["total_bytes"][0] < asked["total_bytes"][1]
+    assert 0 < asked["decode_tps"] < asked["ceiling_tps"] < asked["prefill_tps"] and asked["suggestion"] is None
+    assert (others[0]["name"], others[0]["suggestion"]) == ("Q8_0", "a smaller variant")
+    assert (
+        "does not fit" in (table := command(tmp_path, *words))
+        and "~145.42 GB" in table
+        and others[0]["command"] in table
+    )
+    served = json.loads(command(tmp_path, *words, "--engine", "vllm", "--json"))["variants"][0]
+    assert (served["file_bytes"], served["kv_bytes"], served["verdict"]) == (
+        145_412_407_296,
+        2_684_354_560,
+        "does not fit",
+    )
+
+
+def test_sizes_are_those_of_published_files(ask):
+    assert ask(QWEN_72B, ["Q4_K_M"], on("H200")).variants[0].file_bytes == pytest.approx(47_415_715_488, rel=1e-4)
+    assert ask(QWEN_30B, ["Q4_K_M"], on("H200")).variants[0].file_bytes == pytest.approx(18_556_685_824, rel=1e-4)
+
+
+def test_a_config_adds_devices_and_a_gguf_is_taken_as_it_is(llama_gguf, tmp_path):
+    own = {"name": "My card", "memory_gib": 2, "bandwidth_gbs": 100, "tflops": 5, "reserve_gib": 0.5}
+    (tmp_path / "c.yaml").write_text(json.dumps({"models": ["a/b"], "devices": [own]}))
+    report = json.loads(command(tmp_path, llama_gguf, "--gpu", "my-card", "--configfile", "c.yaml", "--json"))
+    (answer,) = report["variants"]
+    assert (answer["file_bytes"], answer["file_source"]) == (llama_gguf.stat().st_size, "measured")
+    assert answer["devices"][0]["capacity_bytes"] == 1.5 * 2**30 and shlex.split(answer["command"])[2] == str(
+        llama_gguf
+    )
+    assert report["warnings"] == ["8192 tokens is beyond the model's native context of 1024"]
+
+
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [
+        (["config.json", "--quant", "Q4KM"], "did you mean Q4_K_M"),
+        (["config.json", "--cache-type", "fp8"], "llama.cpp has no fp8 cache"),
+        (["config.json", "--cpu-experts", "2"], "no experts"),
+        (["absent.gguf"], "absent.gguf does not exist"),
+        (["broken.gguf"], "broken.gguf: llama.cpp cannot read the file"),
+    ],
+)
+def test_a_bad_question_is_explained(tmp_path, words, message):
+    (tmp_path / "config.json").write_text(json.dumps(CONFIGS["llama"]))
+    (tmp_path / "broken.gguf").write_text("<html>")
+    assert message in command(tmp_path, *words, "--gpu", "4090", status=1)
+
+
+def test_an_unknown_architecture_says_so(ask):
+    report = ask(QWEN_30B | {"model_type": "novel"}, ["Q4_K_M"], on("4090"))
+    assert not report.vouched and "cannot vouch" in report.warnings[0]
+
+
+def test_verdicts_worsen_with_the_context_and_the_longest_one_just_fits(large):
+    model, candidate = large
+    model, setup = replace(model, native_context=2**22), on("H100 SXM")
+    longest = memory.longest_context(model, candidate.sizes, setup)
+    contexts = (longest // 8, longest, longest + 256, 2 * longest)
+    verdicts = [advice.assess(model, candidate, replace(setup, context=context)).verdict for context in contexts]
+    assert verdicts == ["headroom", "fits", "tight", "does not fit"]
+
+
+def test_every_byte_is_placed_once_and_the_split_is_the_best_one(large):
+    model, candidate = large
+    sizes = candidate.sizes
+    for options in (
+        {},
+        {"gpu_layers": 20},
+        {"cpu_experts": 10},
+        {"gpu_layers": 40, "cpu_experts": 20},
+        {"gpu_layers": 0},
+    ):
+        shares = memory.place(model, sizes, setup := on("5090 + 4090", **options))
+        assert (
+            sum(share.weight_bytes for share in shares)
+            == sum(sizes.layer_bytes + sizes.expert_bytes) + sizes.lookup_bytes
+        )
+        assert sum(share.cache_bytes for share in shares) == sum(memory.kv_bytes(model, setup))
+    larger, smaller, _ = memory.place(model, sizes, on("5090 + 4090"))
+    one_layer = 2 * larger.weight_bytes / len(larger.layers) / smaller.capacity_bytes
+    loads = [share.total_bytes[1] / share.capacity_bytes for share in (larger, smaller)]
+    assert len(larger.layers) > len(smaller.layers) and abs(loads[0] - loads[1]) < one_layer
+
+
+def test_unified_memory_holds_the_embeddings_too(large):
+    model, candidate = large
+    (share,) = memory.place(model, candidate.sizes, on("M2 Max 64GB"))
+    assert share.capacity_bytes == 48 * 2**30 and share.weight_bytes == pytest.approx(
+        candidate.sizes.file_bytes, rel=1e-3
+    )
+
+
+def test_each_suggestion_fits_and_is_the_least_change(ask):
+    asked, *others = ask(QWEN_30B, ["Q4_K_M"], on("4090", 65536)).variants
+    changes = {answer.suggestion: answer for answer in others}
+    assert asked.verdict in ("tight", "does not fit") and {answer.verdict for answer in others} <= {"fits", "headroom"}
+    experts = next(answer.cpu_experts for answer in others if answer.cpu_experts)
+    assert list(changes) == [
+        "a smaller variant",
+        "a q8_0 cache",
+        f"a context of {asked.longest_context} tokens" if asked.longest_context < 65536 else None,
+        f"the experts of {experts} layers on the CPU",
+        "RTX 5090 32GB",
+    ]
+    assert changes["a smaller variant"].name == "IQ4_XS" and f"--n-cpu-moe {experts}" in others[3].command
+    assert ask(QWEN_30B, ["Q4_K_M"], on("4090", 65536, cpu_experts=experts - 1)).variants[0].verdict != "fits"
+
+
+def test_speeds_are_near_published_ones_and_count_only_active_experts(ask):
+    llama_7b = CONFIGS["llama"] | {
+        "hidden_size": 4096,
+        "intermediate_size": 11008,
+        "num_hidden_layers": 32,
+        "head_dim": 128,
+    }
+    llama_7b |= {"num_attention_heads": 32, "num_key_value_heads": 32, "vocab_size": 32000}
+    for gpu, prefill_tps, decode_tps in (("3090", 5560, 162), ("M2 Max", 671, 66), ("7900 XT", 3098, 116)):
+        answer = ask(llama_7b, ["Q4_0"], on(gpu, 256)).variants[0]
+        assert (answer.prefill_tps, answer.decode_tps) == pytest.approx((prefill_tps, decode_tps), rel=0.3)
+    sparse = ask(QWEN_30B, ["Q8_0"], on("DGX Spark", 16384)).variants[0]
+    assert sparse.decode_tps == pytest.approx(40.2, rel=0.2) and sparse.decode_tps > 3 * 273e9 / sparse.file_bytes
+
+
+def test_depth_offload_and_company_slow_a_sequence(large):
+    plain = advice.assess(*large, on("H200"))
+    for slower in (on("H200", 32768), on("H200", gpu_layers=30), on("H200", sequences=8), on("H200 + 4090")):
+        assert advice.assess(*large, slower).decode_tps < plain.decode_tps
+    assert 8 * advice.assess(*large, on("H200", sequences=8)).decode_tps > plain.decode_tps
+
+
+def test_a_faster_reader_shortens_only_the_wait_for_the_first_token(large):
+    mac, spark = on("M3 Ultra"), on("DGX Spark")
+    alone, helped = advice.latency(*large, mac, 8000, 100), advice.latency(*large, mac, 8000, 100, spark)
+    assert advice.latency(*large, spark, 8000, 100)[0] < helped[0] < alone[0]
+    assert helped[1] - helped[0] == pytest.approx(alone[1] - alone[0])
+    assert alone[1] - alone[0] == pytest.approx(100 / advice.assess(*large, on("M3 Ultra", 8050)).decode_tps, rel=1e-3)
+
+
+def test_a_measurement_replaces_the_estimate_on_its_own_devices_only(large):
+    model, candidate = large
+    timed = replace(candidate, timings=[advice.Timing(("H200 NVL 141GB",), "f16", 4096, 7.0, 70.0)])
+    found = advice.assess(model, timed, on("H200 NVL", 4096))
+    assert (found.speed_source, found.decode_tps, found.prefill_tps) == (
+        "measured",
+        pytest.approx(7),
+        pytest.approx(70),
+    )
+    deeper = advice.assess(model, timed, on("H200 NVL", 8192))
+    assert deeper.speed_source == "scaled" and 5 < deeper.decode_tps < 7
+    for other in (on("H100 SXM", 4096), on("H200 NVL", 4096, cache_type="q8_0"), on("H200 NVL", 4096, sequences=2)):
+        assert advice.assess(model, timed, other) == advice.assess(model, candidate, other)
+
+
+def test_vllm_slices_weights_and_copies_the_cache_of_too_few_heads(ask):
+    for count, copies in ((2, 1), (8, 2)):
+        answer = ask(QWEN_30B, ["FP8"], on(f"{count}x L40S", engine="vllm")).variants[0]
+        assert sum(use.cache_bytes for use in answer.devices) == copies * answer.kv_bytes
+        assert (
+            answer.devices[0].weight_bytes == answer.file_bytes // count and f"parallel-size {count}" in answer.command
+        )
+    with pytest.raises(QuantmillError, match="between 3 GPUs"):
+        ask(QWEN_30B, ["FP8"], on("3x L40S", engine="vllm"))
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        ({"catalog": {"gpus": ["RTX 9999"]}}, r"catalog.gpus\[0\]: .*not a known device"),
+        ({"catalog": {"contexts": ["lots"]}}, r"catalog.contexts\[0\]: .*such as 8192 or 32k"),
+        (
+            {"variants": [{"method": "tuned", "fit": {"gpu": "A100", "context": 8}}]},
+            r"variants\[0\].fit.gpu: .*ambiguous",
+        ),
+        ({"variants": [{"method": "tuned", "fit": {"gpu": 3090, "contxt": 8}}]}, "unknown key; did you mean context"),
+        ({"evaluate": {"speed": {"cache_type": "q8"}}}, "not a cache type"),
+        ({"evaluate": {"speed": {"batch": [*range(1, 99)], "depths": [*range(99)]}}}, "9702 combinations"),
+    ],
+)
+def test_bad_hardware_in_a_config_is_explained(settings, message):
+    with pytest.raises(QuantmillError, match=message):
+        reading.parse({"models": ["a/b"], **settings})

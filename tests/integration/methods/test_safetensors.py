@@ -1,0 +1,207 @@
+"""Safetensors variants of tiny models, made and loaded in this process."""
+
+import json
+
+import numpy as np
+import pytest
+import safetensors.torch
+import torch
+import transformers
+
+from quantmill import loader
+from quantmill.config import expansion, reading
+from quantmill.errors import QuantmillError
+from quantmill.evaluate import parity, reloading
+from quantmill.maths.divergence import log_softmax
+from quantmill.methods.safetensors import adaptive, reporting
+from quantmill.methods.safetensors.building import Builder
+from quantmill.model import shards
+from quantmill.model.checkpoint import Checkpoint
+from quantmill.model.streamed import StreamedModel
+from quantmill.model.tokenizer import Tokenizer
+from support import quantized, tiny
+
+WINDOWS = np.random.default_rng(0).integers(3, 200, (17, 128)).tolist()
+PROBE = WINDOWS.pop()
+KINDS = {
+    "llama": {"attention_bias": True, "mlp_bias": True},
+    "gemma3_text": {"num_hidden_layers": 2},
+    "qwen3_moe": tiny.EXPERTS,
+    "granitemoe": {"num_local_experts": 4, "num_experts_per_tok": 2},
+}
+
+
+@pytest.fixture(scope="module")
+def sources(spm, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("sources")
+    made = {kind: tiny.model(folder / kind, spm, kind, **changes) for kind, changes in KINDS.items()}
+    for source in made.values():
+        tiny.roughen(source)
+    return made | {"gpt_oss": quantized.gpt_oss(folder / "gpt_oss", spm)}
+
+
+def builder_for(source, entry, device="cpu", **options):
+    (variant,) = expansion.variants(reading.parse({"models": ["a/b"], "variants": [entry]}))
+    scheme = variant.scheme or expansion.Scheme(method=variant.method)
+    return Builder(
+        StreamedModel(source, device=device), scheme, PROBE, WINDOWS if variant.calibration else [], **options
+    )
+
+
+def make(source, target, entry, device="cpu"):
+    """Returns its record and its KLD, after the check that the workflow makes."""
+    builder = builder_for(source, entry, device)
+    built = builder.quantize(target)
+    tokenizer = Tokenizer(transformers.AutoTokenizer.from_pretrained(target))
+    checked = reloading.check(loader.load(target, dtype="float32"), tokenizer, reloading.probe(PROBE, built.logits))
+    assert checked.logit_error < (0.01 if source.name == "qwen3_moe" else 1e-3)
+    return reporting.describe(builder, built, target, None), kld(builder.model.logits(PROBE), built.logits)
+
+
+def kld(original, logits):
+    log_p, log_q = log_softmax(original), log_softmax(logits)
+    return float((np.exp(log_p) * (log_p - log_q)).sum(1).mean())
+
+
+def stored(folder):
+    return {k: v for path in folder.glob("*.safetensors") for k, v in safetensors.torch.load_file(path).items()}
+
+
+@pytest.mark.parametrize("device", tiny.DEVICES)
+@pytest.mark.parametrize("kind", ["llama", "qwen3_moe"])
+@pytest.mark.parametrize(
+    ("entry", "most_kld"),
+    [
+        ({"method": "int8"}, 0.002),
+        ({"method": "int8", "granularity": "tensor", "symmetric": False, "range": "mse"}, 0.03),
+        ({"method": "int8", "range": "percentile", "activations": True}, 0.01),
+        ({"method": "fp8"}, 0.02),
+        ({"method": "fp8", "granularity": "tensor", "activations": False}, 0.02),
+        ({"method": "gptq", "bits": 8, "symmetric": False, "keep": []}, 0.002),
+        ({"method": "awq", "bits": 8, "group_size": 32}, 0.002),
+        ({"method": "asinq", "bits": 8, "tiling": "2D"}, 0.002),
+    ],
+    ids=str,
+)
+def test_a_variant_loads_as_it_was_made(sources, tmp_path, kind, entry, most_kld, device):
+    record, found = make(sources[kind], tmp_path / "made", entry, device)
+    assert 0 < found < most_kld
+    assert not [
+        name for name, kind in record.tensor_types.items() if "proj" in name and "bias" not in name and kind == "BF16"
+    ]
+    assert (record.tensor_types["lm_head.weight"] == "BF16") == ("keep" not in entry)
+
+
+def test_int8_halves_its_layers_and_copies_the_rest(sources, tmp_path, monkeypatch):
+    monkeypatch.setattr(shards, "_SHARD_BYTES", 300_000)
+    make(sources["llama"], made := tmp_path / "made", {"method": "int8", "keep": ["lm_head", "layers.1.mlp"]})
+    before, after = stored(sources["llama"]), stored(made)
+    for key, tensor in before.items():
+        if key.endswith("proj.weight") and "layers.1.mlp" not in key:
+            assert 2 * after[f"{key}_packed"].nbytes == tensor.nbytes
+        else:
+            assert torch.equal(after[key], tensor)
+    assert len(list(made.glob("*.safetensors"))) > 3 and (made / "generation_config.json").exists()
+    assert transformers.AutoModelForCausalLM.from_pretrained(made)(torch.tensor([PROBE])).logits.isfinite().all()
+
+
+def test_each_method_beats_plain_rounding(sources, tmp_path):
+    entries = {name: {"method": name, "group_size": 64} for name in ("rtn", "gptq", "awq", "sinq", "asinq")}
+    klds = {name: make(sources["llama"], tmp_path / name, entry)[1] for name, entry in entries.items()}
+    assert max(klds["gptq"], klds["awq"], klds["sinq"]) < 0.8 * klds["rtn"] and klds["asinq"] < klds["sinq"], klds
+
+
+@pytest.mark.parametrize("tiling", ["1d", "2d"])
+def test_sinq_is_closer_with_each_bit(sources, tmp_path, tiling):
+    entries = [{"method": "sinq", "bits": bits, "tiling": tiling} for bits in (2, 3, 4, 5, 6, 8)]
+    records, klds = zip(*(make(sources["granitemoe"], tmp_path / str(e["bits"]), e) for e in entries), strict=True)
+    assert list(klds) == sorted(klds, reverse=True) and klds[-1] < klds[0] / 100
+    assert [record.bytes for record in records] == sorted({record.bytes for record in records})
+
+
+def test_gpt_oss_goes_from_mxfp4_to_three_and_two_bits(sources, tmp_path):
+    source = sources["gpt_oss"]
+    sizes = [sum(tensor.nbytes for key, tensor in stored(source).items() if "experts" in key)]
+    for bits in (3, 2):
+        record, _ = make(source, made := tmp_path / str(bits), {"method": "sinq", "bits": bits})
+        sizes.append(sum(tensor.nbytes for key, tensor in stored(made).items() if "experts" in key))
+        assert record.quantization.group_size == 64
+        sinks = "model.layers.1.self_attn.sinks"
+        assert torch.equal(loader.load(made).get_parameter(sinks).cpu(), stored(source)[sinks])
+    assert sizes[0] > sizes[1] > sizes[2]
+    assert "model.rotary_emb.inv_freq" in stored(made), "the sinq package refuses a folder without it"
+
+
+def test_quantized_sources_are_read_as_transformers_reads_them(sources, spm, tmp_path):
+    make(sources["qwen3_moe"], compressed := tmp_path / "compressed", {"method": "rtn"})
+    for source in (sources["gpt_oss"], compressed, quantized.to_fp8(tiny.model(tmp_path / "fp8", spm))):
+        theirs = loader.load(source, dtype="bfloat16")
+        expected = theirs(torch.tensor([PROBE], device=theirs.device)).logits[0].detach().float().cpu().numpy()
+        assert parity.typical(parity.logit_errors(expected, StreamedModel(source).logits(PROBE))) < 0.04, source
+
+
+@pytest.mark.parametrize("method", ["sinq", "asinq", "awq"])
+@pytest.mark.parametrize("kind", [*KINDS, "gpt_oss"])
+def test_folding_changes_the_weights_and_not_the_logits(sources, tmp_path, kind, method):
+    builder = builder_for(sources[kind], {"method": method, "format": "gguf"})
+    builder.fold(tmp_path / "folded")
+    before, after = Checkpoint(sources[kind]), Checkpoint(tmp_path / "folded")
+    assert before.keys == after.keys
+    changed = [key for key in before.keys if not torch.equal(before.plain(key), after.plain(key))]
+    assert any("norm" in key for key in changed) or (kind, method) == ("gpt_oss", "awq")
+    errors = parity.logit_errors(builder.model.logits(PROBE), StreamedModel(tmp_path / "folded").logits(PROBE))
+    assert parity.typical(errors) < 0.02
+
+
+@pytest.mark.parametrize("kind", ["llama", "qwen3_moe"])
+def test_adaptive_keeps_to_its_budget(sources, tmp_path, kind):
+    given = builder_for(sources[kind], {"method": "adaptive", "kld": 1})
+    measured = adaptive.measure(given.model, given.scheme, WINDOWS, tmp_path, None)
+    lowest = sum(unit.klds[4] for unit in measured.layers)
+    found = {}
+    for name, budget in {"bpw": 10, "size": "2.6MB", "kld": lowest / 4}.items():
+        builder = builder_for(sources[kind], {"method": "adaptive", name: budget})
+        widths, predicted = adaptive.allocate(measured, builder.scheme)
+        built = builder.quantize(tmp_path / name, widths)
+        logits = loader.load(tmp_path / name, dtype="float32").cpu()(torch.tensor([PROBE])).logits[0].detach().numpy()
+        assert predicted / 2.5 < kld(builder.model.logits(PROBE), logits) < 2.5 * predicted
+        found[name] = reporting.describe(builder, built, tmp_path / name, predicted)
+    assert any("+" in record.type for record in found.values())
+    assert found["bpw"].bpw <= 10 and found["size"].bytes <= 2_600_000
+    assert found["kld"].quantization.predicted_kld <= lowest / 4
+    with pytest.raises(QuantmillError, match=r"too small.*ask for at least"):
+        adaptive.allocate(measured, expansion.Scheme(method="adaptive", bpw=4))
+
+
+@pytest.mark.parametrize(
+    ("kind", "entry", "message"),
+    [
+        ("granitemoe", {"method": "gptq"}, "experts as one tensor.*use sinq"),
+        ("qwen3_moe", {"method": "int8", "keep": ["layers.0"]}, "all its experts"),
+        ("llama", {"method": "rtn", "keep": ["down_porj"]}, "did you mean down_proj"),
+        ("gpt_oss", {"method": "sinq", "group_size": 128}, "dimension of 192; choose from 64, 32, 16"),
+    ],
+)
+def test_what_cannot_be_made_is_refused(sources, tmp_path, kind, entry, message):
+    with pytest.raises(QuantmillError, match=message):
+        builder_for(sources[kind], entry).quantize(tmp_path / "made")
+
+
+def test_a_memory_cap_is_refused_if_one_block_exceeds_it(sources, tmp_path):
+    with pytest.raises(QuantmillError, match=r"max_memory.*needs about"):
+        builder_for(sources["llama"], {"method": "gptq"}, max_memory_bytes=10**8).quantize(tmp_path / "made")
+
+
+def test_the_check_finds_a_lost_or_changed_tensor(sources, tmp_path):
+    built = builder_for(sources["gpt_oss"], {"method": "sinq"}).quantize(made := tmp_path / "made")
+    (shard,), tokenizer = made.glob("*.safetensors"), Tokenizer(transformers.AutoTokenizer.from_pretrained(made))
+    tensors = {key: tensor.clone() for key, tensor in stored(made).items()}
+    tensors["model.layers.0.mlp.experts.down_proj.W_q"].zero_()
+    safetensors.torch.save_file(tensors, shard)
+    with pytest.raises(QuantmillError, match="logits differ"):
+        reloading.check(loader.load(made, dtype="float32"), tokenizer, reloading.probe(PROBE, built.logits))
+    del tensors["model.layers.0.self_attn.sinks"]
+    safetensors.torch.save_file(tensors, shard)
+    with pytest.raises(QuantmillError, match=r"no values for model.layers.0.self_attn.sinks"):
+        loader.load(made)
+    assert json.loads((made / "config.json").read_text())["quantization_config"]["quant_method"] == "sinq"

@@ -1,0 +1,291 @@
+"""Tuned files of tiny models, made and measured with the real engine."""
+
+import gc
+import re
+import shutil
+from contextlib import nullcontext
+from dataclasses import replace
+
+import pytest
+import torch
+
+from quantmill.config import gguf_types
+from quantmill.config.expansion import Keep, Target
+from quantmill.errors import QuantmillError
+from quantmill.evaluate import verify
+from quantmill.methods import stock
+from quantmill.methods.tuned import allocating, budget, making, matching, observing
+from quantmill.methods.tuned.statistics import Statistics
+from quantmill.model.bfloat16 import Bfloat16Matmuls
+from quantmill.model.stored import StoredTensor
+from quantmill.model.streamed import StreamedModel
+from quantmill.model.walk import LayerWalk
+from quantmill.quant import moments, precision
+from quantmill.runtimes.llamacpp import tables, tools
+from support import tiny
+from support.tuning import Tuner
+
+NORMS = ["attn_norm", "ffn_norm"]
+# The config of each, and where scales can be folded in its first block.
+ARCHITECTURES = {
+    "llama": ({"tie_word_embeddings": True}, [*NORMS, "ffn_up"]),
+    "qwen3": ({"hidden_size": 96, "intermediate_size": 160, "tie_word_embeddings": True}, [*NORMS, "ffn_up"]),
+    "qwen3_moe": (tiny.EXPERTS, [*NORMS, "ffn_up_exps"]),
+    "gemma3_text": ({"num_hidden_layers": 6, "query_pre_attn_scalar": 64, "sliding_window": 16}, [*NORMS, "ffn_up"]),
+    # Its up projection is clamped and has a bias.
+    "gpt_oss": (
+        {"num_local_experts": 4, "num_experts_per_tok": 2, "sliding_window": 16},
+        ["attn_norm", "post_attention_norm"],
+    ),
+    "qwen3_next": (
+        {
+            **tiny.EXPERTS,
+            "num_hidden_layers": 4,
+            "shared_expert_intermediate_size": 256,
+            "linear_num_key_heads": 2,
+            "linear_num_value_heads": 4,
+            "linear_key_head_dim": 64,
+            "linear_value_head_dim": 64,
+        },
+        ["attn_norm", "post_attention_norm", "ffn_up_exps", "ffn_up_shexp"],
+    ),
+}
+
+
+@pytest.fixture(scope="module", autouse=True)
+def one_library(library):
+    """ggml takes many seconds to prepare its codebooks in each new process."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(making, "open_library", lambda *_: nullcontext(library))
+        yield
+
+
+@pytest.fixture(scope="module")
+def tuner(engine, tmp_path_factory, spm):
+    return Tuner(engine, tiny.roughen(tiny.model(tmp_path_factory.mktemp("tuned") / "m", spm, num_hidden_layers=3)))
+
+
+def stock_file(tuner, kind):
+    if not (matrix := tuner.source.with_name("imatrix.gguf")).exists():
+        stock.importance_matrix(tuner.engine, tuner.reference, tuner.windows, None, matrix)
+    tools.quantize(tuner.engine, tuner.reference, matrix, kind, path := matrix.with_name(f"{kind}.gguf"))
+    return path
+
+
+def contents(library, path):
+    return {t.name: (t.kind, t.read_bytes(0, t.matrices * t.rows)) for t in tables.tensors(library, path)}
+
+
+@pytest.mark.parametrize("kind", ARCHITECTURES)
+def test_a_tuned_file_is_closer_than_the_stock_file_of_its_size(engine, tmp_path, spm, bpe, kind):
+    changes, folds = ARCHITECTURES[kind]
+    source = tiny.model(tmp_path / "m", spm if kind in ("llama", "gemma3_text") else bpe, kind, **changes)
+    if kind == "qwen3":  # its small models store their tied embeddings twice
+        with tiny.edited_weights(source) as tensors:
+            tensors["lm_head.weight"] = tensors["model.embed_tokens.weight"].clone()
+    tuner = Tuner(engine, tiny.roughen(source))
+    (ours, allocation), theirs = tuner.make(Target(match="Q4_K_M")), stock_file(tuner, "Q4_K_M")
+    assert 0.995 * theirs.stat().st_size <= ours.stat().st_size <= theirs.stat().st_size
+    assert all(choice.measured for choice in allocation.tensors.values())
+    assert {name.split(".")[2] for name in allocation.folds if name.startswith("blk.0.")} == set(folds)
+    measured = tuner.kld(ours)
+    assert measured < 0.7 * tuner.kld(theirs)
+    predicted = sum(choice.predicted_kld[choice.type] for choice in allocation.tensors.values())
+    # Rounding also changes which experts are chosen, which no gradient shows.
+    assert 0.6 < measured / predicted < (1.6 if "exps" not in "".join(allocation.tensors) else 8)
+
+
+@pytest.mark.parametrize("kind", ["Q2_K", "IQ2_XS", "IQ4_XS", "Q4_0", "Q8_0"])
+def test_a_match_is_no_larger_than_the_real_stock_file(tuner, kind):
+    (ours, allocation), theirs = tuner.make(Target(match=kind)), stock_file(tuner, kind)
+    assert 0.995 * theirs.stat().st_size <= ours.stat().st_size <= theirs.stat().st_size
+    assert tuner.kld(ours) < tuner.kld(theirs)
+    if kind == "IQ2_XS":
+        assert any(choice.type in gguf_types.CODEBOOK_TYPES for choice in allocation.tensors.values())
+
+
+def test_bits_and_sizes_are_met_from_below(engine, tuner):
+    assert 0.995 * 3.5 <= verify.read_back(engine, tuner.make(Target(bpw=3.5))[0], "tuned", recipe=False).bpw <= 3.5
+    assert 995_000 <= tuner.make(Target(size_bytes=10**6))[0].stat().st_size <= 10**6
+    assert {choice.type for choice in tuner.make(Target(bpw=12.0))[1].tensors.values()} == {"Q8_0"}
+
+
+def test_an_impossible_target_is_refused_with_the_smallest_size(tuner):
+    with pytest.raises(QuantmillError, match="1 bpw is too small") as caught:
+        tuner.make(Target(bpw=1.0))
+    smallest = int(re.search(r"(\d+) bytes", str(caught.value))[1])
+    assert tuner.make(Target(size_bytes=smallest))[0].stat().st_size == smallest
+    with pytest.raises(QuantmillError, match="is too small"):
+        tuner.make(Target(size_bytes=smallest - 1))
+
+
+def test_kept_tensors_are_pinned(library, tuner):
+    keep = [
+        Keep(pattern="output", type=None),
+        Keep(pattern="blk.0.ffn_down", type=None),
+        Keep(pattern="attn_*", type="Q5_0"),
+    ]
+    ours, reference = contents(library, tuner.make(Target(bpw=6.5), keep)[0]), contents(library, tuner.reference)
+    assert {name for name, (kind, _) in ours.items() if kind == "BF16"} == {"output.weight", "blk.0.ffn_down.weight"}
+    assert all(ours[name] == reference[name] for name in ("output.weight", "blk.0.ffn_down.weight"))
+    assert {kind for name, (kind, _) in ours.items() if ".attn_" in name} == {"Q5_0", "F32"}
+    with pytest.raises(QuantmillError, match=r'"token_embed" matches no tensor; did you mean token_embd\?'):
+        tuner.make(Target(bpw=6.0), [Keep(pattern="token_embed", type=None)])
+
+
+def test_folding_helps_and_can_be_turned_off(library, tuner):
+    norm, figures = "blk.0.attn_norm.weight", {}
+    for fold in (True, False):
+        path, _ = tuner.make(Target(bpw=4.0), fold=fold)
+        figures[fold] = tuner.kld(path)
+        assert (contents(library, path)[norm] != contents(library, tuner.reference)[norm]) == fold
+    assert figures[True] < figures[False]
+
+
+def test_plain_rounding_is_used_and_reported_where_it_wins_or_nothing_was_measured(engine, library, tuner, tmp_path):
+    statistics, beaten, unseen = tuner.statistics, "blk.1.attn_v.weight", "blk.2.attn_k.weight"
+    wanted = budget.resolve(engine, tuner.reference, Target(bpw=4.5), [Keep(pattern="attn_v", type="Q4_K")])
+
+    def make():
+        allocation = allocating.allocate(wanted, statistics, fold=True)
+        making.write(engine, tuner.reference, statistics, allocation, tmp_path / "t.gguf")
+        return allocation.tensors, contents(library, tmp_path / "t.gguf")[beaten]
+
+    before, compensated = make()
+    found = statistics.tensors[beaten]
+    statistics.tensors[beaten] = replace(found, losses={kind: pair[::-1] for kind, pair in found.losses.items()})
+    del statistics.tensors[unseen]
+    after, plain = make()
+    assert before[beaten].rounding == "compensated" and plain != compensated
+    assert after[beaten].rounding == "plain" and "held-out" in after[beaten].reason
+    assert after[unseen].rounding == "plain" and not after[unseen].measured
+    assert tuner.kld(tmp_path / "t.gguf") < tuner.kld(stock_file(tuner, "Q4_K_S"))
+
+
+def test_a_tensor_with_unreached_experts_is_raised_if_the_rest_can_pay(engine, tuner):
+    wanted = budget.resolve(engine, tuner.reference, Target(bpw=3.6), [])
+
+    def allocate(blind):
+        statistics = Statistics.load(tuner.statistics.folder)
+        statistics.tensors |= {name: replace(statistics.tensors[name], unreached=[0]) for name in blind}
+        tensors = allocating.allocate(wanted, statistics, fold=True).tensors
+        sizes = {name: wanted.options[name][choice.type] for name, choice in tensors.items()}
+        assert sum(sizes.values()) <= wanted.most_bytes
+        bits = {name: 8 * size / wanted.elements[name] for name, size in sizes.items()}
+        return bits, [name for name, choice in tensors.items() if choice.raised]
+
+    free, raised = allocate([])
+    low = min((name for name in free if free[name] < 4), key=wanted.elements.get)
+    assert not raised
+    bits, raised = allocate([low])
+    assert raised == [low] and bits[low] >= 4
+    assert allocate(free) == (free, [])
+
+
+@pytest.mark.parametrize("pooled", [False, True])
+def test_experts_that_are_never_reached_are_reported(engine, tmp_path, bpe, monkeypatch, pooled):
+    source = tiny.roughen(tiny.model(tmp_path / "m", bpe, "gpt_oss", **ARCHITECTURES["gpt_oss"][0]))
+    with tiny.edited_weights(source) as tensors:
+        tensors["model.layers.1.mlp.router.bias"][2] = -1000
+    if pooled:
+        monkeypatch.setattr(moments, "_MOST_EXPERT_ELEMENTS", 0)
+    tuner = Tuner(engine, source, samples=16)
+    path, allocation = tuner.make(Target(match="Q4_K_M"))
+    unreached = {
+        name: choice.unreached_experts for name, choice in allocation.tensors.items() if choice.unreached_experts
+    }
+    assert unreached == {f"blk.1.ffn_{role}_exps.weight": [2] for role in ("gate", "up", "down")}
+    assert tuner.kld(path) < tuner.kld(stock_file(tuner, "Q4_K_M"))
+
+
+def test_a_stopped_walk_resumes_holding_one_block_at_a_time(tuner, tmp_path, monkeypatch):
+    run, blocks, stop_at = LayerWalk.run, [], []
+
+    def watched(walk, block, hidden):
+        held = [name for name in ["", *walk.blocks] if not next(iter(walk.model.parameters(name).values())).is_meta]
+        assert held == [block]
+        visit = (int(block[-1]), hidden.requires_grad)
+        if visit in stop_at:
+            raise KeyboardInterrupt
+        blocks.append(visit[0])
+        return run(walk, block, hidden)
+
+    expected = tuner.statistics.folder
+    monkeypatch.setattr(LayerWalk, "run", watched)
+    for stop, visited in [((2, False), {0, 1}), ((1, True), {2, 1}), (None, {1, 0})]:
+        blocks[:], stop_at[:] = [], [stop]
+        with pytest.raises(KeyboardInterrupt) if stop else nullcontext():
+            tuner.calibrate(tmp_path)
+        assert set(blocks) == visited
+    assert {path.name: path.read_bytes() for path in tmp_path.iterdir()} == {
+        path.name: path.read_bytes() for path in expected.iterdir()
+    }
+
+
+def test_a_finished_block_leaves_nothing_in_memory(tuner, tmp_path):
+    def alive():
+        gc.collect()
+        return sum(type(found) is observing.Gradients for found in gc.get_objects())
+
+    before = alive()
+    tuner.calibrate(tmp_path)
+    assert alive() <= before
+
+
+def test_too_little_memory_is_refused_with_a_figure_that_works(tuner, tmp_path):
+    with pytest.raises(QuantmillError, match="max_memory: one block") as caught:
+        tuner.calibrate(tmp_path, max_memory_bytes=10**8)
+    tuner.calibrate(tmp_path, max_memory_bytes=round(1e9 * float(re.search(r"([\d.]+) GB", str(caught.value))[1])))
+    assert Statistics.load(tmp_path).tensors.keys() == tuner.statistics.tensors.keys()
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="no GPU")
+def test_cuda_predicts_what_the_cpu_does(tuner, tmp_path, monkeypatch):
+    on_gpu = tuner.statistics
+    monkeypatch.setattr(making, "_device", lambda: "cpu")
+    tuner.calibrate(tmp_path)
+    for name, found in Statistics.load(tmp_path).tensors.items():
+        assert on_gpu.tensors[name].losses["Q4_K"] == pytest.approx(found.losses["Q4_K"], rel=0.3)
+
+
+def test_weights_that_are_not_finite_are_named(engine, tuner, tmp_path):
+    source = shutil.copytree(tuner.source, tmp_path / "m")
+    with tiny.edited_weights(source) as tensors:
+        tensors["model.layers.1.mlp.up_proj.weight"][3, 5] = torch.inf
+    with pytest.raises(QuantmillError, match=r"layers\.1\.mlp\.up_proj\.weight holds NaN or infinite"):
+        Tuner(engine, source, samples=8).calibrate(tmp_path / "statistics")
+
+
+def test_blocks_that_take_more_than_hidden_states_are_refused(llama):
+    model = StreamedModel(llama, device="cpu")
+    forward = model.module.model.forward
+    model.module.model.forward = lambda input_ids, **options: forward(input_ids, routes=input_ids, **options)
+    with pytest.raises(QuantmillError, match="cannot be run one block at a time"):
+        LayerWalk(model, [])
+
+
+def test_tensors_are_matched_by_their_values(tmp_path):
+    parameters = {"other": torch.randn(2, 48, 80), "fused": torch.randn(2, 48, 80)}
+    rows, columns = torch.randperm(80)[:40], torch.randperm(48)
+    stored = parameters["fused"].mT[:, rows][:, :, columns].contiguous()
+    (tmp_path / "t").write_bytes(stored.numpy().tobytes() + (2 * stored).numpy().tobytes())
+    tensors = [
+        StoredTensor(tmp_path / "t", f"t{i}", "F32", 2, 40, 48, i * stored.nbytes, stored.nbytes) for i in range(2)
+    ]
+    (found,) = matching.match(tensors, parameters)
+    assert found.tensor.name == "t0" and torch.equal(found.weights(parameters), stored)
+
+
+def test_bfloat16_products_give_nearly_the_same_outputs_and_gradients(llama, monkeypatch):
+    monkeypatch.setattr(precision, "_has_bfloat16", lambda device: True)
+    model = StreamedModel(llama, device="cpu", exact=False)
+    walk, hidden = LayerWalk(model, [(2, 200)]), torch.randn(2, 200, 256, generator=torch.Generator().manual_seed(0))
+    block, found = walk.blocks[0], []
+    with model.holding(block):
+        for mode in (nullcontext(), Bfloat16Matmuls(model.parameters(block))):
+            with mode:
+                added = walk.run(block, leaf := hidden.clone().requires_grad_()) - leaf
+            found.append((added.detach(), torch.autograd.grad(added, leaf, hidden)[0]))
+    exact, halved = found
+    for ours, theirs in zip(halved, exact, strict=True):
+        assert 1e-4 < (ours - theirs).norm() / theirs.norm() < 0.02

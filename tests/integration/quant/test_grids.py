@@ -1,0 +1,136 @@
+"""Every grid against ggml's own decoder and encoder, and the solver on top of them."""
+
+import numpy as np
+import pytest
+import torch
+
+from quantmill.config import gguf_types
+from quantmill.quant import factor, sensitivity, solver
+from quantmill.quant.grids import GRIDS, STEP
+from quantmill.quant.moments import Moments
+from quantmill.runtimes.llamacpp import encoder, tables
+from support.tiny import DEVICES
+
+KINDS = [kind for kind in gguf_types.ALL_TYPES if kind not in gguf_types.FLOAT_TYPES]
+
+
+@pytest.fixture(scope="module")
+def grids(library):
+    return GRIDS | encoder.grids(library, 2)
+
+
+def decoded(library, kind, packed):
+    values = library.call("decode_rows", tables.types(library)[kind].number, packed.cpu().numpy().tobytes())
+    return torch.from_numpy(np.frombuffer(values, np.float32).copy()).view(*packed.shape[:2], -1)
+
+
+def correlated(tokens, size, seed=0):
+    """Vectors with a few strong directions, like a model's activations."""
+    mixing = torch.randn(12, size, generator=torch.Generator().manual_seed(size))
+    torch.manual_seed(seed)
+    return torch.randn(tokens, 12) @ mixing + 0.7 * torch.randn(tokens, size)
+
+
+def moments(*matrices, pooled=False):
+    found = Moments.empty(len(matrices), matrices[0].shape[1], matrices[0].device, pooled=pooled)
+    for index, vectors in enumerate(matrices):
+        found.add(vectors, index)
+    return found
+
+
+def hessian(*matrices, **options):
+    return factor.factorize(moments(*matrices, **options), STEP, together=STEP)
+
+
+def awkward_weights(seed, columns):
+    """Rows of every size, with outliers, gaps, constants and one sign."""
+    torch.manual_seed(seed)
+    weights = torch.randn(2, 12, columns) * 10 ** torch.empty(2, 12, 1).uniform_(-3, 1)
+    weights[:, 0] = 0
+    weights[:, 1] = 0.37
+    weights[:, 2] = weights[:, 2].abs() + 1
+    weights[:, 3] = -weights[:, 3].abs()
+    weights[:, 4] *= torch.rand(2, columns) < 0.03
+    weights[:, 5, seed] *= 300
+    weights[:, 6, 32:96] = 0
+    weights[:, 7] *= 1e-9
+    return weights
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("kind", KINDS)
+def test_ggml_decodes_what_the_solver_thinks_it_wrote(library, grids, kind, device):
+    grid, columns = grids[kind], 96 if kind in gguf_types.NARROW_TYPES else 512
+    inputs = hessian(*(correlated(2000, columns, seed).to(device) for seed in range(2))).regrouped(grid.step)
+    outputs = factor.factorize(moments(correlated(200, 12).to(device)), 5, together=1)
+    for seed in range(4 if kind in GRIDS else 1):
+        weights, gptq = awkward_weights(seed, columns).to(device), solver.GPTQ(inputs)
+        solutions = [solver.plain(weights, grid, inputs.importance)]
+        solutions += [gptq.solve(weights, grid), gptq.solve(weights, grid, outputs)]
+        for packed, errors, _ in solutions:
+            assert packed.shape[2] == tables.types(library)[kind].bytes_for(columns)
+            slack = 1e-5 * torch.maximum(weights.abs(), errors.abs()).amax(2, keepdim=True).cpu() + 1e-12
+            assert ((decoded(library, kind, packed) - (weights - errors).cpu()).abs() <= slack).all()
+        assert (solutions[0].errors.norm(dim=2) <= 0.7 * weights.norm(dim=2) + 1e-4)[:, 8:].all()
+
+
+@pytest.mark.parametrize("kind", GRIDS)
+def test_the_scale_search_is_as_good_as_that_of_ggml(library, kind):
+    torch.manual_seed(0)
+    weights, importance = 0.05 * torch.randn(1, 64, 512), torch.rand(1, 512) + 0.5
+    theirs = encoder.EncoderGrid(library, tables.types(library)[kind].number, 256, 2)
+    ours, theirs = (solver.plain(weights, grid, importance).costs.sum() for grid in (GRIDS[kind], theirs))
+    assert ours < 1.03 * theirs
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize(("kind", "share"), [("Q2_K", 0.4), ("Q4_K", 0.4), ("IQ4_NL", 0.4), ("IQ3_XXS", 0.7)])
+def test_compensation_lowers_the_error_on_other_tokens(grids, kind, share, device):
+    torch.manual_seed(1)
+    weights, grid = torch.randn(1, 96, 768).to(device), grids[kind]
+    inputs = hessian(correlated(8000, 768).to(device)).regrouped(grid.step)
+    outputs, expected = sensitivity.row_factor(
+        [moments(correlated(1000, 96, seed).to(device)) for seed in (2, 3)], weights.norm(dim=2)
+    )
+
+    def loss(solution):
+        return (correlated(500, 96, 4) @ solution.errors[0].cpu() @ correlated(500, 768, 5).T).square().mean()
+
+    columns = loss(solver.GPTQ(inputs).solve(weights, grid))
+    assert columns < share * loss(solver.plain(weights, grid, inputs.importance))
+    assert expected < 0.7
+    assert loss(solver.GPTQ(inputs).solve(weights, grid, outputs)) / columns == pytest.approx(expected, rel=0.3)
+
+
+def test_a_few_massive_tokens_do_not_spoil_the_rest():
+    torch.manual_seed(1)
+    weights, tokens = torch.randn(1, 64, 256), correlated(4000, 256)
+    massive = tokens.clone()
+    massive[::500] *= 50
+    massive[::500, 7] = 3e5
+    losses = [
+        (solver.GPTQ(hessian(seen)).solve(weights, GRIDS["Q4_K"]).errors @ correlated(500, 256, 1).T).square().sum()
+        for seen in (tokens, massive)
+    ]
+    assert losses[1] < 1.1 * losses[0]
+
+
+def test_a_hessian_that_will_not_factorize_gets_more_damping():
+    broken = moments(correlated(50_000, 64))
+    broken.strips[0] *= 3
+    assert torch.linalg.eigvalsh(broken.dense(slice(1))[0].fill_diagonal_(0) + broken.diagonal[0].diag())[0] < 0
+    solution = solver.GPTQ(factor.factorize(broken, STEP, together=STEP)).solve(torch.randn(1, 8, 64), GRIDS["Q4_0"])
+    assert solution.errors.square().mean() < 0.05
+
+
+@pytest.mark.parametrize("pooled", [False, True])
+def test_each_expert_has_its_own_statistics(pooled):
+    loud = torch.ones(256).index_fill(0, torch.arange(0, 256, 8), 30.0)
+    tokens = [correlated(3000, 256, 0), correlated(3000, 256, 1) * loud, torch.zeros(0, 256)]
+    inputs, weights, grid = hessian(*tokens, pooled=pooled), torch.randn(1, 32, 256).expand(3, -1, -1), GRIDS["Q3_K"]
+    errors = solver.GPTQ(inputs).solve(weights, grid).errors
+    assert len(inputs.strips) == (1 if pooled else 3)
+    assert (errors[1] @ tokens[1].T).norm() < 0.85 * (errors[0] @ tokens[1].T).norm()
+    # An expert that saw nothing can only borrow from the others.
+    plain = solver.plain(weights[:1], grid, torch.ones(1, 256)).errors[0]
+    assert torch.allclose(errors[2], plain, atol=1e-6) != pooled

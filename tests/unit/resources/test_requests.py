@@ -1,0 +1,118 @@
+"""What jobs ask for at the sizes of real models, and how they share a workstation's GPUs."""
+
+import json
+import os
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+from safetensors.numpy import save_file
+
+from quantmill.resources.requests import Cluster, Workstation
+from quantmill.resources.workloads import Workloads
+from quantmill.system import slurm
+from quantmill.workflow import lifecycle
+from support.project import ROOT, Project
+
+PROFILE = {"slurm_partition": "cpu", "gpu_partition": "gpu", "gpu_memory_mb": "80000"}
+NODES = [
+    slurm.parse("cpu*|64+|512000|2-12:30:00|(null)"),
+    slurm.parse("gpu|32|256000|infinite|gpu:h100:4(S:0-1),nic:2"),
+]
+
+
+def described(folder, layers, hidden):
+    """All that planning reads of a model."""
+    folder.mkdir()
+    sizes = {"num_hidden_layers": layers, "hidden_size": hidden, "intermediate_size": 7 * hidden // 2}
+    sizes |= {"num_attention_heads": hidden // 128, "num_key_value_heads": 8, "vocab_size": 128256}
+    config = {"architectures": ["LlamaForCausalLM"], "model_type": "llama", "max_position_embeddings": 8192}
+    (folder / "config.json").write_text(json.dumps(config | sizes))
+    (folder / "tokenizer.json").write_text("{}")
+    save_file({"one": np.zeros(1)}, folder / "model.safetensors")
+    return str(folder)
+
+
+@pytest.fixture
+def planned(here):
+    shapes = {"8b": (32, 4096), "70b": (80, 8192), "400b": (126, 16384)}
+    models = [described(here / name, *shape) for name, shape in shapes.items()]
+    manifest = lifecycle.make_plan([], {"models": models, "variants": [{"method": "tuned", "match": "Q4_K_M"}]})
+    return Workloads(manifest), {(spec.step, spec.key.get("model")): spec for spec in manifest.jobs}
+
+
+def test_sinfo_is_read():
+    assert NODES == [("cpu", True, 64, 512000, 3630, {}), ("gpu", False, 32, 256000, None, {"h100": 4})]
+    assert slurm.parse("debug|4|900|30:00|gpu:2")[-2:] == (30, {"": 2})
+
+
+def test_requests_follow_the_model_grow_on_retry_and_stop_at_the_node(planned):
+    workloads, jobs = planned
+
+    def asked(step, model, attempt=1):
+        return Cluster(workloads, PROFILE, NODES).request(jobs[step, model], attempt).resources
+
+    assert [asked("reference_scores", model)["gpu"] for model in ("8b", "70b", "400b")] == [1, 3, 4]
+    assert [asked("divergence", "70b", attempt)["gpu"] for attempt in (1, 2, 3)] == [1, 2, 3]
+    assert (asked("calibrate", "400b")["gpu"], asked("convert", "400b")["gpu"]) == (1, 0)
+    for name in ("mem_mb", "runtime"):
+        assert asked("calibrate", "8b")[name] < asked("calibrate", "70b")[name]
+        assert asked("calibrate", "8b", 2)[name] == 2 * asked("calibrate", "8b")[name]
+    assert 16_000 < asked("reference_scores", "8b")["mem_mb"] < 32_000
+    assert asked("reference_scores", "400b")["mem_mb"] == 256_000
+    assert asked("convert", "400b", 9)["runtime"] == 3630
+    assert (asked("speed", "8b")["slurm_extra"], asked("tuned", "8b")["slurm_extra"]) == ("--exclusive", None)
+
+
+def test_a_workstation_shares_its_cores_by_gpus(planned):
+    workloads, jobs = planned
+
+    def asked(step, model, gpus):
+        request = Workstation(workloads, 32, gpus, 80 * 10**9).request(jobs[step, model])
+        return request.threads, request.resources["gpu"]
+
+    assert [asked("reference_scores", model, 4) for model in ("8b", "70b", "400b")] == [(8, 1), (24, 3), (32, 4)]
+    assert (asked("speed", "8b", 4), asked("divergence", "8b", 0)) == ((32, 4), (32, 0))
+
+
+def test_concurrent_jobs_get_distinct_gpus(here):
+    """Through the harness that every step has, with a stand-in for nvidia-smi."""
+    (here / "nvidia-smi").write_text("#!/bin/sh\nprintf 'GPU-a\\nGPU-b\\nGPU-c\\n'")
+    (here / "nvidia-smi").chmod(0o755)
+    script = """if True:
+        import os
+        from quantmill.records.results import CatalogResult
+        from quantmill.jobs.harness import main
+        def run(job):
+            print(os.environ["CUDA_VISIBLE_DEVICES"], file=__import__("sys").stderr)
+            return CatalogResult(rows=len(input()))
+        main(run)"""
+    env = {name: value for name, value in os.environ.items() if name != "CUDA_VISIBLE_DEVICES"}
+
+    def start(model, gpus):
+        spec = json.dumps({"step": "parity", "version": 1, "key": {"model": model}, "settings": {}, "parents": {}})
+        command = [sys.executable, "-c", script, "--gpus", str(gpus), spec]
+        pipes = {"stdin": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
+        return subprocess.Popen(command, env=env | {"PATH": f"{here}:{env['PATH']}"}, **pipes)
+
+    with start("one", 1) as one, start("two", 2) as two:
+        first, second = (set(job.stderr.readline().strip().split(",")) for job in (one, two))
+        assert (len(first), first | second) == (1, {"GPU-a", "GPU-b", "GPU-c"})
+        with start("three", 2) as three:
+            two.communicate("done\n")
+            assert set(three.communicate("done\n")[1].strip().split(",")) == second
+        one.communicate("done\n")
+
+
+def test_a_dry_run_has_the_given_limits_and_a_build_for_each_kind_of_node(here):
+    tree = here / "llama.cpp"
+    (tree / "include").mkdir(parents=True)
+    for name in ("CMakeLists.txt", "include/llama.h", "convert_hf_to_gguf.py"):
+        (tree / name).touch()
+    config = {"models": [described(here / "8b", 32, 4096)], "engine": {"source": str(tree)}}
+    project = Project(here / "run", config)
+    local = project.command("quantmill", "run", "--dry-run", "--cores", "3", "--resources", "mem_mb=9000")
+    assert "threads: 3" in local and "mem_mb=9000" in local and "rule build" not in local
+    remote = project.command("quantmill", "run", "--dry-run", "--profile", ROOT / "profiles/slurm")
+    assert remote.count("rule build:") == 2
