@@ -1,7 +1,7 @@
 # quantmill: one config in, a catalog of measured model variants out.
 
 from quantmill import paths
-from quantmill.workflow.lifecycle import PYTHON, finish, finish_failed, load_plan, start, step
+from quantmill.workflow.lifecycle import PYTHON, finish, finish_failed, load_plan, log_of, record, start, step
 
 plan = load_plan(workflow)
 
@@ -29,10 +29,11 @@ rule all:
 include: "workflow/rules/sources.smk"
 include: "workflow/rules/calibrate.smk"
 include: "workflow/rules/quantize.smk"
-include: "workflow/rules/checkpoints.smk"
+include: "workflow/rules/safetensors.smk"
 include: "workflow/rules/evaluate.smk"
 include: "workflow/rules/accuracy.smk"
 include: "workflow/rules/catalog.smk"
+include: "workflow/rules/registered.smk"
 
 
 onstart:

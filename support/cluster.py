@@ -60,14 +60,14 @@ def _configure(top):
         ReturnToService=2
         GresTypes=gpu
         NodeName=c1 Port={cpu} {node}
-        NodeName=g1 Port={gpu} {node} Gres=gpu:old:1,gpu:new:1
+        NodeName=g1 Port={gpu} {node} Gres=gpu:old:1,gpu:new-80gb:1
         PartitionName=cpu Nodes=c1 Default=YES
         PartitionName=gpu Nodes=g1 MaxTime=1-00:00:00
     """)
-    for name in ("old", "new"):
+    for name in ("old", "new-80gb"):
         (top / f"gpu-{name}").symlink_to("/dev/null" if name == "old" else "/dev/zero")
     (top / "gres.conf").write_text(
-        "".join(f"NodeName=g1 Name=gpu Type={t} File={top}/gpu-{t}\n" for t in ("old", "new"))
+        "".join(f"NodeName=g1 Name=gpu Type={t} File={top}/gpu-{t}\n" for t in ("old", "new-80gb"))
     )
     (top / "bin").mkdir()
     # Snakemake's plugin strips SLURM_CONF before it calls srun. Nothing that a job starts can reach the Hub.

@@ -5,8 +5,10 @@ import json
 import numpy as np
 
 from quantmill.records.accuracy import Protocol, TaskResult
+from quantmill.records.results import EngineInfo
 from support import tiny
 
+ENGINE = EngineInfo(origin="conda", version="1", commit=None, backend="CPU", cpu_features=[], missing_cpu_features=[])
 PROTOCOL = Protocol(
     task="t", lm_eval="1", data_sha256="a", num_fewshot=0, chat_template=False, bos="tokenizer", max_tokens=None
 )
@@ -35,7 +37,7 @@ def sums(count):
     return [{"question": f"What is {item} plus 2?", "answer": f"Add them.\n#### {item + 2}"} for item in range(count)]
 
 
-def result(scores, engine, **changes):
+def result(scores, **changes):
     figures = {
         "metric": "acc",
         "score": np.mean(scores),
@@ -44,5 +46,5 @@ def result(scores, engine, **changes):
         "chance": 0.25,
         "metrics": {},
     }
-    run = {"protocol": PROTOCOL, "bos_added": False, "truncated": 0, "engine": engine.info, "warnings": []}
+    run = {"protocol": PROTOCOL, "bos_added": False, "truncated": 0, "engine": ENGINE, "warnings": []}
     return TaskResult(**figures, **run | changes, higher_is_better=True, item_scores=scores)

@@ -1,5 +1,3 @@
 # Snakemake finds this profile by itself, and lays it over any `--profile`. So it holds only what every run needs.
 keep-going: true         # a failed variant costs only its own row
-rerun-incomplete: true
 nolock: true             # quantmill has a lock of its own, which ends with its process
-rerun-triggers: [mtime, params]   # a job's param covers its settings, its code's version and its parents

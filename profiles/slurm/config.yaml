@@ -12,6 +12,4 @@ retries: 2                    # each with twice the memory and time
 slurm-status-command: squeue  # sacct needs accounting
 latency-wait: 60
 keep-going: true
-rerun-incomplete: true
 nolock: true
-rerun-triggers: [mtime, params]

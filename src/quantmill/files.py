@@ -6,7 +6,6 @@ import glob
 import gzip
 import hashlib
 import io
-import json
 import lzma
 import os
 import shutil
@@ -24,6 +23,7 @@ from quantmill.errors import QuantmillError
 
 _OPENERS: dict[str, Callable[..., Any]] = {".gz": gzip.open, ".bz2": bz2.open, ".xz": lzma.open}
 _SAMPLE_BYTES = 2**18
+_REMEMBERED_BYTES = 2**20  # A smaller file is hashed faster than its hash is looked up.
 
 
 class BinaryFileError(QuantmillError):
@@ -82,7 +82,7 @@ def _note_windows(path: Path) -> None:
 
 
 def cache_dir() -> Path:
-    """The cache shared between runs."""
+    """Return the folder of the cache that all runs share."""
     if chosen := os.environ.get("QUANTMILL_CACHE"):
         return Path(chosen).expanduser().absolute()
     return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "quantmill"
@@ -109,7 +109,7 @@ def staged(target: Path) -> Iterator[Path]:
 
 @contextmanager
 def scratch(beside: Path) -> Iterator[Path]:
-    """A temporary folder on the disk of a job's file, which `sweep` finds if the job is killed."""
+    """Yield a temporary folder on the disk of a job's file, which `sweep` finds if the job is killed."""
     (part := _part(beside)).mkdir(parents=True)
     try:
         yield part
@@ -146,35 +146,60 @@ def write_text(target: Path, text: str) -> None:
         part.write_text(text, encoding="utf-8", newline="")
 
 
+def copy(source: Path, target: Path) -> None:
+    with staged(target) as part:
+        shutil.copyfile(source, part)
+
+
 def sha256(path: Path) -> str:
     with path.open("rb") as file:
         return hashlib.file_digest(file, "sha256").hexdigest()
 
 
-def digests(paths: Sequence[Path]) -> list[str]:
-    """SHA-256 of each file. A file is read again only when its size or time stamps have changed."""
-    if not paths:
-        return []
-    real = [str(path.resolve()) for path in paths]
-    memo_path = cache_dir() / "digests" / f"{hashlib.sha256(os.fsencode(min(real))).hexdigest()[:32]}.json"
-    memo: dict[str, list[str]] = {}
+def digests(paths: Sequence[Path], *, again: bool = False) -> list[str]:
+    """Return the SHA-256 of each file.
+
+    A large file is read only if its size or times have changed since it was last hashed, or if `again` is set.
+    """
+    known = {path: None if again else _remembered(path) for path in paths}
+    unknown = [path for path, digest in known.items() if not digest]
+    if (size_bytes := sum(path.stat().st_size for path in unknown)) > 2e9:
+        print(f"Hashing {size_bytes / 1e9:.0f} GB in {unknown[0].parent}", file=sys.stderr)
+
+    def hashed(path: Path) -> str:
+        stamp = _stamp(path)  # It is taken first, so that a write during the hashing is noticed the next time.
+        remember(path, digest := sha256(path), stamp)
+        return digest
+
+    with ThreadPoolExecutor(8) as pool:
+        known.update(zip(unknown, (pool.map if size_bytes > _REMEMBERED_BYTES else map)(hashed, unknown), strict=True))
+    return [str(known[path]) for path in paths]
+
+
+def remember(path: Path, digest: str, stamp: str | None = None) -> None:
+    """Note the SHA-256 of a file in the cache, so that `digests` need not read it."""
+    if path.stat().st_size >= _REMEMBERED_BYTES:
+        write_text(_memo(path), f"{stamp or _stamp(path)} {digest}")
+
+
+def _remembered(path: Path) -> str | None:
     with suppress(OSError, ValueError):
-        memo = json.loads(memo_path.read_text())
-    stats = {name: Path(name).stat() for name in real}
-    stamps = {name: f"{stat.st_size}:{stat.st_mtime_ns}:{stat.st_ctime_ns}" for name, stat in stats.items()}
-    changed = [name for name in stamps if memo.get(name, [""])[0] != stamps[name]]
-    if changed:
-        if (size_bytes := sum(stats[name].st_size for name in changed)) > 2e9:
-            print(f"Hashing {size_bytes / 1e9:.0f} GB in {paths[0].parent}, once", file=sys.stderr)
-        with ThreadPoolExecutor(8) as pool:
-            for name, digest in zip(changed, pool.map(sha256, map(Path, changed)), strict=True):
-                memo[name] = [stamps[name], digest]
-        write_text(memo_path, json.dumps(memo))
-    return [memo[name][1] for name in real]
+        stamp, digest = _memo(path).read_text().split()
+        return digest if stamp == _stamp(path) and len(digest) == 64 else None
+    return None
+
+
+def _stamp(path: Path) -> str:
+    found = path.stat()
+    return f"{found.st_size}:{found.st_mtime_ns}:{found.st_ctime_ns}"
+
+
+def _memo(path: Path) -> Path:
+    return cache_dir() / "digests" / hashlib.sha256(os.fsencode(path.resolve())).hexdigest()[:32]
 
 
 def walk(folder: Path) -> Iterator[Path]:
-    """The files under `folder` in a fixed order, without hidden entries, bytecode and CMake build trees."""
+    """Yield the files under `folder` in a fixed order, without hidden entries, bytecode and CMake build trees."""
     for entry in sorted(folder.iterdir()):
         if entry.name.startswith(".") or entry.name == "__pycache__":
             continue
@@ -185,6 +210,6 @@ def walk(folder: Path) -> Iterator[Path]:
 
 
 def size_bytes(path: Path) -> int:
-    """Of a file, or of all that a folder holds. What a link points to does not count."""
+    """Return the size of a file, or of all that a folder holds. What a link points to does not count."""
     inside = path.rglob("*") if path.is_dir() and not path.is_symlink() else [path]
     return sum(file.stat().st_size for file in inside if file.is_file() and not file.is_symlink())

@@ -1,47 +1,9 @@
-"""Every path template, once. All are relative to the directory of the run."""
+"""This module holds the path templates of the built-in jobs. All are relative to the run's directory."""
 
 from pathlib import Path
 
 RESULTS = "results"
 LOCKS = RESULTS + "/.locks"
-
-# The fields that tell one job of a step from another: its Snakemake wildcards.
-STEP_KEYS = {
-    "engine": ("build",),
-    "build": ("place",),
-    "weights": ("model",),
-    "download": ("model", "variant"),
-    "documents": ("corpus",),
-    "convert": ("model",),
-    "unpack": ("model",),
-    "outline": ("model",),
-    "parity": ("model",),
-    "corpus": ("model", "corpus"),
-    "overlap": ("model", "corpus"),
-    "imatrix": ("model", "corpus"),
-    "stock": ("model", "variant"),
-    "existing": ("model", "variant"),
-    "calibrate": ("model", "corpus"),
-    "budget": ("model", "variant"),
-    "allocate": ("model", "variant"),
-    "tuned": ("model", "variant"),
-    "sensitivity": ("model", "corpus"),
-    "checkpoint": ("model", "variant"),
-    "reload": ("model", "variant"),
-    "fold": ("model", "corpus"),
-    "reference_scores": ("model", "corpus"),
-    "divergence": ("model", "variant", "corpus"),
-    "speed": ("model", "variant"),
-    "timing": ("model", "variant"),
-    "task_data": ("task",),
-    "task": ("model", "variant", "task"),
-    "solve": ("model", "variant", "task"),
-    "execute": ("model", "variant", "task"),
-    "long_context": ("model", "variant", "cache"),
-    "chat": ("model", "variant"),
-    "catalog": (),
-    "release": (),
-}
 
 REFERENCE_NAME = "reference"
 
@@ -66,6 +28,8 @@ ANSWERS = RESULTS + "/models/{model}/answers/{variant}/{task}.{owner}.sqlite"
 SHARDS = RESULTS + "/shards"
 RELEASE = RESULTS + "/release"
 
+EDITED = RESULTS + "/edited"
+ADOPTED_HASHES = RESULTS + "/.hashes/{fingerprint}.json"
 MANIFEST = RESULTS + "/records/plan.json"
 CATALOG_JSON = RESULTS + "/catalog/catalog.json"
 CATALOG_CSV = RESULTS + "/catalog/catalog.csv"
@@ -76,50 +40,12 @@ CATALOG_FILES = (CATALOG_JSON, CATALOG_CSV, CATALOG_TABLE, CATALOG_SITE, CATALOG
 
 DEFAULT_CONFIG = "config/config.yaml"
 
-# The one file or folder that a step makes besides its record.
-ARTIFACTS = {
-    "documents": DOCUMENTS,
-    "convert": REFERENCE_GGUF,
-    "unpack": UNPACKED,
-    "corpus": CORPUS,
-    "imatrix": IMATRIX,
-    "stock": STOCK_GGUF,
-    "existing": EXISTING_GGUF,
-    "calibrate": STATISTICS,
-    "allocate": ALLOCATION,
-    "tuned": TUNED_GGUF,
-    "checkpoint": CHECKPOINT,
-    "fold": FOLDED_GGUF,
-    "reference_scores": REFERENCE_SCORES,
-    "task_data": TASK_DATA,
-    "task": TASK_ITEMS,
-    "solve": SOLUTIONS,
-    "execute": OUTCOMES,
-    "release": RELEASE,
-}
-
-
-def _per_job(folder: str, step: str, suffix: str) -> str:
-    return "/".join([RESULTS, folder, step, *(f"{{{field}}}" for field in STEP_KEYS[step])]) + suffix
-
-
-def record(step: str) -> str:
-    return _per_job("records", step, ".json")
-
-
-def failure(step: str) -> str:
-    return _per_job("failures", step, ".json")
-
-
-def log(step: str) -> str:
-    return _per_job("logs", step, ".log")
-
 
 def lock_for(configfile: Path) -> Path:
     return configfile.with_name(f"{configfile.stem}.lock.json")
 
 
 def bundled(relative: str) -> Path:
-    """A file that ships with quantmill: inside the package in a wheel, at the top of a clone."""
+    """Find a file that ships with quantmill, which is inside the package in a wheel and at the top of a clone."""
     package = Path(__file__).parent
     return (package / "bundle" if (package / "bundle").is_dir() else package.parents[1]) / relative

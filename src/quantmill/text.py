@@ -2,6 +2,14 @@
 
 import re
 from collections.abc import Collection, Sequence
+from typing import NamedTuple
+
+
+class Table(NamedTuple):
+    title: str
+    rows: list[list[str]]  # The first row is the header.
+    left: tuple[int, ...]  # These columns hold text, and the others figures.
+    notes: list[str]
 
 
 def escape(text: str) -> str:

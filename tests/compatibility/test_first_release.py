@@ -6,16 +6,19 @@ from pathlib import Path
 
 import pytest
 
-from quantmill import lock, paths, reproducing, schedule, workflow
+from quantmill import paths
 from quantmill.catalog import writing
+from quantmill.cli import reproducing
 from quantmill.config import expansion, matrix, reading
+from quantmill.plan import staleness
+from quantmill.records import lock
 from quantmill.records.accuracy import Items
 from quantmill.records.allocation import Allocation
 from quantmill.records.catalog import Catalog
 from quantmill.records.jobs import Manifest
 from quantmill.records.release import Release
-from quantmill.records.results import FileResult
-from tests import release
+from quantmill.workflow import lifecycle
+from support import release
 
 PUBLISHED = Path(paths.RELEASE) / "quantmill-catalog"
 
@@ -26,7 +29,7 @@ def released(here):
 
 
 def plan(name="config.yaml"):
-    return workflow.make_plan([Path(name)])
+    return lifecycle.make_plan([Path(name)])
 
 
 def assert_holds(new, old, where=""):
@@ -60,7 +63,7 @@ def test_defaults_stay_because_fingerprints_leave_them_out(case):
 
 
 def test_nothing_is_due(released):
-    assert schedule.due(plan()) == []
+    assert staleness.assess(plan()) == staleness.Assessment([], [])
 
 
 def test_every_stored_file_opens_whole(released):
@@ -70,7 +73,7 @@ def test_every_stored_file_opens_whole(released):
     manifest = Manifest.load()
     for spec in manifest.jobs:
         stored = json.loads(Path(spec.link.record).read_text())["result"]
-        assert stored and spec.link.is_done()
+        assert_holds(spec.link.load(spec.kind.result).model_dump(mode="json"), stored, spec.link.record)
     check(manifest, Path(paths.MANIFEST))
     check(lock.read(Path("config.lock.json")), Path("config.lock.json"))
     check(Release.load(PUBLISHED), PUBLISHED / "release.json")
@@ -113,6 +116,6 @@ def test_its_sinq_layers_give_the_logits_that_they_gave(released):
     from quantmill import loader
 
     row = next(row for row in plan().rows if row.name == "sinq-4bit")
-    probe = row.file.load(FileResult).probe
+    probe = row.file.load(row.file.kind.result).probe
     logits = loader.load(row.file.artifact, dtype="float32")(torch.tensor([probe.tokens])).logits
     torch.testing.assert_close(logits[0, :, :: probe.stride], torch.tensor(probe.logits), atol=0.02, rtol=0)

@@ -82,10 +82,13 @@ def test_jobs_go_to_their_nodes_are_retried_and_give_the_local_catalog(slurm, pr
     assert project.rows["Q4_0"]["status"] == "ok"
 
     project.config["variants"] = []
-    project.config["evaluate"] |= {"speed": {"prompt": 8, "generate": 2, "repetitions": 2}, "gpu_types": ["old", "new"]}
+    project.config["evaluate"] |= {
+        "speed": {"prompt": 8, "generate": 2, "repetitions": 2},
+        "gpu_types": ["old", "new-80gb"],
+    }
     project.command("quantmill", "run", "--workflow-profile", ROOT / "profiles/slurm", *QUICK)
-    assert sorted((job["TresPerJob"], job["OverSubscribe"]) for job in of("speed")) == [
-        ("gres:gpu:new:1", "NO"),
+    assert sorted((job.get("TresPerJob") or job["TresPerNode"], job["OverSubscribe"]) for job in of("speed")) == [
+        ("gres:gpu:new-80gb:1", "NO"),
         ("gres:gpu:old:1", "NO"),
     ]
     assert len(project.rows["reference"]["speed"]) == 2
@@ -93,8 +96,8 @@ def test_jobs_go_to_their_nodes_are_retried_and_give_the_local_catalog(slurm, pr
 
 def test_what_the_cluster_lacks_is_named(project):
     profile = ["--workflow-profile", ROOT / "profiles/slurm"]
-    project.config["evaluate"] = {"gpu_types": ["neww"]}
-    assert 'has no "neww"; did you mean new?' in project.command("quantmill", "run", *profile, status=1)
+    project.config["evaluate"] = {"gpu_types": ["new80gb"]}
+    assert 'has no "new80gb"; did you mean new-80gb?' in project.command("quantmill", "run", *profile, status=1)
     assert "only SLURM can choose a GPU" in project.command("quantmill", "run", status=1)
     project.config["evaluate"] = {}
     wrong = ["--default-resources", "slurm_partition=cpu", "gpu_partition=gpus"]

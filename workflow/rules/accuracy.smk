@@ -1,10 +1,12 @@
 rule task_data:
     """Fetch a task's datasets where the network is, and check its prompts."""
+    input:
+        plan.input("task_data"),  # It has none, but Snakemake learns here whether the job is due.
     output:
-        paths.record("task_data"),
-        directory(paths.TASK_DATA),
+        record=record("task_data"),
+        data=directory(paths.TASK_DATA),
     log:
-        paths.log("task_data"),
+        log_of("task_data"),
     localrule: True
     params:
         spec=plan.spec("task_data"),
@@ -15,12 +17,17 @@ rule task_data:
 rule task:
     """Score a file on an lm-eval task."""
     input:
-        unpack(plan.inputs("task")),
+        engine=plan.input("task", "engine"),
+        weights=plan.input("task", "weights"),
+        file=plan.input("task", "file"),
+        reload=plan.input("task", "reload"),
+        parity=plan.input("task", "parity"),
+        data=plan.input("task", "data"),
     output:
-        paths.record("task"),
-        paths.TASK_ITEMS,
+        record=record("task"),
+        scores=paths.TASK_ITEMS,
     log:
-        paths.log("task"),
+        log_of("task"),
     threads: plan.threads("task")
     resources:
         **plan.resources("task"),
@@ -33,12 +40,17 @@ rule task:
 rule solve:
     """Let a file write its solutions to a code task."""
     input:
-        unpack(plan.inputs("solve")),
+        engine=plan.input("solve", "engine"),
+        weights=plan.input("solve", "weights"),
+        file=plan.input("solve", "file"),
+        reload=plan.input("solve", "reload"),
+        parity=plan.input("solve", "parity"),
+        data=plan.input("solve", "data"),
     output:
-        paths.record("solve"),
-        paths.SOLUTIONS,
+        record=record("solve"),
+        solutions=paths.SOLUTIONS,
     log:
-        paths.log("solve"),
+        log_of("solve"),
     threads: plan.threads("solve")
     resources:
         **plan.resources("solve"),
@@ -51,12 +63,12 @@ rule solve:
 rule execute:
     """Test those solutions in the sandbox."""
     input:
-        unpack(plan.inputs("execute")),
+        solutions=plan.input("execute", "solutions"),
     output:
-        paths.record("execute"),
-        paths.OUTCOMES,
+        record=record("execute"),
+        outcomes=paths.OUTCOMES,
     log:
-        paths.log("execute"),
+        log_of("execute"),
     threads: plan.threads("execute")
     resources:
         **plan.resources("execute"),
@@ -69,11 +81,15 @@ rule execute:
 rule long_context:
     """Measure divergence by position and retrieval by depth, with one type of cache."""
     input:
-        unpack(plan.inputs("long_context")),
+        engine=plan.input("long_context", "engine"),
+        file=plan.input("long_context", "file"),
+        outline=plan.input("long_context", "outline"),
+        corpus=plan.input("long_context", "corpus"),
+        reference_scores=plan.input("long_context", "reference_scores"),
     output:
-        paths.record("long_context"),
+        record=record("long_context"),
     log:
-        paths.log("long_context"),
+        log_of("long_context"),
     threads: plan.threads("long_context")
     resources:
         **plan.resources("long_context"),
@@ -86,11 +102,15 @@ rule long_context:
 rule chat:
     """Check that a file is prompted as its source is, and stops at the end of its turn."""
     input:
-        unpack(plan.inputs("chat")),
+        engine=plan.input("chat", "engine"),
+        weights=plan.input("chat", "weights"),
+        file=plan.input("chat", "file"),
+        reload=plan.input("chat", "reload"),
+        parity=plan.input("chat", "parity"),
     output:
-        paths.record("chat"),
+        record=record("chat"),
     log:
-        paths.log("chat"),
+        log_of("chat"),
     group:
         plan.group
     threads: plan.threads("chat")

@@ -1,10 +1,12 @@
 rule documents:
     """Draw a corpus's documents from its files and datasets."""
+    input:
+        plan.input("documents"),  # It has none, but Snakemake learns here whether the job is due.
     output:
-        paths.record("documents"),
-        paths.DOCUMENTS,
+        record=record("documents"),
+        documents=paths.DOCUMENTS,
     log:
-        paths.log("documents"),
+        log_of("documents"),
     localrule: True
     params:
         spec=plan.spec("documents"),
@@ -15,12 +17,16 @@ rule documents:
 rule corpus:
     """Cut the documents into windows of a model's tokens, and generate the rest."""
     input:
-        unpack(plan.inputs("corpus")),
+        documents=plan.input("corpus", "documents"),
+        weights=plan.input("corpus", "weights"),
+        engine=plan.input("corpus", "engine"),
+        reference=plan.input("corpus", "reference"),
+        parity=plan.input("corpus", "parity"),
     output:
-        paths.record("corpus"),
-        paths.CORPUS,
+        record=record("corpus"),
+        corpus=paths.CORPUS,
     log:
-        paths.log("corpus"),
+        log_of("corpus"),
     threads: plan.threads("corpus")
     resources:
         **plan.resources("corpus"),
@@ -33,12 +39,15 @@ rule corpus:
 rule imatrix:
     """Measure the importance matrix on a calibration set."""
     input:
-        unpack(plan.inputs("imatrix")),
+        engine=plan.input("imatrix", "engine"),
+        reference=plan.input("imatrix", "reference"),
+        parity=plan.input("imatrix", "parity"),
+        corpus=plan.input("imatrix", "corpus"),
     output:
-        paths.record("imatrix"),
-        paths.IMATRIX,
+        record=record("imatrix"),
+        imatrix=paths.IMATRIX,
     log:
-        paths.log("imatrix"),
+        log_of("imatrix"),
     threads: plan.threads("imatrix")
     resources:
         **plan.resources("imatrix"),
@@ -51,12 +60,16 @@ rule imatrix:
 rule calibrate:
     """Walk the model's layers, for the Hessians and sensitivities that all its tuned variants share."""
     input:
-        unpack(plan.inputs("calibrate")),
+        engine=plan.input("calibrate", "engine"),
+        weights=plan.input("calibrate", "weights"),
+        reference=plan.input("calibrate", "reference"),
+        parity=plan.input("calibrate", "parity"),
+        corpus=plan.input("calibrate", "corpus"),
     output:
-        paths.record("calibrate"),
-        directory(paths.STATISTICS),
+        record=record("calibrate"),
+        statistics=directory(paths.STATISTICS),
     log:
-        paths.log("calibrate"),
+        log_of("calibrate"),
     threads: plan.threads("calibrate")
     resources:
         **plan.resources("calibrate"),

@@ -1,12 +1,12 @@
 rule catalog:
     """Compile all records into JSON, CSV, Markdown and the site."""
     input:
-        unpack(plan.inputs("catalog")),
+        results=plan.input("catalog"),
     output:
-        paths.record("catalog"),
-        paths.CATALOG_FILES,
+        record=record("catalog"),
+        catalog=paths.CATALOG_FILES,
     log:
-        paths.log("catalog"),
+        log_of("catalog"),
     localrule: True
     params:
         spec=plan.spec("catalog"),
@@ -17,12 +17,13 @@ rule catalog:
 rule release:
     """Lay out the folders to publish: the files with their cards, and the catalog with its records."""
     input:
-        unpack(plan.inputs("release")),
+        engine=plan.input("release", "engine"),
+        catalog=plan.input("release", "catalog"),
     output:
-        paths.record("release"),
-        directory(paths.RELEASE),
+        record=record("release"),
+        release=directory(paths.RELEASE),
     log:
-        paths.log("release"),
+        log_of("release"),
     localrule: True
     params:
         spec=plan.spec("release"),

@@ -1,11 +1,12 @@
 rule overlap:
     """Warn if an evaluation set shares text with a calibration set."""
     input:
-        unpack(plan.inputs("overlap")),
+        corpus=plan.input("overlap", "corpus"),
+        calibration=plan.input("overlap", "calibration"),
     output:
-        paths.record("overlap"),
+        record=record("overlap"),
     log:
-        paths.log("overlap"),
+        log_of("overlap"),
     localrule: True
     params:
         spec=plan.spec("overlap"),
@@ -16,12 +17,15 @@ rule overlap:
 rule reference_scores:
     """Sketch the reference's next-token distributions on an evaluation set."""
     input:
-        unpack(plan.inputs("reference_scores")),
+        engine=plan.input("reference_scores", "engine"),
+        reference=plan.input("reference_scores", "reference"),
+        parity=plan.input("reference_scores", "parity"),
+        corpus=plan.input("reference_scores", "corpus"),
     output:
-        paths.record("reference_scores"),
-        paths.REFERENCE_SCORES,
+        record=record("reference_scores"),
+        scores=paths.REFERENCE_SCORES,
     log:
-        paths.log("reference_scores"),
+        log_of("reference_scores"),
     threads: plan.threads("reference_scores")
     resources:
         **plan.resources("reference_scores"),
@@ -34,11 +38,16 @@ rule reference_scores:
 rule divergence:
     """Compare a variant's next-token distributions with the reference's."""
     input:
-        unpack(plan.inputs("divergence")),
+        engine=plan.input("divergence", "engine"),
+        weights=plan.input("divergence", "weights"),
+        file=plan.input("divergence", "file"),
+        reload=plan.input("divergence", "reload"),
+        corpus=plan.input("divergence", "corpus"),
+        reference_scores=plan.input("divergence", "reference_scores"),
     output:
-        paths.record("divergence"),
+        record=record("divergence"),
     log:
-        paths.log("divergence"),
+        log_of("divergence"),
     group:
         plan.group
     threads: plan.threads("divergence")
@@ -53,11 +62,13 @@ rule divergence:
 rule speed:
     """Time prefill and decode while no other job runs."""
     input:
-        unpack(plan.inputs("speed")),
+        engine=plan.input("speed", "engine"),
+        file=plan.input("speed", "file"),
+        parity=plan.input("speed", "parity"),
     output:
-        paths.record("speed"),
+        record=record("speed"),
     log:
-        paths.log("speed"),
+        log_of("speed"),
     threads: plan.threads("speed")
     resources:
         **plan.resources("speed"),

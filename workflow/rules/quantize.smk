@@ -1,12 +1,15 @@
 rule stock:
     """Quantize the reference with an importance matrix, and read the file back."""
     input:
-        unpack(plan.inputs("stock")),
+        engine=plan.input("stock", "engine"),
+        reference=plan.input("stock", "reference"),
+        parity=plan.input("stock", "parity"),
+        imatrix=plan.input("stock", "imatrix"),
     output:
-        paths.record("stock"),
-        paths.STOCK_GGUF,
+        record=record("stock"),
+        gguf=paths.STOCK_GGUF,
     log:
-        paths.log("stock"),
+        log_of("stock"),
     threads: plan.threads("stock")
     resources:
         **plan.resources("stock"),
@@ -19,11 +22,12 @@ rule stock:
 rule budget:
     """Turn a tuned variant's target into bytes. It goes first, so that a bad one is refused before hours of work."""
     input:
-        unpack(plan.inputs("budget")),
+        engine=plan.input("budget", "engine"),
+        reference=plan.input("budget", "reference"),
     output:
-        paths.record("budget"),
+        record=record("budget"),
     log:
-        paths.log("budget"),
+        log_of("budget"),
     priority: 1
     localrule: True
     params:
@@ -35,12 +39,13 @@ rule budget:
 rule allocate:
     """Give each tensor the type that keeps the predicted divergence lowest within the budget."""
     input:
-        unpack(plan.inputs("allocate")),
+        budget=plan.input("allocate", "budget"),
+        statistics=plan.input("allocate", "statistics"),
     output:
-        paths.record("allocate"),
-        paths.ALLOCATION,
+        record=record("allocate"),
+        allocation=paths.ALLOCATION,
     log:
-        paths.log("allocate"),
+        log_of("allocate"),
     localrule: True
     params:
         spec=plan.spec("allocate"),
@@ -51,12 +56,16 @@ rule allocate:
 rule tuned:
     """Round the reference as allocated, and read the file back."""
     input:
-        unpack(plan.inputs("tuned")),
+        engine=plan.input("tuned", "engine"),
+        reference=plan.input("tuned", "reference"),
+        parity=plan.input("tuned", "parity"),
+        statistics=plan.input("tuned", "statistics"),
+        allocation=plan.input("tuned", "allocation"),
     output:
-        paths.record("tuned"),
-        paths.TUNED_GGUF,
+        record=record("tuned"),
+        gguf=paths.TUNED_GGUF,
     log:
-        paths.log("tuned"),
+        log_of("tuned"),
     threads: plan.threads("tuned")
     resources:
         **plan.resources("tuned"),
@@ -69,12 +78,15 @@ rule tuned:
 rule existing:
     """Take in someone else's GGUF, and read it back."""
     input:
-        unpack(plan.inputs("existing")),
+        engine=plan.input("existing", "engine"),
+        reference=plan.input("existing", "reference"),
+        parity=plan.input("existing", "parity"),
+        download=plan.input("existing", "download"),
     output:
-        paths.record("existing"),
-        paths.EXISTING_GGUF,
+        record=record("existing"),
+        gguf=paths.EXISTING_GGUF,
     log:
-        paths.log("existing"),
+        log_of("existing"),
     threads: plan.threads("existing")
     resources:
         **plan.resources("existing"),

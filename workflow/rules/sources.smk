@@ -1,11 +1,13 @@
 rule engine:
     """Install llama.cpp or build it, unless the cache has it."""
+    input:
+        plan.input("engine"),  # It has none, but Snakemake learns here whether the job is due.
     output:
-        paths.record("engine"),
+        record=record("engine"),
     log:
-        paths.log("engine"),
+        log_of("engine"),
     localrule: True
-    threads: plan.threads("engine")
+    threads: plan.all_cores
     params:
         spec=plan.spec("engine"),
     shell:
@@ -15,11 +17,11 @@ rule engine:
 rule weights:
     """Check the model against the engine, then fetch its weights."""
     input:
-        unpack(plan.inputs("weights")),
+        engine=plan.input("weights", "engine"),
     output:
-        paths.record("weights"),
+        record=record("weights"),
     log:
-        paths.log("weights"),
+        log_of("weights"),
     localrule: True
     params:
         spec=plan.spec("weights"),
@@ -30,12 +32,13 @@ rule weights:
 rule convert:
     """Convert the weights to an unquantized GGUF, and read it back."""
     input:
-        unpack(plan.inputs("convert")),
+        engine=plan.input("convert", "engine"),
+        weights=plan.input("convert", "weights"),
     output:
-        paths.record("convert"),
-        paths.REFERENCE_GGUF,
+        record=record("convert"),
+        gguf=paths.REFERENCE_GGUF,
     log:
-        paths.log("convert"),
+        log_of("convert"),
     threads: plan.threads("convert")
     resources:
         **plan.resources("convert"),
@@ -48,11 +51,12 @@ rule convert:
 rule outline:
     """Keep the reference's header, which the catalog's fit tables are computed from."""
     input:
-        unpack(plan.inputs("outline")),
+        engine=plan.input("outline", "engine"),
+        reference=plan.input("outline", "reference"),
     output:
-        paths.record("outline"),
+        record=record("outline"),
     log:
-        paths.log("outline"),
+        log_of("outline"),
     localrule: True
     params:
         spec=plan.spec("outline"),
@@ -63,11 +67,13 @@ rule outline:
 rule parity:
     """Prove that the GGUF has the token ids and logits that transformers gives."""
     input:
-        unpack(plan.inputs("parity")),
+        engine=plan.input("parity", "engine"),
+        weights=plan.input("parity", "weights"),
+        reference=plan.input("parity", "reference"),
     output:
-        paths.record("parity"),
+        record=record("parity"),
     log:
-        paths.log("parity"),
+        log_of("parity"),
     threads: plan.threads("parity")
     resources:
         **plan.resources("parity"),
@@ -80,11 +86,11 @@ rule parity:
 rule build:
     """Build llama.cpp on one kind of a cluster's nodes, before the jobs that need it there."""
     input:
-        unpack(plan.inputs("build")),
+        engine=plan.input("build", "engine"),
     output:
-        paths.record("build"),
+        record=record("build"),
     log:
-        paths.log("build"),
+        log_of("build"),
     threads: plan.threads("build")
     resources:
         **plan.resources("build"),
@@ -96,10 +102,12 @@ rule build:
 
 rule download:
     """Fetch someone else's GGUF."""
+    input:
+        plan.input("download"),  # It has none, but Snakemake learns here whether the job is due.
     output:
-        paths.record("download"),
+        record=record("download"),
     log:
-        paths.log("download"),
+        log_of("download"),
     localrule: True
     params:
         spec=plan.spec("download"),

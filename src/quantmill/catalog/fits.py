@@ -6,7 +6,6 @@ from statistics import fmean
 
 from quantmill import paths
 from quantmill.config import hardware, models
-from quantmill.config.variants import GGUF
 from quantmill.fit import advice, anatomy, memory
 from quantmill.fit.advice import Candidate
 from quantmill.fit.setup import VLLM, Setup
@@ -14,6 +13,7 @@ from quantmill.records.catalog import Catalog, Entry, Recommendation
 from quantmill.records.jobs import Manifest
 from quantmill.records.outline import Outline
 from quantmill.records.results import FileResult
+from quantmill.registry.method import GGUF
 
 _USUAL_CONTEXT = 8192
 _CLOSE_KLD = 0.01  # a variant nearer than this is preferred to the reference, which is slower

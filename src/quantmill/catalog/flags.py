@@ -61,7 +61,7 @@ def of_origin(
     row: Row, file: FileResult, pin: ModelPin, reference: FileResult | None, divergence: Mapping[str, Divergence]
 ) -> Iterator[Flag]:
     """From its source, and from how a safetensors variant was made."""
-    source_bytes = sum(pin.files[name].bytes for name in pin.weight_files)
+    source_bytes = pin.weight_bytes
     kind = reference.type if pin.is_gguf and reference and reference.type not in FLOAT_TYPES else pin.shape.quantization
     same = reference.bpw if pin.is_gguf and reference else _SAME_SIZE * 8 * source_bytes / file.parameters
     if pin.shape.towers and not row.variant:

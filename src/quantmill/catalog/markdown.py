@@ -3,8 +3,7 @@
 from collections import Counter
 from collections.abc import Iterable, Sequence
 
-from quantmill import text
-from quantmill.catalog import tables
+from quantmill import registry, text
 from quantmill.records.catalog import Catalog, Entry, ModelEntry, Recommendation
 from quantmill.records.results import Divergence, Speed
 
@@ -28,13 +27,18 @@ def render(catalog: Catalog) -> str:
 def measurements(model: ModelEntry, entries: Sequence[Entry]) -> list[str]:
     """As blocks of Markdown, of which some may be empty."""
     blocks = [_table(entries), _bullets(_notes(model, entries))]
-    for table in tables.of(entries):
+    for table in tables(entries):
         blocks += [
             f"### {table.title}",
             text.table(table.rows, table.left) if table.rows else "",
             _bullets(table.notes),
         ]
     return blocks + _sweeps(entries)
+
+
+def tables(entries: Sequence[Entry]) -> list[text.Table]:
+    """Return the tables that the measurements show for one model's rows."""
+    return [table for measurement in registry.shown_measurements() for table in measurement.tables(entries)]
 
 
 def _bullets(lines: Iterable[str]) -> str:

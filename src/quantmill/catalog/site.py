@@ -9,7 +9,7 @@ from typing import Any
 import jinja2
 
 from quantmill import paths, text
-from quantmill.catalog import fits, tables
+from quantmill.catalog import fits, markdown
 from quantmill.catalog.fits import Offer
 from quantmill.config import hardware, models
 from quantmill.fit import anatomy, speed
@@ -46,7 +46,7 @@ def render(catalog: Catalog, offers: Mapping[str, Offer], shown: models.Catalog,
     environment.policies["json.dumps_kwargs"] = {"separators": (",", ":")}
     environment.filters["size"] = text.size
     template = environment.get_template("index.html.jinja")
-    accuracy = [tables.of(entries) for entries in rows.values()]
+    accuracy = [markdown.tables(entries) for entries in rows.values()]
     return template.render(catalog=catalog, data=data, tables=accuracy, charts=Path(paths.CATALOG_CHARTS).name)
 
 

@@ -45,7 +45,8 @@ def pin(named: list[str], *, update: bool) -> None:
         print(f"{key}: {commit}" + (f" (was {before[key]})" if before.get(key, commit) != commit else ""))
     print(f"The pins are in {path}")
     if update:
-        print(reports.rebuilds([spec.link for spec in staleness.due(manifest) if Path(spec.link.record).exists()]))
+        due = (spec.link for spec in staleness.assess(manifest).due)
+        print(reports.rebuilds([job for job in due if Path(job.record).exists()]))
 
 
 def prune(named: list[str], *, confirmed: bool) -> None:
@@ -69,7 +70,10 @@ def reproduce(arguments: argparse.Namespace, flags: list[str]) -> None:
 
 def plan(named: list[str], cores: int) -> None:
     manifest = lifecycle.make_plan(lifecycle.configfiles(named), planning=True)
-    print(reports.plan(forecast.forecast(manifest, staleness.due(manifest), cores)))
+    assessment = staleness.assess(manifest)
+    found = forecast.forecast(manifest, assessment.due, cores)
+    found.warnings += assessment.warnings()
+    print(reports.plan(found))
 
 
 def _commits(pins: lock.Lock) -> dict[str, str]:
@@ -101,6 +105,10 @@ def _parser() -> argparse.ArgumentParser:
     again.add_argument("--input", action="append", default=[], metavar="NAME=PATH", help="your copy of a local input")
     again.add_argument("--trust", action="store_true", help="allow the models' and engines' code that it names to run")
     again.add_argument("--render", action="store_true", help="only write the site and the cards, from its records")
+    for command in (runner, planner, publisher):
+        command.add_argument(
+            "--verify", action="store_true", help="first hash every result, even if it looks unchanged"
+        )
     for command in (runner, locker, planner, fitter, pruner, publisher):
         command.add_argument(
             "--configfile",
@@ -122,6 +130,8 @@ def main() -> None:
     if flags and arguments.command not in ("run", "reproduce"):
         parser.error(f"unrecognized arguments: {' '.join(flags)}")
     try:
+        if getattr(arguments, "verify", False):
+            staleness.verify(lifecycle.make_plan(lifecycle.configfiles(arguments.configfile)))
         if arguments.command == "init":
             init(arguments.folder)
         elif arguments.command == "lock":
@@ -138,6 +148,9 @@ def main() -> None:
             fit_command.run(arguments)
         else:
             run(arguments.configfile, flags)
+        sys.stdout.flush()
+    except BrokenPipeError:  # The reader, such as `head`, has what it wants.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
     except (QuantmillError, OSError) as error:
         sys.exit(f"error: {error}")
     except KeyboardInterrupt:

@@ -4,14 +4,13 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from quantmill import files, paths, text
-from quantmill.config.models import Config
 from quantmill.plan import staleness
 from quantmill.records.jobs import Manifest
 from quantmill.release import portable
 
 
 def prune(manifest: Manifest, *, confirmed: bool) -> None:
-    config = Config.model_validate(manifest.config)
+    config = manifest.parsed_config()
     named = [*portable.local_inputs(config, list(config.corpora)), *config.catalog.speeds, config.carried]
     sources = [portable.located(path).resolve() for path in named if path]
     # A source may be the run's own directory or lie in results/, but a folder above results/ holds no intermediates.
@@ -36,13 +35,13 @@ def prune(manifest: Manifest, *, confirmed: bool) -> None:
 
 def _unneeded(manifest: Manifest) -> Iterator[Path]:
     """What a job that is still due reads or resumes from stays."""
-    due = staleness.due(manifest)
+    due = staleness.assess(manifest).due
     needed = {link.fingerprint for spec in due for link in (spec.link, *spec.parents.values())}
     for link in (spec.link for spec in manifest.jobs if spec.link.fingerprint not in needed):
-        if staleness.is_intermediate(link):
+        if link.is_intermediate:
             yield link.artifact
     waiting = {spec.link.fingerprint for spec in due}
-    taken = (spec.link for spec in manifest.jobs if spec.step in ("task", "solve"))
+    taken = (spec.link for spec in manifest.jobs if "task" in spec.key and "file" in spec.parents)
     for link in (link for link in taken if link.fingerprint not in waiting):
         stored = Path(paths.ANSWERS.format(**link.key, owner=""))
         prefix = stored.name.removesuffix(".sqlite")

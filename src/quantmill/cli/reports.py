@@ -8,8 +8,6 @@ from quantmill.records.fit import Answer, Report
 from quantmill.records.jobs import Link
 from quantmill.resources.forecast import Forecast
 
-_MAKING = ("convert", "stock", "tuned", "checkpoint", "existing")
-
 
 def fit(report: Report) -> str:
     asked = [answer for answer in report.variants if not answer.suggestion]
@@ -100,7 +98,7 @@ def rebuilds(jobs: Sequence[Link]) -> str:
     lines = ["The next run does these again:"]
     for model in dict.fromkeys(job.key.get("model") for job in jobs):
         own = [job for job in jobs if job.key.get("model") == model]
-        made = [job.key.get("variant", paths.REFERENCE_NAME) for job in own if job.step in _MAKING]
+        made = [job.key.get("variant", paths.REFERENCE_NAME) for job in own if job.kind.format]
         steps = ", ".join(f"{step} ({count})" for step, count in Counter(job.step for job in own).items())
         lines.append(f"- {f'{model}: ' if model else ''}{steps}" + f"; rebuilding {', '.join(made)}" * bool(made))
     return "\n".join(lines)

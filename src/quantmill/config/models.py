@@ -2,10 +2,13 @@
 
 import math
 import re
+from collections.abc import Callable, Iterable
+from functools import cache
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import AfterValidator, BeforeValidator, Field, model_validator
+from pydantic import AfterValidator, BeforeValidator, Field, create_model, model_validator
 
+from quantmill import registry
 from quantmill.config.accuracy import Gates, LongContext, NamedTask
 from quantmill.config.fields import (
     CacheType,
@@ -52,7 +55,7 @@ def _as_splits(value: Any) -> Any:
 
 def _check_gpu_types(kinds: list[str]) -> list[str]:
     for kind in kinds:
-        if not re.fullmatch(r"[A-Za-z0-9_.]+", kind):
+        if not re.fullmatch(r"[A-Za-z0-9_.][A-Za-z0-9_.-]*", kind):
             raise ValueError(f'"{kind}" is not a GPU type of SLURM\'s; `sinfo -o %G` lists them, such as a100')
     return list(dict.fromkeys(kinds))
 
@@ -190,7 +193,6 @@ class Evaluate(Strict):
     gpu_types: Annotated[Texts, AfterValidator(_check_gpu_types)] = Field(
         [], description="On SLURM: time each file on each of these types of GPU, named as in `sinfo -o %G`."
     )
-    chat: bool = Field(True, description="Check that each file of a chat model is prompted and stops as it should.")
 
 
 class Engine(Strict):
@@ -255,7 +257,7 @@ class Publish(Strict):
 
 
 class Config(Strict):
-    """A quantmill config."""
+    """This is a quantmill config."""
 
     models: list[Annotated[Model, BeforeValidator(_as_model, json_schema_input_type=str | Model)]] = Field(
         min_length=1, description="The models to quantize."
@@ -263,11 +265,9 @@ class Config(Strict):
     corpora: dict[Name, Corpus] = Field({}, description="Named text sets for calibration and evaluation.")
     calibration: Text = Field(BUILTIN_CALIBRATION, description="The corpus that variants are calibrated on.")
     variants: list[VariantEntry] = Field(
-        default_factory=lambda: [VariantEntry.model_validate({"method": "stock", "type": DEFAULT_TYPES})],
         description=f"What to make of every model; lists expand. Default: stock {', '.join(DEFAULT_TYPES)}.",
     )
     evaluate: Evaluate = Field(
-        default_factory=lambda: Evaluate.model_validate({}),
         description="What to measure. Default: divergence, speed and the chat check.",
     )
     gates: Gates = Field(default_factory=lambda: Gates.model_validate({}), description="Limits that reject a variant.")
@@ -280,4 +280,26 @@ class Config(Strict):
     publish: Publish | None = Field(None, description="Also write release folders, for `quantmill publish`.")
     carried: Text | None = Field(
         None, description="A published catalog's folder of built corpora, used in place of their sources."
+    )
+
+
+@cache
+def config_model() -> type[Config]:
+    """Return `Config` with the keys that the registered methods and measurements add to it."""
+
+    def extended(base: type[Strict], owners: Iterable[registry.Method | registry.Measurement]) -> Any:
+        keys = {name: key for owner in owners for name, key in owner.new_keys.items()}
+        return create_model(base.__name__, __base__=base, **keys)
+
+    def with_default(name: str, default: Callable[[], Any]) -> Any:
+        return Field(default_factory=default, description=Config.model_fields[name].description)
+
+    entry = extended(VariantEntry, (method for forms in registry.methods().values() for method in forms.values()))
+    evaluate = extended(Evaluate, registry.measurements())
+    return create_model(
+        "Config",
+        __base__=Config,
+        __doc__=Config.__doc__,
+        variants=(list[entry], with_default("variants", lambda: [entry(method="stock", type=DEFAULT_TYPES)])),  # type: ignore[valid-type]
+        evaluate=(evaluate, with_default("evaluate", evaluate)),
     )

@@ -9,7 +9,7 @@ from pydantic import ValidationError
 from pydantic_core import ErrorDetails
 
 from quantmill.config import matrix, syntax
-from quantmill.config.models import Config
+from quantmill.config.models import Config, config_model
 from quantmill.errors import QuantmillError, one_line, suggestion
 
 _EXPECTED = {
@@ -36,7 +36,7 @@ def load(configfiles: Sequence[Path], overrides: Mapping[str, Any] | None = None
 
 def parse(raw: Mapping[str, Any]) -> Config:
     try:
-        config = Config.model_validate(raw)
+        config = config_model().model_validate(raw)
     except ValidationError as error:
         # A misspelt key is also reported as a missing one; the spelling is the cause.
         first = min(error.errors(), key=lambda problem: problem["type"] == "missing")
@@ -49,7 +49,7 @@ def parse(raw: Mapping[str, Any]) -> Config:
 
 
 def json_schema() -> str:
-    return json.dumps(Config.model_json_schema(), indent=2) + "\n"
+    return json.dumps(config_model().model_json_schema(), indent=2) + "\n"
 
 
 def _merged(base: Mapping[str, Any], update: Mapping[str, Any]) -> dict[str, Any]:
@@ -79,7 +79,7 @@ def _explain(problem: ErrorDetails) -> str:
 
 def _keys_at(location: Sequence[int | str]) -> list[str]:
     """The keys that the schema allows in the mapping at `location`."""
-    schema = Config.model_json_schema()
+    schema = config_model().model_json_schema()
 
     def container(node: dict[str, Any]) -> dict[str, Any]:
         while options := [option for option in node.get("anyOf", []) if option.keys() & {"$ref", "anyOf"}]:

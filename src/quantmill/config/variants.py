@@ -1,44 +1,29 @@
-"""The keys of an entry in `variants`, and which methods take them."""
+"""This module defines the keys of an entry in `variants`. Each method says which of them it takes."""
 
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
+from quantmill import registry
 from quantmill.config import gguf_types
 from quantmill.config.fields import CacheType, Count, Location, Text, Texts, Tokens, as_list, listed
 from quantmill.config.sizes import parse_bytes
 from quantmill.errors import suggestion
+from quantmill.registry.method import GGUF, Method
 from quantmill.schema import Strict
 
-STOCK, TUNED, EXISTING = "stock", "tuned", "existing"
-GGUF, SAFETENSORS = "gguf", "safetensors"
 MOST_VARIANTS = 1000
-SINQ_METHODS = ("sinq", "asinq")
-FOLDED_METHODS = ("awq", *SINQ_METHODS)
-
-_TARGETS = {TUNED: ["match", "bpw", "size", "fit"], "adaptive": ["bpw", "size", "kld"]}
-_BITS = {"rtn": [2, 3, 4, 8], "gptq": [4, 8], "awq": [4, 8], **{name: [2, 3, 4, 5, 6, 8] for name in SINQ_METHODS}}
-_GROUPED = ["group_size", "keep", "max_memory"]
-_KEYS = {
-    STOCK: ["type", "raise_unreached"],
-    TUNED: [*_TARGETS[TUNED], "keep", "fold", "max_memory"],
-    "int8": ["granularity", "symmetric", "range", "activations", "keep", "max_memory"],
-    "fp8": ["granularity", "activations", "keep", "max_memory"],
-    "rtn": ["bits", "symmetric", "range", *_GROUPED],
-    **{name: ["bits", "symmetric", *_GROUPED] for name in ("gptq", "awq")},
-    "adaptive": [*_TARGETS["adaptive"], *_GROUPED],
-    **{name: ["bits", "tiling", *_GROUPED] for name in SINQ_METHODS},
-    EXISTING: ["source", "model"],
-}
-_FOLDED_KEYS = ["bits", "type", "raise_unreached", "max_memory"]
-METHODS = list(_KEYS)
 
 
 def _check_methods(methods: list[str]) -> list[str]:
     for method in methods:
-        if method.lower() not in METHODS:
-            raise ValueError(f'"{method}" is not a method; {suggestion(method, METHODS)}')
+        if method.lower() not in registry.methods():
+            raise ValueError(f'"{method}" is not a method; {suggestion(method, registry.methods())}')
     return [method.lower() for method in methods]
+
+
+def _list_methods(schema: dict[str, Any]) -> None:
+    schema["description"] = f"One or more of {', '.join(registry.methods())}."
 
 
 def _as_size(value: Any) -> str:
@@ -100,9 +85,7 @@ class FitTarget(Strict):
 
 
 class VariantEntry(Strict):
-    method: Annotated[Texts, AfterValidator(_check_methods)] = Field(
-        min_length=1, description=f"One or more of {', '.join(METHODS)}."
-    )
+    method: Annotated[Texts, AfterValidator(_check_methods)] = Field(min_length=1, json_schema_extra=_list_methods)
     format: Annotated[list[Format], listed(Format)] = Field(
         [], description="`gguf` or `safetensors`. Only awq, sinq and asinq have the choice."
     )
@@ -168,63 +151,53 @@ class VariantEntry(Strict):
         "Default: as in `Q4_K_M`, `tuned-Q4_K_M` or `gptq-4bit-g64`, with `-{calibration}` on another corpus.",
     )
 
-    def kinds(self) -> list[tuple[str, str]]:
-        """Each method with each format."""
-        usual = {STOCK: [GGUF], TUNED: [GGUF], EXISTING: [GGUF]}
-        return [(method, form) for method in self.method for form in self.format or usual.get(method, [SAFETENSORS])]
+    def methods(self) -> list[Method]:
+        """Return the registered method for each combination of `method` and `format`."""
+        return [
+            _in_format(name, form) for name in self.method for form in self.format or [*registry.methods()[name]][:1]
+        ]
 
-    def given(self, method: str, form: str) -> dict[str, Any]:
-        """The keys that are set, of those that this method takes."""
-        return {key: getattr(self, key) for key in _keys(method, form) if self._is_set(key)}
+    def given(self, method: Method) -> dict[str, Any]:
+        """Return the keys that are set, of those that this method takes."""
+        return {key: getattr(self, key) for key in method.keys if self._is_set(key)}
 
     def _is_set(self, key: str) -> bool:
-        return bool(getattr(self, key) != VariantEntry.model_fields[key].default)
+        return bool(getattr(self, key) != type(self).model_fields[key].default)
 
     @model_validator(mode="after")
     def _keys_suit_methods(self) -> Self:
         if len(self.method) * len(self.format or [1]) > MOST_VARIANTS:
             raise ValueError(f"its lists give more than the limit of {MOST_VARIANTS} variants; shorten them")
-        for method, form in self.kinds():
-            _check_format(method, form)
-        taken = {key for kind in self.kinds() for key in _keys(*kind)}
-        for key in VariantEntry.model_fields:
-            if (takers := [name for name in METHODS if key in _KEYS[name]]) and self._is_set(key) and key not in taken:
-                fix = "write `match` for the size of a stock type" if key == "type" and TUNED in self.method else ""
+        taken = {key for method in self.methods() for key in method.keys}
+        for key in (key for key in type(self).model_fields if key not in taken and self._is_set(key)):
+            if takers := [name for name, forms in registry.methods().items() if key in next(iter(forms.values())).keys]:
+                fix = (
+                    "write `match` for the size of a stock type" if key == "type" and "match" in taken else "remove it"
+                )
                 where = " in safetensors" * bool(set(takers) & set(self.method))
                 methods = ", ".join(takers) + (" methods" if takers[1:] else " method")
-                raise ValueError(f"{key} applies only to the {methods}{where}; {fix or 'remove it'}")
-        if STOCK in self.method and not self.type:
-            raise ValueError("a stock variant needs a type; add one, such as `type: Q4_K_M`")
-        if EXISTING in self.method and not (self.source and all(".gguf" in source for source in self.source)):
-            raise ValueError("an existing variant needs a GGUF; name one, such as `source: org/repo/file.gguf`")
-        for method, form in self.kinds():
-            given, targets = self.given(method, form), _TARGETS.get(method)
+                raise ValueError(f"{key} applies only to the {methods}{where}; {fix}")
+        for method in self.methods():
+            method.check_entry(self)
+            given, targets = self.given(method), method.targets
             if targets and len(given.keys() & targets) != 1:
-                example = "match: Q4_K_M" if method == TUNED else "bpw: 6"
                 raise ValueError(
-                    f"{'a' if method == TUNED else 'an'} {method} variant needs exactly one of "
-                    f"{', '.join(targets[:-1])} and {targets[-1]}, such as `{example}`"
+                    f"{'an' if method.name[0] in 'aeiou' else 'a'} {method.name} variant needs exactly one of "
+                    f"{', '.join(targets[:-1])} and {targets[-1]}, such as `{method.target_example}`"
                 )
-            if given.keys() >= {"bits", "type"}:
-                raise ValueError("bits and type both choose the GGUF type; remove one")
-            for bits in set(given.get("bits", ())) - set(_BITS.get(method, ())):
-                raise ValueError(f"{method} has no {bits}-bit form; choose from {', '.join(map(str, _BITS[method]))}")
-            if form == SAFETENSORS and any(self.keep.values()):
-                raise ValueError(f"{method} cannot keep a tensor at another type; give `keep` a list of patterns")
+            for bits in set(given.get("bits", ())) - set(method.bits):
+                raise ValueError(
+                    f"{method.name} has no {bits}-bit form; choose from {', '.join(map(str, method.bits))}"
+                )
         return self
 
 
-def _keys(method: str, form: str) -> list[str]:
-    return _FOLDED_KEYS if form == GGUF and method in FOLDED_METHODS else _KEYS[method]
-
-
-def _check_format(method: str, form: str) -> None:
-    if form == SAFETENSORS and method in (STOCK, TUNED):
-        raise ValueError(f"{method} makes llama.cpp's block types, which only a GGUF holds; for safetensors use gptq")
-    if form == SAFETENSORS and method == EXISTING:
-        raise ValueError(f"{method} takes only GGUF files; remove `format`")
-    if form == GGUF and method not in (STOCK, TUNED, EXISTING, *FOLDED_METHODS):
-        raise ValueError(
-            f"{method} rounds to levels that no GGUF type holds, and rounding again would lose them; "
-            f"for a GGUF use {TUNED}, {', '.join(FOLDED_METHODS)}"
-        )
+def _in_format(name: str, form: str) -> Method:
+    if method := registry.methods()[name].get(form):
+        return method
+    if form == GGUF:
+        problem = "rounds to levels that no GGUF type holds, and rounding again would lose them"
+    else:
+        problem = "gives llama.cpp's block types, which only a GGUF holds"
+    others = ", ".join(other for other, forms in registry.methods().items() if form in forms)
+    raise ValueError(f"{name} {problem}; remove `format`, or choose from {others}")

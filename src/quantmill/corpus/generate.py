@@ -39,7 +39,7 @@ def windows(
     seeds = itertools.cycle([_encode(tokenizer, prompt) for prompt in prompts.ordered(split, random)])
     start = [] if tokenizer.bos is None else [tokenizer.bos]
     size = batch_size(count, length)
-    with tqdm(total=count * length, desc="Generating", unit="token", disable=None) as progress:
+    with tqdm(total=count * length, desc="Generating", unit="token") as progress:
         for first in range(0, count, size):
             pending = [deque(start + next(seeds)) for _ in range(min(size, count - first))]
             batch = [[queue.popleft()] for queue in pending]

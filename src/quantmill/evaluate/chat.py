@@ -1,12 +1,27 @@
-"""Whether a file is prompted as its source is, and stops at the end of its turn."""
+"""This measurement checks that a file is prompted as its source is, and stops at the end of its turn."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterator, Sequence
+from typing import TYPE_CHECKING, Any
+
+from pydantic import Field
 
 from quantmill.evaluate import completion
 from quantmill.evaluate.likelihood import common_length
+from quantmill.jobs.costs import LIBRARY_BYTES, PYTHON_BYTES, Cost, Workload
+from quantmill.jobs.harness import Job
+from quantmill.jobs.tokenizers import source_tokenizer
 from quantmill.model.tokenizer import Messages, RejectedConversationError, Tokenizer
-from quantmill.records.accuracy import Sample
+from quantmill.records.accuracy import ChatResult, Sample
+from quantmill.records.catalog import Entry, Flag
+from quantmill.records.jobs import Row
+from quantmill.registry.backend import TORCH
+from quantmill.registry.job_kind import GpuUse, JobKind
+from quantmill.registry.measurement import Measurement
 from quantmill.runtimes.runtime import Runtime
+
+if TYPE_CHECKING:
+    from quantmill.plan.graph import PlannedFile
+
 
 QUESTIONS = (
     "What is the capital of France? Answer in one sentence.",
@@ -48,7 +63,7 @@ def prompt_problem(source: Tokenizer, file: Tokenizer) -> str | None:
 
 
 def prompts(tokenizer: Tokenizer, context: int) -> list[completion.Prompt]:
-    """A model that can reason first is asked not to."""
+    """Return the questions as chat prompts. A model that can reason before it answers is asked not to."""
     texts = [tokenizer.render([{"role": "user", "content": q}], prompt=True, enable_thinking=False) for q in QUESTIONS]
     encoded = [tokenizer.encode(text, special=True) for text in texts]
     return [completion.Prompt(tokens, max(1, min(_MOST_TOKENS, context - len(tokens)))) for tokens in encoded]
@@ -68,3 +83,54 @@ def stop_problem(source: Tokenizer, ends: Collection[int], samples: Sequence[Sam
     if endless := sum(not sample.stopped for sample in samples):
         return f"{endless} of {len(samples)} answers to short questions did not end"
     return None
+
+
+def _check(job: Job) -> ChatResult:
+    with source_tokenizer(job, uses_torch=TORCH in job.backend.capabilities) as source:
+        if not source.has_template:
+            return ChatResult(has_template=False)
+        with job.backend.open(job) as (opener, own, context):
+            problem = prompt_problem(source, own)
+            try:
+                asked = prompts(source if problem else own, context)
+                with opener(completion.cache_size_for(asked)) as runtime:
+                    samples = converse(runtime, own, asked)
+                    stopping = stop_problem(source, runtime.end_tokens(), samples)
+            except RejectedConversationError as error:
+                problem = f"the chat template refuses a plain question ({error})"
+                return ChatResult(has_template=True, prompt_problem=problem)
+    return ChatResult(has_template=True, prompt_problem=problem, stop_problem=stopping, samples=samples)
+
+
+def _cost(work: Workload) -> Cost:
+    return Cost(0, PYTHON_BYTES + LIBRARY_BYTES + work.backend.memory_bytes(work), 3 + work.running_seconds(400))
+
+
+class Chat(Measurement):
+    name, position = "chat", 3
+    new_keys = {
+        name: (
+            bool,
+            Field(True, description="Check that each file of a chat model is prompted and stops as it should."),
+        )
+    }
+
+    def add_jobs(self, file: "PlannedFile") -> dict[str, Any]:
+        source = {"weights": file.model.weights, "engine": file.model.proven["engine"]}
+        return {self.name: file.add("chat", [], **file.proven_inputs | source)} if self.setting(file) else {}
+
+    def collect(self, rows: Sequence[Row]) -> list[dict[str, Any]]:
+        results = (row.chat.find(ChatResult) if row.chat else None for row in rows)
+        return [{self.name: result if result and result.has_template else None} for result in results]
+
+    def flags(self, entry: Entry) -> Iterator[Flag]:
+        if entry.chat and entry.chat.prompt_problem:
+            yield Flag(code="chat-prompt", message=entry.chat.prompt_problem)
+        if entry.chat and entry.chat.stop_problem:
+            yield Flag(code="chat-stop", message=entry.chat.stop_problem)
+
+
+REGISTERED = (
+    Chat(),
+    JobKind("chat", ("model", "variant"), _check, ChatResult, _cost, gpu=GpuUse.WHOLE_MODEL, reads_weights=False),
+)

@@ -1,118 +1,111 @@
-"""Divergence from the reference model, at every position that has a next token."""
+"""This measurement gives each file's KL divergence from the reference on the evaluation sets."""
 
-import itertools
-import os
-from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
-from functools import partial
-from pathlib import Path
-from typing import Any
+from collections.abc import Iterator, Sequence
+from typing import TYPE_CHECKING, Any
 
-import numpy as np
-from tqdm import tqdm
-
+from quantmill import paths
+from quantmill.config.accuracy import Gates
+from quantmill.corpus import windows
 from quantmill.errors import QuantmillError
-from quantmill.maths import divergence as maths
-from quantmill.records.accuracy import Span
-from quantmill.runtimes.runtime import Runtime
+from quantmill.evaluate import scoring
+from quantmill.jobs.costs import Cost, Workload
+from quantmill.jobs.harness import Job
+from quantmill.records.catalog import Entry
+from quantmill.records.jobs import Link, Row
+from quantmill.records.results import CorpusResult, Divergence
+from quantmill.registry.job_kind import GpuUse, JobKind
+from quantmill.registry.measurement import Measurement
+from quantmill.runtimes.llamacpp.runtime import open_scorers
 
-Windows = Sequence[Sequence[int]]
-
-_SLICE_POSITIONS = 8  # few enough that their rows of the vocabulary stay in the CPU's cache
-
-
-def score_reference(runtimes: Sequence[Runtime], windows: Windows, output: Path, threads: int) -> dict[str, Any]:
-    """Write the sketch of every position to `output`, and return the reference's own figures."""
-    shape = (len(windows), len(windows[0]) - 1)
-    dtype = maths.sketch_dtype(runtimes[0].vocab_size)
-    offsets = np.random.default_rng(0).random(shape)
-    with output.open("wb") as file:
-
-        def visit(window: int, positions: slice, found: maths.Distributions) -> None:
-            sketch = maths.sketch(found, offsets[window, positions])
-            os.pwrite(file.fileno(), sketch.tobytes(), (window * shape[1] + positions.start) * dtype.itemsize)
-
-        surprise = _scan(runtimes, windows, visit, threads)
-    return _summary(np.zeros(shape), np.ones(shape), surprise)
+if TYPE_CHECKING:
+    from quantmill.plan.graph import PlannedFile
 
 
-def score_variant(runtimes: Sequence[Runtime], windows: Windows, reference: Path, threads: int) -> dict[str, Any]:
-    return _summary(*compare(runtimes, windows, reference, threads))
+_COLUMNS = ("kld", "kld_stderr", "kld_p99", "top1", "perplexity", "tokens")
+_SKETCH_BYTES = 4100
 
 
-def compare(
-    runtimes: Sequence[Runtime], windows: Windows, reference: Path, threads: int
-) -> tuple[maths.Floats, maths.Floats, maths.Floats]:
-    """Each position's KLD, whether the likeliest token is the reference's, and the surprise."""
-    shape = (len(windows), len(windows[0]) - 1)
-    dtype = maths.sketch_dtype(runtimes[0].vocab_size)
-    if reference.stat().st_size != shape[0] * shape[1] * dtype.itemsize:
-        raise QuantmillError(f"{reference} does not fit this corpus and vocabulary; delete it and run again")
-    klds, agreed = np.zeros(shape), np.zeros(shape)
+class DivergenceMeasurement(Measurement):
+    name, position = "divergence", 0
 
-    def visit(window: int, positions: slice, found: maths.Distributions) -> None:
-        offset = (window * shape[1] + positions.start) * dtype.itemsize
-        sketch = np.fromfile(reference, dtype, len(found.probs), offset=offset)
-        klds[window, positions] = maths.kld(sketch, found)
-        agreed[window, positions] = maths.same_top(sketch, found.log_probs)
+    def add_jobs(self, file: "PlannedFile") -> dict[str, Any]:
+        jobs = {}
+        for corpus in file.evaluate.divergence:
+            inputs = against_reference(file, corpus)
+            jobs[corpus] = (
+                file.add("divergence", [corpus], **file.inputs, **inputs)
+                if file.variant
+                else inputs["reference_scores"]
+            )
+        return {self.name: jobs}
 
-    surprise = _scan(runtimes, windows, visit, threads)
-    return klds, agreed, surprise
+    def collect(self, rows: Sequence[Row]) -> list[dict[str, Any]]:
+        return [
+            {self.name: {name: found for name, link in row.divergence.items() if (found := link.find(Divergence))}}
+            for row in rows
+        ]
 
+    def rejections(self, entry: Entry, gates: Gates) -> Iterator[str]:
+        for corpus, found in entry.divergence.items():
+            if gates.max_kld is not None and found.kld > gates.max_kld:
+                yield f"its KLD on {corpus} is {found.kld:.3g}, above gates.max_kld of {gates.max_kld:g}"
 
-def by_position(klds: maths.Floats, agreed: maths.Floats) -> list[Span]:
-    """In spans that double in length."""
-    length, spans = klds.shape[1] + 1, []
-    for start, end in itertools.pairwise([0, length // 8, length // 4, length // 2, length]):
-        kld, stderr = maths.mean_and_stderr(klds[:, start:end])
-        spans.append(Span(start=start, end=end, kld=kld, kld_stderr=stderr, top1=float(agreed[:, start:end].mean())))
-    return spans
+    def columns(self, entry: Entry) -> dict[str, Any]:
+        return {
+            f"{corpus}.{name}": getattr(found, name) for corpus, found in entry.divergence.items() for name in _COLUMNS
+        }
 
-
-def _scan(
-    runtimes: Sequence[Runtime],
-    windows: Windows,
-    visit: Callable[[int, slice, maths.Distributions], None],
-    threads: int,
-) -> maths.Floats:
-    """Show `visit` the distribution at every position, and return the surprise at each next token."""
-    surprise, idle = np.zeros((len(windows), len(windows[0]) - 1)), list(runtimes)
-
-    def work(window: int, start: int, logits: maths.Floats) -> None:
-        if not (np.isfinite(logits.min()) and np.isfinite(logits.max())):
-            raise QuantmillError(f"the output is not finite in window {window}; this file is unusable, so drop it")
-        found, positions = maths.distributions(logits), slice(start, start + len(logits))
-        surprise[window, positions] = -found.log_probs[np.arange(len(logits)), windows[window][1:][positions]]
-        visit(window, positions, found)
-
-    def score(window: int) -> None:
-        runtime, done = idle.pop(), 0
-        try:
-            for logits in runtime.logits(windows[window][:-1]):
-                starts = range(0, len(logits), _SLICE_POSITIONS)
-                list(spread(partial(work, window), [done + at for at in starts], np.split(logits, starts[1:])))
-                done += len(logits)
-        finally:
-            idle.append(runtime)
-
-    pool, lanes = ThreadPoolExecutor(threads), ThreadPoolExecutor(len(runtimes))
-    spread: Any = pool.map if threads > len(runtimes) else map
-    try:
-        scored = (lanes.map if len(runtimes) > 1 else map)(score, range(len(windows)))
-        list(tqdm(scored, desc="Scoring", total=len(windows), unit="window", disable=None))
-    finally:  # after an interruption, a lane ends when its runtime is closed
-        lanes.shutdown(wait=False, cancel_futures=True)
-        pool.shutdown()
-    return surprise
+    def figures(self, entry: Entry) -> dict[str, tuple[float, float | None]]:
+        return {f"KLD on {corpus}": (found.kld, found.kld_stderr) for corpus, found in entry.divergence.items()}
 
 
-def _summary(klds: maths.Floats, agreed: maths.Floats, surprise: maths.Floats) -> dict[str, Any]:
-    kld, stderr = maths.mean_and_stderr(klds)
-    return {
-        "kld": kld,
-        "kld_stderr": stderr,
-        "kld_p99": float(np.quantile(klds, 0.99)),
-        "top1": float(agreed.mean()),
-        "perplexity": float(np.exp(min(surprise.mean(), 700))),  # beyond that it overflows
-        "tokens": klds.size,
-    }
+def against_reference(file: "PlannedFile", name: str) -> dict[str, Link]:
+    """Return the jobs that give a corpus and the reference's distributions on it, adding the latter to the plan."""
+    corpus = {"corpus": file.model.corpora[name]}
+    return corpus | {"reference_scores": file.model.add("reference_scores", [name], **corpus, **file.model.proven)}
+
+
+def _sketch_reference(job: Job) -> Divergence:
+    """Sketch the unquantized model's next-token distributions on an evaluation set."""
+    corpus = job.result("corpus", CorpusResult)
+    tokens = [window.tokens for window in windows.load(job.file("corpus"))]
+    with job.output() as path, open_scorers(job.engine, job.file("reference"), corpus.length) as runtimes:
+        figures = scoring.score_reference(runtimes, tokens, path, job.threads)
+        return Divergence(**figures, corpus_sha256=corpus.sha256, engine=job.engine.info)
+
+
+def _compare(job: Job) -> Divergence:
+    """Compare a variant's next-token distributions with the reference's."""
+    corpus, reference = job.result("corpus", CorpusResult), job.file("reference_scores")
+    if job.result("reference_scores", Divergence).corpus_sha256 != corpus.sha256:
+        raise QuantmillError(f"{reference} was scored on another build of the corpus; delete it and run again")
+    tokens = [window.tokens for window in windows.load(job.file("corpus"))]
+    with job.backend.scorers(job, corpus.length) as runtimes:
+        figures = scoring.score_variant(runtimes, tokens, reference, job.threads)
+    return Divergence(**figures, corpus_sha256=corpus.sha256, engine=job.backend.info(job))
+
+
+def _cost(work: Workload) -> Cost:
+    """Two lanes score side by side, and each has logits of its own."""
+    return Cost(0, work.loaded_bytes + 3 * work.logit_bytes // 2, 1.2 * work.running_seconds(work.tokens))
+
+
+def _reference_cost(work: Workload) -> Cost:
+    sketch_bytes = work.tokens * min(_SKETCH_BYTES, work.counts.vocabulary // 5)
+    return _cost(work)._replace(disk_bytes=sketch_bytes, seconds=1.5 * work.running_seconds(work.tokens))
+
+
+REGISTERED = (
+    DivergenceMeasurement(),
+    JobKind(
+        "reference_scores",
+        ("model", "corpus"),
+        _sketch_reference,
+        Divergence,
+        _reference_cost,
+        outputs=(paths.REFERENCE_SCORES,),
+        gpu=GpuUse.WHOLE_MODEL,
+        intermediate=True,
+    ),
+    JobKind("divergence", ("model", "variant", "corpus"), _compare, Divergence, _cost, gpu=GpuUse.WHOLE_MODEL),
+)

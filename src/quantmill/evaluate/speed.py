@@ -1,97 +1,133 @@
-"""Prefill and decode speed from llama-bench, for each combination of a sweep."""
+"""This measurement gives the prefill and decode speed of each file, on the backend that runs it."""
 
-import itertools
-import sys
-from pathlib import Path
-from typing import Any
+import math
+from collections.abc import Sequence
+from contextlib import nullcontext
+from typing import TYPE_CHECKING, Any
 
-from quantmill.config import models
-from quantmill.config.gguf_types import CACHE_BITS
-from quantmill.errors import QuantmillError
-from quantmill.fit.anatomy import Anatomy, anatomy
-from quantmill.records.results import Hardware, Settings, Skipped, Speed, SpeedResult
-from quantmill.runtimes.llamacpp import bench, tables
-from quantmill.runtimes.llamacpp.core import Engine
-from quantmill.runtimes.llamacpp.library import open_library
-from quantmill.system import devices
+from quantmill import paths
+from quantmill.config.models import Speed
+from quantmill.evaluate import sweep
+from quantmill.jobs.costs import PYTHON_BYTES, Cost, Workload
+from quantmill.jobs.harness import Job
+from quantmill.model import folder
+from quantmill.records.catalog import Entry
+from quantmill.records.jobs import Link, Row
+from quantmill.records.results import FileResult, SpeedResult, WeightsResult
+from quantmill.registry.backend import LLAMA_BENCH
+from quantmill.registry.job_kind import GpuUse, JobKind
+from quantmill.registry.measurement import Measurement
+from quantmill.registry.method import SAFETENSORS
 
-_DEFAULT_BATCH = 2048  # llama.cpp's
-
-
-def measure(engine: Engine, model: Path, wanted: models.Speed) -> SpeedResult:
-    """In a sweep, a combination that cannot run is skipped. It is an error if none can."""
-    swept = {key: values for key in Settings.model_fields if (values := getattr(wanted, key))}
-    if not swept:
-        return SpeedResult(
-            runs=[_time(engine, model, wanted, depth, Settings()) for depth in dict.fromkeys(wanted.depths)]
-        )
-    with open_library(engine.layout) as library:
-        shape = anatomy(tables.outline(library, model)[0])
-    combinations = [_settings(dict(zip(swept, values, strict=True))) for values in itertools.product(*swept.values())]
-    runs, skipped = [], []
-    for depth in dict.fromkeys(wanted.depths):
-        timed = []
-        for settings in {settings.describe(): settings for settings in combinations}.values():
-            try:
-                _check(settings, shape, len(engine.gpus))
-                timed.append(_time(engine, model, wanted, depth, settings))
-            except QuantmillError as error:
-                print(f"Skipping {settings.describe()} at depth {depth}: {error}", file=sys.stderr)
-                skipped.append(Skipped(depth=depth, settings=settings, reason=str(error)))
-        for run in timed:
-            best = [
-                test for test in ("prefill", "decode") if run is max(timed, key=lambda r: getattr(r, f"{test}_tps"))
-            ]
-            runs.append(run.model_copy(update={"fastest": best}))
-    if not runs:
-        raise QuantmillError(f"no combination in evaluate.speed can run ({skipped[0].reason}); change its lists")
-    return SpeedResult(runs=runs, skipped=skipped)
+if TYPE_CHECKING:
+    from quantmill.plan.graph import PlannedFile
 
 
-def _settings(values: dict[str, object]) -> Settings:
-    """A quantized cache needs flash attention, so it is on where the sweep leaves it open."""
-    quantized = CACHE_BITS[str(values.get("cache_type", "f16"))] < 16
-    return Settings.model_validate(({"flash_attention": True} if quantized else {}) | values)
+_COLUMNS = ("prefill_tps", "prefill_stdev_tps", "decode_tps", "decode_stdev_tps")
 
 
-def _check(settings: Settings, model: Anatomy, gpus: int) -> None:
-    quantized, split = CACHE_BITS[settings.cache_type or "f16"] < 16, settings.tensor_split
-    problems = {
-        "the micro-batch is larger than the batch": (settings.micro_batch or 0) > (settings.batch or _DEFAULT_BATCH),
-        "a quantized cache needs flash attention": quantized and not settings.flash_attention,
-        "the model's heads do not divide into the cache's blocks": quantized and not model.quantizable_cache,
-        "the model has no experts": settings.cpu_experts and not model.experts,
-        "there is no GPU": not gpus and (settings.gpu_layers or settings.cpu_experts or split),
-        f"the split is not one for {gpus} GPUs": split and (len(split) != gpus or not any(split)),
-    }
-    if problem := next((problem for problem, found in problems.items() if found), None):
-        raise QuantmillError(problem)
+class SpeedMeasurement(Measurement):
+    name, position = "speed", 4
+
+    def add_jobs(self, file: "PlannedFile") -> dict[str, Any]:
+        if not (wanted := file.evaluate.speed):
+            return {}
+
+        def timed(
+            field: str, kind: str, name: str, settings: dict[str, Any], inputs: dict[str, Link]
+        ) -> dict[str, Any]:
+            names = [f"{name}@{gpu_type}" for gpu_type in file.evaluate.gpu_types] or [name]
+            first, *others = (file.model.add(kind, [each], settings, **inputs) for each in names)
+            return {field: first, f"other_{field}s": others}
+
+        if LLAMA_BENCH in file.backend.capabilities:
+            settings = {name: value for name, value in wanted if value != [] or name == "depths"}
+            return timed("speed", "speed", file.name, settings, file.proven_inputs)
+        # A speed in transformers means something only beside that of the source there.
+        sizes = wanted.model_dump(include={"prompt", "generate", "depths", "repetitions"})
+        source = {"weights": file.model.walkable(), "reference": file.model.proven["reference"]}
+        own = timed("speed", "timing", file.name, sizes, file.inputs | source)
+        return own | timed("source_speed", "timing", paths.REFERENCE_NAME, sizes, source)
+
+    def collect(self, rows: Sequence[Row]) -> list[dict[str, Any]]:
+        return [*map(_fields, rows)]
+
+    def columns(self, entry: Entry) -> dict[str, Any]:
+        cells: dict[str, Any] = {}
+        for speed in entry.headline_speeds():
+            cells["speed_hardware"] = speed.hardware.describe()
+            cells |= {"speed_runtime": speed.engine.runtime, "speed_note": speed.note}
+            cells["speed_missing_cpu_features"] = " ".join(speed.engine.missing_cpu_features)
+            cells |= {f"depth_{speed.depth}.{column}": getattr(speed, column) for column in _COLUMNS}
+            if speed.hardware.offload:
+                cells[f"depth_{speed.depth}.offload"] = f"partial: {speed.hardware.offload}"
+            if speed.fastest:
+                cells[f"depth_{speed.depth}.settings"] = f"fastest: {speed.settings.describe()}"
+        for speed in entry.source_speed:
+            cells |= {f"depth_{speed.depth}.source_{column}": getattr(speed, column) for column in _COLUMNS}
+        return cells
 
 
-def _time(engine: Engine, model: Path, wanted: models.Speed, depth: int, settings: Settings) -> Speed:
-    # A deeper context leaves less room for weights, so each depth gets its own placement, unless the sweep sets one.
-    placed = (settings.gpu_layers, settings.tensor_split, settings.cpu_experts) != (None, None, None)
-    offload = None if placed else engine.offload(model, depth + max(wanted.prompt, wanted.generate), settings=settings)
-    sizes: dict[str, Any]
-    sizes = {"prompt": wanted.prompt, "generate": wanted.generate, "depth": depth, "repetitions": wanted.repetitions}
-    found = bench.run(engine, model, offload, settings, **sizes)
-    if len(found.tests) != 2:
-        raise QuantmillError(f"llama-bench gave {len(found.tests)} results at depth {depth}, not 2; see its log")
-    prefill, decode = sorted(found.tests, key=lambda result: result["n_gen"])
-    return Speed(
-        **sizes,
-        prefill_tps=prefill["avg_ts"],
-        prefill_stdev_tps=prefill["stddev_ts"],
-        decode_tps=decode["avg_ts"],
-        decode_stdev_tps=decode["stddev_ts"],
-        hardware=Hardware(
-            cpu=devices.cpu_name(),
-            threads=engine.threads,
-            gpus=engine.gpus,
-            offload=" ".join(offload.arguments()) if engine.gpus and offload and offload.partial else None,
-        ),
-        engine=engine.info,
-        settings=settings,
-        peak_ram_bytes=found.peak_ram_bytes,
-        peak_gpu_bytes=found.peak_gpu_bytes,
+def _fields(row: Row) -> dict[str, Any]:
+    own, source = (
+        [result for link in links if link and (result := link.find(SpeedResult))]
+        for links in ([row.speed, *row.other_speeds], [row.source_speed, *row.other_source_speeds])
     )
+    return {
+        "speed": [run for result in own for run in result.runs],
+        "skipped_speed": [skip for result in own for skip in result.skipped],
+        "source_speed": [run for result in source for run in result.runs],
+    }
+
+
+def _bench(job: Job) -> SpeedResult:
+    """Time a file with llama-bench."""
+    return sweep.measure(job.engine, job.file("file"), Speed.model_validate(job.spec.settings))
+
+
+def _time_in_transformers(job: Job) -> SpeedResult:
+    """Time a safetensors variant, or its source, in transformers."""
+    from quantmill.evaluate import timing
+    from quantmill.runtimes.transformers import loading
+
+    weights, is_variant = job.result("weights", WeightsResult), "file" in job.spec.parents
+    dtype = loading.measuring_dtype(job.result("reference", FileResult).parameters)
+    note = timing.UNPACKED if is_variant or weights.pin.shape.quantization else None
+    with nullcontext(job.file("file")) if is_variant else folder.view(weights, "source", weights=True) as path:
+        module = loading.load(path, dtype=dtype, trust_remote_code=weights.trust_remote_code)
+        return timing.measure(module, Speed.model_validate(job.spec.settings), loading.engine_info(dtype), note)
+
+
+def _seconds(work: Workload) -> float:
+    """Estimate the time of all the tests. A generated token takes as long as six that are read."""
+    settings = work.spec.settings
+    combinations = math.prod(
+        len(values) for key, values in settings.items() if isinstance(values, list) and key != "depths"
+    )
+    tokens = settings["repetitions"] * (settings["prompt"] + 6 * settings["generate"])
+    return work.running_seconds(combinations * sum(tokens + 2 * depth for depth in settings["depths"]))
+
+
+REGISTERED = (
+    SpeedMeasurement(),
+    JobKind(
+        "speed",
+        ("model", "variant"),
+        _bench,
+        SpeedResult,
+        lambda work: Cost(0, work.file_bytes + PYTHON_BYTES, _seconds(work)),
+        gpu=GpuUse.WHOLE_MODEL,
+        exclusive=True,
+        tool=("llama-bench", ("-d", "jsonl")),
+    ),
+    JobKind(
+        "timing",
+        ("model", "variant"),
+        _time_in_transformers,
+        SpeedResult,
+        lambda work: Cost(0, work.loaded_bytes, 5 + 2 * _seconds(work)),
+        runs=SAFETENSORS,
+        gpu=GpuUse.WHOLE_MODEL,
+        exclusive=True,
+    ),
+)

@@ -4,9 +4,9 @@ import math
 from collections.abc import Iterable
 
 from quantmill.config.expansion import Scheme
-from quantmill.config.variants import SINQ_METHODS
 from quantmill.errors import QuantmillError
 
+SINQ_METHODS = ("sinq", "asinq")
 _USUAL = (256, 128, 64, 32, 16)
 
 

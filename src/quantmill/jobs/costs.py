@@ -1,43 +1,49 @@
-"""The disk, memory and time of one job, from the shape of its model. docs/benchmarks.md compares them with a run."""
+"""Each job kind estimates its disk, memory and time in these terms. docs/benchmarks.md compares them with a run."""
 
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from quantmill.records.accuracy import PROGRAM_MEMORY_BYTES
+from quantmill import registry
+from quantmill.records.jobs import Spec
 from quantmill.records.outline import Outline, Tensor
+from quantmill.registry.method import GGUF
 
-_CORE_FLOPS, _GPU_FLOPS = 6e10, 2e13  # that llama.cpp and torch reach on a prompt
-_DEFAULT_ENGINE_SLOWDOWN = 1.5
-_CORE_WEIGHTS_PER_SECOND = 2e7  # of llama-quantize with an importance matrix
-_DISK_BYTES_PER_SECOND = 3e8  # read, written and hashed
-_PYTHON_BYTES, _TORCH_BYTES = 200_000_000, 900_000_000
-_LIBRARY_BYTES = 450_000_000  # of a step that imports torch or a tokenizer, and runs no model of transformers
+PYTHON_BYTES, TORCH_BYTES = 200_000_000, 900_000_000
+LIBRARY_BYTES = 450_000_000  # A job takes this much if it imports torch or a tokenizer but runs no model with them.
+CORE_FLOPS, _GPU_FLOPS = 6e10, 2e13  # llama.cpp and torch reach these rates on a prompt.
+_PACKAGED_ENGINE_SLOWDOWN = 1.5
+_CORE_WEIGHTS_PER_SECOND = 2e7  # llama-quantize has this rate with an importance matrix.
+_DISK_BYTES_PER_SECOND = 3e8  # Files are read, written and hashed at this rate.
 _BATCH_TOKENS = 512
-_SKETCH_BYTES = 4100
 _POOLED_ELEMENTS = 2**28
 
 
 class Cost(NamedTuple):
-    disk_bytes: int = 0
-    memory_bytes: int = _PYTHON_BYTES
-    seconds: float = 1
-    scratch_bytes: int = 0  # on disk, while it runs
+    disk_bytes: int
+    memory_bytes: int
+    seconds: float
+    scratch_bytes: int = 0  # The job takes this much more disk while it runs.
+
+
+def trivial(_work: "Workload") -> Cost:
+    """Return the cost of a job that only reads a few small files."""
+    return Cost(0, PYTHON_BYTES, 1)
 
 
 class ParameterCounts(NamedTuple):
-    """A model's counts of weights."""
+    """These counts of a model's weights are all that the cost of a job depends on."""
 
     parameters: int
-    active: float  # for one token
+    active: float  # One token passes through this many.
     hidden: int
     vocabulary: int
-    outer: int  # outside the blocks
+    outer: int  # This many lie outside the blocks.
     block: int
-    largest: int  # tensor
-    hessians: list[int]  # the entries of each block's
+    largest: int  # The largest tensor has this many.
+    hessians: list[int]  # These are the numbers of entries in each block's Hessians.
 
 
-def bulk(outline: Outline | None, parameters: int) -> ParameterCounts:
+def parameter_counts(outline: Outline | None, parameters: int) -> ParameterCounts:
     tensors = outline.tensors if outline else []
     usual = {"expert_used_count": 1, "expert_count": 1, "embedding_length": 4096, "vocab_size": 150_000}
     used, experts, hidden, vocabulary = (outline.number(k, 0, n) if outline else n for k, n in usual.items())
@@ -52,88 +58,65 @@ def bulk(outline: Outline | None, parameters: int) -> ParameterCounts:
     return ParameterCounts(parameters, active, hidden, vocabulary, outer, block, largest, hessians)
 
 
-_NO_MODEL = bulk(None, 0)
-
-
 @dataclass
 class Workload:
+    """This is how much one job has to do, and what it has to do it with."""
+
+    spec: Spec
     cores: int
     gpu: bool
-    native: bool  # the engine is built for the machine
-    ready: bool = False  # and is there already
-    bulk: ParameterCounts = _NO_MODEL
-    file_bytes: int = 0  # that the job makes, or else runs
-    tokens: int = 0
-    in_transformers: bool = False  # it runs the whole model there
+    native: bool  # The engine is built for the machine.
+    counts: ParameterCounts
+    file_bytes: int = 0  # This is the size of the file that the job makes, or else runs.
+    tokens: int = 0  # This is the size of the corpus that the job makes, or else reads.
 
+    @property
+    def backend(self) -> registry.Backend:
+        file = self.spec.parents.get("file")
+        return registry.backend_for(self.spec.kind.runs or (file.kind.format if file else GGUF))
 
-def cost(step: str, work: Workload) -> Cost:
-    if step == "build":  # a compiler for each core; CUDA's kernels are assumed to take ten times as long
-        return Cost(
-            1_500_000_000, work.cores * (3 if work.gpu else 1) * 10**9, (6500 if work.gpu else 650) / work.cores
-        )
-    if step == "engine":
-        return Cost() if work.ready else Cost(1_500_000_000, 10**9, 650 / work.cores if work.native else 20)
-    if step in ("weights", "download"):
-        return Cost(work.file_bytes, _TORCH_BYTES, 5)
-    parameters, active, hidden, vocabulary, outer, block, largest, hessians = work.bulk
-    token_seconds = 2 * active / (_GPU_FLOPS if work.gpu else _CORE_FLOPS * work.cores)
-    running = 2 + work.tokens * token_seconds * (1 if work.native or work.gpu else _DEFAULT_ENGINE_SLOWDOWN)
-    loaded_bytes = work.file_bytes + _PYTHON_BYTES + 12 * _BATCH_TOKENS * vocabulary
-    if work.in_transformers:
-        loaded_bytes += _TORCH_BYTES + (2 if work.gpu else 4) * parameters
-    scoring_bytes = loaded_bytes + 6 * _BATCH_TOKENS * vocabulary  # in two lanes
-    copying, rounding = (
-        work.file_bytes / _DISK_BYTES_PER_SECOND,
-        parameters / _CORE_WEIGHTS_PER_SECOND / work.cores,
-    )
-    walk_bytes = _TORCH_BYTES + max(6 * (outer + block), 8 * block + 12 * max(hessians))
-    scratch_bytes = 2 * work.tokens * hidden * (2 + len(hessians) // 4) + sum(hessians) // 2
-    return {
-        "convert": Cost(work.file_bytes, _LIBRARY_BYTES + 8 * largest, 8 + 2 * copying),
-        "parity": Cost(
-            0, _TORCH_BYTES + 5 * (outer + block), 10 + 2 * copying + 512 * active / _CORE_FLOPS / work.cores
-        ),
-        "unpack": Cost(2 * parameters, _TORCH_BYTES + 6 * parameters, 20 + 10 * copying),
-        "corpus": Cost(8 * work.tokens, _TORCH_BYTES + work.file_bytes if work.tokens else _LIBRARY_BYTES, 5 + running),
-        "imatrix": Cost(parameters // 500, loaded_bytes, running),
-        "stock": Cost(work.file_bytes, _LIBRARY_BYTES + 7 * largest, 2 + copying + rounding),
-        "calibrate": Cost(
-            sum(hessians),
-            walk_bytes,
-            20 + 1.2 * work.tokens * token_seconds + rounding * (0.5 if work.gpu else 8),
-            scratch_bytes,
-        ),
-        "tuned": Cost(
-            work.file_bytes,
-            _PYTHON_BYTES + _LIBRARY_BYTES + 6 * max(hessians),
-            4 + copying + rounding * (0.3 if work.gpu else 2),
-        ),
-        "sensitivity": Cost(0, walk_bytes, 20 + 2 * work.tokens * token_seconds + 2 * rounding, 4 * scratch_bytes),
-        "checkpoint": Cost(
-            work.file_bytes,
-            walk_bytes,
-            10 + work.tokens * token_seconds + copying + rounding * (0.3 if work.gpu else 2),
-            4 * work.tokens * hidden,
-        ),
-        "existing": Cost(0, work.file_bytes + _PYTHON_BYTES, 2 + 3 * copying),
-        "reload": Cost(0, loaded_bytes, 8 + 2 * copying),
-        "fold": Cost(work.file_bytes, walk_bytes, 20 + work.tokens * token_seconds + 5 * copying, work.file_bytes),
-        "timing": Cost(0, loaded_bytes, 5 + 2 * running),
-        "reference_scores": Cost(work.tokens * min(_SKETCH_BYTES, vocabulary // 5), scoring_bytes, 1.5 * running),
-        "divergence": Cost(0, scoring_bytes, 1.2 * running),
-        "speed": Cost(0, work.file_bytes + _PYTHON_BYTES, running),
-        "task_data": Cost(0, _TORCH_BYTES, 10),
-        "task": Cost(0, _PYTHON_BYTES + loaded_bytes, 5 + running),
-        "solve": Cost(0, _PYTHON_BYTES + loaded_bytes, 5 + running),
-        "long_context": Cost(0, loaded_bytes, 3 * running),
-        "execute": Cost(0, _PYTHON_BYTES + PROGRAM_MEMORY_BYTES),
-        "chat": Cost(0, _PYTHON_BYTES + _LIBRARY_BYTES + work.file_bytes, 3 + running),
-    }.get(step, Cost())
+    @property
+    def token_seconds(self) -> float:
+        return 2 * self.counts.active / (_GPU_FLOPS if self.gpu else CORE_FLOPS * self.cores)
+
+    def running_seconds(self, tokens: float) -> float:
+        """Estimate the time to load the file and read this many tokens of prompt."""
+        return 2 + tokens * self.token_seconds * (1 if self.native or self.gpu else _PACKAGED_ENGINE_SLOWDOWN)
+
+    @property
+    def copying_seconds(self) -> float:
+        return self.file_bytes / _DISK_BYTES_PER_SECOND
+
+    @property
+    def rounding_seconds(self) -> float:
+        """Estimate the time that llama-quantize takes to round the model."""
+        return self.counts.parameters / _CORE_WEIGHTS_PER_SECOND / self.cores
+
+    @property
+    def logit_bytes(self) -> int:
+        """Return the size of one batch's logits in float32."""
+        return 4 * _BATCH_TOKENS * self.counts.vocabulary
+
+    @property
+    def loaded_bytes(self) -> int:
+        """Estimate the memory of a job that runs the file and reads its logits."""
+        return self.backend.memory_bytes(self) + PYTHON_BYTES + 3 * self.logit_bytes
+
+    @property
+    def walk_bytes(self) -> int:
+        """Estimate the memory of a job that runs the model one block at a time and gathers Hessians."""
+        counts = self.counts
+        return TORCH_BYTES + max(6 * (counts.outer + counts.block), 8 * counts.block + 12 * max(counts.hessians))
+
+    @property
+    def walk_scratch_bytes(self) -> int:
+        """Estimate the disk that a walk forwards and back takes for its activations."""
+        hessians = self.counts.hessians
+        return 2 * self.tokens * self.counts.hidden * (2 + len(hessians) // 4) + sum(hessians) // 2
 
 
 def _hessian_entries(tensor: Tensor) -> int:
-    """Of its inputs, unless another tensor has the same ones, and of its outputs."""
+    """Count the entries of a tensor's output Hessian, and of its input Hessian unless another tensor owns that."""
     if not tensor.is_matrix:
         return 0
     columns, rows, matrices = [*tensor.shape, 1][:3]

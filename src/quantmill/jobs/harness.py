@@ -1,21 +1,18 @@
-"""What every step shares: its command line, its log, and the record of its success or failure."""
+"""This module runs one job: it reads the command line, opens the log, and records the success or the failure."""
 
 import argparse
 import os
 import signal
 import sys
 import traceback
-from collections.abc import Callable
 from contextlib import AbstractContextManager, suppress
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
-from typing import Any
 
-from tqdm import tqdm
-
-from quantmill import files, paths
+from quantmill import files, paths, registry
 from quantmill.errors import QuantmillError, one_line
+from quantmill.records import integrity
 from quantmill.records.jobs import Manifest, Result, Spec
 from quantmill.records.results import EngineResult
 from quantmill.runtimes.llamacpp import provision
@@ -28,13 +25,18 @@ from quantmill.system import devices, locks
 class Job:
     spec: Spec
     threads: int
-    gpus: int = 0  # to take for itself; 0 leaves it all that it sees
+    gpus: int = 0  # The job takes this many GPUs for itself. With 0 it keeps all that it sees.
 
     @cached_property
     def engine(self) -> Engine:
         if locks.on_node():
             return Engine(provision.for_node(Manifest.load().engine), self.threads)
         return Engine(self.result("engine", EngineResult).request, self.threads)
+
+    @property
+    def backend(self) -> registry.Backend:
+        """Return the backend that runs the job's `file` parent."""
+        return registry.backend_for(self.spec.parents["file"].kind.format)
 
     def result(self, parent: str, kind: type[Result]) -> Result:
         return self.spec.parents[parent].load(kind)
@@ -43,13 +45,27 @@ class Job:
         return self.spec.parents[parent].artifact
 
     def output(self) -> AbstractContextManager[Path]:
-        """Where to write the job's file, which gets its real name only if the block succeeds."""
+        """Yield a path to write the job's file to. The file gets its real name only if the block succeeds."""
         files.sweep(self.spec.link.artifact)
-        files.remove(self.spec.link.artifact)  # the job of a killed run may have finished it meanwhile
+        files.remove(self.spec.link.artifact)  # The job of a killed run may have finished it meanwhile.
         return files.staged(self.spec.link.artifact)
 
 
-def main(step: Callable[[Job], Strict]) -> None:
+def run(job: Job) -> Strict:
+    """Do the job in this process and write its record, once its parents' files are seen to be as they were written."""
+    link = job.spec.link
+    for parent in job.spec.parents.values():
+        if damage := integrity.changed_file(parent, parent.stored()):
+            raise QuantmillError(f"{damage}; use `quantmill run` again, which makes it anew")
+    result = job.spec.kind.run(job)
+    if link.artifacts and link.artifact.is_file() and (digest := getattr(result, "sha256", None)):
+        files.remember(link.artifact, digest)
+    parents = Manifest.load().parents_of(job.spec) if job.spec.kind.after_all else job.spec.parents.values()
+    link.save(result, integrity.hashes(link), parents)
+    return result
+
+
+def main() -> None:
     parser = argparse.ArgumentParser()
     parser.add_argument("--threads", type=int, default=1)
     parser.add_argument("--gpus", type=int, default=0)
@@ -58,8 +74,6 @@ def main(step: Callable[[Job], Strict]) -> None:
     link = job.spec.link
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
     os.environ["OMP_NUM_THREADS"] = os.environ["MKL_NUM_THREADS"] = str(job.threads)
-    if not sys.stderr.isatty():
-        _slow_down_progress()
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
         locks.end_with_run()
@@ -69,16 +83,14 @@ def main(step: Callable[[Job], Strict]) -> None:
             for path in (link.record, link.failure):
                 files.sweep(Path(path))
             link.fail("the job was stopped before it finished, by a signal or for lack of memory; run again")
-            result = step(job)
-            link.save(result)
+            result = run(job)
     except KeyboardInterrupt:
         sys.exit(130)
     except Exception as error:
         with suppress(OSError):  # the disk may be full
             traceback.print_exc(file=sys.stdout)
         message = _explain(error, link.log).removeprefix(f"{link.step}: ")  # whoever shows it names the step
-        name = " ".join([link.step, *(link.key[field] for field in paths.STEP_KEYS[link.step])])
-        print(f"error: {name}: {message}", file=sys.stderr)
+        print(f"error: {link.title}: {message}", file=sys.stderr)
         with suppress(OSError):
             link.fail(message)
         sys.exit(1)
@@ -86,19 +98,8 @@ def main(step: Callable[[Job], Strict]) -> None:
         print(f"warning: {warning}", file=sys.stderr)
 
 
-def _slow_down_progress() -> None:
-    """A file, such as SLURM's log, gets a long step's progress once a minute. lm-eval's bars are covered too."""
-    usual = tqdm.__init__
-
-    def rarely(self: Any, *args: Any, **options: Any) -> None:
-        options |= {"disable": bool(options.get("disable")), "delay": 60, "mininterval": 60, "maxinterval": 600}
-        usual(self, *args, **options)
-
-    tqdm.__init__ = rarely  # type: ignore[method-assign]
-
-
 def _log_to(path: Path) -> None:
-    """From here on only `sys.stderr`, which is for progress and errors, reaches the terminal."""
+    """Send all output to the log, except for `sys.stderr`, which is for progress and errors."""
     path.parent.mkdir(parents=True, exist_ok=True)
     sys.stderr = os.fdopen(os.dup(2), "w", buffering=1, errors="backslashreplace")
     with path.open("w") as log:

@@ -1,17 +1,36 @@
-"""`stock`: llama.cpp's own importance matrix and recipes."""
+"""The `stock` method quantizes with llama.cpp's own importance matrix and recipes."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
+from quantmill import files, paths
+from quantmill.config.expansion import Variant
 from quantmill.config.gguf_types import BLIND_BITS, FLOAT_TYPES
+from quantmill.config.variants import VariantEntry
+from quantmill.corpus import windows
 from quantmill.corpus.windows import Window
 from quantmill.errors import QuantmillError
+from quantmill.evaluate import verify
+from quantmill.jobs.costs import LIBRARY_BYTES, Cost
+from quantmill.jobs.harness import Job
 from quantmill.model.stored import HEAD
-from quantmill.records.results import FileResult
+from quantmill.records.jobs import Link
+from quantmill.records.results import (
+    CorpusResult,
+    FileResult,
+    ImatrixResult,
+)
+from quantmill.registry.job_kind import GpuUse, JobKind
+from quantmill.registry.method import GGUF, Choice, Method
 from quantmill.runtimes.llamacpp import importance, tables, tools
 from quantmill.runtimes.llamacpp.core import Engine
 from quantmill.runtimes.llamacpp.library import open_library
+
+if TYPE_CHECKING:
+    from quantmill.plan.graph import PlannedModel
+    from quantmill.resources.workloads import SizedModel
+
 
 _BLIND_TYPE = "Q4_K"
 
@@ -19,11 +38,12 @@ _BLIND_TYPE = "Q4_K"
 def importance_matrix(
     engine: Engine, model: Path, windows: Sequence[Window], bos: int | None, output: Path
 ) -> list[str]:
-    """Returns any warnings. llama-imatrix reads text, not tokens, and cuts it into chunks by itself.
+    """Write the importance matrix of these windows, and return any warnings.
 
-    Where the model has a BOS, the tool writes it over the first token of each chunk, so the text carries none and a
-    newline stands in for it. The tool refuses fewer than two chunks and drops a short last one, so some text is
-    repeated after the end, where `chunks` keeps it from being read.
+    llama-imatrix reads text, not tokens, and cuts it into chunks by itself. Where the model has a BOS, the tool writes
+    it over the first token of each chunk, so the text carries none and a newline stands in for it. The tool refuses
+    fewer than two chunks and drops a short last one, so some text is repeated after the end, where `chunks` keeps it
+    from being read.
     """
     texts = [window.text for window in windows]
     text = ("" if bos is None else "\n").join(texts + (texts * 3)[: 2 + len(texts) // 8])
@@ -42,14 +62,14 @@ def importance_matrix(
 
 
 class Departures(NamedTuple):
-    """From the recipe."""
+    """These are the tensors for which a file departs from its recipe."""
 
     pins: dict[str, str]
     raised: list[str]
     unreached: dict[str, list[int]]
 
     def confirmed(self, made: FileResult) -> FileResult:
-        """llama-quantize ignores a pattern without a word in several cases."""
+        """Check that the file has the pinned types, because llama-quantize silently ignores some patterns."""
         for name, pinned in self.pins.items():
             found = made.tensor_types[name]
             if found not in (pinned, "F32") and (pinned == "BF16" or tools.bits(found) < BLIND_BITS):
@@ -68,7 +88,7 @@ def quantize(
     grow: bool = False,
     raise_unreached: bool = True,
 ) -> Departures:
-    """By the recipe, except where it would round blindly to few bits, or F16 would overflow."""
+    """Quantize by the recipe, except where that would round blindly to few bits or overflow F16."""
     again, covered, raised = not set(reference.tensor_types.values()) <= set(FLOAT_TYPES), {}, {}
     if matrix:
         with open_library(engine.layout) as library:
@@ -85,3 +105,81 @@ def quantize(
     pins = raised | dict.fromkeys(reference.wide_tensors if kind not in ("BF16", "F32") else (), "BF16")
     tools.quantize(engine, model, matrix, kind, output, again=again, grow=grow, pins=pins)
     return Departures(pins, list(raised), {name: experts for name, experts in covered.items() if experts})
+
+
+def _measure_importance(job: Job) -> ImatrixResult:
+    """Measure the importance matrix on a calibration set."""
+    corpus = job.result("corpus", CorpusResult)
+    with job.output() as path:
+        text = windows.load(job.file("corpus"))
+        warnings = importance_matrix(job.engine, job.file("reference"), text, corpus.bos, path)
+        return ImatrixResult(
+            sha256=files.sha256(path),
+            tokens=corpus.samples * corpus.length,
+            engine=job.engine.info,
+            warnings=[f"{job.spec.key['model']}: {warning}" for warning in warnings],
+        )
+
+
+def _make_file(job: Job) -> FileResult:
+    """Quantize with llama-quantize. The file gets its name only after it has been read back."""
+    options, reference = dict(job.spec.settings), job.result("reference", FileResult)
+    matrix = job.file("imatrix") if "imatrix" in job.spec.parents else None
+    kind = options.pop("type")
+    with job.output() as path:
+        departures = quantize(job.engine, job.file("reference"), reference, matrix, kind, path, **options)
+        return departures.confirmed(verify.read_back(job.engine, path, kind))
+
+
+class Stock(Method):
+    name, format = "stock", GGUF
+    keys: Sequence[str] = ("type", "raise_unreached")
+
+    def check_entry(self, entry: VariantEntry) -> None:
+        if not entry.type:
+            raise ValueError("a stock variant needs a type; add one, such as `type: Q4_K_M`")
+
+    def expand(self, entry: VariantEntry) -> Iterator[Choice]:
+        for kind in map(str.upper, entry.type):
+            yield Choice(kind, kind, {"type": kind, "raise_unreached": entry.raise_unreached}, calibrated=True)
+
+    def add_jobs(self, model: "PlannedModel", variant: Variant) -> dict[str, Link]:
+        return {"file": add_recipe(model, variant, model.proven, str(variant.calibration))}
+
+    def estimate_bytes(self, model: "SizedModel", variant: Variant) -> int:
+        return model.recipe_bytes(str(variant.type))
+
+
+def add_recipe(model: "PlannedModel", variant: Variant, source: dict[str, Link], matrix_name: str) -> Link:
+    """Add the jobs that quantize `source["reference"]` by the variant's recipe, and return the last one."""
+    text = model.calibration(variant)
+    matrix = {"imatrix": model.add("imatrix", [matrix_name], **text, **source)} if text else {}
+    recipe = variant.model_dump(include={"type", "raise_unreached"}, exclude_defaults=True)
+    return model.add("stock", [variant.name], recipe, **matrix, **source)
+
+
+REGISTERED = (
+    Stock(),
+    JobKind(
+        "imatrix",
+        ("model", "corpus"),
+        _measure_importance,
+        ImatrixResult,
+        lambda work: Cost(work.counts.parameters // 500, work.loaded_bytes, work.running_seconds(work.tokens)),
+        outputs=(paths.IMATRIX,),
+        gpu=GpuUse.WHOLE_MODEL,
+        tool=("llama-imatrix", ("--chunks", "--output-frequency", "--parse-special", "--no-escape", "--no-ppl")),
+    ),
+    JobKind(
+        "stock",
+        ("model", "variant"),
+        _make_file,
+        FileResult,
+        lambda work: Cost(
+            work.file_bytes, LIBRARY_BYTES + 7 * work.counts.largest, 2 + work.copying_seconds + work.rounding_seconds
+        ),
+        outputs=(paths.STOCK_GGUF,),
+        format=GGUF,
+        tool=("llama-quantize", ("--imatrix", "--tensor-type")),
+    ),
+)

@@ -16,7 +16,6 @@ from quantmill.corpus import carried, documents, local
 from quantmill.errors import QuantmillError, suggestion
 from quantmill.evaluate.tasks import index as task_index
 from quantmill.evaluate.tasks import local as task_files
-from quantmill.fit import architectures, groups
 from quantmill.model import choosing, folder, provisional
 from quantmill.records import lock
 from quantmill.records.catalog import Catalog
@@ -87,7 +86,7 @@ def resolve(config: Config, lock_path: Path, *, update: bool = False, planning: 
             pins.models[name] = pins.models.get(name) or _pin_model(model, known)
         for variant in variants:
             with _at(f"variants[{variant.entry}], for {name}"):
-                _check_variant(variant, pins.models[name])
+                variant.maker.check_model(variant, pins.models[name])
     for variant in variants:
         if variant.source:
             with _at(f"variants[{variant.entry}].source"):
@@ -199,25 +198,6 @@ def _pin_hub_gguf(source: str, name: str, revision: str | None, known: Lock) -> 
         shards = {shard: listing[shard] for shard in shard_names(name)}
         known.models[key] = ModelPin(source=repo, commit=commit, files=shards, shape=GGUF_SHAPE)
     return known.models[key]
-
-
-def _check_variant(variant: expansion.Variant, pin: ModelPin) -> None:
-    """What a config.json cannot settle, such as the shapes that `keep` leaves, the variant's job checks first."""
-    if (scheme := variant.scheme) and scheme.group_size and set(scheme.keep) <= {"lm_head"} and not pin.is_gguf:
-        groups.group_size(scheme, _block_shapes(folder.locate(pin, ["config.json"]) / "config.json"))
-
-
-def _block_shapes(config: Path) -> list[tuple[int, int]]:
-    try:
-        outline = architectures.outline(folder.text_config(folder.read_json(config)))
-    except QuantmillError:
-        return []
-    known = [] if outline.guessed else outline.tensors
-    # llama.cpp splits a latent attention's matrix by head, and transformers does not.
-    matrices = (
-        t for t in known if t.layer is not None and t.is_matrix and not t.name.endswith(("k_b.weight", "v_b.weight"))
-    )
-    return [(tensor.shape[1], tensor.shape[0]) for tensor in matrices]
 
 
 def _pin_task(task: Task, pin_dataset: Callable[[str, str], str], *, may_execute: bool) -> TaskPin:

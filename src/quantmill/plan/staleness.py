@@ -1,69 +1,94 @@
-"""Which of a plan's jobs must run.
+"""This module alone decides which jobs of a plan must run, from their records and the files that those describe.
 
-Snakemake would redo all that follows from a file that it makes again. So it is told a job's inputs only if the job is
-due here, and an intermediate can be deleted and restored without touching what was made from it.
+Snakemake's own triggers are turned off. It is made to run the jobs that are due here, and is told the inputs of those
+jobs only, so an intermediate can be deleted and restored without touching what was made from it.
 """
 
 from collections.abc import Callable
+from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
 
-from quantmill import paths
+from quantmill import files, paths
+from quantmill.records import integrity
 from quantmill.records.jobs import Link, Manifest, Spec
 from quantmill.system import hub
 
-_INTERMEDIATES = ("calibrate", "unpack", "fold", "reference_scores")
+
+@dataclass
+class Assessment:
+    due: list[Spec]  # These are in the order of the plan.
+    damaged: list[tuple[Link, str]]  # These jobs are due because of the damage that the text describes.
+
+    def warnings(self) -> list[str]:
+        return [f"{damage}, so the job `{job.title}` runs again" for job, damage in self.damaged]
+
+    def discard_damaged(self) -> None:
+        """Delete the records of damaged results, so that nothing trusts them if the run stops before their jobs."""
+        for job, _ in self.damaged:
+            if job.kind.editable:
+                _set_aside(job)
+            Path(job.record).unlink(missing_ok=True)
 
 
-def is_intermediate(job: Link) -> bool:
-    """Whether its file is of use only to other jobs."""
-    return job.step in _INTERMEDIATES or (job.step == "stock" and job.key["variant"].startswith("@"))
+def assess(manifest: Manifest, is_forced: Callable[[Link], bool] = lambda _: False) -> Assessment:
+    """Find the jobs that are due. This deletes nothing."""
+    links = {spec.link.fingerprint: spec.link for spec in manifest.jobs}
+    record = cache(lambda fingerprint: links[fingerprint].stored())
+    damage: dict[str, str] = {}
 
+    @cache
+    def is_whole(fingerprint: str) -> bool:
+        job = links[fingerprint]
+        if not all(path.exists() for path in job.artifacts):
+            return False
+        if found := integrity.changed_file(job, record(fingerprint)):
+            damage[fingerprint] = found
+        return not found
 
-def _is_restorable(job: Link) -> bool:
-    return is_intermediate(job) or job.step in ("weights", "convert")
-
-
-def due(manifest: Manifest, is_forced: Callable[[Link], bool] = lambda _: False) -> list[Spec]:
-    """In the plan's order."""
-    written = cache(lambda record: Path(record).stat().st_mtime_ns)
-    renewed: set[str] = set()  # the jobs whose results may differ from those that their children were made from
-    running: set[str] = set()
+    due: set[str] = set()
+    renewed: set[str] = set()  # The results of these jobs may differ from those that their children were made from.
     for spec in manifest.jobs:
-        link, parents = spec.link, parents_of(manifest, spec)
-        stale = is_forced(link) or any(parent.fingerprint in renewed for parent in parents)
-        done = not stale and link.is_done()
-        if done:  # unless a run was stopped between a parent and this job
-            lasting = (parent for parent in parents if not _is_restorable(parent))
-            stale = any(written(parent.record) > written(link.record) for parent in lasting)
-        if spec.step == "catalog":
-            stale = stale or bool(running) or not all(Path(name).exists() for name in paths.CATALOG_FILES)
-        if stale or not done or not (is_intermediate(link) or _has_file(link)):
-            running.add(link.fingerprint)
-            if stale or not _is_restorable(link):
-                renewed.add(link.fingerprint)
+        job, parents, stored = spec.link, manifest.parents_of(spec), record(spec.link.fingerprint)
+        stale = is_forced(job) or any(
+            parent.fingerprint in (due if spec.kind.after_all else renewed) for parent in parents
+        )
+        if stored and not stale:  # A run may have been stopped after a parent ran again, and before this job did.
+            stale = not stored.follows_from([record(parent.fingerprint) for parent in parents if parent.is_lasting])
+        if not stored and (found := job.record_damage()):
+            damage[job.fingerprint] = found
+        if stale or not stored or not (job.is_intermediate or is_whole(job.fingerprint)):
+            due.add(job.fingerprint)
+            if stale or job.is_lasting:
+                renewed.add(job.fingerprint)
     for spec in reversed(manifest.jobs):
-        if spec.link.fingerprint in running:
-            running.update(parent.fingerprint for parent in spec.parents.values() if not _has_file(parent))
-    needed = {spec.key["model"] for spec in manifest.jobs if spec.link.fingerprint in running and _reads_weights(spec)}
-    lost = {name for name in needed if (pin := manifest.pins[name]).commit and hub.absent(pin, pin.weight_files)}
-    return [
-        spec
-        for spec in manifest.jobs
-        if spec.link.fingerprint in running or (spec.step == "weights" and spec.key["model"] in lost)
-    ]
+        if spec.link.fingerprint in due:
+            for role, parent in spec.parents.items():
+                if parent.fingerprint not in due and not (
+                    is_whole(parent.fingerprint) and _is_cached(manifest, spec, parent, role)
+                ):
+                    due.add(parent.fingerprint)
+    damaged = [(links[fingerprint], found) for fingerprint, found in damage.items()]
+    return Assessment([spec for spec in manifest.jobs if spec.link.fingerprint in due], damaged)
 
 
-def parents_of(manifest: Manifest, spec: Spec) -> list[Link]:
-    """The catalog has too many to name them in its spec."""
-    if spec.step == "catalog":
-        return [other.link for other in manifest.jobs if other.step not in ("catalog", "release")]
-    return list(spec.parents.values())
+def verify(manifest: Manifest) -> None:
+    """Hash every result again, so that `assess` also finds a change that left a file's size and times as they were."""
+    for spec in manifest.jobs:
+        files.digests(integrity.files_of(spec.link), again=True)
 
 
-def _has_file(job: Link) -> bool:
-    return all(Path(output).exists() for output in job.outputs)
+def _is_cached(manifest: Manifest, child: Spec, parent: Link, role: str) -> bool:
+    """Say whether the Hugging Face cache still has the weights that a job reads from its parent, if it reads any."""
+    if not (parent.kind.downloads and role == "weights" and child.kind.reads_weights):
+        return True
+    pin = manifest.pins[parent.key["model"]]
+    return not (pin.commit and hub.absent(pin, pin.weight_files))
 
 
-def _reads_weights(spec: Spec) -> bool:
-    return "weights" in spec.parents and spec.step not in ("corpus", "chat")
+def _set_aside(job: Link) -> None:
+    """Copy the files that someone edited or added to results/edited, under a name that has their hash."""
+    recorded = integrity.recorded_hashes(job, job.stored())
+    for name, digest in integrity.hashes(job).items():
+        if digest != recorded.get(name) and not Path(name).is_symlink():
+            files.copy(Path(name), Path(paths.EDITED) / digest[:8] / Path(name).relative_to(paths.RESULTS))

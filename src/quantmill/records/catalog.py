@@ -3,6 +3,8 @@
 from pathlib import Path
 from typing import Literal
 
+from pydantic import ConfigDict
+
 from quantmill import files
 from quantmill.errors import QuantmillError
 from quantmill.records.accuracy import ChatResult, LongContextResult, TaskEntry
@@ -16,26 +18,7 @@ SCHEMA_VERSION = 1
 
 
 class Flag(Strict):
-    code: Literal[
-        "fallback",
-        "identical",
-        "mismatch",
-        "short",
-        "unmeasured",
-        "unreached",
-        "chance",
-        "chat-prompt",
-        "chat-stop",
-        "rejected",
-        "quantized-source",
-        "larger",
-        "over-budget",
-        "limited",
-        "raised",
-        "wide",
-        "repaired",
-        "text-only",
-    ]
+    code: str  # docs/catalog.md lists the codes.
     message: str
 
 
@@ -47,6 +30,10 @@ class Tuning(Strict):
 
 
 class Entry(Strict):
+    """This is one row of the catalog. A measurement without a field here adds one under its own name."""
+
+    model_config = ConfigDict(extra="allow")
+
     model: str
     name: str
     method: str

@@ -1,14 +1,19 @@
-"""Job specs, their fingerprints, and the envelope that a job's result or failure is stored in."""
+"""This module defines job specs, their fingerprints, and the records that hold the results of jobs."""
 
+import itertools
 import json
+from collections.abc import Iterable, Sequence
+from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
 from typing import Any, TypeVar
 
-from quantmill import files, paths
+from pydantic import ConfigDict, Field
+
+from quantmill import files, paths, registry
 from quantmill.config.accuracy import Gates
 from quantmill.config.expansion import Variant
-from quantmill.config.models import Catalog, Device
+from quantmill.config.models import Catalog, Config, Device, config_model
 from quantmill.errors import QuantmillError
 from quantmill.records.lock import Lock, ModelPin
 from quantmill.records.results import EngineRequest
@@ -19,76 +24,157 @@ FORMAT_VERSION = 1
 Result = TypeVar("Result", bound=Strict)
 
 
+class Record(Strict):
+    """This is what a finished job leaves in results/records. Those of the first release lack the last three fields."""
+
+    format_version: int = FORMAT_VERSION
+    fingerprint: str
+    result: dict[str, Any]
+    files: dict[str, str] | None = None  # This gives the SHA-256 of each file that the job wrote.
+    inputs: str | None = None  # This is the `inputs_digest` of the parents' records when the job ran.
+    checksum: str | None = None  # This is the record's own `digest`.
+
+    @cached_property
+    def digest(self) -> str:
+        return fingerprint([self.result, self.files])
+
+    @staticmethod
+    def inputs_digest(parents: Iterable["Record | None"]) -> str:
+        return fingerprint(sorted(parent.digest if parent else "" for parent in parents))
+
+    def follows_from(self, parents: Sequence["Record | None"]) -> bool:
+        """Say whether the job ran on these very results. A first release's record predates any with a checksum."""
+        if self.inputs is None:
+            return not any(parent and parent.checksum for parent in parents)
+        return self.inputs == Record.inputs_digest(parents)
+
+
+class _Failure(Strict):
+    format_version: int = FORMAT_VERSION
+    fingerprint: str
+    error: str
+
+
 class Link(Strict):
-    """A job as its children know it."""
+    """This identifies a job to the jobs that depend on it."""
 
     step: str
     key: dict[str, str]
     fingerprint: str
 
     @property
+    def kind(self) -> registry.JobKind:
+        return registry.job_kinds()[self.step]
+
+    @property
+    def title(self) -> str:
+        """Return the job's name as messages give it, such as `stock SmolLM2 Q4_K_M`."""
+        return " ".join([self.step, *(self.key[name] for name in self.kind.wildcards)])
+
+    @property
     def record(self) -> str:
-        return paths.record(self.step).format(**self.key)
+        return self.kind.record.format(**self.key)
 
     @property
     def failure(self) -> str:
-        return paths.failure(self.step).format(**self.key)
+        return self.kind.failure.format(**self.key)
 
     @property
     def log(self) -> str:
-        return paths.log(self.step).format(**self.key)
+        return self.kind.log.format(**self.key)
+
+    @property
+    def artifacts(self) -> list[Path]:
+        """Return the files and folders that the job writes besides its record."""
+        return [Path(template.format(**self.key)) for template in self.kind.outputs]
 
     @property
     def artifact(self) -> Path:
-        return Path(paths.ARTIFACTS[self.step].format(**self.key))
+        return self.artifacts[0]
 
     @property
     def outputs(self) -> list[str]:
-        return [self.record, str(self.artifact)] if self.step in paths.ARTIFACTS else [self.record]
+        return [self.record, *map(str, self.artifacts)]
+
+    @property
+    def is_intermediate(self) -> bool:
+        """Say whether the job's file serves only other jobs. No variant of the catalog has a name with an @ first."""
+        return self.kind.intermediate or self.key.get("variant", "").startswith("@")
+
+    @property
+    def is_lasting(self) -> bool:
+        """Say whether the jobs that used this job's result must run again whenever it does."""
+        return not (self.kind.restorable or self.is_intermediate)
+
+    def stored(self) -> Record | None:
+        """Return the job's record, unless that is missing, damaged or from other settings."""
+        try:
+            return self._read_record()
+        except ValueError:
+            return None
+
+    def record_damage(self) -> str | None:
+        try:
+            self._read_record()
+        except ValueError:
+            return f"{self.record} is damaged"
+        return None
 
     def find(self, kind: type[Result]) -> Result | None:
-        """The job's result, unless it has none or one from other settings."""
-        stored = self._read(self.record)
-        return kind.model_validate(stored["result"]) if stored else None
+        return kind.model_validate(stored.result) if (stored := self.stored()) else None
 
     def load(self, kind: type[Result]) -> Result:
         if (result := self.find(kind)) is None:
-            raise QuantmillError(f"{self.record} is missing or was made with other settings; delete it and run again")
+            raise QuantmillError(f"{self.record} is missing, damaged or from other settings; use `quantmill run` again")
         return result
 
     def is_done(self) -> bool:
-        return self._read(self.record) is not None
+        return self.stored() is not None
 
     def error(self) -> str | None:
-        stored = self._read(self.failure)
-        return stored["error"] if stored else None
+        with suppress(ValueError):
+            return _Failure.model_validate(stored).error if (stored := self._read(self.failure)) else None
+        return None
 
-    def save(self, result: Strict) -> None:
-        self._write(self.record, result=result.model_dump(mode="json"))
+    def save(self, result: Strict, hashes: dict[str, str], parents: Iterable["Link"]) -> None:
+        inputs = Record.inputs_digest(parent.stored() for parent in parents if parent.is_lasting)
+        record = Record(
+            fingerprint=self.fingerprint, result=result.model_dump(mode="json"), files=hashes, inputs=inputs
+        )
+        _write(self.record, record.model_dump() | {"checksum": record.digest})
         Path(self.failure).unlink(missing_ok=True)
 
     def fail(self, message: str) -> None:
-        self._write(self.failure, error=message)
+        _write(self.failure, _Failure(fingerprint=self.fingerprint, error=message).model_dump())
+
+    def _read_record(self) -> Record | None:
+        if (stored := self._read(self.record)) is None:
+            return None
+        record = Record.model_validate(stored)
+        self.kind.result.model_validate(record.result)
+        if (record.checksum or record.inputs) and record.checksum != record.digest:
+            raise ValueError("The record does not match its checksum.")
+        return record
 
     def _read(self, path: str) -> dict[str, Any] | None:
+        """Read a record or a failure that has this job's fingerprint. A damaged one raises a ValueError."""
         try:
-            stored: dict[str, Any] = json.loads(Path(path).read_bytes())
-            version, owner = stored["format_version"], stored["fingerprint"]
+            stored = json.loads(Path(path).read_bytes())
         except FileNotFoundError:
             return None
-        except (ValueError, KeyError, TypeError) as error:
-            raise QuantmillError(f"{path} is damaged; delete it and run again") from error
-        if version > FORMAT_VERSION:
-            raise QuantmillError(f"{path} has format version {version}; upgrade quantmill to read it")
-        return stored if owner == self.fingerprint else None
+        if not (isinstance(stored, dict) and isinstance(stored.get("format_version"), int) and "fingerprint" in stored):
+            raise ValueError("The file is not a record.")
+        if stored["format_version"] > FORMAT_VERSION:
+            raise QuantmillError(f"{path} has format version {stored['format_version']}; upgrade quantmill to read it")
+        return stored if stored["fingerprint"] == self.fingerprint else None
 
-    def _write(self, path: str, **content: Any) -> None:
-        stored = {"format_version": FORMAT_VERSION, "fingerprint": self.fingerprint, **content}
-        files.write_text(Path(path), json.dumps(stored, indent=1) + "\n")
+
+def _write(path: str, content: dict[str, Any]) -> None:
+    files.write_text(Path(path), json.dumps(content, indent=1) + "\n")
 
 
 class Spec(Strict):
-    """All that decides a job's result. Its canonical JSON is the job's only Snakemake param."""
+    """This holds all that decides a job's result. Its canonical JSON is the job's only Snakemake param."""
 
     step: str
     version: int
@@ -100,19 +186,26 @@ class Spec(Strict):
     def link(self) -> Link:
         return Link(step=self.step, key=self.key, fingerprint=fingerprint(self.model_dump()))
 
+    @property
+    def kind(self) -> registry.JobKind:
+        return registry.job_kinds()[self.step]
+
     def to_json(self) -> str:
         return canonical_json(self.model_dump())
 
 
 class Row(Strict):
-    """The jobs behind one row of the catalog."""
+    """These are the jobs behind one row of the catalog. A measurement without a field here adds a list of jobs."""
+
+    model_config = ConfigDict(extra="allow")
+    __pydantic_extra__: dict[str, list[Link]] = Field(init=False)
 
     model: str
     variant: Variant | None  # None for the reference
     file: Link
     parity: Link | None  # None for a GGUF source, which is not converted
     divergence: dict[str, Link]
-    speed: Link | None
+    speed: Link | None = None
     statistics: Link | None = None  # what a variant is made from, in a job that `max_memory` also binds
     allocation: Link | None = None
     outline: Link | None = None  # for the reference
@@ -129,14 +222,14 @@ class Row(Strict):
         return self.variant.name if self.variant else paths.REFERENCE_NAME
 
     def links(self) -> list[Link]:
-        """Those that it needs to be complete."""
-        measured = [*self.divergence.values(), self.speed, *self.tasks.values(), *self.long_context, self.chat]
-        measured += [self.source_speed, *self.other_speeds, *self.other_source_speeds]
-        return [link for link in (self.file, self.parity, self.reload, *measured, self.outline) if link]
+        """Return the jobs that must succeed for this catalog row to be complete."""
+        values = (value for name, value in self if name not in ("statistics", "allocation"))
+        groups = (v.values() if isinstance(v, dict) else v if isinstance(v, list) else [v] for v in values)
+        return [link for group in groups for link in group if isinstance(link, Link)]
 
 
 class Manifest(Strict):
-    """The whole plan, which is too large for a command line."""
+    """This is the whole plan. It is too large for a command line, so jobs read it from a file."""
 
     format_version: int = FORMAT_VERSION
     jobs: list[Spec]
@@ -145,20 +238,28 @@ class Manifest(Strict):
     catalog: Catalog = Catalog.model_validate({})
     devices: list[Device] = []
     gates: Gates = Gates.model_validate({})
-    config: dict[str, Any] = {}  # the keys that were written
-    lock: Lock = Lock()  # the entries that the config uses
+    config: dict[str, Any] = {}  # These are the keys that the user wrote.
+    lock: Lock = Lock()  # It has only the entries that the config uses.
 
     @property
     def engine(self) -> EngineRequest:
-        """As the config asks for it, so `cuda` may be undecided."""
+        """Return the engine as the config asks for it, so `cuda` may be undecided."""
         return EngineRequest.model_validate(self.jobs[0].settings)
+
+    def parsed_config(self) -> Config:
+        return config_model().model_validate(self.config)
+
+    def parents_of(self, job: Spec) -> list[Link]:
+        if job.kind.after_all:
+            return [spec.link for spec in itertools.takewhile(lambda spec: spec.step != job.step, self.jobs)]
+        return list(job.parents.values())
 
     def check(self, job: Spec) -> None:
         if job.link not in (spec.link for spec in self.jobs if spec.step == job.step):
             raise QuantmillError(f"{paths.MANIFEST} is from another config; run the workflow again")
 
     def max_memory_bytes(self, job: Link) -> int | None:
-        """The least that any variant allows which needs this job. It is no part of a spec, so it rebuilds nothing."""
+        """Return the lowest `max_memory` of the variants that need this job. No spec has it, so it rebuilds nothing."""
         variants = (row.variant for row in self.rows if row.variant and job in (row.file, row.statistics))
         return min(filter(None, (variant.max_memory_bytes for variant in variants)), default=None)
 

@@ -47,6 +47,10 @@ class ModelPin(Strict):
     def weight_files(self) -> list[str]:
         return [name for name in self.files if name.endswith(WEIGHT_SUFFIXES)]
 
+    @property
+    def weight_bytes(self) -> int:
+        return sum(self.files[name].bytes for name in self.weight_files)
+
 
 class Lock(Strict):
     """Hub and git entries are keyed `id@revision` as the config asked for them, local folders by their path."""

@@ -10,9 +10,9 @@ import yaml
 
 from quantmill import files, paths, text
 from quantmill.catalog import fits, markdown
-from quantmill.config.variants import GGUF
 from quantmill.records.catalog import Catalog, Entry
 from quantmill.records.release import Release, Repo
+from quantmill.registry.method import GGUF
 from quantmill.release import chart, names
 
 _CHART = "quality.svg"

@@ -4,6 +4,7 @@ import math
 from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
+from quantmill import registry
 from quantmill.records.catalog import Catalog, Entry
 from quantmill.records.jobs import Manifest
 
@@ -53,18 +54,15 @@ def _agree(one: float, error: float | None, other: float, other_error: float | N
 
 
 def _figures(entry: Entry) -> dict[str, tuple[float, float | None]]:
-    """With their standard errors. Speeds belong to a machine, and are left out."""
-    found = {f"KLD on {name}": (each.kld, each.kld_stderr) for name, each in entry.divergence.items()}
-    found |= {name: (task.score, task.stderr) for name, task in entry.tasks.items()}
-    long = (run for run in entry.long_context if run.kld is not None)
-    return found | {f"KLD with a long {run.cache_type} cache": (run.kld or 0, run.kld_stderr) for run in long}
+    """Return a row's figures with their standard errors. Speeds belong to a machine, so they are not among them."""
+    return {name: figure for each in registry.shown_measurements() for name, figure in each.figures(entry).items()}
 
 
 def _inputs(side: Side, entry: Entry) -> dict[str, object]:
     model = next(model for model in side.catalog.models if model.name == entry.model)
     found: dict[str, object] = {f"the model's {n}": file for n, file in side.manifest.pins[entry.model].files.items()}
-    for spec in side.manifest.jobs if entry.method == "existing" else ():
-        if spec.step == "download" and spec.key == {"model": entry.model, "variant": entry.name}:
+    for spec in side.manifest.jobs:
+        if spec.kind.downloads and spec.key == {"model": entry.model, "variant": entry.name}:
             found["its source"] = spec.settings["files"]
     found["the engine"] = side.manifest.engine.identity
     found["the machine"] = entry.engine and (entry.engine.backend, entry.engine.cpu_features)

@@ -15,15 +15,16 @@ from huggingface_hub import constants
 from quantmill import files, paths
 from quantmill.catalog import writing
 from quantmill.config import matrix
-from quantmill.config.models import Config, Publish
+from quantmill.config.models import Publish
 from quantmill.config.sizes import parse_bytes
-from quantmill.config.variants import EXISTING, GGUF
 from quantmill.corpus import carried
 from quantmill.errors import QuantmillError
+from quantmill.methods.existing import Existing
 from quantmill.records import lock
 from quantmill.records.catalog import Catalog, Entry
 from quantmill.records.jobs import Manifest
 from quantmill.records.release import CONFIG, CORPORA, INDEX, RECORDS, Release, Repo
+from quantmill.registry.method import GGUF
 from quantmill.release import cards, names, origin, portable, sums
 from quantmill.runtimes.llamacpp import tools
 from quantmill.runtimes.llamacpp.core import Engine
@@ -43,12 +44,11 @@ def inputs_note(catalog: Path) -> Path:
 
 def write(manifest: Manifest, engine: Engine, top: Path) -> Release:
     """`top` is as deep under the run's directory as the release will be, so its relative links hold."""
-    config, catalog = Config.model_validate(manifest.config), Catalog.load(Path(paths.CATALOG_JSON))
+    config, catalog = manifest.parsed_config(), Catalog.load(Path(paths.CATALOG_JSON))
     assert config.publish
     settings = config.publish
-    known: dict[str, dict[str, str]] = {}
     repos = [
-        _write_repo(manifest, engine, settings, entries, top / name, known.setdefault(name, {}))
+        _write_repo(manifest, engine, settings, entries, top / name)
         for name, entries in _grouped(catalog, settings).items()
     ]
     linked = {path.resolve().parent for path in top.rglob("*.gguf")}
@@ -74,7 +74,7 @@ def write(manifest: Manifest, engine: Engine, top: Path) -> Release:
     cards.write(_write_catalog(manifest, release, renamed, top / release.catalog), release, top)
     _check_no_paths(top)
     for folder in top.iterdir():
-        sums.write(folder, known.get(folder.name, {}))
+        sums.write(folder)
     places = {renamed(path): str(portable.located(path)) for path in inputs}
     files.write_text(inputs_note(top / release.catalog), json.dumps(places))
     return release
@@ -83,7 +83,7 @@ def write(manifest: Manifest, engine: Engine, top: Path) -> Release:
 def _grouped(catalog: Catalog, settings: Publish) -> dict[str, list[Entry]]:
     grouped, owners = defaultdict(list), {settings.catalog.casefold(): ("publish.catalog", "")}
     for entry in catalog.variants:
-        if entry.method not in (paths.REFERENCE_NAME, EXISTING) and not entry.rejected:
+        if entry.method not in (paths.REFERENCE_NAME, Existing.name) and not entry.rejected:
             grouped[repo := names.repo(entry)].append(entry)
             if not names.plain(entry.model) or len(repo) > _LONGEST_NAME:
                 raise QuantmillError(f"{repo} cannot be a name on the Hub; give {entry.model} a short `name` in ASCII")
@@ -95,10 +95,7 @@ def _grouped(catalog: Catalog, settings: Publish) -> dict[str, list[Entry]]:
     return grouped
 
 
-def _write_repo(
-    manifest: Manifest, engine: Engine, settings: Publish, entries: Sequence[Entry], folder: Path, known: dict[str, str]
-) -> Repo:
-    """Notes in `known` the hashes that the catalog has."""
+def _write_repo(manifest: Manifest, engine: Engine, settings: Publish, entries: Sequence[Entry], folder: Path) -> Repo:
     folder.mkdir(parents=True)
     model, most_bytes, placed = entries[0].model, parse_bytes(settings.shard_size), {}
 
@@ -114,7 +111,6 @@ def _write_repo(
             placed[entry.name] = [link(shard, stem + shard.name.removeprefix("shard")) for shard in shards]
         else:
             placed[entry.name] = [link(path, f"{stem}.gguf")]
-            known[f"{stem}.gguf"] = str(entry.sha256)
 
     made = (spec for spec in manifest.jobs if spec.key.get("model") == model and spec.key.get("variant") in placed)
     matrices = {job.key["corpus"]: job.artifact for spec in made if (job := spec.parents.get("imatrix"))}

@@ -4,8 +4,9 @@ import re
 from collections.abc import Mapping, Sequence
 
 from quantmill.config.matrix import PINNED_TYPES
-from quantmill.config.variants import GGUF, STOCK
+from quantmill.methods.stock import Stock
 from quantmill.records.catalog import Entry
+from quantmill.registry.method import GGUF
 
 _NO_MODEL = ("imatrix", "mmproj", "mtp-")  # llama.cpp passes over a file with one of these in its name
 
@@ -18,7 +19,7 @@ def repo(entry: Entry) -> str:
     """A method's GGUFs share one, as their tags would clash with another's. A safetensors folder is one by itself."""
     if entry.format != GGUF:
         return stem(entry)
-    return plain(entry.model) + ("" if entry.method == STOCK else f"-{entry.method}") + "-GGUF"
+    return plain(entry.model) + ("" if entry.method == Stock.name else f"-{entry.method}") + "-GGUF"
 
 
 def stem(entry: Entry) -> str:

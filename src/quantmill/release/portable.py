@@ -1,6 +1,5 @@
 """A plan and its records without this machine's paths, in one file: the plan, then a line for each job."""
 
-import json
 import re
 from collections.abc import Iterator
 from pathlib import Path
@@ -11,7 +10,7 @@ from quantmill.config import expansion, matrix
 from quantmill.config.models import Config
 from quantmill.errors import QuantmillError
 from quantmill.plan import pinning
-from quantmill.records.jobs import Manifest, Spec
+from quantmill.records.jobs import Manifest, Record, Spec
 from quantmill.records.release import CORPORA, SPEEDS
 
 
@@ -69,11 +68,14 @@ class Portable:
 
     def export(self, manifest: Manifest, path: Path) -> Manifest:
         jobs, results = [], []
-        for spec in (spec for spec in manifest.jobs if spec.step not in ("catalog", "release")):
+        for spec in (spec for spec in manifest.jobs if spec.key):  # The catalog and the release have no wildcards.
             jobs.append(Spec.model_validate(self(spec.model_dump())))
             self._whole[spec.link.fingerprint] = jobs[-1].link.fingerprint
-            record = self(json.loads(Path(spec.link.record).read_bytes()))
-            results.append(json.dumps(record | {"fingerprint": jobs[-1].link.fingerprint}))
+            record = Record(
+                fingerprint=jobs[-1].link.fingerprint,
+                result=self(spec.link.load(spec.kind.result).model_dump(mode="json")),
+            )
+            results.append(record.model_dump_json(include={"format_version", "fingerprint", "result"}))
         rest = Manifest.model_validate(self(manifest.model_dump(mode="json", exclude={"jobs"})) | {"jobs": []})
         exported = rest.model_copy(update={"jobs": jobs})
         files.write_text(path, "".join(f"{line}\n" for line in [exported.model_dump_json(), *results]))

@@ -38,8 +38,8 @@ class _Change:
 def publish(manifest: Manifest, *, confirmed: bool) -> None:
     if (last := manifest.jobs[-1]).step != "release":
         raise QuantmillError("the config asks for no release; add `publish: {owner: NAME}`, then use `quantmill run`")
-    if due := staleness.due(manifest):
-        first = " ".join([due[0].step, *due[0].key.values()])
+    if due := (found := staleness.assess(manifest)).due:
+        first = due[0].link.title + "".join(f" ({damage})" for _, damage in found.damaged[:1])
         raise QuantmillError(
             f"the catalog is incomplete: {len(due)} jobs are due, the first being {first}; "
             "use `quantmill run`, and mend or remove what fails"

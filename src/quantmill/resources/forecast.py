@@ -1,4 +1,4 @@
-"""What a plan's jobs will take in disk, memory and time, before any of them runs."""
+"""This module estimates the disk, memory and time that a plan's jobs will take, before any of them runs."""
 
 import contextlib
 import io
@@ -11,14 +11,16 @@ from typing import NamedTuple
 
 from huggingface_hub import constants
 
-from quantmill import files, paths, text
+from quantmill import files, paths, registry, text
 from quantmill.errors import QuantmillError
-from quantmill.jobs.costs import Cost, cost
+from quantmill.jobs.costs import Cost
 from quantmill.records.jobs import Manifest, Spec
 from quantmill.records.results import FileResult
+from quantmill.resources import requests
 from quantmill.resources.sizing import Sizer
 from quantmill.resources.workloads import Workloads
 from quantmill.runtimes.llamacpp import provision
+from quantmill.steps.engines import ENGINE
 from quantmill.system import devices
 
 _ROUGH_MARGIN = 2.0  # over the nominal sizes, which leave out the types that recipes raise and those that fall back
@@ -50,7 +52,7 @@ class Forecast:
 
 
 def forecast(manifest: Manifest, jobs: Iterable[Spec], cores: int, *, exact: bool = True) -> Forecast:
-    """Of these jobs of the plan."""
+    """Estimate what these jobs of the plan take. Only with `exact` is the engine asked for the files' sizes."""
     with contextlib.redirect_stdout(io.StringIO()):  # the engine's programs talk
         return _forecast(manifest, list(jobs), cores, exact)
 
@@ -70,13 +72,11 @@ def _forecast(manifest: Manifest, jobs: Sequence[Spec], cores: int, exact: bool)
 
     needs: dict[Path, int] = {}
     for spec in jobs:
-        work, place = workloads.of(spec, cores, gpu=bool(gpus)), Path(paths.RESULTS)
-        if spec.step == "engine":
-            work.ready, place = provision.is_ready(request), files.cache_dir()
-        elif spec.step in ("weights", "download"):
-            place = Path(constants.HF_HUB_CACHE)
-        found.steps.setdefault(spec.step, []).append(taken := cost(spec.step, work))
-        replaced_bytes = files.size_bytes(spec.link.artifact) if spec.step in paths.ARTIFACTS else 0
+        place = Path(constants.HF_HUB_CACHE) if spec.kind.downloads else Path(paths.RESULTS)
+        place = files.cache_dir() if spec.kind is ENGINE else place
+        taken = spec.kind.cost(workloads.of(spec, requests.useful_cores(spec, cores), gpu=bool(gpus)))
+        found.steps.setdefault(spec.step, []).append(taken)
+        replaced_bytes = sum(map(files.size_bytes, spec.link.artifacts))
         needs[place] = needs.get(place, 0) + taken.disk_bytes - replaced_bytes
     found.warnings += (
         f"{name}: sizes are rough guesses, as {own.problem}" for name, own in workloads.models.items() if own.problem
@@ -86,7 +86,7 @@ def _forecast(manifest: Manifest, jobs: Sequence[Spec], cores: int, exact: bool)
         for name, pin in manifest.pins.items()
         if pin.provisional
     )
-    found.steps = {step: found.steps[step] for step in paths.STEP_KEYS if step in found.steps}
+    found.steps = {step: found.steps[step] for step in registry.job_kinds() if step in found.steps}
     taken_by_all = [taken for costs in found.steps.values() for taken in costs]
     scratch_bytes = max((taken.scratch_bytes for taken in taken_by_all), default=0)
     found.disks = _disks(needs | {Path(paths.RESULTS): needs.get(Path(paths.RESULTS), 0) + scratch_bytes})

@@ -74,5 +74,13 @@ def cores() -> int:
     return len(os.sched_getaffinity(0))
 
 
-def ram_bytes() -> int:
-    return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+def ram_bytes(cgroups: Path = Path("/sys/fs/cgroup"), membership: Path = Path("/proc/self/cgroup")) -> int:
+    """Return the memory that this process may use: the machine's, or the limit of its container or SLURM job."""
+    limits = [os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")]
+    for line in membership.read_text().splitlines() if membership.exists() else ():
+        _, controllers, group = line.split(":", 2)
+        if controllers in ("", "memory"):  # The first is version 2 of cgroups, and the second is version 1.
+            name, own = "memory.limit_in_bytes" if controllers else "memory.max", Path(group.lstrip("/"))
+            found = (cgroups / controllers / folder / name for folder in (own, *own.parents))
+            limits += [int(text) for path in found if path.is_file() and (text := path.read_text().strip()).isdecimal()]
+    return min(limits)

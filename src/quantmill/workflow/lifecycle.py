@@ -1,26 +1,27 @@
-"""What the Snakefile calls: loading the plan, a step's command, and the start and end of a run."""
+"""The Snakefile calls this module to load the plan, to get a job's command, and at the start and the end of a run."""
 
 import os
 import shlex
 import sys
-from base64 import urlsafe_b64encode
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import Any
 
-from quantmill import files, paths
+from quantmill import files, paths, registry
 from quantmill.catalog import writing
 from quantmill.config import reading
-from quantmill.config.models import Config
 from quantmill.errors import QuantmillError
-from quantmill.plan import pinning, staleness
+from quantmill.plan import pinning
 from quantmill.plan.graph import Plan
 from quantmill.records.jobs import Manifest, Spec
+from quantmill.registry.job_kind import GpuUse
 from quantmill.resources import forecast
-from quantmill.resources.requests import GPU_STEPS, Cluster
+from quantmill.resources.requests import Cluster, uses_gpu
 from quantmill.runtimes.llamacpp import provision
 from quantmill.system import devices, locks, slurm
 from quantmill.workflow.rules import Rules
+from quantmill.workflow.snakemake_api import Snakemake, refuse
 
 # `quantmill run` names its config here, because Snakemake's own reader answers a bad file with a traceback.
 CONFIG_VARIABLE = "_QUANTMILL_CONFIGFILES"
@@ -29,7 +30,7 @@ PYTHON = shlex.quote(sys.executable)
 
 
 def configfiles(named: Sequence[str | Path], overrides: Mapping[str, Any] | None = None) -> list[Path]:
-    """The default config is used only when none is named, so that it never leaks into another."""
+    """Return the config files to read. The default one is used only if none is named, so it leaks into no other."""
     if named:
         return [Path(name).expanduser() for name in named]
     if Path(paths.DEFAULT_CONFIG).exists():
@@ -40,7 +41,7 @@ def configfiles(named: Sequence[str | Path], overrides: Mapping[str, Any] | None
 
 
 def command(named: Sequence[str], flags: Sequence[str]) -> list[str]:
-    """That runs the workflow with these configs, from this process."""
+    """Return the command line that starts Snakemake with these config files."""
     os.environ[CONFIG_VARIABLE] = "\n".join(str(Path(name).expanduser().absolute()) for name in named)
     words = [sys.executable, "-P", "-m", "snakemake", "--snakefile", str(paths.bundled("Snakefile"))]
     if not any(flag.startswith("--workflow-profile") for flag in flags) and not Path("profiles/default").exists():
@@ -55,96 +56,97 @@ def make_plan(configs: Sequence[Path], overrides: Mapping[str, Any] | None = Non
 
 
 def load_plan(workflow: Any) -> Rules:
-    """The plan for a Snakemake workflow. Bad input ends the run with one message."""
-    settings = workflow.config_settings
-    named = settings.configfiles or [name for name in os.environ.get(CONFIG_VARIABLE, "").split("\n") if name]
+    """Return the plan for a Snakefile's `workflow` object. Bad input ends the run with one message."""
+    snakemake = Snakemake(workflow)
+    if not sys.stderr.isatty():  # A file, such as SLURM's log, gets a long job's progress once a minute.
+        os.environ |= {"TQDM_DELAY": "60", "TQDM_MININTERVAL": "60", "TQDM_MAXINTERVAL": "600"}
+    named = snakemake.configfiles or [name for name in os.environ.get(CONFIG_VARIABLE, "").split("\n") if name]
     try:
-        if workflow.remote_exec:  # a node has no network, and the config may have been edited while the job waited
+        if snakemake.on_node:  # A node has no network, and the config may have been edited while the job waited.
             os.environ[locks.NODE_VARIABLE] = "1"
-            return Rules(Manifest.load(), workflow)
-        plan = Rules(make_plan(configfiles(named, settings.config), settings.config), workflow)
-        if "slurm_partition" in plan.profile:
-            _check_cluster(plan)
+            return Rules(Manifest.load(), snakemake)
+        plan = Rules(make_plan(configfiles(named, snakemake.overrides), snakemake.overrides), snakemake)
+        gpu_types = plan.manifest.parsed_config().evaluate.gpu_types
+        if "slurm_partition" in snakemake.default_resources:
+            _check_cluster(plan, gpu_types)
         else:
-            _limit_to_workstation(plan)
-        if not workflow.output_settings.dryrun:
+            _limit_to_workstation(snakemake, gpu_types)
+        if not snakemake.is_dry_run:
             locks.claim_directory()
-            _drop_stale_records(plan.manifest)
     except (QuantmillError, OSError) as error:
-        _refuse(error)
+        refuse(error)
     return plan
 
 
-def _gpu_types(plan: Rules) -> list[str]:
-    return Config.model_validate(plan.manifest.config).evaluate.gpu_types
-
-
-def _check_cluster(plan: Rules) -> None:
+def _check_cluster(plan: Rules, gpu_types: list[str]) -> None:
     cluster = plan.machine
     assert isinstance(cluster, Cluster)
-    plan.workflow.global_resources["turn"] = 1
+    plan.snakemake.set_limit("turn", 1)
     if cluster.nodes is not None:
         slurm.select(cluster.nodes, cluster.partition(False))
-    counts = [cluster.most_gpus(kind) for kind in _gpu_types(plan) or [""]]
-    if not all(counts) and not plan.workflow.resource_settings.overwrite_resources:
+    counts = [cluster.most_gpus(kind) for kind in gpu_types or [""]]
+    if not all(counts) and not plan.snakemake.overrides_resources:
         print(f"The partition {cluster.partition(True)} has no GPUs, so all runs on CPUs", file=sys.stderr)
 
 
-def _limit_to_workstation(plan: Rules) -> None:
-    """Limits that are not given are the machine's. In the default profile they would override a cluster's."""
-    workflow, settings = plan.workflow, plan.workflow.resource_settings
-    if settings.nodes and settings.cores is None:  # `--jobs` with another executor
+def _limit_to_workstation(snakemake: Snakemake, gpu_types: list[str]) -> None:
+    """Set the limits that were not given to the machine's. In the default profile they would override a cluster's."""
+    cores, jobs = snakemake.given_limits
+    if jobs and cores is None:  # This is `--jobs` with another executor.
         return
-    if _gpu_types(plan):
+    if gpu_types:
         raise QuantmillError("evaluate.gpu_types: only SLURM can choose a GPU; use profiles/slurm, or remove the key")
-    workflow.global_resources["_cores"] = settings.cores = settings.cores or devices.cores()
-    if not settings.nodes:
-        workflow.global_resources["mem_mb"] = plan.limit("mem_mb") or devices.ram_bytes() // 10**6
+    snakemake.set_cores(cores or devices.cores())
+    if not jobs:
+        snakemake.set_limit("mem_mb", snakemake.limit("mem_mb") or devices.ram_bytes() // 10**6)
         if gpus := len(devices.gpu_ids()):
-            workflow.global_resources["gpu"] = min(plan.limit("gpu") or gpus, gpus)
+            snakemake.set_limit("gpu", min(snakemake.limit("gpu") or gpus, gpus))
 
 
-def step(name: str) -> str:
-    """The interpreter is filled in when a job runs, so that a new environment does not count as new code."""
-    gpus = " --gpus {resources.gpu}" if name in GPU_STEPS else ""
-    return f"{{PYTHON}} -P -m quantmill.steps.{name} --threads {{threads}}{gpus} {{params.spec:q}}"
+def record(kind: str) -> str:
+    return registry.job_kinds()[kind].record
+
+
+def log_of(kind: str) -> str:
+    return registry.job_kinds()[kind].log
+
+
+def step(kind: str) -> str:
+    """Return a rule's shell command. Snakemake fills the interpreter in when the job runs."""
+    gpus = "" if registry.job_kinds()[kind].gpu is GpuUse.NONE else " --gpus {resources.gpu}"
+    return f"{{PYTHON}} -P -m quantmill.steps.{kind} --threads {{threads}}{gpus} {{params.spec:q}}"
 
 
 def start(plan: Rules) -> None:
-    """A run that cannot fit on the disk ends here."""
-    manifest, machine = plan.manifest, plan.machine
-    outputs = {str(path) for job in plan.workflow.dag.needrun_jobs() for path in job.output}
+    """Prepare a real run, which is the only kind that deletes anything. One that cannot fit on the disk ends here."""
+    manifest, machine, outputs = plan.manifest, plan.machine, plan.snakemake.outputs_to_make()
     due = [spec for spec in manifest.jobs if spec.link.record in outputs]
     try:
         forecast.check_disk(manifest, due)
+        plan.assessment.discard_damaged()
         files.sweep(Path(paths.MANIFEST))
         manifest.save()
         if isinstance(machine, Cluster):
             provision.fetch_for_nodes(manifest.engine, gpus=bool(machine.most_gpus()))
-        elif not machine.gpus and any(spec.step in GPU_STEPS for spec in due):
+        elif not machine.gpus and any(map(uses_gpu, due)):
             print("No NVIDIA GPU is visible, so the work is done on the CPU", file=sys.stderr)
         _warn_of_memory(plan, due)
     except (QuantmillError, OSError) as error:
-        plan.workflow.persistence.unlock()
-        _refuse(error)
+        plan.snakemake.unlock()
+        refuse(error)
 
 
 def _warn_of_memory(plan: Rules, due: Sequence[Spec]) -> None:
-    """Snakemake lowers a request to the limit without a word."""
-    asked = {spec.step: 0 for spec in due if "model" in spec.key} if plan.limit("mem_mb") else {}
-    for spec in (spec for spec in due if spec.step in asked):
+    """Name the jobs that ask for more memory than is allowed, because Snakemake lowers their requests silently."""
+    limit_mb, asked = plan.snakemake.limit("mem_mb"), Counter[str]()
+    for spec in (spec for spec in due if limit_mb and "model" in spec.key):
         asked[spec.step] = max(asked[spec.step], int(plan.request(spec).resources["mem_mb"] or 0))
-    if over := [f"{step} ({size_mb} MB)" for step, size_mb in asked.items() if size_mb > plan.limit("mem_mb")]:
+    if over := [f"{kind} ({size_mb} MB)" for kind, size_mb in asked.items() if size_mb > limit_mb]:
         print(
-            f"warning: these may need more than the {plan.limit('mem_mb')} MB allowed, and will run alone: "
+            f"warning: these may need more than the {limit_mb} MB allowed, and will run alone: "
             f"{', '.join(over)}; `max_memory` binds the methods that take it",
             file=sys.stderr,
         )
-
-
-def _refuse(error: Exception) -> NoReturn:
-    print(f"error: {error}", file=sys.stderr, flush=True)
-    os._exit(1)  # Snakemake would add a traceback to any exception, SystemExit included
 
 
 def finish() -> None:
@@ -157,20 +159,9 @@ def finish() -> None:
 def finish_failed(plan: Rules) -> None:
     """Write the catalog of what there is. Without its record, the next run writes it again."""
     try:
-        Path(paths.record("catalog")).unlink(missing_ok=True)
+        Path(record("catalog")).unlink(missing_ok=True)
         writing.write(plan.manifest)
     except (QuantmillError, OSError) as error:
         print(f"error: cannot write the catalog: {error}", file=sys.stderr)
     else:
         finish()
-
-
-def _drop_stale_records(manifest: Manifest) -> None:
-    """Snakemake notices changed params only through .snakemake, which is lost when results are copied or cleaned.
-
-    Nor does it see that weights have left their cache.
-    """
-    for link in (spec.link for spec in staleness.due(manifest)):
-        tracked = os.path.exists(f".snakemake/metadata/{urlsafe_b64encode(link.record.encode()).decode()}")  # noqa: PTH110
-        if link.step == "weights" if link.is_done() else not tracked:
-            Path(link.record).unlink(missing_ok=True)

@@ -1,148 +1,151 @@
-"""What each rule asks of the plan: its param, its inputs and its resources, as functions of its wildcards."""
+"""The rules ask this module for a job's inputs, spec and resources, each as a function of its wildcards."""
 
 import os
+import sys
 from collections.abc import Callable
 from functools import cached_property
 from typing import Any
 
-from quantmill import paths
+from quantmill import registry
 from quantmill.errors import QuantmillError
 from quantmill.plan import staleness
 from quantmill.records.jobs import Link, Manifest, Spec
+from quantmill.registry.job_kind import JobKind
 from quantmill.resources.requests import Cluster, Request, Workstation
 from quantmill.resources.workloads import Workloads
+from quantmill.steps.engines import BUILD
 from quantmill.system import devices, slurm
+from quantmill.workflow.snakemake_api import Snakemake, refuse
 
 _RESOURCES = ("mem_mb", "runtime", "gpu", "gpu_model", "slurm_partition", "slurm_extra", "nodes", "tasks", "turn")
-_ON_SUBMIT_HOST = ("weights", "outline", "budget", "release")  # of the steps that use the engine
 _GROUP_SIZE = 16
+_RULE_NAMES = {"unpack": "unpack_gguf"}  # In a Snakefile, `unpack` is a function of Snakemake's.
 
 
 class Rules:
     """Snakemake settles its executor and its targets after it has read the rules, so all here is worked out late."""
 
-    def __init__(self, manifest: Manifest, workflow: Any) -> None:
-        self.manifest, self.workflow = manifest, workflow
-        self._jobs = {
-            (spec.step, *(spec.key[key] for key in paths.STEP_KEYS[spec.step])): spec for spec in manifest.jobs
-        }
+    def __init__(self, manifest: Manifest, snakemake: Snakemake) -> None:
+        self.manifest, self.snakemake = manifest, snakemake
+        self._jobs = {(spec.step, *(spec.key[name] for name in spec.kind.wildcards)): spec for spec in manifest.jobs}
         self._requests: dict[tuple[str, int], Request] = {}
 
     @cached_property
-    def profile(self) -> dict[str, str]:
-        """The default resources."""
-        given = self.workflow.resource_settings.default_resources
-        pairs = (word.partition("=") for word in (given.args if given else ()))
-        return {name: value.strip("'\"") for name, _, value in pairs}
-
-    @cached_property
     def machine(self) -> Workstation | Cluster:
-        if "slurm_partition" in self.profile or self.workflow.non_local_exec:
-            needed = "slurm_partition" in self.profile and not self.workflow.output_settings.dryrun
-            return Cluster(Workloads(self.manifest), self.profile, slurm.nodes(needed=needed))
-        return Workstation(Workloads(self.manifest), self.workflow.cores, self.limit("gpu") or 0)
-
-    def limit(self, resource: str) -> Any:
-        return self.workflow.global_resources.get(resource).value
+        snakemake, profile = self.snakemake, self.snakemake.default_resources
+        if "slurm_partition" in profile or snakemake.submits_jobs:
+            needed = "slurm_partition" in profile and not snakemake.is_dry_run
+            return Cluster(Workloads(self.manifest), profile, slurm.nodes(needed=needed))
+        return Workstation(Workloads(self.manifest), snakemake.cores, snakemake.limit("gpu") or 0)
 
     @cached_property
-    def due(self) -> dict[str, Spec]:
-        settings = self.workflow.dag_settings
-        # A job that is not due has no inputs, which must not count as a change.
-        settings.rerun_triggers = {kind for kind in settings.rerun_triggers if kind.name in ("MTIME", "PARAMS")}
-        forced = {
-            os.path.normpath(name)
-            for name in (*settings.forcerun, *((settings.forcetargets and settings.targets) or ()))
-        }
+    def assessment(self) -> staleness.Assessment:
+        forced = self.snakemake.forced
 
         def is_forced(job: Link) -> bool:
-            return bool(
-                settings.forceall
-                or (forced and not forced.isdisjoint([job.step.replace("unpack", "unpack_gguf"), *job.outputs]))
-            )
+            names = [_RULE_NAMES.get(job.step, job.step), *job.outputs] if forced else []
+            return forced is None or not forced.isdisjoint(names)
 
-        return {spec.link.fingerprint: spec for spec in staleness.due(self.manifest, is_forced)}
+        try:
+            found = staleness.assess(self.manifest, is_forced)
+        except (QuantmillError, OSError) as error:
+            refuse(error)
+        for warning in found.warnings():
+            print(f"warning: {warning}", file=sys.stderr)
+        return found
+
+    @cached_property
+    def _due(self) -> set[str]:
+        """Return the fingerprints of the due jobs, and have Snakemake run them. A node runs the job it is given."""
+        jobs = self.manifest.jobs if self.snakemake.on_node else self.assessment.due
+        self.snakemake.run_only([] if self.snakemake.on_node else [spec.link.record for spec in jobs])
+        return {spec.link.fingerprint for spec in jobs}
 
     def results(self, _wildcards: Any) -> list[str]:
         return [name for spec in self.manifest.jobs for name in self._outputs(spec.link)]
 
     def _outputs(self, job: Link) -> list[str]:
-        return job.outputs if job.fingerprint in self.due else [job.record]
+        return job.outputs if job.fingerprint in self._due else [job.record]
 
-    def spec(self, step: str) -> Callable[[Any], str]:
-        return lambda wildcards: self._job(step, wildcards).to_json()
+    def kinds_without_rule(self) -> list[JobKind]:
+        written = self.snakemake.rule_names()
+        return [kind for name, kind in registry.job_kinds().items() if _RULE_NAMES.get(name, name) not in written]
 
-    def inputs(self, step: str) -> Callable[[Any], dict[str, list[str]]]:
-        """The outputs of the same parents that the job's fingerprint covers."""
+    def spec(self, kind: str) -> Callable[[Any], str]:
+        return lambda wildcards: self._job(kind, wildcards).to_json()
 
-        def named(wildcards: Any) -> dict[str, list[str]]:
-            spec = self._job(step, wildcards)
-            if step == "catalog":
-                parents = staleness.parents_of(self.manifest, spec) if spec.link.fingerprint in self.due else []
-                return {"results": [name for link in parents for name in self._outputs(link)]}
-            found = {role: link.outputs for role, link in spec.parents.items()}
-            if self.workflow.remote_exec or step == "build":
-                return found
-            return found | self._build_for(spec) if spec.link.fingerprint in self.due else {}
+    def input(self, kind: str, role: str = "") -> Callable[[Any], list[str]]:
+        """Return the outputs of the parents whose roles start with `role`. A job that is not due has no inputs."""
 
-        return named
+        def outputs(wildcards: Any) -> list[str]:
+            spec = self._job(kind, wildcards)
+            if spec.link.fingerprint not in self._due and spec.kind is not BUILD:
+                return []
+            if spec.kind.after_all:
+                return [name for job in self.manifest.parents_of(spec) for name in self._outputs(job)]
+            parents = spec.parents | self._build_for(spec)
+            return [
+                name
+                for own, job in parents.items()
+                if own.rstrip("_0123456789") == role or not role
+                for name in job.outputs
+            ]
 
-    def _build_for(self, spec: Spec) -> dict[str, list[str]]:
+        return outputs
+
+    def _build_for(self, spec: Spec) -> dict[str, Link]:
+        """On a cluster, a job that uses an engine built from source waits for the build on its kind of node."""
+        if self.snakemake.on_node or spec.kind.local or spec.kind is BUILD or "engine" not in spec.parents:
+            return {}
         engine, machine = self.manifest.engine.config, self.machine
-        if isinstance(machine, Workstation) or not (engine.git or engine.source) or "engine" not in spec.parents:
+        if isinstance(machine, Workstation) or not (engine.git or engine.source):
             return {}
-        if spec.step in _ON_SUBMIT_HOST:
-            return {}
-        gpu, kind = machine.place(spec)
-        place = "-".join([self.manifest.jobs[0].key["build"], "gpu" if gpu else "cpu", kind or ""])
-        return {"build": [paths.record("build").format(place=place)]}
+        gpu, gpu_type = machine.place(spec)
+        place = "-".join([self.manifest.jobs[0].key["build"], "gpu" if gpu else "cpu", gpu_type or ""])
+        return {"engine_1": self._job(BUILD.name, {"place": place}).link}
 
-    def _job(self, step: str, wildcards: Any) -> Spec:
-        key = [wildcards[field] for field in paths.STEP_KEYS[step]]
-        if step == "build":  # where it runs is no part of the plan
-            _, node, kind = key[0].split("-")
-            settings, engine = {"gpu": node == "gpu", "gpu_type": kind}, self.manifest.jobs[0].link
-            return Spec(step=step, version=1, key={"place": key[0]}, settings=settings, parents={"engine": engine})
-        if (step, *key) not in self._jobs:
-            fix = "add `publish: {owner: NAME}`" if step == "release" else "add it there first"
-            raise QuantmillError(f"the config has no {step} job for {'/'.join(key) or 'the catalog'}; {fix}")
-        return self._jobs[step, *key]
+    def _job(self, kind: str, wildcards: Any) -> Spec:
+        key = [wildcards[name] for name in registry.job_kinds()[kind].wildcards]
+        if kind == BUILD.name:
+            _, node, gpu_type = key[0].split("-", 2)
+            settings, engine = {"gpu": node == "gpu", "gpu_type": gpu_type}, self.manifest.jobs[0].link
+            return Spec(step=kind, version=1, key={"place": key[0]}, settings=settings, parents={"engine": engine})
+        if (kind, *key) not in self._jobs:
+            fix = "add it there first" if key else "add `publish: {owner: NAME}`"
+            raise QuantmillError(f"the config has no {kind} job for {'/'.join(key) or 'the catalog'}; {fix}")
+        return self._jobs[kind, *key]
 
     def request(self, spec: Spec, attempt: int = 1) -> Request:
         if (key := (spec.link.fingerprint, attempt)) not in self._requests:
             self._requests[key] = self.machine.request(spec, attempt)
         return self._requests[key]
 
-    def threads(self, step: str) -> Callable[[Any], int]:
+    def all_cores(self, _wildcards: Any) -> int:
+        return int(self.snakemake.limit("_cores") or devices.cores())
+
+    def threads(self, kind: str) -> Callable[[Any], int]:
         def count(wildcards: Any) -> int:
-            if self.workflow.remote_exec:
-                return int(os.environ.get("SLURM_CPUS_PER_TASK") or self.workflow.cores)
-            if step == "engine":
-                return int(self.limit("_cores") or devices.cores())
-            return self.request(self._job(step, wildcards)).threads
+            if self.snakemake.on_node:
+                return int(os.environ.get("SLURM_CPUS_PER_TASK") or self.snakemake.cores)
+            return self.request(self._job(kind, wildcards)).threads
 
         return count
 
-    def resources(self, step: str) -> dict[str, Callable[[Any, int], Any]]:
+    def resources(self, kind: str) -> dict[str, Callable[[Any, int], Any]]:
         def amount(name: str) -> Callable[[Any, int], Any]:
             def of(wildcards: Any, attempt: int) -> Any:
-                if self.workflow.remote_exec:  # the job has all that SLURM gave it
+                if self.snakemake.on_node:  # The job has all that SLURM gave it.
                     return {"mem_mb": 0, "gpu": 0}.get(name)
-                return self.request(self._job(step, wildcards), attempt).resources.get(name)
+                return self.request(self._job(kind, wildcards), attempt).resources.get(name)
 
             return of
 
         return {name: amount(name) for name in _RESOURCES}
 
     def group(self, wildcards: Any) -> str | None:
-        """A file's short measurements are one job of the cluster's. If one fails, only that row loses the others."""
-        if self.workflow.remote_exec or "gpu_partition" not in self.profile:
+        """Put a file's short measurements into one cluster job. If one fails, only that row loses the others."""
+        if self.snakemake.on_node or "gpu_partition" not in self.snakemake.default_resources:
             return None
-        name, settings = (
-            f"{wildcards.model}/{wildcards.variant}".replace("/", "+").replace(" ", "_"),
-            self.workflow.group_settings,
-        )
-        if not isinstance(settings.group_components, dict):
-            settings.group_components = dict(settings.group_components)
-        settings.group_components[name] = _GROUP_SIZE
+        name = f"{wildcards.model}/{wildcards.variant}".replace("/", "+").replace(" ", "_")
+        self.snakemake.set_group_size(name, _GROUP_SIZE)
         return name

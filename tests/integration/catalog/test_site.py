@@ -10,8 +10,9 @@ import shutil
 import pytest
 from playwright.sync_api import expect, sync_playwright
 
-from quantmill.catalog import accuracy, fits, markdown, site, spreadsheet
+from quantmill.catalog import fits, markdown, site, spreadsheet
 from quantmill.config import hardware, models
+from quantmill.evaluate.tasks.entries import task_entry
 from quantmill.fit import advice, anatomy, memory
 from quantmill.fit.setup import CACHES, Setup
 from quantmill.records.accuracy import ChatResult, Sample
@@ -54,7 +55,7 @@ def published(sizer, outline_of, engine, tmp_path_factory):
                 **{"error": None, "flags": [], "speed": runs, "path": candidates[kind].path, "bytes": sizes.file_bytes},
                 **{"bpw": 8 * sizes.file_bytes / outline.parameters, "sha256": "ab" * 32, "engine": engine.info},
                 divergence={"heldout": Divergence(corpus_sha256="", engine=engine.info, **scores)},
-                tasks={"quiz": accuracy.task_entry(result([1, 1, 1, 0], engine), result([1] * 4, engine), [], "")},
+                tasks={"quiz": task_entry(result([1, 1, 1, 0]), result([1] * 4), [], "")},
                 chat=ChatResult(has_template=True, samples=[Sample(prompt="Why?", answer=HOSTILE, stopped=True)]),
             )
             entries.append(entry)

@@ -10,9 +10,10 @@ from lm_eval.api.instance import Instance
 from lm_eval.models.huggingface import HFLM
 
 from quantmill.errors import QuantmillError
-from quantmill.evaluate.tasks import backends
 from quantmill.evaluate.tasks.model import RuntimeLM
+from quantmill.runtimes.llamacpp.backend import open_gguf
 from quantmill.runtimes.llamacpp.runtime import LlamaRuntime
+from quantmill.runtimes.transformers.backend import open_folder
 from support import items, tiny
 from support.project import BIN
 
@@ -44,8 +45,8 @@ def models(request, engine, bpe, spm, tmp_path_factory):
     tokenizer = spm if request.param == "llama" else bpe
     source = tiny.model(folder, tokenizer, request.param, torch.float32, **KINDS[request.param])
     with ExitStack() as stack:
-        opened = [backends.on_llama(engine, tiny.convert(engine, source))]
-        opened.append(backends.on_transformers(str(source), dtype="float32", trust_remote_code=False))
+        opened = [open_gguf(engine, tiny.convert(engine, source))]
+        opened.append(open_folder(str(source), dtype="float32", trust_remote_code=False))
         ours = [RuntimeLM(*stack.enter_context(backend)[:2], LENGTH, sequences=6) for backend in opened]
         yield ours, HFLM(str(source), device="cpu", dtype="float32", max_length=LENGTH)
 
@@ -77,7 +78,7 @@ def test_answers_decoded_together_are_those_of_hf(models):
 def test_a_shared_prefix_is_evaluated_once(engine, llama_gguf, monkeypatch):
     fed, feed = [], LlamaRuntime.feed
     monkeypatch.setattr(LlamaRuntime, "feed", lambda self, pieces: fed.append(pieces) or feed(self, pieces))
-    with backends.on_llama(engine, llama_gguf) as backend:
+    with open_gguf(engine, llama_gguf) as backend:
         lm = RuntimeLM(*backend)
         ask(lm, "loglikelihood", PAIRS[:20])
         inputs = [tuple(lm.tok_encode(context + rest)[:-1]) for context, rest in PAIRS[:20]]

@@ -9,7 +9,7 @@ import pytest
 
 from quantmill.config import hardware, models
 from quantmill.errors import QuantmillError
-from quantmill.evaluate import divergence, speed
+from quantmill.evaluate import scoring, sweep
 from quantmill.fit import advice
 from quantmill.fit.anatomy import anatomy, gguf_sizes
 from quantmill.fit.setup import Setup
@@ -32,7 +32,7 @@ def scored(engine, spm, tmp_path_factory):
     shape = {"num_hidden_layers": 4, "num_local_experts": 8, "intermediate_size": 1024}
     model = tiny.convert(engine, tiny.model(folder / "experts", spm, "mixtral", **shape))
     with open_runtime(engine, model, length=24) as runtime:
-        divergence.score_reference([runtime], WINDOWS, folder / "scores", 1)
+        scoring.score_reference([runtime], WINDOWS, folder / "scores", 1)
     return model, folder / "scores"
 
 
@@ -53,13 +53,13 @@ def test_a_model_is_scored_and_timed_with_as_much_on_the_gpus_as_fits(
     small = engine_for(path=str(tmp_path))
 
     with open_runtime(small, model, length=24) as runtime:
-        assert divergence.score_variant([runtime], WINDOWS, reference, 1)["kld"] < 0.01
+        assert scoring.score_variant([runtime], WINDOWS, reference, 1)["kld"] < 0.01
     held = re.findall(r"(\w+) model buffer size = +([\d.]+) MiB", capsys.readouterr().out)
     on_gpus = [float(size) for name, size in held if re.fullmatch(r"Vulkan\d", name)]
     assert len(on_gpus) == gpus and 0 < min(on_gpus) <= max(on_gpus) < free_mib
     assert (sum(on_gpus) < 0.9 * model.stat().st_size / 2**20) == partial
 
-    (timed,) = speed.measure(small, model, models.Speed(prompt=4, generate=2, repetitions=2)).runs
+    (timed,) = sweep.measure(small, model, models.Speed(prompt=4, generate=2, repetitions=2)).runs
     assert (timed.engine.backend, len(timed.hardware.gpus), bool(timed.hardware.offload)) == ("Vulkan", gpus, partial)
     for _ in range(4):  # with two devices, a thread of Mesa's driver crashes in about one run of thirty
         try:
@@ -97,7 +97,7 @@ def test_the_launch_command_gives_each_gpu_what_the_fit_model_says(
 def test_a_sweep_places_the_model_as_told(engine, scored, tmp_path, monkeypatch):
     show_gpus(engine, tmp_path, monkeypatch, 2)
     lists = {"gpu_layers": [2, 99], "tensor_split": [[1, 1], [1, 1, 1]], "cpu_experts": [0, 4]}
-    found = speed.measure(
+    found = sweep.measure(
         engine_for(path=str(tmp_path)), scored[0], models.Speed(prompt=2, generate=1, repetitions=2, **lists)
     )
     assert [skip.reason for skip in found.skipped] == ["the split is not one for 2 GPUs"] * 4

@@ -25,7 +25,7 @@ PROMPTS = """
 import json, sys
 import datasets
 from quantmill.config.accuracy import Task
-from quantmill.tasks import index, loading
+from quantmill.evaluate.tasks import index, loading
 tasks, loader = [Task(name="a", include=folder) for folder in sys.argv[1:]], datasets.load_dataset
 print(json.dumps([loading.load(task, index.define(task), loader).requests("a")[0].args for task in tasks]))
 """

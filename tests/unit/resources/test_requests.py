@@ -9,9 +9,11 @@ import numpy as np
 import pytest
 from safetensors.numpy import save_file
 
+from quantmill import files
+from quantmill.records.accuracy import PROGRAM_MEMORY_BYTES
 from quantmill.resources.requests import Cluster, Workstation
 from quantmill.resources.workloads import Workloads
-from quantmill.system import slurm
+from quantmill.system import devices, slurm
 from quantmill.workflow import lifecycle
 from support.project import ROOT, Project
 
@@ -65,6 +67,38 @@ def test_requests_follow_the_model_grow_on_retry_and_stop_at_the_node(planned):
     assert (asked("speed", "8b")["slurm_extra"], asked("tuned", "8b")["slurm_extra"]) == ("--exclusive", None)
 
 
+def test_a_gpu_type_with_a_hyphen_is_asked_of_slurm_directly(here):
+    config = {"models": [described(here / "8b", 32, 4096)], "evaluate": {"gpu_types": ["a100-80gb"]}}
+    manifest = lifecycle.make_plan([], config)
+    nodes = [NODES[0], slurm.parse("gpu|32|256000|infinite|gpu:a100-80gb:4")]
+    speed = next(spec for spec in manifest.jobs if spec.step == "speed")
+    asked = Cluster(Workloads(manifest), PROFILE, nodes).request(speed).resources
+    assert (asked["slurm_extra"], asked["gpu_model"]) == ("--exclusive --gpus-per-node=a100-80gb:1", None)
+
+
+def test_generated_programs_get_memory_for_as_many_as_run_at_once(here):
+    config = {"models": [described(here / "8b", 32, 4096)], "evaluate": {"tasks": "humaneval", "execute_code": True}}
+    manifest = lifecycle.make_plan([], config)
+    execute = next(spec for spec in manifest.jobs if spec.step == "execute")
+    for cores, threads in ((2, 2), (64, 4)):
+        request = Workstation(Workloads(manifest), cores, 0).request(execute)
+        assert request.threads == threads and request.resources["mem_mb"] * 10**6 > threads * PROGRAM_MEMORY_BYTES
+
+
+@pytest.mark.parametrize(
+    ("line", "limits"),
+    [
+        ("0::/a/b", {"a/b/memory.max": "max", "a/memory.max": "5000"}),
+        ("0::/", {"memory.max": "5000"}),
+        ("4:memory:/docker/unseen", {"memory/memory.limit_in_bytes": "5000"}),
+    ],
+)
+def test_a_container_s_limit_is_the_machine_s_memory(here, line, limits):
+    for name, text in (limits | {"cgroup": line}).items():
+        files.write_text(here / name, text + "\n")
+    assert devices.ram_bytes(here, here / "cgroup") == 5000 < devices.ram_bytes(here / "none", here / "cgroup")
+
+
 def test_a_workstation_shares_its_cores_by_gpus(planned):
     workloads, jobs = planned
 
@@ -82,12 +116,15 @@ def test_concurrent_jobs_get_distinct_gpus(here):
     (here / "nvidia-smi").chmod(0o755)
     script = """if True:
         import os
-        from quantmill.records.results import CatalogResult
+        import dataclasses, sys
+        from quantmill import registry
         from quantmill.jobs.harness import main
+        from quantmill.records.results import CatalogResult
         def run(job):
-            print(os.environ["CUDA_VISIBLE_DEVICES"], file=__import__("sys").stderr)
+            print(os.environ["CUDA_VISIBLE_DEVICES"], file=sys.stderr)
             return CatalogResult(rows=len(input()))
-        main(run)"""
+        registry.job_kinds()["parity"] = dataclasses.replace(registry.job_kinds()["parity"], run=run)
+        main()"""
     env = {name: value for name, value in os.environ.items() if name != "CUDA_VISIBLE_DEVICES"}
 
     def start(model, gpus):

@@ -96,7 +96,7 @@ class RuntimeLM(TemplateLM):  # type: ignore[misc]
         with self._open(room) as runtime:
             ends = runtime.end_tokens() | {token for token in [self.eot_token_id] if token is not None}
             answers = completion.complete(runtime, prompts, room, ends)
-            for index, answer in tqdm(answers, "Generating", len(prompts), unit="answer", disable=None):
+            for index, answer in tqdm(answers, "Generating", len(prompts), unit="answer"):
                 text, arguments = self._tokenizer.decode(answer.tokens, special=False), requests[index].args
                 texts[index] = postprocess_generated_text(text, normalize_gen_kwargs(arguments[1])["until"], None)
                 self.cache_hook.add_partial("generate_until", arguments, texts[index])
@@ -111,7 +111,7 @@ class RuntimeLM(TemplateLM):  # type: ignore[misc]
         results, room = {}, likelihood.cache_size_for(requests, self._sequences)
         with self._open(room) as runtime:
             scored = likelihood.score(runtime, requests, room)
-            for index, found in tqdm(scored, "Scoring", len(requests), unit="request", disable=None):
+            for index, found in tqdm(scored, "Scoring", len(requests), unit="request"):
                 keep(index, found)
                 results[index] = found
         return [results[index] for index in range(len(requests))]

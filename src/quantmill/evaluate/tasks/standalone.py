@@ -8,11 +8,12 @@ from typing import Any
 from quantmill.config import models
 from quantmill.config.gguf_types import CACHE_BITS
 from quantmill.errors import QuantmillError
-from quantmill.evaluate.tasks import backends
 from quantmill.evaluate.tasks.model import RuntimeLM
 from quantmill.records.results import EngineRequest
 from quantmill.runtimes.llamacpp import provision
+from quantmill.runtimes.llamacpp.backend import open_gguf
 from quantmill.runtimes.llamacpp.core import Engine
+from quantmill.runtimes.transformers.backend import open_folder
 from quantmill.system import devices
 
 _SET_BY_LM_EVAL = {"batch_size", "max_batch_size", "device"}
@@ -43,9 +44,9 @@ class Standalone(RuntimeLM):
                 raise QuantmillError(f"model_args: {pretrained} does not exist; relative paths start from {Path.cwd()}")
             config = models.Engine.model_validate({"path": engine})
             request = provision.decide_cuda(EngineRequest(config=config, identity=provision.local_identity(config)))
-            backend = backends.on_llama(Engine(request, threads or devices.cores()), path, cache_type=cache_type)
+            backend = open_gguf(Engine(request, threads or devices.cores()), path, cache_type=cache_type)
         else:
             source = str(path) if path.is_dir() else pretrained
-            backend = backends.on_transformers(source, dtype=dtype, trust_remote_code=trust_remote_code)
+            backend = open_folder(source, dtype=dtype, trust_remote_code=trust_remote_code)
         opener, tokenizer, context = stack.enter_context(backend)
         super().__init__(opener, tokenizer, max_length or context, sequences)

@@ -1,4 +1,4 @@
-"""What the steps that put a task to a file share."""
+"""This module joins a task to the file that answers it."""
 
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
@@ -14,7 +14,6 @@ from quantmill.config.accuracy import Task
 from quantmill.evaluate.tasks import data, index, loading
 from quantmill.evaluate.tasks.model import BOS_POLICY, RuntimeLM
 from quantmill.jobs.harness import Job
-from quantmill.jobs.running import EvaluatedModel
 from quantmill.records.accuracy import Protocol, Run, TaskDataResult
 from quantmill.records.results import FileResult
 from quantmill.schema import fingerprint
@@ -24,10 +23,10 @@ from quantmill.schema import fingerprint
 class TaskRun:
     job: Job
     loaded: loading.Loaded
-    lm: Any  # it keeps each answer as it is given, and asks the model only for those that it lacks
+    lm: Any  # It stores each answer as it is given, and asks the model only for those that it lacks.
 
-    def run(self) -> Run:
-        """Once the requests have been made."""
+    def describe(self) -> Run:
+        """Describe how the task was run. Call this once its requests are built."""
         task, members = self.loaded.task, self.loaded.tasks
         cut = {
             (name, r.doc_id) for name, member in members.items() for r in member.instances if self.lm.is_cut(*r.args)
@@ -49,19 +48,17 @@ class TaskRun:
             protocol=protocol,
             bos_added=self.lm.adds_bos,
             truncated=len(cut),
-            engine=EvaluatedModel(self.job).info,
+            engine=self.job.backend.info(self.job),
             warnings=[warning] * bool(cut),
         )
 
 
 @contextmanager
-def sitting(job: Job) -> Iterator[TaskRun]:
+def open_run(job: Job) -> Iterator[TaskRun]:
     task = Task.model_validate(job.spec.settings["task"])
-    subject = EvaluatedModel(job)
-    engine = job.spec.parents["engine"].fingerprint if subject.is_gguf else subject.info.model_dump()
-    owner = [job.result("file", FileResult).sha256, engine, job.spec.version]
-    store = Path(paths.ANSWERS.format(**job.spec.key, owner=fingerprint([owner, subject.info.backend])[:12]))
-    with loading.explained(task), subject.backend() as backend:
+    owner = [job.result("file", FileResult).sha256, job.backend.identity(job), job.spec.version]
+    store = Path(paths.ANSWERS.format(**job.spec.key, owner=fingerprint([owner, job.backend.info(job).backend])[:12]))
+    with loading.explained(task), job.backend.open(job) as backend:
         loaded = loading.load(task, index.define(task), data.fetched(job.file("data")))
         lm = CachingLM(RuntimeLM(*backend), str(store))
         with closing(lm.dbdict):

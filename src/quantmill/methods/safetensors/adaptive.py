@@ -51,10 +51,10 @@ def measure(
     walk = walking.Walk(model, windows, count, scratch)
     judge = _Judge(walk, scheme, group)
     with torch.no_grad():
-        for block in tqdm(walk.layers.blocks, "Running", unit="block", disable=None):
+        for block in tqdm(walk.layers.blocks, "Running", unit="block"):
             with model.holding(block):
                 walk.observe(block, ActivationStatistics())
-        for part in tqdm([OUTSIDE_BLOCKS, *reversed(walk.layers.blocks)], "Measuring", unit="block", disable=None):
+        for part in tqdm([OUTSIDE_BLOCKS, *reversed(walk.layers.blocks)], "Measuring", unit="block"):
             with model.holding(part):
                 judge.visit(part, [matrix for matrix in found if matrix.part == part])
             memory.release()

@@ -9,8 +9,8 @@ from pathlib import Path
 from tqdm import tqdm
 
 from quantmill.config.expansion import Scheme
-from quantmill.config.variants import SINQ_METHODS
 from quantmill.fit import groups
+from quantmill.fit.groups import SINQ_METHODS
 from quantmill.methods.safetensors import folding, rounding, walking, writers
 from quantmill.methods.safetensors.seen import ActivationStatistics
 from quantmill.model import matrices, memory
@@ -67,7 +67,7 @@ class Builder:
         windows = self.windows or [self.probe]
         needs = walking.needs(model, self._matrices, correlations=correlations)
         count = memory.fit(model, needs, len(windows[0]), self.max_memory_bytes)
-        progress = tqdm(desc="Quantizing", total=len(model.decoder_blocks) + 1, unit="block", disable=None)
+        progress = tqdm(desc="Quantizing", total=len(model.decoder_blocks) + 1, unit="block")
         with tempfile.TemporaryDirectory(dir=folder) as scratch, progress:
             walk = walking.Walk(model, windows, count, Path(scratch)) if self.windows or folds else None
 

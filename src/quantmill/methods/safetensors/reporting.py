@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from quantmill import files
-from quantmill.config.variants import SINQ_METHODS
+from quantmill.fit.groups import SINQ_METHODS
 from quantmill.formats import compressed, sinq
 from quantmill.methods.safetensors.building import Builder, Built
 from quantmill.records.checkpoints import Quantization

@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 
 from quantmill.config.expansion import Scheme
-from quantmill.config.variants import SINQ_METHODS
 from quantmill.errors import QuantmillError
+from quantmill.fit.groups import SINQ_METHODS
 from quantmill.methods.safetensors.seen import ActivationStatistics
 from quantmill.model.matrices import Matrix
 from quantmill.quant import balance, solver

@@ -87,7 +87,7 @@ class Builder:
                     for recipe, piece in self._pieces(source, target):
                         alike.setdefault(recipe, []).append(piece)
             total = sum(recipe.rows * recipe.columns * len(pieces) for recipe, pieces in alike.items())
-            with tqdm(total=total, desc="Rounding", unit="weight", unit_scale=True, disable=None) as progress:
+            with tqdm(total=total, desc="Rounding", unit="weight", unit_scale=True) as progress:
                 for recipe, pieces in alike.items():
                     fitting = self._batch_bytes // recipe.work_bytes
                     count = max(1, min(fitting, 2 * self._width // (recipe.band or recipe.rows)))

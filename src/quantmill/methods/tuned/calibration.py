@@ -81,7 +81,7 @@ class Calibration:
         self._scratch.mkdir(parents=True, exist_ok=True)
         if done := int(counter.read_text()) if counter.exists() else 0:
             print(f"Calibration resumes after stage {done} of {len(stages)}", file=sys.stderr)
-        for stage in tqdm(stages[done:], "Calibrating", len(stages), initial=done, unit="stage", disable=None):
+        for stage in tqdm(stages[done:], "Calibrating", len(stages), initial=done, unit="stage"):
             self._spent: list[Path] = []
             with torch.no_grad():
                 stage()

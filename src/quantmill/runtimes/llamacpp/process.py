@@ -74,7 +74,7 @@ def measure(
         except OSError as error:
             raise QuantmillError(f"cannot run {words[0]}: {error.strerror}; install it or correct its path") from error
         tail: deque[str] = deque(maxlen=200)
-        with child, tqdm(desc=name, total=1, bar_format=_BAR, delay=_QUIET_SECONDS, disable=None) as progress:
+        with child, tqdm(desc=name, total=1, bar_format=_BAR, delay=_QUIET_SECONDS) as progress:
             try:
                 for line in child.stderr or ():
                     print(line, end="", flush=True)

@@ -1,0 +1,118 @@
+"""This module compares a model with the reference at every position of a text that has a next token."""
+
+import itertools
+import os
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from tqdm import tqdm
+
+from quantmill.errors import QuantmillError
+from quantmill.maths import divergence as maths
+from quantmill.records.accuracy import Span
+from quantmill.runtimes.runtime import Runtime
+
+Windows = Sequence[Sequence[int]]
+
+_SLICE_POSITIONS = 8  # few enough that their rows of the vocabulary stay in the CPU's cache
+
+
+def score_reference(runtimes: Sequence[Runtime], windows: Windows, output: Path, threads: int) -> dict[str, Any]:
+    """Write the sketch of every position to `output`, and return the reference's own figures."""
+    shape = (len(windows), len(windows[0]) - 1)
+    dtype = maths.sketch_dtype(runtimes[0].vocab_size)
+    offsets = np.random.default_rng(0).random(shape)
+    with output.open("wb") as file:
+
+        def visit(window: int, positions: slice, found: maths.Distributions) -> None:
+            sketch = maths.sketch(found, offsets[window, positions])
+            os.pwrite(file.fileno(), sketch.tobytes(), (window * shape[1] + positions.start) * dtype.itemsize)
+
+        surprise = _scan(runtimes, windows, visit, threads)
+    return _summary(np.zeros(shape), np.ones(shape), surprise)
+
+
+def score_variant(runtimes: Sequence[Runtime], windows: Windows, reference: Path, threads: int) -> dict[str, Any]:
+    return _summary(*compare(runtimes, windows, reference, threads))
+
+
+def compare(
+    runtimes: Sequence[Runtime], windows: Windows, reference: Path, threads: int
+) -> tuple[maths.Floats, maths.Floats, maths.Floats]:
+    """Each position's KLD, whether the likeliest token is the reference's, and the surprise."""
+    shape = (len(windows), len(windows[0]) - 1)
+    dtype = maths.sketch_dtype(runtimes[0].vocab_size)
+    if reference.stat().st_size != shape[0] * shape[1] * dtype.itemsize:
+        raise QuantmillError(f"{reference} does not fit this corpus and vocabulary; delete it and run again")
+    klds, agreed = np.zeros(shape), np.zeros(shape)
+
+    def visit(window: int, positions: slice, found: maths.Distributions) -> None:
+        offset = (window * shape[1] + positions.start) * dtype.itemsize
+        sketch = np.fromfile(reference, dtype, len(found.probs), offset=offset)
+        klds[window, positions] = maths.kld(sketch, found)
+        agreed[window, positions] = maths.same_top(sketch, found.log_probs)
+
+    surprise = _scan(runtimes, windows, visit, threads)
+    return klds, agreed, surprise
+
+
+def by_position(klds: maths.Floats, agreed: maths.Floats) -> list[Span]:
+    """In spans that double in length."""
+    length, spans = klds.shape[1] + 1, []
+    for start, end in itertools.pairwise([0, length // 8, length // 4, length // 2, length]):
+        kld, stderr = maths.mean_and_stderr(klds[:, start:end])
+        spans.append(Span(start=start, end=end, kld=kld, kld_stderr=stderr, top1=float(agreed[:, start:end].mean())))
+    return spans
+
+
+def _scan(
+    runtimes: Sequence[Runtime],
+    windows: Windows,
+    visit: Callable[[int, slice, maths.Distributions], None],
+    threads: int,
+) -> maths.Floats:
+    """Show `visit` the distribution at every position, and return the surprise at each next token."""
+    surprise, idle = np.zeros((len(windows), len(windows[0]) - 1)), list(runtimes)
+
+    def work(window: int, start: int, logits: maths.Floats) -> None:
+        if not (np.isfinite(logits.min()) and np.isfinite(logits.max())):
+            raise QuantmillError(f"the output is not finite in window {window}; this file is unusable, so drop it")
+        found, positions = maths.distributions(logits), slice(start, start + len(logits))
+        surprise[window, positions] = -found.log_probs[np.arange(len(logits)), windows[window][1:][positions]]
+        visit(window, positions, found)
+
+    def score(window: int) -> None:
+        runtime, done = idle.pop(), 0
+        try:
+            for logits in runtime.logits(windows[window][:-1]):
+                starts = range(0, len(logits), _SLICE_POSITIONS)
+                list(spread(partial(work, window), [done + at for at in starts], np.split(logits, starts[1:])))
+                done += len(logits)
+        finally:
+            idle.append(runtime)
+
+    pool, lanes = ThreadPoolExecutor(threads), ThreadPoolExecutor(len(runtimes))
+    spread: Any = pool.map if threads > len(runtimes) else map
+    try:
+        scored = (lanes.map if len(runtimes) > 1 else map)(score, range(len(windows)))
+        list(tqdm(scored, desc="Scoring", total=len(windows), unit="window"))
+    finally:  # after an interruption, a lane ends when its runtime is closed
+        lanes.shutdown(wait=False, cancel_futures=True)
+        pool.shutdown()
+    return surprise
+
+
+def _summary(klds: maths.Floats, agreed: maths.Floats, surprise: maths.Floats) -> dict[str, Any]:
+    kld, stderr = maths.mean_and_stderr(klds)
+    return {
+        "kld": kld,
+        "kld_stderr": stderr,
+        "kld_p99": float(np.quantile(klds, 0.99)),
+        "top1": float(agreed.mean()),
+        "perplexity": float(np.exp(min(surprise.mean(), 700))),  # beyond that it overflows
+        "tokens": klds.size,
+    }

@@ -1,0 +1,23 @@
+"""This module opens the tokenizer of a job's source model, whether that is a folder or a GGUF."""
+
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from quantmill.jobs.harness import Job
+from quantmill.model import folder, tokenizer
+from quantmill.records.results import WeightsResult
+from quantmill.runtimes.llamacpp.vocabulary import open_vocabulary
+
+
+@contextmanager
+def source_tokenizer(job: Job, *, uses_torch: bool = False) -> Iterator[tokenizer.Tokenizer]:
+    """Yield the tokenizer. Unless the job uses torch, it is hidden, as transformers would take seconds to import it."""
+    model = job.result("weights", WeightsResult)
+    if not (uses_torch or model.trust_remote_code):
+        sys.modules.setdefault("torch", None)  # type: ignore[arg-type]
+    if model.pin.is_gguf:
+        with open_vocabulary(job.engine, folder.gguf_of(model.pin)) as vocabulary:
+            yield tokenizer.Tokenizer(vocabulary)
+    else:
+        yield tokenizer.load(model, job.spec.key["model"])

@@ -1,0 +1,168 @@
+"""This module holds what the safetensors methods share, and their jobs. Each job imports torch only when it runs."""
+
+import itertools
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from quantmill import paths
+from quantmill.config.expansion import Scheme, Variant
+from quantmill.config.sizes import parse_bytes
+from quantmill.config.variants import VariantEntry
+from quantmill.errors import QuantmillError
+from quantmill.fit import anatomy, architectures, groups
+from quantmill.jobs.costs import Cost, Workload
+from quantmill.jobs.harness import Job
+from quantmill.model import folder
+from quantmill.records.checkpoints import ReloadResult, SensitivityResult
+from quantmill.records.jobs import Link
+from quantmill.records.lock import ModelPin
+from quantmill.records.results import FileResult
+from quantmill.registry.job_kind import GpuUse, JobKind
+from quantmill.registry.method import SAFETENSORS, Choice, Method
+from quantmill.runtimes.transformers.backend import loading_options
+
+if TYPE_CHECKING:
+    from quantmill.plan.graph import PlannedModel
+    from quantmill.resources.workloads import SizedModel
+
+
+GROUPED_KEYS = ("group_size", "keep", "max_memory")
+
+
+class SafetensorsMethod(Method):
+    format = SAFETENSORS
+    defaults: Mapping[str, Any] = {}  # These replace the defaults of `Scheme`.
+    calibrated = False
+
+    def needs_calibration(self, scheme: Scheme) -> bool:
+        return self.calibrated
+
+    def weight_bits(self, scheme: Scheme) -> float:
+        """Return the bits that a quantized weight takes, with its share of the scales."""
+        scales = (16 + scheme.bits * (not scheme.symmetric)) / (scheme.group_size or 128)
+        return scheme.bits + scales * (scheme.granularity == "group")
+
+    def check_entry(self, entry: VariantEntry) -> None:
+        if any(entry.keep.values()):
+            raise ValueError(f"{self.name} cannot keep a tensor at another type; give `keep` a list of patterns")
+
+    def check_model(self, variant: Variant, pin: ModelPin) -> None:
+        """Check the group size. The job checks what a config.json cannot settle, such as what `keep` leaves."""
+        if (scheme := scheme_of(variant)).group_size and set(scheme.keep) <= {"lm_head"} and not pin.is_gguf:
+            groups.group_size(scheme, _block_shapes(folder.locate(pin, ["config.json"]) / "config.json"))
+
+    def expand(self, entry: VariantEntry) -> Iterator[Choice]:
+        """Yield every combination, under a name that has each setting that is not the method's default."""
+        usual = Scheme(method=self.name, **self.defaults).model_dump()
+        lists = {key: values for key, values in entry.given(self).items() if isinstance(values, list)}
+        for values in itertools.product(*lists.values()):
+            chosen = {key: value for key, value in zip(lists, values, strict=True) if value not in ("auto", None)}
+            words = [f"{chosen.get('bits', usual['bits'])}bit"] * bool(self.bits)
+            words += [_word(key, value) for key, value in chosen.items() if key != "bits" and value != usual.get(key)]
+            if "size" in chosen:
+                chosen["size_bytes"] = parse_bytes(chosen.pop("size"))
+            if "keep" in entry.model_fields_set:
+                chosen["keep"] = list(entry.keep)
+            scheme = Scheme(**usual | chosen)
+            yield Choice(
+                "-".join([self.name, *words]), "-".join(words), {"scheme": scheme}, self.needs_calibration(scheme)
+            )
+
+    def add_jobs(self, model: "PlannedModel", variant: Variant, **inputs: Link) -> dict[str, Link]:
+        weights, settings = model.walkable(), scheme_of(variant).model_dump(exclude_defaults=True)
+        file = model.add(
+            "checkpoint", [variant.name], settings, **model.calibration(variant), weights=weights, **inputs
+        )
+        return {"file": file, "reload": model.add("reload", [variant.name], file=file, weights=weights)}
+
+    def estimate_bytes(self, model: "SizedModel", variant: Variant) -> int:
+        bits = self.weight_bits(scheme_of(variant))
+        if model.outline and model.stock:
+            return anatomy.checkpoint_sizes(model.outline, bits).file_bytes
+        return int(model.parameters * (bits + 1) / 8)
+
+
+def scheme_of(variant: Variant) -> Scheme:
+    assert variant.scheme
+    return variant.scheme
+
+
+def _word(key: str, value: Any) -> str:
+    forms = {"group_size": "g{}", "symmetric": "asym", "bpw": "{:g}bpw", "kld": "kld{:g}"}
+    return (
+        (forms | {"activations": "a8" if value else "a16"})
+        .get(key, "{}")
+        .format("".join(value.split()) if key == "size" else value)
+    )
+
+
+def _block_shapes(config: Path) -> list[tuple[int, int]]:
+    try:
+        outline = architectures.outline(folder.text_config(folder.read_json(config)))
+    except QuantmillError:
+        return []
+    known = [] if outline.guessed else outline.tensors
+    # llama.cpp splits a latent attention's matrix by head, and transformers does not.
+    matrices = (
+        t for t in known if t.layer is not None and t.is_matrix and not t.name.endswith(("k_b.weight", "v_b.weight"))
+    )
+    return [(tensor.shape[1], tensor.shape[0]) for tensor in matrices]
+
+
+def _make_folder(job: Job) -> FileResult:
+    """Quantize a model into a safetensors folder."""
+    from quantmill.evaluate import reloading
+    from quantmill.methods.safetensors import adaptive, reporting, source
+
+    with source.builder(job) as builder, job.output() as path:
+        widths, predicted = None, None
+        if "sensitivity" in job.spec.parents:
+            widths, predicted = adaptive.allocate(job.result("sensitivity", SensitivityResult), builder.scheme)
+        built = builder.quantize(path, widths)
+        result = reporting.describe(builder, built, path, predicted)
+        return result.model_copy(update={"probe": reloading.probe(builder.probe, built.logits)})
+
+
+def _reload(job: Job) -> ReloadResult:
+    """Load a safetensors variant in this fresh process, and check it against the model that was saved."""
+    from transformers import AutoTokenizer
+
+    from quantmill.evaluate import reloading
+    from quantmill.model.tokenizer import Tokenizer
+    from quantmill.runtimes.transformers import loading
+
+    path, options, before = job.file("file"), loading_options(job), job.result("file", FileResult).probe
+    assert before is not None
+    tokenizer = Tokenizer(AutoTokenizer.from_pretrained(path, trust_remote_code=options["trust_remote_code"]))
+    return reloading.check(loading.load(path, **options), tokenizer, before)
+
+
+def _checkpoint_cost(work: Workload) -> Cost:
+    rounding_seconds = work.rounding_seconds * (0.3 if work.gpu else 2)
+    seconds = 10 + work.tokens * work.token_seconds + work.copying_seconds + rounding_seconds
+    return Cost(work.file_bytes, work.walk_bytes, seconds, 4 * work.tokens * work.counts.hidden)
+
+
+REGISTERED = (
+    JobKind(
+        "checkpoint",
+        ("model", "variant"),
+        _make_folder,
+        FileResult,
+        _checkpoint_cost,
+        version=2,
+        outputs=(paths.CHECKPOINT,),
+        format=SAFETENSORS,
+        gpu=GpuUse.ONE,
+    ),
+    JobKind(
+        "reload",
+        ("model", "variant"),
+        _reload,
+        ReloadResult,
+        lambda work: Cost(0, work.loaded_bytes, 8 + 2 * work.copying_seconds),
+        gpu=GpuUse.WHOLE_MODEL,
+        restorable=True,
+    ),
+)

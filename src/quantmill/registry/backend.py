@@ -1,0 +1,50 @@
+"""A backend runs the files of one format, in the program that users load them with."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from contextlib import AbstractContextManager
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from quantmill.jobs.costs import Workload
+    from quantmill.jobs.harness import Job
+    from quantmill.model.tokenizer import Tokenizer
+    from quantmill.records.results import EngineInfo
+    from quantmill.runtimes.runtime import Opener, Runtime
+
+# These are the capabilities that a measurement can require.
+CACHE_TYPES = "It can quantize the KV cache."
+LLAMA_BENCH = "llama-bench can time its files."
+TORCH = "It runs the model in torch, inside the job's own process."
+
+
+class Backend(ABC):
+    """The methods that take a job act on the file that is its `file` parent."""
+
+    format: str
+    capabilities: frozenset[str]
+    inputs: Sequence[str]  # A job needs the parents with these roles to run a file.
+
+    @abstractmethod
+    def info(self, job: "Job") -> "EngineInfo":
+        """Describe the program that runs the file."""
+
+    @abstractmethod
+    def identity(self, job: "Job") -> object:
+        """Return a JSON value that changes whenever the same file could give other answers."""
+
+    @abstractmethod
+    def scorers(self, job: "Job", length: int) -> AbstractContextManager[Sequence["Runtime"]]:
+        """Open one or more runtimes that can score windows of this length side by side."""
+
+    @abstractmethod
+    def open(self, job: "Job") -> AbstractContextManager[tuple["Opener", "Tokenizer", int]]:
+        """Yield a function that opens a runtime, the file's own tokenizer, and the length of its context."""
+
+    @abstractmethod
+    def memory_bytes(self, work: "Workload") -> int:
+        """Estimate the host memory that the loaded file takes."""
+
+    @abstractmethod
+    def gpu_bytes(self, work: "Workload") -> int:
+        """Estimate the GPU memory that the weights of the loaded file take."""

@@ -1,0 +1,62 @@
+"""A job kind describes one Snakemake rule: what its jobs do, what they write and what they cost."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from enum import Enum
+from typing import TYPE_CHECKING
+
+from quantmill import paths
+from quantmill.schema import Strict
+
+if TYPE_CHECKING:
+    from quantmill.jobs.costs import Cost, Workload
+    from quantmill.jobs.harness import Job
+    from quantmill.records.jobs import Spec
+
+
+class GpuUse(Enum):
+    NONE = "The job runs on the CPU."
+    ONE = "The job takes one GPU, because it holds one block of the model at a time."
+    WHOLE_MODEL = "The job takes as many GPUs as the model needs."
+
+
+@dataclass(frozen=True)
+class JobKind:
+    name: str
+    wildcards: tuple[str, ...]  # These tell one job of the kind from another.
+    run: Callable[["Job"], Strict]
+    result: type[Strict]
+    cost: Callable[["Workload"], "Cost"]
+    version: int = 1  # Raise it when the same settings would now give another result.
+    outputs: tuple[str, ...] = ()  # These are the path templates of what the job writes besides its record.
+    format: str | None = None  # It is set if the job makes the file of a catalog row.
+    runs: str | None = None  # The job runs a model of this format. By default that is the format of its `file` parent.
+    gpu: GpuUse | Callable[["Spec"], GpuUse] = GpuUse.NONE
+    most_cores: int | None = None  # Without a GPU, the job has no use for more cores than this.
+    exclusive: bool = False  # The job measures speed, so nothing else may run beside it.
+    local: bool = False  # On a cluster, the job runs on the submit host.
+    downloads: bool = False  # What the job writes goes to the Hugging Face cache.
+    reads_weights: bool = True  # If it has a `weights` parent, the job reads more of that than the tokenizer.
+    intermediate: bool = False  # The output serves only other jobs, so `prune` may delete it.
+    restorable: bool = False  # Running the job again leaves valid whatever was made from its first result.
+    after_all: bool = False  # The job reads every earlier job of the plan, which are too many to name in its spec.
+    editable: bool = False  # People may edit the output, so a changed file is set aside before it is written again.
+    tool: tuple[str, tuple[str, ...]] | None = None  # The job needs this program of llama.cpp with these flags.
+
+    def gpu_use(self, spec: "Spec") -> GpuUse:
+        return self.gpu if isinstance(self.gpu, GpuUse) else self.gpu(spec)
+
+    @property
+    def record(self) -> str:
+        return self._per_job("records", ".json")
+
+    @property
+    def failure(self) -> str:
+        return self._per_job("failures", ".json")
+
+    @property
+    def log(self) -> str:
+        return self._per_job("logs", ".log")
+
+    def _per_job(self, folder: str, suffix: str) -> str:
+        return "/".join([paths.RESULTS, folder, self.name, *(f"{{{name}}}" for name in self.wildcards)]) + suffix

@@ -1,0 +1,52 @@
+"""A method is one way to make a variant, in one file format."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+if TYPE_CHECKING:
+    from quantmill.config.expansion import Variant
+    from quantmill.config.variants import VariantEntry
+    from quantmill.plan.graph import PlannedModel
+    from quantmill.records.jobs import Link
+    from quantmill.records.lock import ModelPin
+    from quantmill.resources.workloads import SizedModel
+
+GGUF, SAFETENSORS = "gguf", "safetensors"
+
+
+class Choice(NamedTuple):
+    """This is one combination of the lists in a config's entry."""
+
+    name: str  # The variant has this name unless the entry gives another.
+    word: str  # It stands for `{type}` and `{target}` in such a name.
+    fields: dict[str, Any]  # These are the fields of the `Variant`.
+    calibrated: bool
+
+
+class Method(ABC):
+    name: str
+    format: str
+    keys: Sequence[str]  # The method takes these keys of an entry in `variants`.
+    new_keys: Mapping[str, Any] = {}  # It adds these keys to an entry, each as a type and a pydantic field.
+    targets: Sequence[str] = ()  # An entry must set exactly one of these keys.
+    target_example = ""
+    bits: Sequence[int] = ()
+
+    def check_entry(self, entry: "VariantEntry") -> None:  # noqa: B027
+        """Raise a ValueError if the method cannot use this entry of the config."""
+
+    def check_model(self, variant: "Variant", pin: "ModelPin") -> None:  # noqa: B027
+        """Raise a QuantmillError if the model's config shows that this variant cannot be made."""
+
+    @abstractmethod
+    def expand(self, entry: "VariantEntry") -> Iterator[Choice]:
+        """Yield every combination of the entry's lists."""
+
+    @abstractmethod
+    def add_jobs(self, model: "PlannedModel", variant: "Variant") -> dict[str, "Link"]:
+        """Add the jobs that make the variant to the plan, and return them by their fields in a `Row`."""
+
+    @abstractmethod
+    def estimate_bytes(self, model: "SizedModel", variant: "Variant") -> int:
+        """Estimate the size of the variant's file before it is made."""

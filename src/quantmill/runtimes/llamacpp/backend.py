@@ -1,0 +1,54 @@
+"""This backend runs GGUF files on libllama."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
+from pathlib import Path
+
+from quantmill.jobs.costs import Workload
+from quantmill.jobs.harness import Job
+from quantmill.model.tokenizer import Tokenizer
+from quantmill.records.results import EngineInfo
+from quantmill.registry.backend import CACHE_TYPES, LLAMA_BENCH, Backend
+from quantmill.registry.method import GGUF
+from quantmill.runtimes.llamacpp.core import Engine
+from quantmill.runtimes.llamacpp.runtime import open_runtime, open_scorers
+from quantmill.runtimes.llamacpp.vocabulary import open_vocabulary
+from quantmill.runtimes.runtime import CacheSize, Opener, Runtime
+
+
+@contextmanager
+def open_gguf(engine: Engine, path: Path, *, cache_type: str = "f16") -> Iterator[tuple[Opener, Tokenizer, int]]:
+    """Open any GGUF as `Backend.open` opens a job's file."""
+
+    def opener(size: CacheSize) -> AbstractContextManager[Runtime]:
+        return open_runtime(
+            engine, path, length=size.tokens, sequences=size.sequences, shared=True, cache_type=cache_type
+        )
+
+    with open_vocabulary(engine, path) as vocabulary:
+        yield opener, Tokenizer(vocabulary), vocabulary.context
+
+
+class LlamaCpp(Backend):
+    format, capabilities, inputs = GGUF, frozenset([CACHE_TYPES, LLAMA_BENCH]), ("engine", "file")
+
+    def info(self, job: Job) -> EngineInfo:
+        return job.engine.info
+
+    def identity(self, job: Job) -> object:
+        return job.spec.parents["engine"].fingerprint
+
+    def scorers(self, job: Job, length: int) -> AbstractContextManager[Sequence[Runtime]]:
+        return open_scorers(job.engine, job.file("file"), length)
+
+    def open(self, job: Job) -> AbstractContextManager[tuple[Opener, Tokenizer, int]]:
+        return open_gguf(job.engine, job.file("file"))
+
+    def memory_bytes(self, work: Workload) -> int:
+        return work.file_bytes
+
+    def gpu_bytes(self, work: Workload) -> int:
+        return work.file_bytes
+
+
+REGISTERED = (LlamaCpp(),)

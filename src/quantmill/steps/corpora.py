@@ -1,0 +1,125 @@
+"""These jobs build the calibration and evaluation sets, and check that the two do not overlap."""
+
+import platform
+from collections import Counter
+
+import numpy as np
+
+from quantmill import files, paths
+from quantmill.config.models import Corpus
+from quantmill.corpus import build, carried, generate, overlap, sampling, windows
+from quantmill.errors import QuantmillError
+from quantmill.jobs.costs import LIBRARY_BYTES, TORCH_BYTES, Cost, Workload, trivial
+from quantmill.jobs.harness import Job
+from quantmill.jobs.tokenizers import source_tokenizer
+from quantmill.model import tokenizer
+from quantmill.records.jobs import Spec
+from quantmill.records.results import (
+    CorpusResult,
+    DocumentsResult,
+    OverlapResult,
+    SourceShare,
+)
+from quantmill.registry.job_kind import GpuUse, JobKind
+from quantmill.runtimes.llamacpp.runtime import open_runtime
+
+_NOTABLE_SHARE = 0.01
+
+
+def draw_documents(job: Job) -> DocumentsResult:
+    """Draw a corpus's documents from its files and datasets. This does not depend on a model."""
+    corpus = Corpus.model_validate(job.spec.settings["corpus"])
+    with job.output() as path:
+        sampling.save(sampling.draw(corpus, job.spec.settings["commits"]), path)
+        return DocumentsResult(sha256=files.sha256(path), python=platform.python_version())
+
+
+def cut_windows(job: Job) -> CorpusResult:
+    """Cut a corpus into windows of one model's tokens, generating those that the model writes itself."""
+    with source_tokenizer(job) as encoder:
+        if (
+            0 < encoder.context < (length := job.spec.settings["length"])
+        ):  # The plan checks this for all but GGUF sources.
+            raise QuantmillError(
+                f"windows of {length} tokens are more than the model's context of {encoder.context}; lower `length`"
+            )
+        if "carried" in job.spec.settings:
+            with job.output() as path:
+                return carried.take(job.spec, encoder.template_tokens(), path)
+        return _build(job, encoder)
+
+
+def _build(job: Job, encoder: tokenizer.Tokenizer) -> CorpusResult:
+    corpus, length = Corpus.model_validate(job.spec.settings["corpus"]), job.spec.settings["length"]
+
+    def generated(index: int, count: int) -> list[list[int]]:
+        split, random = corpus.sources[index].split, np.random.default_rng([corpus.seed, index])
+        sequences = generate.batch_size(count, length)
+        with open_runtime(job.engine, job.file("reference"), length=length, sequences=sequences) as runtime:
+            ends = runtime.end_tokens()
+            return list(
+                generate.windows(runtime, encoder, ends, split=split, count=count, length=length, random=random)
+            )
+
+    built, warnings = build.build(job.spec.key["corpus"], corpus, length, job.file("documents"), encoder, generated)
+    counts = Counter(window.source for window in built)
+    with job.output() as path:
+        windows.save(built, path)
+        return CorpusResult(
+            sha256=files.sha256(path),
+            samples=len(built),
+            length=length,
+            seed=corpus.seed,
+            bos=encoder.bos,
+            sources=[SourceShare(source=source.label, windows=counts[i]) for i, source in enumerate(corpus.sources)],
+            template_tokens=encoder.template_tokens(),
+            warnings=warnings,
+        )
+
+
+def check_overlap(job: Job) -> OverlapResult:
+    """Warn if an evaluation set shares text with a calibration set."""
+    tokens = {role: [window.tokens for window in windows.load(job.file(role))] for role in job.spec.parents}
+    evaluation, template = tokens.pop("corpus"), job.result("corpus", CorpusResult).template_tokens
+    shares = {
+        job.spec.parents[role].key["corpus"]: overlap.shared_share(evaluation, calibration, template)
+        for role, calibration in tokens.items()
+    }
+    warnings = [
+        f"{job.spec.key['model']}: evaluation set {job.spec.key['corpus']} overlaps calibration set {name} in "
+        f"{share:.0%} of its tokens, which flatters the variants calibrated on it; evaluate on other text"
+        for name, share in shares.items()
+        if share >= _NOTABLE_SHARE
+    ]
+    return OverlapResult(shares=shares, warnings=warnings)
+
+
+def _generated_share(spec: Spec) -> float:
+    """Return the share of a corpus's windows that the model has to write."""
+    corpus = Corpus.model_validate(spec.settings["corpus"])
+    generated = sum(source.weight for source in corpus.sources if source.builtin == "generated")
+    return 0 if "carried" in spec.settings else generated / sum(source.weight for source in corpus.sources)
+
+
+def _corpus_cost(work: Workload) -> Cost:
+    """A generated token takes as long as two that are read, because many windows are written at once."""
+    generated = work.tokens * _generated_share(work.spec)
+    memory_bytes = TORCH_BYTES + work.file_bytes if generated else LIBRARY_BYTES
+    return Cost(8 * work.tokens, memory_bytes, 5 + work.running_seconds(2 * generated))
+
+
+REGISTERED = (
+    JobKind("documents", ("corpus",), draw_documents, DocumentsResult, trivial, outputs=(paths.DOCUMENTS,), local=True),
+    JobKind(
+        "corpus",
+        ("model", "corpus"),
+        cut_windows,
+        CorpusResult,
+        _corpus_cost,
+        outputs=(paths.CORPUS,),
+        gpu=lambda spec: GpuUse.WHOLE_MODEL if _generated_share(spec) else GpuUse.NONE,
+        most_cores=1,
+        reads_weights=False,
+    ),
+    JobKind("overlap", ("model", "corpus"), check_overlap, OverlapResult, trivial, local=True),
+)

@@ -1,0 +1,46 @@
+"""These jobs write what a run is for: the catalog, and the folders to publish."""
+
+from quantmill import paths
+from quantmill.jobs.costs import trivial
+from quantmill.jobs.harness import Job
+from quantmill.records.jobs import Manifest
+from quantmill.records.release import Release
+from quantmill.records.results import CatalogResult
+from quantmill.registry.job_kind import JobKind
+
+
+def write_catalog(job: Job) -> CatalogResult:
+    """Compile the records into the catalog."""
+    from quantmill.catalog import writing  # Every job imports this module, and only this one needs Jinja.
+
+    manifest = Manifest.load()
+    manifest.check(job.spec)
+    writing.write(manifest)
+    return CatalogResult(rows=len(manifest.rows))
+
+
+def write_release(job: Job) -> Release:
+    """Lay out the folders that are published."""
+    from quantmill.release import folders
+
+    manifest = Manifest.load()
+    manifest.check(job.spec)
+    with job.output() as top:
+        top.mkdir()
+        return folders.write(manifest, job.engine, top)
+
+
+REGISTERED = (
+    JobKind(
+        "catalog",
+        (),
+        write_catalog,
+        CatalogResult,
+        trivial,
+        version=4,
+        outputs=paths.CATALOG_FILES,
+        local=True,
+        after_all=True,
+    ),
+    JobKind("release", (), write_release, Release, trivial, outputs=(paths.RELEASE,), local=True, editable=True),
+)

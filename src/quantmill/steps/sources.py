@@ -1,0 +1,166 @@
+"""These jobs fetch a source model, convert it to the reference GGUF, and prove the conversion."""
+
+from pathlib import Path
+
+import numpy as np
+
+from quantmill import files, paths
+from quantmill.config import matrix
+from quantmill.corpus import prompts
+from quantmill.errors import QuantmillError
+from quantmill.evaluate import verify
+from quantmill.fit.anatomy import anatomy
+from quantmill.jobs.costs import CORE_FLOPS, LIBRARY_BYTES, TORCH_BYTES, Cost, Workload, trivial
+from quantmill.jobs.harness import Job
+from quantmill.jobs.tokenizers import source_tokenizer
+from quantmill.methods import reference
+from quantmill.model import choosing, folder, weight_files
+from quantmill.records.jobs import Manifest
+from quantmill.records.outline import Outline
+from quantmill.records.results import EngineResult, FileResult, ParityResult, WeightsResult
+from quantmill.registry.job_kind import GpuUse, JobKind
+from quantmill.registry.method import GGUF
+from quantmill.runtimes.llamacpp import converter, tables
+from quantmill.runtimes.llamacpp.library import open_library
+from quantmill.runtimes.llamacpp.runtime import open_runtime
+from quantmill.schema import fingerprint
+from quantmill.system import hub
+
+_UNPACKED_LIMIT = 0.15  # llama.cpp multiplies quantized weights with 8-bit activations.
+
+
+def fetch(job: Job) -> WeightsResult:
+    """Fetch a model, once the engine has shown that it can do all that the config asks with it."""
+    name, manifest = job.spec.key["model"], Manifest.load()
+    pin = manifest.pins.get(name)
+    if pin is None or fingerprint(pin.model_dump()) != job.spec.settings["pin"]:
+        raise QuantmillError(f"{paths.MANIFEST} is from another config; run the workflow again")
+    model = WeightsResult(pin=pin, trust_remote_code=job.spec.settings["trust_remote_code"])
+    matrix.check_types((row.variant for row in manifest.rows if row.variant), job.result("engine", EngineResult).types)
+    for tool, words in filter(None, dict.fromkeys(spec.kind.tool for spec in manifest.jobs)):
+        job.engine.require(tool, words)
+    if pin.commit and not pin.is_gguf and hub.absent(pin, pin.weight_files):
+        with folder.view(model, name, weights=False) as small_files:
+            converter.check_support(job.engine, small_files)
+    if pin.commit:
+        place = hub.download(pin, pin.weight_files)
+        weight_files.check(place / file for file in pin.weight_files)
+    return model
+
+
+def convert(job: Job) -> FileResult:
+    """Convert a model to a GGUF without loss. A source that is one already is linked, or joined from its shards."""
+    model = job.result("weights", WeightsResult)
+    with job.output() as path:
+        if model.pin.is_gguf:
+            source, kind = folder.gguf_of(model.pin), None
+            reference.check_source(job.engine, source)
+        else:
+            source, kind = path, _convert(job, model, path)
+        with source_tokenizer(job) as tokenizer:
+            repairs = reference.settle(job.engine, source, path, tokenizer)
+        return verify.read_back(job.engine, path, kind, recipe=bool(kind)).model_copy(update={"repairs": repairs})
+
+
+def _convert(job: Job, model: WeightsResult, path: Path) -> str:
+    with folder.view(model, job.spec.key["model"], weights=True) as source:
+        try:
+            if model.pin.shape.quantization != "compressed-tensors":  # converters read only some of its forms
+                return converter.convert(job.engine, source, path)
+            from quantmill.model import shards
+
+            with files.scratch(job.spec.link.artifact) as scratch:
+                shards.write_unpacked(source, scratch / source.name)
+                return converter.convert(job.engine, scratch / source.name, path)
+        except converter.UnsupportedModelError:
+            raise
+        except QuantmillError as error:
+            raise QuantmillError(f"{error}; {folder.remote_code_advice(model)}") from error
+
+
+def read_outline(job: Job) -> Outline:
+    """Keep the reference's header, which the catalog's fit tables are computed from."""
+    with open_library(job.engine.layout) as library:
+        outline = tables.outline(library, job.file("reference"))[0]
+    anatomy(outline)  # An outline that the fit model refuses then fails this row, and not the whole catalog.
+    return outline
+
+
+def prove(job: Job) -> ParityResult:
+    """Prove the conversion against transformers."""
+    from quantmill.evaluate import parity
+
+    name = job.spec.key["model"]
+    result = parity.check(job.engine, job.file("reference"), job.result("weights", WeightsResult), name)
+    if result.mismatch and not job.spec.settings["allow_mismatch"]:
+        raise QuantmillError(
+            f"the GGUF is not the same model as {name}: {result.mismatch}. "
+            "To measure it regardless, set `allow_mismatch: true` on the model"
+        )
+    return result
+
+
+def unpack(job: Job) -> WeightsResult:
+    """Turn a GGUF source into a transformers folder, for the methods that walk a model's layers."""
+    from quantmill.evaluate import parity
+    from quantmill.model.streamed import StreamedModel
+    from quantmill.runtimes.transformers import loading
+
+    source = job.file("reference")
+    with open_runtime(job.engine, source, length=parity.PROBE_TOKENS) as runtime:
+        tokens = runtime.tokenize(prompts.probe_text(), add_special=True)[: parity.PROBE_TOKENS]
+        expected = np.concatenate(list(runtime.logits(tokens)))
+    with job.output() as path:
+        loading.unpack_gguf(source, path)
+        error = parity.typical(parity.logit_errors(expected, StreamedModel(path).logits(tokens)))
+        if not error <= _UNPACKED_LIMIT:
+            raise QuantmillError(
+                f"transformers reads the GGUF as another model (its logits differ by {error:.0%}); "
+                "use `method: stock` for it, or name the model's safetensors release"
+            )
+    return WeightsResult(pin=choosing.pin_local(str(job.spec.link.artifact)), trust_remote_code=False)
+
+
+def _parity_cost(work: Workload) -> Cost:
+    counts = work.counts
+    seconds = 10 + 2 * work.copying_seconds + 512 * counts.active / CORE_FLOPS / work.cores
+    return Cost(0, TORCH_BYTES + 5 * (counts.outer + counts.block), seconds)
+
+
+REGISTERED = (
+    JobKind(
+        "weights",
+        ("model",),
+        fetch,
+        WeightsResult,
+        lambda work: Cost(work.file_bytes, TORCH_BYTES, 5),
+        local=True,
+        downloads=True,
+        restorable=True,
+    ),
+    JobKind(
+        "convert",
+        ("model",),
+        convert,
+        FileResult,
+        lambda work: Cost(work.file_bytes, LIBRARY_BYTES + 8 * work.counts.largest, 8 + 2 * work.copying_seconds),
+        version=2,
+        outputs=(paths.REFERENCE_GGUF,),
+        format=GGUF,
+        most_cores=1,
+        restorable=True,
+    ),
+    JobKind(
+        "unpack",
+        ("model",),
+        unpack,
+        WeightsResult,
+        lambda work: Cost(
+            2 * work.counts.parameters, TORCH_BYTES + 6 * work.counts.parameters, 20 + 10 * work.copying_seconds
+        ),
+        outputs=(paths.UNPACKED,),
+        intermediate=True,
+    ),
+    JobKind("outline", ("model",), read_outline, Outline, trivial, local=True, restorable=True),
+    JobKind("parity", ("model",), prove, ParityResult, _parity_cost, gpu=GpuUse.ONE, restorable=True),
+)

@@ -1,0 +1,62 @@
+"""Every registered entry is complete, and planning needs no torch."""
+
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from quantmill import registry
+from quantmill.registry import JobKind
+from quantmill.resources.workloads import Workloads
+from quantmill.workflow import lifecycle
+from support import release
+from support.project import ROOT
+
+RULES = {
+    found[1]: text
+    for path in (ROOT / "workflow/rules").glob("*.smk")
+    for text in re.split(r"(?m)^rule ", path.read_text())
+    if (found := re.search(r'step\("(\w+)"\)', text))
+}
+
+
+@pytest.fixture
+def manifests(here):
+    release.unpack(here)
+    return [lifecycle.make_plan([Path(name)]) for name in ("config.yaml", "gguf-source.yaml")]
+
+
+def test_a_job_kind_without_a_cost_is_refused():
+    with pytest.raises(TypeError, match="cost"):
+        JobKind("new", (), print, dict)
+
+
+def test_every_job_has_a_cost(manifests):
+    kinds = set()
+    for manifest in manifests:
+        for spec in manifest.jobs:
+            cost = spec.kind.cost(Workloads(manifest).of(spec, 2, gpu=False))
+            assert cost.memory_bytes > 0 and cost.seconds > 0, spec.step
+            kinds.add(spec.step)
+    assert kinds == registry.job_kinds().keys() - {"build"}
+
+
+def test_each_rule_names_the_inputs_and_outputs_of_its_kind(manifests):
+    for spec in (spec for manifest in manifests for spec in manifest.jobs):
+        rule = RULES[spec.step]
+        named = set(re.findall(rf'(\w+)=plan.input\("{spec.step}", "\1"\)', rule))
+        assert {role.rstrip("_0123456789") for role in spec.parents} <= named, spec.step
+        assert ("localrule: True" in rule) == spec.kind.local, spec.step
+        declared = [getattr(lifecycle.paths, name) for name in re.findall(r"paths\.(\w+)", rule)]
+        assert spec.kind.outputs in (tuple(declared), *declared), spec.step
+
+
+def test_planning_imports_no_heavy_library(manifests):
+    script = """if True:
+        import sys, pathlib, quantmill.cli
+        from quantmill.workflow import lifecycle
+        lifecycle.make_plan([pathlib.Path("config.yaml")])
+        print(*{"torch", "transformers", "datasets", "lm_eval"} & sys.modules.keys())"""
+    assert subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=True).stdout == "\n"
