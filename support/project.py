@@ -1,4 +1,4 @@
-"""A folder with a config in it, and the real commands run there."""
+"""A project is a folder with a config in it, in which a test runs quantmill's commands."""
 
 import json
 import os
@@ -14,21 +14,24 @@ from quantmill.config import models
 from quantmill.records.results import EngineRequest
 from quantmill.runtimes.llamacpp import layout, provision
 from quantmill.runtimes.llamacpp.core import Engine
+from support import warm
 
 ROOT = Path(__file__).parents[1]
 BIN = Path(sys.executable).parent
 
 
 class Project:
+    """This runs the real commands, so a run starts Snakemake, and an interpreter for each job. Prefer QuickProject."""
+
     def __init__(self, folder, config, env=None):
         self.folder, self.config, self.env = folder, config, env or {}
         folder.mkdir(parents=True, exist_ok=True)
 
     def command(self, *words, status=0):
-        """Returns all that the command printed."""
+        """Run a command on the project's config, and return all that it printed."""
         (self.folder / "my config.yaml").write_text(yaml.safe_dump(self.config))
         done = subprocess.run(
-            [BIN / words[0], *words[1:], "--configfile", "my config.yaml"],
+            [*self._program(*words), "--configfile", "my config.yaml"],
             cwd=self.folder,
             env=os.environ | self.env,
             stdout=subprocess.PIPE,
@@ -40,8 +43,11 @@ class Project:
         assert not list(self.folder.rglob("*.part"))
         return done.stdout
 
+    def _program(self, name, *words):
+        return [BIN / name, *words]
+
     def run(self, *flags, status=0):
-        """Returns the jobs that wrote a record, as `step/key`."""
+        """Run the due jobs, and return those that wrote a record, each as `step/key`."""
         before = self._records()
         self.output = self.command("quantmill", "run", "--cores", "2", *flags, status=status)
         return {job for job, written in self._records().items() if before.get(job) != written} - {"plan"}
@@ -57,6 +63,18 @@ class Project:
     @property
     def rows(self):
         return {row["name"]: row for row in self.catalog["variants"]}
+
+
+class QuickProject(Project):
+    """This runs the same jobs without Snakemake, in forks of a warm interpreter, which takes a fraction of the time.
+
+    `run` takes `--until KIND` and `--forcerun KIND`. As in a real run, a test's monkeypatches do not reach the jobs.
+    """
+
+    def _program(self, name, *words):
+        if (name, words[0]) == ("quantmill", "run"):
+            return [warm.python(), "-m", "support.scheduler", *words[1:]]
+        return [warm.python(), BIN / name, *words]
 
 
 def request_for(identity=None, **settings):

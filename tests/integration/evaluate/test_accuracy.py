@@ -11,7 +11,7 @@ from contextlib import closing
 import pytest
 
 from support import items, standin_hub, tiny
-from support.project import BIN, Project
+from support.project import BIN, QuickProject
 
 OWN_TASK = """
 task: mine
@@ -41,7 +41,7 @@ def first(tmp_path_factory, llama, pytestconfig):
         "engine": {"path": pytestconfig.getoption("engine")},
     }
     with standin_hub.serve() as hub:
-        project = Project(folder, config, hub.environment(folder.parent))
+        project = QuickProject(folder, config, hub.environment(folder.parent))
         items.write(folder / "my items.jsonl", items.choices(50))
         (folder / "mine.yaml").write_text(OWN_TASK)
         rows = "".join(json.dumps({"text": tiny.prose(seed, 2)}) + "\n" for seed in range(3))
@@ -54,7 +54,7 @@ def first(tmp_path_factory, llama, pytestconfig):
 
 @pytest.fixture
 def project(first, tmp_path):
-    return Project(shutil.copytree(first.folder, tmp_path / "next run"), copy.deepcopy(first.config), first.env)
+    return QuickProject(shutil.copytree(first.folder, tmp_path / "next run"), copy.deepcopy(first.config), first.env)
 
 
 def items_of(project, variant, task):
