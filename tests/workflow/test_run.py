@@ -154,7 +154,7 @@ def test_a_tuned_variant_fills_the_card_that_it_is_to_fit(project, sizer):
         "catalog": {"gpus": "small", "contexts": [1024, 1280]},
         "evaluate": {"divergence": [], "speed": False, "chat": False},
     }
-    planned = project.command("quantmill", "plan")
+    planned = project.command("quantmill", "plan", status=1)
     project.run(status=1)
     made, impossible = project.rows["tuned-small-1k"], project.rows["tuned-small-2k"]
     assert [fit["verdict"] for fit in made["fit"]] == ["fits", "tight"] and made["flags"] == []

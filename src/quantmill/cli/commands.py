@@ -74,6 +74,8 @@ def plan(named: list[str], cores: int) -> None:
     found = forecast.forecast(manifest, assessment.due, cores)
     found.warnings += assessment.warnings()
     print(reports.plan(found))
+    if names := [f"{file.name} of {file.model}" for file in found.files if file.too_small]:
+        raise QuantmillError(f"{', '.join(names)} cannot be made; ask for at least the smallest size, or a larger card")
 
 
 def _commits(pins: lock.Lock) -> dict[str, str]:

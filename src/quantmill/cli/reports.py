@@ -1,4 +1,4 @@
-"""What `quantmill fit` and `quantmill plan` print."""
+"""This module writes what `quantmill fit`, `plan` and `lock --update` print."""
 
 from collections import Counter
 from collections.abc import Sequence
@@ -67,7 +67,10 @@ def plan(forecast: Forecast) -> str:
     for file in forecast.files:
         mark = "" if file.made else "~"
         size = [mark + text.size(file.size_bytes), f"{mark}{file.bpw:.2f}"] if file.size_bytes else ["", ""]
-        rows.append([file.model, file.name, *size, file.problem or ("made" if file.made else "to make")])
+        state = "made" if file.made else "to make"
+        if file.too_small:
+            state = f"too small: the smallest file is ~{text.size(file.smallest_bytes)}"
+        rows.append([file.model, file.name, *size, state])
     steps = [["Step", "Jobs", "Disk", "Peak memory", "Time"]]
     for name, costs in forecast.steps.items():
         disk_bytes = sum(cost.disk_bytes for cost in costs)
@@ -92,7 +95,7 @@ def plan(forecast: Forecast) -> str:
 
 
 def rebuilds(jobs: Sequence[Link]) -> str:
-    """Of the finished jobs that the next run does again."""
+    """Describe the finished jobs that the next run does again."""
     if not jobs:
         return "Nothing will be rebuilt."
     lines = ["The next run does these again:"]

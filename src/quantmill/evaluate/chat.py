@@ -4,6 +4,7 @@ from collections.abc import Collection, Iterator, Sequence
 from typing import TYPE_CHECKING, Any
 
 from pydantic import Field
+from tqdm import tqdm
 
 from quantmill.evaluate import completion
 from quantmill.evaluate.likelihood import common_length
@@ -70,7 +71,9 @@ def prompts(tokenizer: Tokenizer, context: int) -> list[completion.Prompt]:
 
 
 def converse(runtime: Runtime, tokenizer: Tokenizer, asked: Sequence[completion.Prompt]) -> list[Sample]:
-    answers = dict(completion.complete(runtime, asked, completion.cache_size_for(asked), runtime.end_tokens()))
+    size, ends = completion.cache_size_for(asked), runtime.end_tokens()
+    with tqdm(desc="Answering", total=max(prompt.max_tokens for prompt in asked), unit="token") as progress:
+        answers = dict(completion.complete(runtime, asked, size, ends, progress.update))
     return [
         Sample(prompt=question, answer=tokenizer.decode(answers[index].tokens), stopped=answers[index].ended)
         for index, question in enumerate(QUESTIONS)
@@ -103,7 +106,10 @@ def _check(job: Job) -> ChatResult:
 
 
 def _cost(work: Workload) -> Cost:
-    return Cost(0, PYTHON_BYTES + LIBRARY_BYTES + work.backend.memory_bytes(work), 3 + work.running_seconds(400))
+    """The answers are assumed to take half of the tokens that they may, each as long as six tokens of a prompt."""
+    return Cost(
+        0, PYTHON_BYTES + LIBRARY_BYTES + work.backend.memory_bytes(work), 3 + work.running_seconds(3 * _MOST_TOKENS)
+    )
 
 
 class Chat(Measurement):

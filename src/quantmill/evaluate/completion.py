@@ -47,7 +47,11 @@ def cache_size_for(prompts: Sequence[Prompt], sequences: int | None = None) -> C
 
 
 def complete(
-    runtime: Runtime, prompts: Sequence[Prompt], room: CacheSize, end_tokens: Collection[int]
+    runtime: Runtime,
+    prompts: Sequence[Prompt],
+    room: CacheSize,
+    end_tokens: Collection[int],
+    on_step: Callable[[], object] = lambda: None,
 ) -> Iterator[tuple[int, Answer]]:
     """Each prompt's index and answer, as it is finished."""
     runtime.reset()
@@ -72,6 +76,7 @@ def complete(
             runtime.fork(_STEM, sequence)
             writers[sequence] = _Writer(index, stem, needed, rest, np.random.default_rng(index))
 
+        on_step()
         active = sorted(writers)
         batches = list(runtime.feed([Piece(sequence, writers[sequence].pending, 1) for sequence in active]))
         for sequence, logits in zip(active, itertools.chain.from_iterable(batches), strict=True):

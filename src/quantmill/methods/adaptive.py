@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING
 
 from quantmill import files
 from quantmill.config.expansion import Scheme, Variant
+from quantmill.fit import anatomy
 from quantmill.jobs.costs import Cost, Workload
 from quantmill.jobs.harness import Job
 from quantmill.methods.safetensors.method import GROUPED_KEYS, SafetensorsMethod, scheme_of
@@ -38,6 +39,10 @@ class Adaptive(SafetensorsMethod):
         scheme = scheme_of(variant)
         asked_bytes = scheme.size_bytes or int((scheme.bpw or 0) * model.parameters / 8)
         return asked_bytes or super().estimate_bytes(model, variant)
+
+    def smallest_bytes(self, model: "SizedModel", variant: Variant) -> int:
+        known = model.outline if model.stock and "lm_head" in scheme_of(variant).keep else None
+        return anatomy.checkpoint_sizes(known, 4).file_bytes if known else 0
 
 
 def _measure(job: Job) -> SensitivityResult:

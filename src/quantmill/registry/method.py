@@ -50,3 +50,7 @@ class Method(ABC):
     @abstractmethod
     def estimate_bytes(self, model: "SizedModel", variant: "Variant") -> int:
         """Estimate the size of the variant's file before it is made."""
+
+    def smallest_bytes(self, model: "SizedModel", variant: "Variant") -> int:
+        """Return a size that no file of this method can be below, for a variant that asks for a size."""
+        return 0

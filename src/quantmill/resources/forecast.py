@@ -23,7 +23,7 @@ from quantmill.runtimes.llamacpp import provision
 from quantmill.steps.engines import ENGINE
 from quantmill.system import devices
 
-_ROUGH_MARGIN = 2.0  # over the nominal sizes, which leave out the types that recipes raise and those that fall back
+_ROUGH_MARGIN = 2.0  # Nominal sizes leave out the types that recipes raise, and those that fall back.
 _NO_CHECK_VARIABLE = "QUANTMILL_NO_DISK_CHECK"
 
 
@@ -33,7 +33,11 @@ class File(NamedTuple):
     size_bytes: int
     bpw: float
     made: bool
-    problem: str | None
+    smallest_bytes: int = 0
+
+    @property
+    def too_small(self) -> bool:
+        return self.size_bytes < self.smallest_bytes
 
 
 class Disk(NamedTuple):
@@ -53,7 +57,7 @@ class Forecast:
 
 def forecast(manifest: Manifest, jobs: Iterable[Spec], cores: int, *, exact: bool = True) -> Forecast:
     """Estimate what these jobs of the plan take. Only with `exact` is the engine asked for the files' sizes."""
-    with contextlib.redirect_stdout(io.StringIO()):  # the engine's programs talk
+    with contextlib.redirect_stdout(io.StringIO()):  # The engine's programs print what they do.
         return _forecast(manifest, list(jobs), cores, exact)
 
 
@@ -64,14 +68,16 @@ def _forecast(manifest: Manifest, jobs: Sequence[Spec], cores: int, exact: bool)
     due = {spec.link.fingerprint for spec in jobs}
     for row in manifest.rows if exact else ():
         if row.file.fingerprint not in due and (made := row.file.find(FileResult)):
-            found.files.append(File(row.model, row.name, made.bytes, made.bpw, True, None))
+            found.files.append(File(row.model, row.name, made.bytes, made.bpw, True))
             continue
         own, size_bytes = workloads.model(row.model), workloads.file_bytes(row.file)
         bpw = 8 * (size_bytes - own.header_bytes) / own.parameters
-        found.files.append(File(row.model, row.name, size_bytes, bpw, False, "too small" if bpw < 1.56 else None))
+        smallest_bytes = row.variant.maker.smallest_bytes(own, row.variant) if row.variant else 0
+        found.files.append(File(row.model, row.name, size_bytes, bpw, False, smallest_bytes))
 
+    impossible = {(file.model, file.name) for file in found.files if file.too_small}
     needs: dict[Path, int] = {}
-    for spec in jobs:
+    for spec in (spec for spec in jobs if (spec.key.get("model"), spec.key.get("variant")) not in impossible):
         place = Path(constants.HF_HUB_CACHE) if spec.kind.downloads else Path(paths.RESULTS)
         place = files.cache_dir() if spec.kind is ENGINE else place
         taken = spec.kind.cost(workloads.of(spec, requests.useful_cores(spec, cores), gpu=bool(gpus)))
@@ -100,7 +106,7 @@ def _forecast(manifest: Manifest, jobs: Sequence[Spec], cores: int, exact: bool)
 
 
 def _disks(needs: dict[Path, int]) -> list[Disk]:
-    """Folders on one file system share its space."""
+    """Add up the needs of the folders that share a file system."""
     disks: dict[int, Disk] = {}
     for place, needed_bytes in needs.items():
         if needed_bytes > 0:
@@ -123,7 +129,7 @@ def _shortage(disk: Disk) -> str | None:
 
 
 def check_disk(manifest: Manifest, jobs: Sequence[Spec]) -> None:
-    """The engine is asked for true sizes only where the nominal ones come close."""
+    """Refuse a run that cannot fit on the disk. The engine is asked for true sizes only if nominal ones come close."""
     if os.environ.get(_NO_CHECK_VARIABLE):
         return
     rough = forecast(manifest, jobs, 1, exact=False)

@@ -3,11 +3,14 @@
 import re
 from collections.abc import Mapping, Sequence
 from functools import cached_property
+from pathlib import Path
 
+from quantmill import files, paths
 from quantmill.config import hardware
 from quantmill.config.expansion import Variant
 from quantmill.config.gguf_types import HIGHEST_TYPE
 from quantmill.config.models import Corpus
+from quantmill.config.sizes import parse_bytes
 from quantmill.errors import QuantmillError
 from quantmill.fit import anatomy, architectures
 from quantmill.jobs.costs import ParameterCounts, Workload, parameter_counts
@@ -15,7 +18,9 @@ from quantmill.model import folder
 from quantmill.records.jobs import Link, Manifest, Spec
 from quantmill.records.lock import ModelPin
 from quantmill.records.outline import Outline
+from quantmill.registry.method import GGUF
 from quantmill.resources.sizing import Sizer
+from quantmill.steps.outputs import RELEASE
 from quantmill.system import hub
 
 
@@ -44,9 +49,18 @@ class Workloads:
         model, variant = self.model(file.key["model"]), self._variants.get(file.fingerprint)
         return variant.maker.estimate_bytes(model, variant) if variant else model.reference_bytes
 
+    def _shard_bytes(self, spec: Spec) -> int:
+        """Return the disk that a release job takes for the shards of large GGUFs that it has not split yet."""
+        if not (spec.kind is RELEASE and (publish := self._manifest.parsed_config().publish)):
+            return 0
+        own = (row.file for row in self._manifest.rows if row.variant and not row.variant.source)
+        sizes = [self.file_bytes(file) for file in own if file.kind.format == GGUF]
+        split_bytes = sum(size for size in sizes if size > parse_bytes(publish.shard_size))
+        return max(0, split_bytes - files.size_bytes(Path(paths.SHARDS)))
+
     def of(self, spec: Spec, cores: int, *, gpu: bool) -> Workload:
         if "model" not in spec.key:
-            return Workload(spec, cores, gpu, self._native, parameter_counts(None, 0))
+            return Workload(spec, cores, gpu, self._native, parameter_counts(None, 0), self._shard_bytes(spec))
         model = self.model(spec.key["model"])
         work = Workload(spec, cores, gpu, self._native, model.counts)
         if spec.kind.downloads:

@@ -1,7 +1,7 @@
 """These jobs write what a run is for: the catalog, and the folders to publish."""
 
 from quantmill import paths
-from quantmill.jobs.costs import trivial
+from quantmill.jobs.costs import PYTHON_BYTES, Cost, Workload, trivial
 from quantmill.jobs.harness import Job
 from quantmill.records.jobs import Manifest
 from quantmill.records.release import Release
@@ -30,6 +30,14 @@ def write_release(job: Job) -> Release:
         return folders.write(manifest, job.engine, top)
 
 
+def _release_cost(work: Workload) -> Cost:
+    """A release links to the files, so only the shards of large GGUFs take space."""
+    return Cost(work.file_bytes, PYTHON_BYTES, 2 + 2 * work.copying_seconds)
+
+
+RELEASE = JobKind(
+    "release", (), write_release, Release, _release_cost, outputs=(paths.RELEASE,), local=True, editable=True
+)
 REGISTERED = (
     JobKind(
         "catalog",
@@ -42,5 +50,5 @@ REGISTERED = (
         local=True,
         after_all=True,
     ),
-    JobKind("release", (), write_release, Release, trivial, outputs=(paths.RELEASE,), local=True, editable=True),
+    RELEASE,
 )

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 from quantmill import files, paths
 from quantmill.config import hardware
 from quantmill.config.expansion import Keep, Target, Variant
-from quantmill.config.gguf_types import HIGHEST_TYPE
+from quantmill.config.gguf_types import FLOAT_TYPES, HIGHEST_TYPE, candidates
 from quantmill.config.sizes import parse_bytes
 from quantmill.config.variants import FitTarget, VariantEntry
 from quantmill.corpus import windows
@@ -84,6 +84,17 @@ class Tuned(Method):
             elsewhere_bytes = (largest.lookup_bytes - largest.shared_bytes) * (not setup.devices[0].unified)
             wanted = room_bytes + elsewhere_bytes + model.header_bytes if room_bytes > 0 else 0
         return min(wanted, model.recipe_bytes(HIGHEST_TYPE))
+
+    def smallest_bytes(self, model: "SizedModel", variant: Variant) -> int:
+        if variant.recipe or not (model.stock and (outline := model.outline)):
+            return 0
+
+        def bytes_per_weight(kind: str) -> float:
+            return outline.block_sizes[kind][1] / outline.block_sizes[kind][0]
+
+        free = (t for t in outline.tensors if t.is_matrix and t.kind in FLOAT_TYPES and t.shape[0] % 32 == 0)
+        kinds = {tensor.name: min(candidates(tensor.shape[0]), key=bytes_per_weight) for tensor in free}
+        return anatomy.gguf_sizes(outline, kinds).file_bytes
 
 
 def _fit_word(fit: FitTarget) -> str:
