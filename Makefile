@@ -2,14 +2,20 @@ PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/.ready
 
-.PHONY: demo test lint format schema constraints
+.PHONY: demo test test-fast lint format schema constraints
 
 demo: $(READY)
 	$(BIN)/quantmill run
 
 # The two workers share cores, so idle threads must sleep and not spin.
+PYTEST := OMP_WAIT_POLICY=passive $(BIN)/python -m pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder
+
+# The slowest files go first, so that neither worker is left with one at the end.
 test: $(READY)
-	OMP_WAIT_POLICY=passive $(BIN)/python -m pytest --numprocesses 2 --dist loadfile
+	$(PYTEST) tests/workflow tests/integration tests/compatibility tests/unit
+
+test-fast: $(READY)
+	$(PYTEST) tests/unit tests/compatibility
 
 lint: $(READY)
 	$(BIN)/ruff check .

@@ -1,5 +1,6 @@
 """A project is a folder with a config in it, in which a test runs quantmill's commands."""
 
+import copy
 import json
 import os
 import shutil
@@ -14,7 +15,7 @@ from quantmill.config import models
 from quantmill.records.results import EngineRequest
 from quantmill.runtimes.llamacpp import layout, provision
 from quantmill.runtimes.llamacpp.core import Engine
-from support import warm
+from support import tiny, warm
 
 ROOT = Path(__file__).parents[1]
 BIN = Path(sys.executable).parent
@@ -42,6 +43,11 @@ class Project:
         assert "Traceback" not in done.stdout, done.stdout
         assert not list(self.folder.rglob("*.part"))
         return done.stdout
+
+    def copy(self, folder):
+        """Return a copy of the project, with its results, in a new folder."""
+        copied = shutil.copytree(self.folder, folder, symlinks=True)
+        return type(self)(copied, copy.deepcopy(self.config), dict(self.env))
 
     def _program(self, name, *words):
         return [BIN / name, *words]
@@ -87,7 +93,7 @@ def engine_for(identity=None, **settings):
 
 
 def mirror_engine(engine, target):
-    """An install prefix of links to a real engine, in which a test can replace a part."""
+    """Make an install prefix of links to a real engine, in which a test can replace a part."""
     real = engine.layout
     converter = [real.converter, *(real.converter.with_name(name) for name in layout.CONVERTER_PACKAGES)]
     for part, paths in {"bin": {*real.tools.iterdir(), *converter}, "include": real.headers}.items():
@@ -100,7 +106,10 @@ def mirror_engine(engine, target):
 
 
 def source_tree(engine, source):
-    """Its targets link to real programs, since compiling llama.cpp would take minutes. `../builds` lists its builds."""
+    """Make a source tree whose CMake targets link to an engine's programs, since compiling would take minutes.
+
+    Each build adds a line to the file `builds` beside the tree.
+    """
     if not shutil.which("cmake"):
         pytest.skip("CMake is not installed")
     (source / "include").mkdir(parents=True)
@@ -129,8 +138,28 @@ def replace(path, text):
     path.chmod(0o755)
 
 
+def stock_project(kind, folder, model, engine_path):
+    """Return a project of this class that has not run yet. It measures two stock variants, on text in its folder."""
+    config = {
+        "models": [{"source": str(model), "name": "tiny"}],
+        "corpora": {
+            "mine": {"sources": [{"path": "my notes.txt"}, {"builtin": "generated"}], "samples": 8, "length": 96},
+            "heldout": {"sources": [{"path": "test.txt"}], "samples": 4, "length": 64},
+        },
+        "calibration": "mine",
+        "variants": [{"method": "stock", "type": ["Q8_0", "Q4_K_M"]}],
+        "evaluate": {"divergence": ["heldout"], "tasks": [], "speed": {"prompt": 16, "generate": 4, "depths": [0, 32]}},
+        "engine": {"path": engine_path},
+    }
+    config["evaluate"]["chat"] = False
+    project = kind(folder, config)
+    (folder / "my notes.txt").write_text(tiny.prose(1, 30))
+    (folder / "test.txt").write_text(tiny.prose(2, 100))
+    return project
+
+
 def small_config(model, variants=(), *, divergence=True, **keys):
-    """It measures as little as gives a figure."""
+    """Return a config that measures as little as still gives a figure."""
     corpora = {
         name: {"sources": [{"builtin": "docs", "split": split}], "samples": samples, "length": 64}
         for name, split, samples in (("calibration", "train", 16), ("text", "test", 2))

@@ -6,11 +6,15 @@ and it ends with the fork's status. So each program still has a process of its o
 """
 
 import atexit
+import gc
+import hashlib
 import importlib
 import json
+import marshal
 import os
 import pkgutil
 import runpy
+import select
 import shlex
 import shutil
 import signal
@@ -23,7 +27,7 @@ import traceback
 from contextlib import suppress
 from functools import cache
 from pathlib import Path
-from types import SimpleNamespace
+from types import ModuleType, SimpleNamespace
 
 _LIBRARIES = ("transformers.models.llama.modeling_llama", "transformers.models.auto.tokenization_auto")
 _LIBRARIES += ("compressed_tensors", "lm_eval.evaluator", "lm_eval.api.task")
@@ -95,31 +99,38 @@ def call(function):
 
 
 def _serve(listener, program):
-    _end_with(sys.stdin.fileno(), lambda: os._exit(0))
+    """Import the libraries, and fork for each client until the process that started this one closes its pipe."""
+    gc.disable()
     import quantmill
 
     own = [module.name for module in pkgutil.walk_packages(quantmill.__path__, "quantmill.")]
     for name in (*_LIBRARIES, *(name for name in own if not name.endswith(_PROGRAMS))):
         importlib.import_module(name)
     use_for_converter(lambda: program)
-    signal.signal(signal.SIGCHLD, signal.SIG_IGN)
-    while True:
+    quantmill.registry.job_kinds()
+    gc.freeze()  # A fork's garbage collector would otherwise visit, and so copy, all that was imported.
+    gc.enable()
+    while sys.stdin not in select.select([sys.stdin, listener], [], [])[0]:
         with listener.accept()[0] as client:
             if not os.fork():
                 try:
                     listener.close()
-                    _answer(client)
+                    _answer(client, Path(program).parent)
                 finally:
                     os._exit(0)
+        _reap()
+    _reap()
+    os._exit(0)
 
 
-def _end_with(descriptor, end):
-    threading.Thread(target=lambda: (os.read(descriptor, 1), end()), daemon=True).start()
+def _reap():
+    with suppress(ChildProcessError):
+        while os.waitpid(-1, os.WNOHANG)[0]:
+            pass
 
 
-def _answer(client):
+def _answer(client, cache_folder):
     """Run a client's program in a process group of its own, which is killed if the client goes away."""
-    signal.signal(signal.SIGCHLD, signal.SIG_DFL)
     os.setsid()
     for number, stream in enumerate(socket.recv_fds(client, 1, 3)[1]):
         os.dup2(stream, number)
@@ -127,8 +138,8 @@ def _answer(client):
     words, folder, environment = json.loads(client.makefile().readline())
     os.chdir(folder)
     _adopt(environment)
-    _end_with(client.fileno(), lambda: os.killpg(0, signal.SIGKILL))
-    status = call(lambda: _run(words))
+    threading.Thread(target=lambda: (client.recv(1), os.killpg(0, signal.SIGKILL)), daemon=True).start()
+    status = call(lambda: _run(words, cache_folder))
     client.sendall(b"%d" % (status if status >= 0 else 128 - status))
 
 
@@ -146,14 +157,26 @@ def _adopt(environment):
         sys.modules["torch"].set_num_threads(int(threads))
 
 
-def _run(words):
+def _run(words, cache_folder):
     sys.argv = words = words[words[0] == "-P" :]
     if words[0] == "-m":
         sys.argv = words[1:]
         runpy.run_module(words[1], run_name="__main__", alter_sys=True)
     else:
         sys.path.insert(0, str(Path(words[0]).resolve().parent))
-        runpy.run_path(words[0], run_name="__main__")
+        script = sys.modules["__main__"] = ModuleType("__main__")
+        script.__file__ = str(Path(words[0]).absolute())
+        exec(_compiled(script.__file__, cache_folder), vars(script))
+
+
+def _compiled(script, cache_folder):
+    """Return a script's code, which is compiled only once, because the converter is more than 10,000 lines long."""
+    source = Path(script).read_bytes()
+    path = cache_folder / hashlib.sha256(os.fsencode(script) + source).hexdigest()
+    if not path.exists():
+        (part := path.with_suffix(f".{os.getpid()}")).write_bytes(marshal.dumps(compile(source, script, "exec")))
+        part.replace(path)
+    return marshal.loads(path.read_bytes())
 
 
 if __name__ == "__main__":

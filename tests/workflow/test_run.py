@@ -1,20 +1,26 @@
-"""The real workflow. One run is made once, and each test goes on from a copy of it."""
+"""These tests run Snakemake and an interpreter for each job. One run is made once, and each test goes on from a copy.
 
-import copy
+A test that needs neither belongs in tests/integration, with a QuickProject.
+"""
+
 import csv
 import hashlib
 import json
+import os
+import re
 import shutil
-from collections import Counter
+import subprocess
+from pathlib import Path
 
 import pytest
 
-from quantmill.config import hardware
-from quantmill.fit import advice
-from quantmill.fit.anatomy import anatomy
-from quantmill.fit.setup import Setup
-from support import tiny
-from support.project import ROOT, Project, mirror_engine, replace
+from quantmill import files
+from quantmill.plan import staleness
+from quantmill.workflow import lifecycle
+from support import items, release, tiny
+from support.project import BIN, ROOT, Project, QuickProject, mirror_engine, replace, stock_project
+
+STOCK = "results/models/tiny/stock/tiny-Q8_0.gguf"
 
 
 @pytest.fixture(scope="module")
@@ -29,28 +35,14 @@ def first(tmp_path_factory, engine, llama):
         if [ "$5" = Q5_0 ] && [ -e "{folder.parent}/sabotage" ]; then truncate -s -5000 "$4"; fi
         """,
     )
-    config = {
-        "models": [{"source": str(llama), "name": "tiny"}],
-        "corpora": {
-            "mine": {"sources": [{"path": "my notes.txt"}, {"builtin": "generated"}], "samples": 8, "length": 96},
-            "heldout": {"sources": [{"path": "test.txt"}], "samples": 4, "length": 64},
-        },
-        "calibration": "mine",
-        "variants": [{"method": "stock", "type": ["Q8_0", "Q4_K_M"]}],
-        "evaluate": {"divergence": ["heldout"], "tasks": [], "speed": {"prompt": 16, "generate": 4, "depths": [0, 32]}},
-        "engine": {"path": str(own)},
-    }
-    config["evaluate"]["chat"] = False
-    project = Project(folder, config)
-    (folder / "my notes.txt").write_text(tiny.prose(1, 30))
-    (folder / "test.txt").write_text(tiny.prose(2, 100))
-    project.run()
+    project = stock_project(Project, folder, llama, str(own))
+    project.run("--verbose")
     return project
 
 
 @pytest.fixture
 def project(first, tmp_path):
-    return Project(shutil.copytree(first.folder, tmp_path / "next run"), copy.deepcopy(first.config))
+    return first.copy(tmp_path / "next run")
 
 
 def test_the_catalog_describes_the_files(first, engine):
@@ -106,79 +98,123 @@ def test_a_benchmark_runs_alone(first):
     assert first.output.count("(Rule: speed)") == 3
 
 
+def plan_of(project, monkeypatch):
+    monkeypatch.chdir(project.folder)
+    Path("my config.yaml").write_text(json.dumps(project.config))
+    return lifecycle.make_plan([Path("my config.yaml")])
+
+
+def test_every_rule_runs(first, project, llama_gguf, monkeypatch):
+    """Snakemake is asked for one job of each kind that the first run lacks. Only a cluster has `build` jobs."""
+    theirs = shutil.copy(project.folder / STOCK, project.folder / "theirs.gguf")
+    project.config["models"].append({"source": str(llama_gguf), "name": "packed"})
+    project.config["variants"] += [
+        {"method": "tuned", "match": "Q4_K_M"},
+        {"method": "adaptive", "bpw": 14},
+        {"method": "awq", "format": "gguf", "bits": 8},
+        {"method": "existing", "source": str(theirs), "model": "tiny"},
+    ]
+    project.config["evaluate"] |= {
+        "tasks": [
+            {"name": "arc_easy", "data": items.write(project.folder / "items.jsonl", items.choices(4))},
+            {"name": "humaneval", "limit": 1, "max_tokens": 4},
+        ],
+        "execute_code": True,
+        "long_context": {"length": 512, "samples": 1, "depths": [0.5], "cache_types": ["q8_0"]},
+        "chat": True,
+    }
+    ran = {path.stem for path in (first.folder / "results/records").iterdir()}
+    targets = {spec.step: spec.link.record for spec in reversed(plan_of(project, monkeypatch).jobs)}
+    ran |= {job.split("/")[0] for job in project.run(*(targets[kind] for kind in targets.keys() - ran))}
+    project.config = first.config | {"publish": {"owner": "me"}}
+    ran |= project.run()
+    rules = "".join(path.read_text() for path in (ROOT / "workflow/rules").glob("*.smk"))
+    assert set(re.findall(r'step\("(\w+)"\)', rules)) - ran == {"build"}
+
+
 def test_a_second_run_does_nothing(project):
     (project.folder / "test.txt").touch()
     project.config["variants"] = [{"type": ["Q8_0", "q4_k_m"], "method": ["stock"]}]
     assert project.run() == set()
-    # Plain Snakemake agrees, and the demo config does not leak into the one that it is given.
+    # Plain Snakemake agrees, also without its own notes, and the demo config does not leak into the one it is given.
+    shutil.rmtree(project.folder / ".snakemake")
     shutil.copytree(ROOT / "config", project.folder / "config")
     assert "Nothing to be done" in project.command("snakemake", "--cores", "1", "--snakefile", ROOT / "Snakefile")
 
 
-def test_tuned_variants_share_one_calibration(project):
-    project.config["evaluate"]["speed"] = False
-    project.config["variants"] += [{"method": "tuned", "match": "Q4_K_M"}, {"method": "tuned", "size": "100kB"}]
-    jobs = project.run(status=1)
-    assert "calibrate/tiny/mine" in jobs and not any(job.startswith(("stock", "imatrix", "convert")) for job in jobs)
-    ours, theirs, impossible = (project.rows[name] for name in ("tuned-Q4_K_M", "Q4_K_M", "tuned-100kB"))
-    assert (ours["method"], ours["status"], ours["type"], ours["flags"]) == ("tuned", "ok", None, [])
-    assert 0.995 * theirs["bytes"] <= ours["bytes"] <= theirs["bytes"]
-    assert ours["divergence"]["heldout"]["kld"] < theirs["divergence"]["heldout"]["kld"]
-    tensors = json.loads((project.folder / ours["tuning"]["allocation"]).read_text())["tensors"].values()
-    assert Counter(tensor["type"] for tensor in tensors) == {
-        k: n for k, n in ours["tensor_types"].items() if k != "F32"
+def test_the_project_of_the_first_release_has_nothing_to_do(tmp_path):
+    before = contents(release.unpack(tmp_path) / "results/records")
+    done = subprocess.run([BIN / "quantmill", "run", "--configfile", "config.yaml"], cwd=tmp_path, capture_output=True)
+    assert done.returncode == 0 and b"warning" not in done.stderr, done.stderr
+    assert contents(tmp_path / "results/records") == before and not (tmp_path / "results/logs").exists()
+
+
+def contents(folder):
+    return {path: (path.stat().st_mtime_ns, path.read_bytes()) for path in files.walk(folder)}
+
+
+def test_an_edited_corpus_is_acted_on_only_by_a_real_run_and_also_in_a_restored_backup(project):
+    results = project.folder / "results"
+    backup, before = shutil.copytree(results, project.folder / "backup"), contents(results)
+    shutil.copy(project.folder / "my notes.txt", project.folder / "test.txt")
+    assert "digraph" in project.command("quantmill", "run", "--dag")
+    assert "reference_scores" in project.command("quantmill", "run", "--dry-run")
+    assert contents(results) == before
+
+    assert project.run() == {
+        "documents/heldout",
+        *(f"{step}/tiny/heldout" for step in ("corpus", "overlap", "reference_scores")),
+        *(f"divergence/tiny/{variant}/heldout" for variant in ("Q8_0", "Q4_K_M")),
+        "catalog",
     }
-    assert impossible["status"] == "failed" and "the smallest possible file has" in impossible["error"]
+    assert "evaluation set heldout overlaps calibration set mine" in project.catalog["warnings"][0]
+    assert "warning: tiny: evaluation set heldout overlaps" in project.output
 
-    project.config["variants"][-1] = {"method": "tuned", "bpw": 12, "max_memory": "8GB"}
-    made = {f"{step}/tiny/tuned-12bpw" for step in ("budget", "allocate", "tuned")}
-    assert project.run() == {*made, "divergence/tiny/tuned-12bpw/heldout", "catalog"}
-    assert "short" in [flag["code"] for flag in project.rows["tuned-12bpw"]["flags"]]
-    assert project.run() == set()
-
-
-def test_a_tuned_variant_fills_the_card_that_it_is_to_fit(project, sizer):
-    outline, _ = sizer.from_gguf(project.folder / project.rows["reference"]["path"])
-    setup = Setup(hardware.resolve("4090", hardware.table()), 1024)
-    use = advice.assess(
-        anatomy(outline), advice.Candidate("", "", sizer.stock(outline, ["Q4_K_M"])["Q4_K_M"]), setup
-    ).devices[0]
-    room_gib = (use.weight_bytes + use.cache_bytes + use.working_bytes[1]) / 2**30
-    project.config["devices"] = [
-        {"name": "small", "memory_gib": room_gib, "reserve_gib": 0, "bandwidth_gbs": 9, "tflops": 1}
-    ]
-    project.config["variants"] = [
-        {"method": "tuned", "fit": [{"gpu": "small", "context": tokens} for tokens in ("1k", 2048)]}
-    ]
-    project.config |= {
-        "catalog": {"gpus": "small", "contexts": [1024, 1280]},
-        "evaluate": {"divergence": [], "speed": False, "chat": False},
-    }
-    planned = project.command("quantmill", "plan", status=1)
-    project.run(status=1)
-    made, impossible = project.rows["tuned-small-1k"], project.rows["tuned-small-2k"]
-    assert [fit["verdict"] for fit in made["fit"]] == ["fits", "tight"] and made["flags"] == []
-    assert 0.99 * use.weight_bytes < made["fit"][0]["devices"][0]["weight_bytes"] <= use.weight_bytes
-    tensors = json.loads((project.folder / made["tuning"]["allocation"]).read_text())["tensors"]
-    assert tensors["token_embd.weight"]["type"] == "Q8_0"  # it stays in the host's memory
-    assert (
-        f"~{made['bytes'] / 1e6:.1f} MB" in planned and "too small" in planned and "fewer tokens" in impossible["error"]
-    )
-    assert [(found["variant"], found["change"]) for found in project.catalog["recommendations"]] == [
-        ("tuned-small-1k", None),
-        ("tuned-small-1k", "a context of 1024 tokens"),
-    ]
+    shutil.rmtree(results)
+    shutil.copytree(backup, results, copy_function=shutil.copyfile)
+    assert project.run("--until", "documents") == {"documents/heldout"}
 
 
-def test_the_plan_foresees_sizes_and_makes_nothing(first, project):
-    assert "Everything is up to date" in project.command("quantmill", "plan")
-    shutil.rmtree(project.folder / "results")
-    lines = project.command("quantmill", "plan").splitlines()
-    for name, row in first.rows.items():
-        cells = next(line for line in lines if f"| {name} " in line).split("|")
-        assert (cells[3].strip(), cells[4].strip()) == (f"~{row['bytes'] / 1e6:.1f} MB", f"~{row['bpw']:.2f}")
-    assert [line.partition(":")[0] for line in lines if ": ~" in line] == ["Disk", "Peak memory", "Time"]
-    assert not (project.folder / "results").exists()
+def test_damaged_results_are_named_and_made_again(first, project, monkeypatch):
+    os.truncate(project.folder / STOCK, 5000)
+    assert project.run("--until", "stock") == {"stock/tiny/Q8_0"}
+    assert f"{STOCK} has changed since its job ran, so the job `stock tiny Q8_0` runs again" in project.output
+    assert (project.folder / STOCK).read_bytes() == (first.folder / STOCK).read_bytes()
+
+    # No job has read the new file. If Snakemake had touched it, the hash that its job noted would not be trusted.
+    manifest, hashed, sha256 = plan_of(project, monkeypatch), [], files.sha256
+    monkeypatch.setattr(files, "sha256", lambda path: hashed.append(path.stat().st_size) or sha256(path))
+    staleness.assess(manifest)
+    assert max(hashed) < 2**20 < Path(STOCK).stat().st_size
+
+    os.truncate(record := "results/records/divergence/tiny/Q4_K_M/heldout.json", 100)
+    assert project.run() == {"divergence/tiny/Q4_K_M/heldout", "catalog"}
+    assert f"{record} is damaged, so the job `divergence tiny Q4_K_M heldout` runs again" in project.output
+
+    os.truncate("results/catalog/catalog.json", 0)
+    assert project.run() == {"catalog"} and project.rows == first.rows
+    assert "catalog.json has changed since its job ran, so the job `catalog` runs again" in project.output
+
+
+def test_verify_finds_a_change_that_left_the_size_and_the_times_alone(project):
+    """A disk can make such a change and a program cannot, so the file's old hash is noted under its new times."""
+    data = bytearray((path := project.folder / STOCK).read_bytes())
+    data[-1] ^= 1
+    path.write_bytes(data)
+    files.remember(path, project.rows["Q8_0"]["sha256"])
+    assert QuickProject(project.folder, project.config).run() == set()
+    assert project.run("--verify", "--until", "stock") == {"stock/tiny/Q8_0"}
+    assert f"{STOCK} has changed" in project.output and files.sha256(path) == project.rows["Q8_0"]["sha256"]
+
+
+def test_a_plan_whose_reader_has_left_ends_quietly(project):
+    """This is `quantmill plan | head -1`, with a reader that is certain to be gone before the plan is printed."""
+    reader, writer = os.pipe()
+    os.close(reader)
+    command = [BIN / "quantmill", "plan", "--configfile", "my config.yaml"]
+    with os.fdopen(writer) as pipe:
+        done = subprocess.run(command, cwd=project.folder, stdout=pipe, stderr=subprocess.PIPE)
+    assert (done.returncode, done.stderr) == (0, b"")
 
 
 def test_a_run_too_large_for_the_disk_says_so_at_the_start(project, llama):
@@ -189,58 +225,6 @@ def test_a_run_too_large_for_the_disk_says_so_at_the_start(project, llama):
     assert project.run(status=1) == set() and "error: this run needs about" in project.output
     del project.config["models"][1:]
     assert project.run() == set()
-
-
-def test_speeds_of_other_machines_join_the_catalog_and_replace_estimates(project):
-    theirs = project.catalog
-    for row in theirs["variants"]:
-        for run in row["speed"]:
-            run |= {"decode_tps": 77.0, "hardware": run["hardware"] | {"gpus": ["NVIDIA GeForce RTX 3090"]}}
-    theirs["variants"][1]["tensor_types"] = {"Q2_K": 1}
-    (project.folder / "other.json").write_text(json.dumps(theirs))
-    project.config["catalog"] = {"speeds": "other.json", "gpus": [3090, "2x 3090"], "contexts": 32}
-    assert project.run() == {"catalog"} and "Decode t/s (2)" in project.output and ", 77.0 t/s" in project.output
-    timed, unlike = project.rows["Q4_K_M"], project.rows["Q8_0"]
-    assert (len(timed["speed"]), len(unlike["speed"])) == (4, 2) and "Q8_0 of other types" in project.catalog[
-        "warnings"
-    ][0]
-    assert [fit["speed_source"] for fit in timed["fit"]] == ["measured", "estimated"]
-    asked = project.command("quantmill", "fit", timed["path"], "--gpu", "3090", "--context", "32", "--json")
-    assert json.loads(asked)["variants"][0]["decode_tps"] == pytest.approx(77)
-
-
-def test_an_added_variant_runs_only_its_own_jobs(project):
-    project.config["variants"].append({"method": "stock", "type": "Q4_K"})
-    assert project.run() == {"stock/tiny/Q4_K", "divergence/tiny/Q4_K/heldout", "speed/tiny/Q4_K", "catalog"}
-    assert project.rows["Q4_K"]["flags"] == [
-        {"code": "identical", "message": "its tensors are identical to those of Q4_K_M"}
-    ]
-
-
-@pytest.mark.parametrize("forgetful", [False, True], ids=["as usual", "without .snakemake"])
-def test_an_edited_evaluation_set_is_only_scored_again(project, forgetful):
-    if forgetful:
-        shutil.rmtree(project.folder / ".snakemake")
-    shutil.copy(project.folder / "my notes.txt", project.folder / "test.txt")
-    assert project.run() == {
-        "documents/heldout",
-        *(f"{step}/tiny/heldout" for step in ("corpus", "overlap", "reference_scores")),
-        *(f"divergence/tiny/{variant}/heldout" for variant in ("Q8_0", "Q4_K_M")),
-        "catalog",
-    }
-    assert "evaluation set heldout overlaps calibration set mine" in project.catalog["warnings"][0]
-    assert "warning: tiny: evaluation set heldout overlaps" in project.output
-
-
-def test_an_edited_calibration_set_leaves_the_reference_alone(project):
-    before = project.rows
-    (project.folder / "my notes.txt").write_text(tiny.prose(3, 100))
-    ran = project.run()
-    steps = {"documents", "corpus", "overlap", "imatrix", "stock", "divergence", "speed", "catalog"}
-    assert {job.split("/")[0] for job in ran} == steps
-    assert not ran & {"documents/heldout", "corpus/tiny/heldout", "speed/tiny/reference"}
-    assert project.rows["reference"] == before["reference"]
-    assert project.rows["Q4_K_M"]["sha256"] != before["Q4_K_M"]["sha256"]
 
 
 def test_a_failed_variant_costs_only_its_row_and_is_retried(first, project):
@@ -262,27 +246,6 @@ def test_a_failed_variant_costs_only_its_row_and_is_retried(first, project):
     project.config["variants"].append(added)
     assert project.run() == {"stock/tiny/Q5_0", "divergence/tiny/Q5_0/heldout", "speed/tiny/Q5_0", "catalog"}
     assert project.rows["Q5_0"]["status"] == "ok"
-
-
-def test_records_of_other_settings_never_reach_the_catalog(project):
-    project.config["corpora"]["heldout"]["samples"] = 5000
-    project.run(status=1)
-    for row in project.rows.values():
-        assert (row["status"], row["divergence"]) == ("failed", {}) and "need 315000 tokens" in row["error"]
-        assert row["sha256"] and row["speed"]
-
-
-def test_a_wrong_conversion_stops_its_model_only(project, spm):
-    source = tiny.model(project.folder / "other", spm, hidden_act="relu")  # the converter assumes SiLU
-    project.config["models"].append(str(source))
-    project.config |= {"variants": [], "evaluate": {"divergence": [], "speed": {"prompt": 8}, "chat": False}}
-    assert "speed/other/reference" not in project.run(status=1)
-    good, bad = project.catalog["variants"]
-    assert good["status"] == "ok" and bad["status"] == "failed" and "an activation" in bad["error"]
-
-    project.config["models"][1] = {"source": str(source), "allow_mismatch": True}
-    assert project.run() == {"parity/other", "speed/other/reference", "catalog"}
-    assert [flag["code"] for flag in project.catalog["variants"][1]["flags"]] == ["mismatch"]
 
 
 def test_stored_files_from_a_newer_version_are_refused(project):

@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 from support import cluster, standin_hub, tiny
-from support.project import BIN, ROOT, Project, source_tree
+from support.project import BIN, ROOT, Project, QuickProject, source_tree
 
 pytestmark = pytest.mark.skipif(
     bool(cluster.MISSING), reason=f"needs SLURM, munge and bubblewrap: no {', '.join(cluster.MISSING)}"
@@ -76,7 +76,7 @@ def test_jobs_go_to_their_nodes_are_retried_and_give_the_local_catalog(slurm, pr
 
     assert sorted(job["NodeList"] for job in of("build")) == ["c1", "g1"]
 
-    local = Project(tmp_path / "local", project.config, project.env)
+    local = QuickProject(tmp_path / "local", project.config, project.env)
     local.run()
     assert project.catalog == local.catalog
     assert project.rows["Q4_0"]["status"] == "ok"

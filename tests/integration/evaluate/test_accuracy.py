@@ -1,6 +1,5 @@
-"""Tasks, code, long contexts, the chat check and gates, in the real workflow."""
+"""These tests run a project with tasks, generated code, long contexts, the chat check and gates."""
 
-import copy
 import csv
 import json
 import pickle
@@ -54,7 +53,7 @@ def first(tmp_path_factory, llama, pytestconfig):
 
 @pytest.fixture
 def project(first, tmp_path):
-    return QuickProject(shutil.copytree(first.folder, tmp_path / "next run"), copy.deepcopy(first.config), first.env)
+    return first.copy(tmp_path / "next run")
 
 
 def items_of(project, variant, task):

@@ -13,7 +13,7 @@ from quantmill.methods import stock
 from quantmill.runtimes.llamacpp import importance
 from quantmill.runtimes.llamacpp.runtime import open_runtime, open_scorers
 from support import tiny
-from support.project import Project, small_config
+from support.project import QuickProject, small_config
 
 UP = "blk.1.ffn_up.weight"
 
@@ -38,7 +38,9 @@ def entry(path, name):
 def test_nan_in_the_weights_is_named_and_nothing_is_kept(tmp_path, llama):
     with tiny.edited_weights(source := shutil.copytree(llama, tmp_path / "m")) as tensors:
         tensors["model.layers.1.mlp.up_proj.weight"][3, 5] = float("nan")
-    project = Project(tmp_path / "run", small_config(source, [{"method": "stock", "type": "Q8_0"}, {"method": "int8"}]))
+    project = QuickProject(
+        tmp_path / "run", small_config(source, [{"method": "stock", "type": "Q8_0"}, {"method": "int8"}])
+    )
     project.run(status=1)
     assert f"{UP} holds NaN" in project.rows["Q8_0"]["error"]
     assert "layers.1.mlp.up_proj.weight holds NaN" in project.output
@@ -50,7 +52,7 @@ def test_a_tensor_beyond_f16_stays_bf16(tmp_path, llama):
         tensors["model.layers.1.post_attention_layernorm.weight"][5] = 1e-8
         tensors["model.layers.1.mlp.up_proj.weight"][3, 5] = 1e7
     variants = [{"method": "stock", "type": ["F16", "Q4_K_M"]}, {"method": "tuned", "match": "Q4_K_M"}]
-    project = Project(tmp_path / "run", small_config(source, variants))
+    project = QuickProject(tmp_path / "run", small_config(source, variants))
     project.run()
     for name in ("F16", "Q4_K_M", "tuned-Q4_K_M"):
         row = project.rows[name]
@@ -98,9 +100,10 @@ def test_experts_that_calibration_missed_are_raised_and_reported(tmp_path, bpe):
         tensors["model.layers.0.mlp.gate.weight"][3, 0] = -10
     variants = [{"method": "stock", "type": "Q2_K"}, {"method": "stock", "type": "Q2_K", "raise_unreached": False}]
     variants[1]["name"] = "blind"
-    project = Project(tmp_path / "run", small_config(source, variants, divergence=False))
+    project = QuickProject(tmp_path / "run", small_config(source, variants, divergence=False))
+    project.run("--until", "imatrix")
+    assert "calibration missed experts" in project.output
     project.run()
-    assert project.output.index("calibration missed experts") < project.output.index("rule stock")
     raised, blind = ({flag["code"]: flag["message"] for flag in project.rows[n]["flags"]} for n in ("Q2_K", "blind"))
     assert "unreached" in raised and "unreached" in blind and "raised" not in blind and "_exps" in raised["raised"]
     tensors = gguf.GGUFReader(project.folder / project.rows["Q2_K"]["path"]).tensors

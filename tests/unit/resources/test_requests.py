@@ -1,13 +1,6 @@
 """What jobs ask for at the sizes of real models, and how they share a workstation's GPUs."""
 
-import json
-import os
-import subprocess
-import sys
-
-import numpy as np
 import pytest
-from safetensors.numpy import save_file
 
 from quantmill import files
 from quantmill.records.accuracy import PROGRAM_MEMORY_BYTES
@@ -15,25 +8,13 @@ from quantmill.resources.requests import Cluster, Workstation
 from quantmill.resources.workloads import Workloads
 from quantmill.system import devices, slurm
 from quantmill.workflow import lifecycle
-from support.project import ROOT, Project
+from support.shapes import described
 
 PROFILE = {"slurm_partition": "cpu", "gpu_partition": "gpu", "gpu_memory_mb": "80000"}
 NODES = [
     slurm.parse("cpu*|64+|512000|2-12:30:00|(null)"),
     slurm.parse("gpu|32|256000|infinite|gpu:h100:4(S:0-1),nic:2"),
 ]
-
-
-def described(folder, layers, hidden):
-    """All that planning reads of a model."""
-    folder.mkdir()
-    sizes = {"num_hidden_layers": layers, "hidden_size": hidden, "intermediate_size": 7 * hidden // 2}
-    sizes |= {"num_attention_heads": hidden // 128, "num_key_value_heads": 8, "vocab_size": 128256}
-    config = {"architectures": ["LlamaForCausalLM"], "model_type": "llama", "max_position_embeddings": 8192}
-    (folder / "config.json").write_text(json.dumps(config | sizes))
-    (folder / "tokenizer.json").write_text("{}")
-    save_file({"one": np.zeros(1)}, folder / "model.safetensors")
-    return str(folder)
 
 
 @pytest.fixture
@@ -108,48 +89,3 @@ def test_a_workstation_shares_its_cores_by_gpus(planned):
 
     assert [asked("reference_scores", model, 4) for model in ("8b", "70b", "400b")] == [(8, 1), (24, 3), (32, 4)]
     assert (asked("speed", "8b", 4), asked("divergence", "8b", 0)) == ((32, 4), (32, 0))
-
-
-def test_concurrent_jobs_get_distinct_gpus(here):
-    """Through the harness that every step has, with a stand-in for nvidia-smi."""
-    (here / "nvidia-smi").write_text("#!/bin/sh\nprintf 'GPU-a\\nGPU-b\\nGPU-c\\n'")
-    (here / "nvidia-smi").chmod(0o755)
-    script = """if True:
-        import os
-        import dataclasses, sys
-        from quantmill import registry
-        from quantmill.jobs.harness import main
-        from quantmill.records.results import CatalogResult
-        def run(job):
-            print(os.environ["CUDA_VISIBLE_DEVICES"], file=sys.stderr)
-            return CatalogResult(rows=len(input()))
-        registry.job_kinds()["parity"] = dataclasses.replace(registry.job_kinds()["parity"], run=run)
-        main()"""
-    env = {name: value for name, value in os.environ.items() if name != "CUDA_VISIBLE_DEVICES"}
-
-    def start(model, gpus):
-        spec = json.dumps({"step": "parity", "version": 1, "key": {"model": model}, "settings": {}, "parents": {}})
-        command = [sys.executable, "-c", script, "--gpus", str(gpus), spec]
-        pipes = {"stdin": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
-        return subprocess.Popen(command, env=env | {"PATH": f"{here}:{env['PATH']}"}, **pipes)
-
-    with start("one", 1) as one, start("two", 2) as two:
-        first, second = (set(job.stderr.readline().strip().split(",")) for job in (one, two))
-        assert (len(first), first | second) == (1, {"GPU-a", "GPU-b", "GPU-c"})
-        with start("three", 2) as three:
-            two.communicate("done\n")
-            assert set(three.communicate("done\n")[1].strip().split(",")) == second
-        one.communicate("done\n")
-
-
-def test_a_dry_run_has_the_given_limits_and_a_build_for_each_kind_of_node(here):
-    tree = here / "llama.cpp"
-    (tree / "include").mkdir(parents=True)
-    for name in ("CMakeLists.txt", "include/llama.h", "convert_hf_to_gguf.py"):
-        (tree / name).touch()
-    config = {"models": [described(here / "8b", 32, 4096)], "engine": {"source": str(tree)}}
-    project = Project(here / "run", config)
-    local = project.command("quantmill", "run", "--dry-run", "--cores", "3", "--resources", "mem_mb=9000")
-    assert "threads: 3" in local and "mem_mb=9000" in local and "rule build" not in local
-    remote = project.command("quantmill", "run", "--dry-run", "--profile", ROOT / "profiles/slurm")
-    assert remote.count("rule build:") == 2

@@ -7,7 +7,7 @@ from quantmill.errors import QuantmillError
 from quantmill.methods import stock
 from quantmill.runtimes.llamacpp import bench, conda, tools
 from support import standin_hub, tiny
-from support.project import Project, engine_for, mirror_engine, replace, small_config
+from support.project import QuickProject, engine_for, mirror_engine, replace, small_config
 
 
 def wrapped(engine, target, tool, script):
@@ -28,7 +28,7 @@ def test_a_missing_flag_is_refused_before_the_weights_are_fetched(engine, tmp_pa
     config = small_config("org/tiny", [{"method": "stock", "type": "Q4_K_M"}], engine={"path": str(path)})
     with standin_hub.serve() as hub:
         hub.push("org/tiny", {file.name: file.read_bytes() for file in llama.iterdir()})
-        project = Project(tmp_path / "run", config, hub.environment(tmp_path))
+        project = QuickProject(tmp_path / "run", config, hub.environment(tmp_path))
         project.run(status=1)
         assert not hub.fetched(".safetensors")
     assert "llama-imatrix of llama.cpp" in project.output and "has no --parse-special" in project.output
@@ -62,7 +62,7 @@ def test_a_later_build_works_with_another_converter(engine, tmp_path, llama):
     variants = [{"method": "stock", "type": "Q3_K_M"}, {"method": "tuned", "match": "Q3_K_M"}]
     config = small_config(llama, variants, engine={"path": str(prefix), "converter": str(engine.layout.converter)})
     config["evaluate"] |= {"speed": {"prompt": 8, "generate": 2, "repetitions": 2}, "chat": True}
-    project = Project(tmp_path, config)
+    project = QuickProject(tmp_path, config)
     project.run()
     for row in project.rows.values():
         assert row["engine"]["commit"] == "b9222" and row["speed"][0]["decode_tps"] > 0 and row["chat"]["samples"]

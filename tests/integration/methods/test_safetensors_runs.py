@@ -1,4 +1,4 @@
-"""Safetensors variants, folded GGUFs and quantized sources, in the real workflow."""
+"""These tests run projects with safetensors variants, folded GGUFs and quantized sources."""
 
 import gguf
 import pytest
@@ -10,7 +10,7 @@ from quantmill.methods.safetensors.building import Builder
 from quantmill.model.streamed import StreamedModel
 from quantmill.runtimes.llamacpp import tools
 from support import items, quantized, tiny
-from support.project import Project
+from support.project import QuickProject
 
 TEXT = {"sources": [{"builtin": "code"}], "samples": 8, "length": 64}
 
@@ -18,7 +18,9 @@ TEXT = {"sources": [{"builtin": "code"}], "samples": 8, "length": 64}
 @pytest.fixture
 def project(tmp_path, pytestconfig):
     config = {"corpora": {"mine": TEXT}, "calibration": "mine", "engine": {"path": pytestconfig.getoption("engine")}}
-    return Project(tmp_path / "my run", config | {"evaluate": {"divergence": ["mine"], "speed": False, "chat": False}})
+    return QuickProject(
+        tmp_path / "my run", config | {"evaluate": {"divergence": ["mine"], "speed": False, "chat": False}}
+    )
 
 
 def codes(row):
