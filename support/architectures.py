@@ -1,4 +1,4 @@
-"""A small config of each architecture that the fit model vouches for, as its publisher would write it."""
+"""This module has a small config of each architecture that the fit model vouches for, as its publisher writes it."""
 
 from support.tiny import SHAPE
 
@@ -93,7 +93,7 @@ CONFIGS = {
     for name, changes in _CHANGES.items()
 }
 
-# The published shapes of two real models.
+# These are the published shapes of two real models.
 QWEN_72B = {"model_type": "qwen2", "hidden_size": 8192, "intermediate_size": 29568, "num_hidden_layers": 80}
 QWEN_72B |= {
     "num_attention_heads": 64,

@@ -1,4 +1,4 @@
-"""A real SLURM on loopback, in a private folder: a CPU node, and a node with two types of make-believe GPU."""
+"""This module starts a real SLURM on loopback, with a CPU node and a node that has two types of simulated GPU."""
 
 import getpass
 import os
@@ -29,7 +29,7 @@ class Cluster:
         return subprocess.run(words, env=os.environ | self.env, capture_output=True, text=True).stdout
 
     def jobs(self):
-        """All since the start, as `scontrol` shows them."""
+        """Return every job since the cluster started, as `scontrol` shows it."""
         lines = self.run("scontrol", "--oneliner", "show", "jobs").splitlines()
         return [dict(word.split("=", 1) for word in line.split() if "=" in word) for line in lines if "JobId=" in line]
 

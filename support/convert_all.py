@@ -1,4 +1,4 @@
-"""python -m support.convert_all CONVERTER TOKENIZER FOLDER NAME...: real weights and a real GGUF of each architecture.
+"""`python -m support.convert_all CONVERTER TOKENIZER FOLDER NAME...` saves and converts each named architecture.
 
 One process does them all, as importing torch takes longer than a conversion. The files have no tokenizer.
 """
@@ -24,7 +24,7 @@ if __name__ == "__main__":
         transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).save_pretrained(source)
         saved = json.loads((source / "config.json").read_text())
         (source / "config.json").write_text(json.dumps(saved | fields))
-        shutil.copy(Path(tokenizer, "tokenizer.model"), source)  # Gemma's converter cuts the embeddings to it
+        shutil.copy(Path(tokenizer, "tokenizer.model"), source)  # Gemma's converter cuts the embeddings to it.
         find = converter.get("get_model_class") or converter["ModelBase"].from_model_architecture
         find(saved["architectures"][0]).set_vocab = lambda model: model._set_vocab_none()
         sys.argv = [script, str(source), "--outfile", str(source / "model.gguf"), "--outtype", "bf16"]

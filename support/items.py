@@ -1,4 +1,4 @@
-"""Small task files, in the forms that users bring."""
+"""This module writes small task files, in the forms that users bring."""
 
 import json
 

@@ -1,4 +1,4 @@
-"""Tiny random models and text, which the tests and benchmarks run the real engine on."""
+"""This module makes the tiny random models and the text that tests and benchmarks run the real engine on."""
 
 import json
 import random
@@ -44,7 +44,7 @@ DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.skipif(not torch.cuda.i
 
 
 def prose(seed, sentences):
-    """Distinct lines of random words."""
+    """Return distinct lines of random words."""
     words = [word for word in prompts.probe_text().split() if word.isascii() and word.isalpha()]
     draw = random.Random(seed)
     return "".join(" ".join(draw.choices(words, k=12)) + ".\n" for _ in range(sentences))
@@ -56,14 +56,14 @@ def windows():
 
 
 def bpe_tokenizer(target):
-    """SmolLM2's, which the converter recognizes. It adds no BOS."""
+    """Copy SmolLM2's tokenizer, which the converter recognizes. It adds no BOS."""
     for name in ("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json"):
         shutil.copyfile(hf_hub_download("HuggingFaceTB/SmolLM2-135M-Instruct", name), target / name)
     return target
 
 
 def sentencepiece_tokenizer(target):
-    """A small vocabulary, which is quick to convert and score. Both it and its chat template add BOS."""
+    """Train a small vocabulary, which is quick to convert and score. Both it and its chat template add BOS."""
     with (target / "tokenizer.model").open("wb") as model:
         sentencepiece.SentencePieceTrainer.train(
             sentence_iterator=iter(prose(0, 500).splitlines()),

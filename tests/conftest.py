@@ -8,7 +8,7 @@ from quantmill.runtimes.llamacpp.library import open_library
 from support import tiny, warm
 from support.project import engine_for, request_for
 
-os.environ["SLURM_CONF"] = os.devnull  # no test is to reach a cluster that this machine belongs to
+os.environ["SLURM_CONF"] = os.devnull  # No test is to reach a cluster that this machine belongs to.
 os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # Otherwise each job would compile the package again.
 warm.use_for_converter()
 

@@ -1,4 +1,4 @@
-"""`load(path)` gives the transformers model of any safetensors variant, also of those that only quantmill reads."""
+"""`load(path)` returns the transformers model of a safetensors variant, even in a layout that only quantmill reads."""
 
 from quantmill.runtimes.transformers.loading import load
 

@@ -1,4 +1,4 @@
-"""The base of every data model, and the canonical form that fingerprints are taken from."""
+"""This module defines the base of every data model, and the canonical JSON that fingerprints are taken from."""
 
 import hashlib
 import json

@@ -1,4 +1,4 @@
-"""Figures and tables for people to read. A table is Markdown, padded so that it reads in a terminal too."""
+"""This module formats figures and tables. A table is Markdown, padded so that it also reads well in a terminal."""
 
 import re
 from collections.abc import Collection, Sequence
@@ -13,12 +13,12 @@ class Table(NamedTuple):
 
 
 def escape(text: str) -> str:
-    """An underscore inside a word, as in Q4_K_M, means nothing to Markdown."""
+    """Escape text for Markdown, on one line. An underscore inside a word, as in Q4_K_M, needs no escape."""
     return re.sub(r"[\\*|<`]|&(?=#?\w+;)|\](?=[(\[])|(?<!\w)_|~(?=~)", r"\\\g<0>", " ".join(text.split()))
 
 
 def table(rows: Sequence[Sequence[str]], left: Collection[int] = (0,)) -> str:
-    """The first row is the header. Columns are aligned right, but for those in `left`, where -1 is the last."""
+    """Format a table whose first row is its header. Columns align right, except those in `left` (-1 is the last)."""
     cells = [[escape(cell) for cell in row] for row in rows]
     widths = [max(3, *map(len, column)) for column in zip(*cells, strict=True)]
     texts = {index % len(widths) for index in left}
@@ -36,13 +36,13 @@ def size(size_bytes: float | None) -> str:
 
 
 def memory(*sizes_bytes: int) -> str:
-    """In the unit that memory is sold in. Two sizes are a range."""
+    """Format a size in GiB, the unit that memory is sold in. Two sizes give a range."""
     digits = 1 if max(sizes_bytes) >= 10 * 2**30 else 2
     return "-".join(f"{size_bytes / 2**30:.{digits}f}" for size_bytes in sizes_bytes) + " GiB"
 
 
 def rate(tps: float, *, measured: bool) -> str:
-    """An estimate has a tilde and two digits."""
+    """Format a speed in tokens per second. An estimate gets a tilde and two significant digits."""
     return f"{tps:.1f}" if measured else f"~{float(f'{tps:.2g}'):,g}"
 
 

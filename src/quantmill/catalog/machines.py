@@ -1,4 +1,4 @@
-"""Speeds from the catalogs of other machines."""
+"""This module adds the speeds that other machines measured to a catalog."""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -7,7 +7,7 @@ from quantmill.records.catalog import Catalog
 
 
 def merge(catalog: Catalog, others: Sequence[str]) -> Catalog:
-    """A row's speed depends on its tensors' types and not on their values, so the files need not be identical."""
+    """Add the speeds of matching rows. Speed depends on tensor types and not on values, so the files may differ."""
     entries, warnings = {(entry.model, entry.name): entry for entry in catalog.variants}, []
     for name in others:
         shared = [row for row in Catalog.load(Path(name).expanduser()).variants if (row.model, row.name) in entries]

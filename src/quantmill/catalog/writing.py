@@ -1,4 +1,4 @@
-"""Writing the catalog's files."""
+"""This module writes the catalog as JSON, CSV, Markdown and a site."""
 
 from pathlib import Path
 

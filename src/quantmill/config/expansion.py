@@ -35,7 +35,7 @@ class Target(Strict):
 
 class Keep(Strict):
     pattern: str
-    type: str | None  # None for that of the reference
+    type: str | None  # None keeps the type that the reference has.
 
 
 class Scheme(Strict):
@@ -45,14 +45,14 @@ class Scheme(Strict):
 
     method: str
     bits: int = 4
-    group_size: int | None = None  # None for `auto`
+    group_size: int | None = None  # None stands for `auto`.
     granularity: str = "group"
     symmetric: bool = True
     range: str = "mse"
     activations: bool = False
     tiling: str = "1d"
     keep: list[str] = ["lm_head"]
-    bpw: float | None = None  # one of these three for an adaptive variant
+    bpw: float | None = None  # An adaptive variant sets exactly one of these three.
     size_bytes: int | None = None
     kld: float | None = None
 
@@ -60,16 +60,16 @@ class Scheme(Strict):
 class Variant(Strict):
     name: str
     method: str
-    type: str | None  # that llama-quantize is to make
-    calibration: str | None  # None for a method that needs no text
-    entry: int  # its index in `variants`, for messages
-    target: Target | None = None  # of a tuned variant, like the rest
+    type: str | None  # This is the type that llama-quantize is to make.
+    calibration: str | None  # It is None for a method that needs no text.
+    entry: int  # Messages name the variant by this index in `variants`.
+    target: Target | None = None  # This field and the next two apply to tuned variants.
     keep: list[Keep] = []
     fold: bool = True
     raise_unreached: bool = True
     max_memory_bytes: int | None = None
     scheme: Scheme | None = None
-    source: str | None = None  # these two of an existing file
+    source: str | None = None  # This field and the next describe an existing file.
     model: str | None = None
 
     @property

@@ -1,20 +1,20 @@
-"""The tensor types that tuned files and caches are made of."""
+"""This module lists the ggml tensor types that tuned files and KV caches are made of."""
 
 import re
 
-# For rows that divide into blocks of 256, and for those that divide into blocks of 32 only.
+# Wide and codebook types need rows that divide into blocks of 256. Narrow types need only blocks of 32.
 WIDE_TYPES = ("Q4_K", "Q2_K", "Q3_K", "IQ4_XS", "Q5_K", "Q6_K", "Q8_0")
 CODEBOOK_TYPES = ("IQ1_S", "IQ1_M", "IQ2_XXS", "IQ2_XS", "IQ2_S", "IQ3_XXS", "IQ3_S")
 NARROW_TYPES = ("Q4_0", "IQ4_NL", "Q4_1", "Q5_0", "Q5_1", "Q8_0")
 FLOAT_TYPES = ("F32", "F16", "BF16")
 ALL_TYPES = tuple(dict.fromkeys(WIDE_TYPES + CODEBOOK_TYPES + NARROW_TYPES + FLOAT_TYPES))
 HIGHEST_TYPE, HIGHEST_BITS = "Q8_0", 8.5
-BLIND_BITS = 4  # the least for a tensor that calibration says nothing about
+BLIND_BITS = 4  # A tensor that calibration never reached gets at least this many bits.
 
 CACHE_BITS = {"f16": 16.0, "q8_0": 8.5, "q5_1": 6.0, "q5_0": 5.5, "q4_1": 5.0, "q4_0": 4.5, "iq4_nl": 4.5}
 CACHE_BITS |= {"bf16": 16.0, "f32": 32.0}
 
-# The time to decode with each, over that with Q4_K, on a CPU; docs/benchmarks.md has the method.
+# These are decode times on a CPU, relative to Q4_K's. docs/benchmarks.md has the method.
 DECODE_TIMES = {
     "Q2_K": 0.80,
     "Q4_K": 1.00,
@@ -43,7 +43,7 @@ def candidates(columns: int) -> tuple[str, ...]:
 
 
 def shard_names(name: str) -> list[str]:
-    """Of the set that this is a shard of, or the name alone."""
+    """Return the names of all the shards in this file's set, or only its own name if it is not a shard."""
     if not (numbered := re.fullmatch(r"(.*)-\d{5}-of-(\d{5})\.(gguf|safetensors)", name)):
         return [name]
     stem, count, suffix = numbered.groups()

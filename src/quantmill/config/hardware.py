@@ -1,4 +1,4 @@
-"""The devices that a file can be fitted to, and finding them by the names that people and drivers give them."""
+"""This module lists the devices that a file can be fitted to, and finds them by the names that people give them."""
 
 import csv
 import re
@@ -11,7 +11,7 @@ from quantmill.config import models
 from quantmill.errors import QuantmillError, suggestion
 
 _GIB = 2**30
-_MOST_DEVICES = 16  # in llama.cpp
+_MOST_DEVICES = 16  # This is llama.cpp's limit.
 _NOISE = (
     r"nvidia|geforce|amd|radeon|apple|tesla|instinct|generation|workstation|server|edition|graphics|rtx|\brx|\bgpu\b"
 )
@@ -29,10 +29,10 @@ _MEMORY = re.compile(r"(?<![a-z\d.])(\d+(?:\.\d+)?) ?g(?:i?b)?\b", re.IGNORECASE
 class Device:
     model: str
     backend: str
-    memory_gib: float  # as it is sold
-    memory_bytes: int  # as its driver reports it
+    memory_gib: float  # This is the advertised size.
+    memory_bytes: int  # This is the size that its driver reports.
     bandwidth_gbs: float
-    tflops: float  # dense FP16, on tensor cores where there are any
+    tflops: float  # This is the dense FP16 rate, on tensor cores where there are any.
     hbm: bool
     unified: bool
     source: str
@@ -44,7 +44,7 @@ class Device:
 
     @property
     def capacity_bytes(self) -> int:
-        """What the driver, the runtime's context and the system leave. macOS lets a GPU have only a part."""
+        """Return the memory that the driver, the runtime and the system leave. macOS lets a GPU use only a part."""
         if self.reserve_bytes is not None:
             return self.memory_bytes - self.reserve_bytes
         if self.backend == "Metal":
@@ -75,7 +75,7 @@ HOST = next(device for device in _shipped() if device.model == "CPU DDR5")
 
 
 def table(own: Iterable[models.Device] = ()) -> list[Device]:
-    """A config's devices come first, and replace shipped ones of the same name and memory."""
+    """Return the known devices. A config's own come first, and replace shipped ones of the same name and memory."""
     devices = [
         Device(
             model=entry.name,
@@ -104,7 +104,7 @@ def _key(name: str) -> str:
 
 
 def find(name: str, devices: Sequence[Device]) -> Device:
-    """A size in the name chooses between versions, or else sets the memory, as in `M2 Max 32GB`."""
+    """Find a device by name. A size in the name chooses a version or else sets the memory, as in `M2 Max 32GB`."""
     key, size = _key(name), _MEMORY.search(name.casefold().replace("_", " "))
     found = [device for device in devices if _key(device.model) == key]
     found = found or [device for device in devices if _key(device.model) in [key + form for form in _FORMS]]
@@ -125,7 +125,7 @@ def find(name: str, devices: Sequence[Device]) -> Device:
 
 
 def resolve(names: str, devices: Sequence[Device], reserve_bytes: int | None = None) -> tuple[Device, ...]:
-    """The devices of one machine: `RTX 4090`, `2x RTX 3090` or `RTX 5090 + RTX 4090`."""
+    """Return the devices of one machine, given a name such as `RTX 4090`, `2x RTX 3090` or `RTX 5090 + RTX 4090`."""
     found: list[Device] = []
     whole = any(names.casefold() == device.model.casefold() for device in devices)
     for part in [names] if whole else re.split(r",|(?<!max)\+", names, flags=re.IGNORECASE):
@@ -142,7 +142,7 @@ def resolve(names: str, devices: Sequence[Device], reserve_bytes: int | None = N
 
 
 def describe(devices: Sequence[Device]) -> str:
-    """As `resolve` reads it."""
+    """Return a name for these devices that `resolve` can read."""
     if len(devices) > 1 and len(set(devices)) == 1:
         return f"{len(devices)}x {devices[0].name}"
     return " + ".join(device.name for device in devices)

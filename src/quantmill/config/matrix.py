@@ -1,4 +1,4 @@
-"""What a config means once its lists are expanded and its names resolved."""
+"""This module resolves the names in a config, and checks the rules that involve several keys."""
 
 import re
 import unicodedata
@@ -19,7 +19,7 @@ from quantmill.config.models import (
 )
 from quantmill.errors import QuantmillError, suggestion
 
-# What the pinned engines offer. Any other engine is asked.
+# The pinned engines offer these types. Any other engine is asked for its own.
 PINNED_TYPES = [
     "Q4_0",
     "Q4_1",
@@ -63,7 +63,7 @@ _TYPE_SHAPE = re.compile(r"[A-Z]+\d+(_[A-Z0-9]+)*")
 
 
 def corpora(config: Config) -> dict[str, Corpus]:
-    """The config's corpora and the built-in ones, which a config may redefine."""
+    """Return the config's corpora and the built-in ones, which a config may redefine."""
 
     def builtin(split: str, samples: int) -> Corpus:
         weights = {"generated": 2, "code": 1, "docs": 1}
@@ -98,7 +98,7 @@ def models(config: Config) -> dict[str, Model]:
 
 
 def check(config: Config) -> None:
-    """Check what spans several keys."""
+    """Check the rules that involve several keys of a config."""
     known = corpora(config)
     _check_distinct(((f"corpora.{name}", name) for name in known), "rename one")
     _check_choice("calibration", config.calibration, known, "a corpus")
@@ -153,7 +153,7 @@ def _check_size(config: Config, count: int) -> None:
 
 
 def _check_gates(config: Config) -> None:
-    """A gate without its measurement would pass everything."""
+    """Refuse a gate whose measurement is turned off, because it would pass every variant."""
     for gate, measurement in {"max_kld": "divergence", "max_task_drop": "tasks"}.items():
         if getattr(config.gates, gate) is not None and not getattr(config.evaluate, measurement):
             raise QuantmillError(f"gates.{gate}: nothing measures this; fill in evaluate.{measurement}, or remove it")
@@ -182,7 +182,7 @@ def _check_choice(key: str, value: str, choices: Collection[str], what: str) -> 
 
 
 def _check_distinct(named: Iterable[tuple[str, str]], fix: str) -> None:
-    """Case is ignored, because some file systems ignore it."""
+    """Refuse two names that are the same apart from case, which some file systems ignore."""
     owners: dict[str, str] = {}
     for key, name in named:
         if name.casefold() in owners:

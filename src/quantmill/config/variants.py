@@ -32,7 +32,7 @@ def _as_size(value: Any) -> str:
 
 
 def _as_keep(value: Any) -> Any:
-    """A pattern without a type keeps its tensors unquantized."""
+    """Read `keep` as a mapping from patterns to types. A pattern without a type keeps its tensors unquantized."""
     if isinstance(value, dict):
         return value
     patterns = as_list(value)
@@ -48,7 +48,7 @@ def _check_tensor_type(kind: str) -> str:
 
 
 def _as_devices(value: Any) -> Any:
-    """YAML reads `4090` as a number."""
+    """Turn a device name such as `4090`, which YAML reads as a number, back into text."""
     return str(value) if type(value) is int else value
 
 

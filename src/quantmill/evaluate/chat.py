@@ -47,7 +47,7 @@ def prompt_problem(source: Tokenizer, file: Tokenizer) -> str | None:
     for turns in _CONVERSATIONS:
         try:
             text, tokens = source.render(turns, prompt=True), source.conversation(turns, prompt=True)
-        except RejectedConversationError:  # some templates take no system turn
+        except RejectedConversationError:  # Some templates take no system turn.
             continue
         try:
             own_text, own_tokens = file.render(turns, prompt=True), file.conversation(turns, prompt=True)

@@ -1,4 +1,4 @@
-"""Answers to many prompts. Sequences are decoded together, and a finished one makes room for the next."""
+"""This module generates answers with continuous batching: a finished sequence makes room for the next prompt."""
 
 import itertools
 from collections import deque
@@ -12,28 +12,28 @@ from quantmill.evaluate.likelihood import checked, common_length
 from quantmill.maths.sampling import Sampling
 from quantmill.runtimes.runtime import CacheSize, Piece, Runtime
 
-_MOST_TOKENS = 16384  # in the cache, unless one prompt needs more
+_MOST_TOKENS = 16384  # The KV cache holds this many tokens, unless one prompt needs more.
 _SEQUENCES = 32
-_STEM = 0  # the sequence that holds what the present prompts share
-_STEM_SLACK_TOKENS = 32
+_PREFIX = 0  # This sequence holds the prefix that the present prompts share.
+_PREFIX_SLACK_TOKENS = 32
 
 
 class Prompt(NamedTuple):
     tokens: Sequence[int]
     max_tokens: int
     sampling: Sampling = Sampling()
-    stops: Callable[[Sequence[int]], bool] | None = None  # given the answer so far
+    stops: Callable[[Sequence[int]], bool] | None = None  # It is called with the answer so far.
 
 
 class Answer(NamedTuple):
     tokens: list[int]
-    ended: bool  # by an end token, which is left out, or by `stops`
+    ended: bool  # It was ended by `stops`, or by an end token, which is left out.
 
 
 @dataclass
-class _Writer:
+class _Generation:
     index: int
-    stem: tuple[int, ...]
+    prefix: tuple[int, ...]
     reserved_tokens: int
     pending: Sequence[int]
     random: np.random.Generator
@@ -49,62 +49,60 @@ def cache_size_for(prompts: Sequence[Prompt], sequences: int | None = None) -> C
 def complete(
     runtime: Runtime,
     prompts: Sequence[Prompt],
-    room: CacheSize,
+    size: CacheSize,
     end_tokens: Collection[int],
     on_step: Callable[[], object] = lambda: None,
 ) -> Iterator[tuple[int, Answer]]:
-    """Each prompt's index and answer, as it is finished."""
+    """Yield each prompt's index and answer as soon as that answer is finished."""
     runtime.reset()
-    waiting, writers = deque(_with_stems(prompts)), dict[int, _Writer]()
+    waiting, running = deque(_with_prefixes(prompts)), dict[int, _Generation]()
     held: tuple[int, ...] = ()
-    while waiting or writers:
-        while waiting and len(writers) < room.sequences - 1:
-            index, stem = waiting[0]
-            rest = prompts[index].tokens[len(stem) :]
+    while waiting or running:
+        while waiting and len(running) < size.sequences - 1:
+            index, prefix = waiting[0]
+            rest = prompts[index].tokens[len(prefix) :]
             needed = len(rest) + prompts[index].max_tokens
-            stems = {stem, *(writer.stem for writer in writers.values())}
-            if (
-                needed + sum(map(len, stems)) + sum(w.reserved_tokens for w in writers.values()) > room.tokens
-                and writers
-            ):
+            prefixes = {prefix, *(generation.prefix for generation in running.values())}
+            used = sum(map(len, prefixes)) + sum(generation.reserved_tokens for generation in running.values())
+            if running and needed + used > size.tokens:
                 break
             waiting.popleft()
-            if stem is not held:
-                runtime.drop(_STEM)
-                list(runtime.feed([Piece(_STEM, held := stem, 0)]))
-            sequence = next(free for free in itertools.count(_STEM + 1) if free not in writers)
-            runtime.fork(_STEM, sequence)
-            writers[sequence] = _Writer(index, stem, needed, rest, np.random.default_rng(index))
+            if prefix is not held:
+                runtime.drop(_PREFIX)
+                list(runtime.feed([Piece(_PREFIX, held := prefix, 0)]))
+            sequence = next(free for free in itertools.count(_PREFIX + 1) if free not in running)
+            runtime.fork(_PREFIX, sequence)
+            running[sequence] = _Generation(index, prefix, needed, rest, np.random.default_rng(index))
 
         on_step()
-        active = sorted(writers)
-        batches = list(runtime.feed([Piece(sequence, writers[sequence].pending, 1) for sequence in active]))
+        active = sorted(running)
+        batches = list(runtime.feed([Piece(sequence, running[sequence].pending, 1) for sequence in active]))
         for sequence, logits in zip(active, itertools.chain.from_iterable(batches), strict=True):
-            writer = writers[sequence]
-            prompt = prompts[writer.index]
-            token = prompt.sampling.choose(checked(logits), (prompt.tokens, writer.written), writer.random)
+            generation = running[sequence]
+            prompt = prompts[generation.index]
+            token = prompt.sampling.choose(checked(logits), (prompt.tokens, generation.written), generation.random)
             if not (ended := token in end_tokens):
-                writer.written.append(token)
-                writer.pending = [token]
-                ended = bool(prompt.stops and prompt.stops(writer.written))
-            if ended or len(writer.written) >= prompt.max_tokens:
+                generation.written.append(token)
+                generation.pending = [token]
+                ended = bool(prompt.stops and prompt.stops(generation.written))
+            if ended or len(generation.written) >= prompt.max_tokens:
                 runtime.drop(sequence)
-                del writers[sequence]
-                yield writer.index, Answer(writer.written, ended)
+                del running[sequence]
+                yield generation.index, Answer(generation.written, ended)
 
 
-def _with_stems(prompts: Sequence[Prompt]) -> Iterator[tuple[int, tuple[int, ...]]]:
-    """The prompts in runs that share a prefix, such as the examples of one subject, each with that prefix."""
-    inputs = [list(prompt.tokens[:-1]) for prompt in prompts]  # the last token is always fed, for its logits
+def _with_prefixes(prompts: Sequence[Prompt]) -> Iterator[tuple[int, tuple[int, ...]]]:
+    """Yield each prompt's index and prefix, in runs that share a prefix, such as one subject's few-shot examples."""
+    inputs = [list(prompt.tokens[:-1]) for prompt in prompts]  # The last token is always fed, for its logits.
     order = deque(sorted(range(len(prompts)), key=inputs.__getitem__))
     while order:
         run, lengths = [order.popleft()], list[int]()
         while order:
             length = common_length(inputs[run[0]], inputs[order[0]])
             following = common_length(inputs[order[0]], inputs[order[1]]) if len(order) > 1 else 0
-            if max(following, *lengths[:1], 0) > 2 * length + _STEM_SLACK_TOKENS:
+            if max(following, *lengths[:1], 0) > 2 * length + _PREFIX_SLACK_TOKENS:
                 break
             run.append(order.popleft())
             lengths.append(length)
-        stem = tuple(inputs[run[0]][: min(lengths, default=0)])
-        yield from ((index, stem) for index in run)
+        prefix = tuple(inputs[run[0]][: min(lengths, default=0)])
+        yield from ((index, prefix) for index in run)

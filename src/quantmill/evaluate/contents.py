@@ -1,4 +1,4 @@
-"""One pass over a GGUF's bytes, for its hashes and for the largest value of each unquantized tensor."""
+"""This module reads a GGUF once, to hash it and to find the largest value of each unquantized tensor."""
 
 import hashlib
 from collections.abc import Sequence
@@ -11,7 +11,8 @@ from quantmill.errors import QuantmillError
 from quantmill.model.stored import StoredTensor
 
 _CHUNK_BYTES = 1 << 20
-# Without their sign, floats are ordered as their bits are: each type's bits, those of infinity, and of F16's largest.
+# Without their sign, floats sort as their bits do. Each type has an integer dtype here, the bits of infinity, and the
+# bits of F16's largest value.
 _FLOATS = {"F16": ("<u2", 0x7C00, 0x7BFF), "BF16": ("<u2", 0x7F80, 0x477F), "F32": ("<u4", 0x7F800000, 0x477FE000)}
 
 
@@ -22,7 +23,10 @@ class Contents(NamedTuple):
 
 
 def read(path: Path, tensors: Sequence[StoredTensor]) -> Contents:
-    """`tensors` are in the order of the file."""
+    """Hash a GGUF, refuse NaNs and infinities, and name the matrices beyond F16's range.
+
+    `tensors` are in file order.
+    """
     ends, wide = [*(tensor.offset for tensor in tensors[1:]), path.stat().st_size], []
     with path.open("rb") as file:
         whole, data = hashlib.sha256(file.read(tensors[0].offset)), hashlib.sha256()

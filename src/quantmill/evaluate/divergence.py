@@ -86,7 +86,7 @@ def _compare(job: Job) -> Divergence:
 
 
 def _cost(work: Workload) -> Cost:
-    """Two lanes score side by side, and each has logits of its own."""
+    """Estimate the cost of scoring, in which two runtimes work side by side and each has logits of its own."""
     return Cost(0, work.loaded_bytes + 3 * work.logit_bytes // 2, 1.2 * work.running_seconds(work.tokens))
 
 

@@ -1,4 +1,4 @@
-"""Proof that a converted model is the same model: the same token ids and logits as transformers gives."""
+"""This module checks that a converted model gives the same token ids and logits as its source in transformers."""
 
 from collections.abc import Mapping
 from pathlib import Path
@@ -19,7 +19,7 @@ from quantmill.runtimes.runtime import Logits
 
 PROBE_TOKENS = 256
 LEAST_LIMIT = 0.01
-NOISE_FACTOR = 3  # times the error that rounding activations to bfloat16 causes in transformers itself
+NOISE_FACTOR = 3  # The limit is this many times the error that bfloat16 activations cause in transformers.
 
 
 def check(engine: Engine, gguf: Path, model: WeightsResult, name: str) -> ParityResult:
@@ -42,11 +42,11 @@ def check(engine: Engine, gguf: Path, model: WeightsResult, name: str) -> Parity
         if not (np.isfinite(original).all() and np.isfinite(converted).all()):
             raise QuantmillError(f"the output of {name} is not finite; check its weights")
 
-        shared = min(original.shape[1], converted.shape[1], source_tokenizer.size)  # either side may pad the vocabulary
+        shared = min(original.shape[1], converted.shape[1], source_tokenizer.size)  # Either vocabulary may be padded.
         original, converted = original[:, :shared], converted[:, :shared]
         errors = logit_errors(original, converted)
         error, limit = typical(errors), LEAST_LIMIT
-        if error > limit:  # a deep model may magnify mere rounding beyond any fixed limit
+        if error > limit:  # A deep model may magnify mere rounding beyond any fixed limit.
             noise = typical(logit_errors(original, source.logits(tokens, rounded=True)[:, :shared]))
             limit = max(limit, NOISE_FACTOR * noise)
 
@@ -61,7 +61,7 @@ def check(engine: Engine, gguf: Path, model: WeightsResult, name: str) -> Parity
 
 
 def logit_errors(original: Logits, converted: Logits) -> Logits:
-    """At each position, the spread of the difference relative to the spread of the logits.
+    """Return the standard deviation of the difference over that of the logits, at each position.
 
     Unlike KLD this does not shrink when a model is very sure or very unsure.
     """
@@ -70,7 +70,10 @@ def logit_errors(original: Logits, converted: Logits) -> Logits:
 
 
 def typical(errors: Logits) -> float:
-    """A wrong rotary embedding shows only at later positions, and rounding sends a few tokens to other experts."""
+    """Return the median error of the later half of the positions.
+
+    A wrong rotary embedding shows only there, and the median forgives the tokens that rounding sends to other experts.
+    """
     return float(np.median(errors[len(errors) // 2 :]))
 
 

@@ -1,4 +1,4 @@
-"""Proof that a saved checkpoint, loaded as users load it, is the model that was quantized."""
+"""This module checks that a saved checkpoint, loaded as users load it, is the model that was quantized."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -29,7 +29,7 @@ def probe(tokens: Sequence[int], logits: Logits) -> Probe:
 
 @torch.no_grad()
 def check(module: Any, tokenizer: Tokenizer, before: Probe) -> ReloadResult:
-    """The model is changed: it ends with its activations unquantized, as they were for the probe."""
+    """Compare a loaded model's logits with those before saving. This turns its activation quantization off."""
     prompt = chat.prompts(tokenizer, 0)[0].tokens if tokenizer.has_template else before.tokens
     ids = torch.tensor([prompt], device=module.device)
     written = module.generate(ids, attention_mask=torch.ones_like(ids), max_new_tokens=_ANSWER_TOKENS, do_sample=False)

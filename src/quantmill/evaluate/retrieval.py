@@ -1,4 +1,4 @@
-"""Retrieval by depth: facts are hidden in a long text, and the model must repeat each one exactly."""
+"""This module measures retrieval: facts are hidden at depths of a long text, and the model must repeat each exactly."""
 
 from collections.abc import Callable, Sequence
 from statistics import fmean
@@ -14,13 +14,16 @@ from quantmill.runtimes.runtime import CacheSize, Runtime
 Encoder = Callable[[str], list[int]]
 
 _FACTS_PER_DEPTH = 4
-_SPREAD = 0.02  # of the text, over which one depth's facts lie
+_SPREAD = 0.02  # The facts of one depth lie within this share of the text.
 _KINDS = ("red", "blue", "green", "black", "white", "old", "new", "small", "large", "north", "south", "upper")
 _PLACES = ("gate", "tower", "cellar", "bridge", "garden", "office", "harbour", "library", "garage", "kitchen")
 
 
 def questions(text: Sequence[int], depths: Sequence[float], encode: Encoder, seed: int) -> list[tuple[float, Request]]:
-    """The facts take the place of the text's end, so that no request is longer than it."""
+    """Hide facts in a text, and return a question for each.
+
+    The text is cut so that no request is longer than it was.
+    """
     random, wanted = np.random.default_rng(seed), [depth for depth in depths for _ in range(_FACTS_PER_DEPTH)]
     names = random.permutation([f"{kind} {place}" for kind in _KINDS for place in _PLACES])
     if len(wanted) > len(names):
@@ -41,18 +44,18 @@ def questions(text: Sequence[int], depths: Sequence[float], encode: Encoder, see
     shares = np.array(wanted) * (1 - _SPREAD) + _SPREAD * random.random(len(wanted))
     haystack = list(text[:kept])
     for index in np.argsort(-shares):
-        at = 1 + int(shares[index] * (kept - 1))  # a BOS stays first
+        at = 1 + int(shares[index] * (kept - 1))  # A BOS token stays first.
         haystack[at:at] = facts[index]
     return [(depth, Request([*haystack, *end.tokens], end.scored)) for depth, end in zip(wanted, endings, strict=True)]
 
 
 def measure(
-    runtime: Runtime, texts: Sequence[Sequence[int]], depths: Sequence[float], encode: Encoder, room: CacheSize
+    runtime: Runtime, texts: Sequence[Sequence[int]], depths: Sequence[float], encode: Encoder, size: CacheSize
 ) -> list[Retrieval]:
-    """A fact is found if greedy decoding would give its every digit. All questions share one reading of a text."""
+    """Return the share of facts at each depth that greedy decoding would repeat. Each text is evaluated only once."""
     found: dict[float, list[bool]] = {depth: [] for depth in sorted(depths)}
     for seed, text in enumerate(texts):
         asked = questions(text, list(found), encode, seed)
-        for index, result in likelihood.score(runtime, [request for _, request in asked], room):
+        for index, result in likelihood.score(runtime, [request for _, request in asked], size):
             found[asked[index][0]].append(result.greedy)
     return [Retrieval(depth=depth, score=fmean(hits), n=len(hits)) for depth, hits in found.items()]

@@ -18,7 +18,7 @@ from quantmill.runtimes.runtime import Runtime
 
 Windows = Sequence[Sequence[int]]
 
-_SLICE_POSITIONS = 8  # few enough that their rows of the vocabulary stay in the CPU's cache
+_SLICE_POSITIONS = 8  # The logits of this many positions stay in the CPU's cache.
 
 
 def score_reference(runtimes: Sequence[Runtime], windows: Windows, output: Path, threads: int) -> dict[str, Any]:
@@ -32,8 +32,8 @@ def score_reference(runtimes: Sequence[Runtime], windows: Windows, output: Path,
             sketch = maths.sketch(found, offsets[window, positions])
             os.pwrite(file.fileno(), sketch.tobytes(), (window * shape[1] + positions.start) * dtype.itemsize)
 
-        surprise = _scan(runtimes, windows, visit, threads)
-    return _summary(np.zeros(shape), np.ones(shape), surprise)
+        nll = _scan(runtimes, windows, visit, threads)
+    return _summary(np.zeros(shape), np.ones(shape), nll)
 
 
 def score_variant(runtimes: Sequence[Runtime], windows: Windows, reference: Path, threads: int) -> dict[str, Any]:
@@ -43,7 +43,7 @@ def score_variant(runtimes: Sequence[Runtime], windows: Windows, reference: Path
 def compare(
     runtimes: Sequence[Runtime], windows: Windows, reference: Path, threads: int
 ) -> tuple[maths.Floats, maths.Floats, maths.Floats]:
-    """Each position's KLD, whether the likeliest token is the reference's, and the surprise."""
+    """Return each position's KLD, whether its top token is the reference's, and its negative log-likelihood."""
     shape = (len(windows), len(windows[0]) - 1)
     dtype = maths.sketch_dtype(runtimes[0].vocab_size)
     if reference.stat().st_size != shape[0] * shape[1] * dtype.itemsize:
@@ -56,12 +56,12 @@ def compare(
         klds[window, positions] = maths.kld(sketch, found)
         agreed[window, positions] = maths.same_top(sketch, found.log_probs)
 
-    surprise = _scan(runtimes, windows, visit, threads)
-    return klds, agreed, surprise
+    nll = _scan(runtimes, windows, visit, threads)
+    return klds, agreed, nll
 
 
 def by_position(klds: maths.Floats, agreed: maths.Floats) -> list[Span]:
-    """In spans that double in length."""
+    """Summarize the divergence over spans of positions that double in length."""
     length, spans = klds.shape[1] + 1, []
     for start, end in itertools.pairwise([0, length // 8, length // 4, length // 2, length]):
         kld, stderr = maths.mean_and_stderr(klds[:, start:end])
@@ -75,14 +75,14 @@ def _scan(
     visit: Callable[[int, slice, maths.Distributions], None],
     threads: int,
 ) -> maths.Floats:
-    """Show `visit` the distribution at every position, and return the surprise at each next token."""
-    surprise, idle = np.zeros((len(windows), len(windows[0]) - 1)), list(runtimes)
+    """Call `visit` with the distribution at every position, and return each next token's negative log-likelihood."""
+    nll, idle = np.zeros((len(windows), len(windows[0]) - 1)), list(runtimes)
 
     def work(window: int, start: int, logits: maths.Floats) -> None:
         if not (np.isfinite(logits.min()) and np.isfinite(logits.max())):
             raise QuantmillError(f"the output is not finite in window {window}; this file is unusable, so drop it")
         found, positions = maths.distributions(logits), slice(start, start + len(logits))
-        surprise[window, positions] = -found.log_probs[np.arange(len(logits)), windows[window][1:][positions]]
+        nll[window, positions] = -found.log_probs[np.arange(len(logits)), windows[window][1:][positions]]
         visit(window, positions, found)
 
     def score(window: int) -> None:
@@ -100,19 +100,19 @@ def _scan(
     try:
         scored = (lanes.map if len(runtimes) > 1 else map)(score, range(len(windows)))
         list(tqdm(scored, desc="Scoring", total=len(windows), unit="window"))
-    finally:  # after an interruption, a lane ends when its runtime is closed
+    finally:  # After an interruption, a scoring thread ends when its runtime is closed.
         lanes.shutdown(wait=False, cancel_futures=True)
         pool.shutdown()
-    return surprise
+    return nll
 
 
-def _summary(klds: maths.Floats, agreed: maths.Floats, surprise: maths.Floats) -> dict[str, Any]:
+def _summary(klds: maths.Floats, agreed: maths.Floats, nll: maths.Floats) -> dict[str, Any]:
     kld, stderr = maths.mean_and_stderr(klds)
     return {
         "kld": kld,
         "kld_stderr": stderr,
         "kld_p99": float(np.quantile(klds, 0.99)),
         "top1": float(agreed.mean()),
-        "perplexity": float(np.exp(min(surprise.mean(), 700))),  # beyond that it overflows
+        "perplexity": float(np.exp(min(nll.mean(), 700))),  # A larger exponent would overflow.
         "tokens": klds.size,
     }

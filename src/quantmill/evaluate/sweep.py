@@ -1,4 +1,4 @@
-"""Prefill and decode speed from llama-bench, for each combination of a sweep."""
+"""This module measures prefill and decode speed with llama-bench, for each combination of a sweep's settings."""
 
 import itertools
 import sys
@@ -15,11 +15,11 @@ from quantmill.runtimes.llamacpp.core import Engine
 from quantmill.runtimes.llamacpp.library import open_library
 from quantmill.system import devices
 
-_DEFAULT_BATCH = 2048  # llama.cpp's
+_DEFAULT_BATCH = 2048  # This is llama.cpp's default.
 
 
 def measure(engine: Engine, model: Path, wanted: models.Speed) -> SpeedResult:
-    """In a sweep, a combination that cannot run is skipped. It is an error if none can."""
+    """Time a file. A sweep skips the combinations that cannot run, and fails only if none can."""
     swept = {key: values for key in Settings.model_fields if (values := getattr(wanted, key))}
     if not swept:
         return SpeedResult(
@@ -49,7 +49,7 @@ def measure(engine: Engine, model: Path, wanted: models.Speed) -> SpeedResult:
 
 
 def _settings(values: dict[str, object]) -> Settings:
-    """A quantized cache needs flash attention, so it is on where the sweep leaves it open."""
+    """Return one combination's settings. A quantized KV cache turns flash attention on unless the sweep sets it."""
     quantized = CACHE_BITS[str(values.get("cache_type", "f16"))] < 16
     return Settings.model_validate(({"flash_attention": True} if quantized else {}) | values)
 

@@ -1,4 +1,4 @@
-"""Prefill and decode speed in transformers, with the tests that llama-bench runs."""
+"""This module measures prefill and decode speed in transformers, with the tests that llama-bench runs."""
 
 import copy
 import resource
@@ -19,13 +19,13 @@ _DEPTH_STEP_TOKENS = 512
 
 @torch.no_grad()
 def measure(module: Any, wanted: models.Speed, engine: EngineInfo, note: str | None) -> SpeedResult:
-    """The settings that can be swept are llama.cpp's, and do not apply."""
+    """Time a model at each depth. The settings that can be swept are llama.cpp's, and are ignored here."""
     random, vocabulary = torch.Generator().manual_seed(0), module.config.get_text_config().vocab_size
 
     def feed(cache: Any, count: int) -> Any:
         ids = torch.randint(vocabulary, (1, count), generator=random).to(module.device)
         output = module(input_ids=ids, cache=cache, use_cache=True, logits_to_keep=1)
-        output.logits.cpu()  # waits for the GPU
+        output.logits.cpu()  # This waits for the GPU.
         return output.cache
 
     def rate(filled: Any, steps: int, count: int) -> float:
@@ -34,7 +34,7 @@ def measure(module: Any, wanted: models.Speed, engine: EngineInfo, note: str | N
             cache = feed(cache, count)
         return steps * count / (time.perf_counter() - start)
 
-    feed(feed(None, wanted.prompt), 1)  # unpacks the weights, and warms up
+    feed(feed(None, wanted.prompt), 1)  # This unpacks the weights and warms up.
     gpus, runs = devices.visible_gpus() if torch.cuda.is_available() else [], []
     partial = {"cpu", "disk"} & {*getattr(module, "hf_device_map", {}).values()}
     hardware = Hardware(

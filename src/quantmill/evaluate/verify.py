@@ -1,4 +1,4 @@
-"""Reading a GGUF back: that it loads and gives finite output, and what is really in it."""
+"""This module reads a GGUF back, to check that it loads and gives finite output, and to record what it holds."""
 
 from collections import Counter
 from collections.abc import Mapping
@@ -20,7 +20,11 @@ _PROBE_TOKENS = 8
 
 
 def read_back(engine: Engine, path: Path, kind: str | None, *, recipe: bool = True) -> FileResult:
-    """`kind` is a type of llama-quantize's, or else not a `recipe` but a label. None is the commonest type."""
+    """Check and describe a GGUF.
+
+    `kind` is the type that llama-quantize was given or, if `recipe` is false, a mere label. None stands for the file's
+    commonest tensor type.
+    """
     with open_library(engine.layout) as library:
         tensors, types = tables.tensors(library, path), tables.types(library)
     found = contents.read(path, tensors)
@@ -48,6 +52,6 @@ def read_back(engine: Engine, path: Path, kind: str | None, *, recipe: bool = Tr
 
 
 def _nominal_block(kind: str, types: Mapping[str, TensorType]) -> int:
-    """The block size of the tensor type that a recipe is named after: Q4_K's for Q4_K_M, IQ3_S's for IQ3_M."""
+    """Return the block size of the tensor type that a recipe is named after, such as Q4_K for Q4_K_M."""
     prefixes = (kind[:length] for length in range(len(kind), -1, -1))
     return next(found.block for prefix in prefixes for name, found in types.items() if name.startswith(prefix))

@@ -1,1 +1,1 @@
-"""Arrays and numbers in and out, with no I/O."""
+"""This package computes on arrays and numbers, and reads and writes nothing."""

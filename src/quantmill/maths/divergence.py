@@ -1,4 +1,4 @@
-"""KL divergence from a compact sketch of the reference distribution.
+"""This module computes KL divergence from a compact sketch of the reference distribution.
 
 A sketch keeps the likeliest tokens of a position exactly, the total probability of the rest (the tail), and a sample
 of the tail drawn in proportion to probability. The divergence splits exactly into three terms,
@@ -22,8 +22,8 @@ _TINY = 1e-30
 
 
 def sketch_dtype(vocab_size: int) -> np.dtype[np.void]:
-    """One position, in at most a tenth of the 2 bytes per token of the vocabulary that a full table takes."""
-    entries = min(_MOST_ENTRIES, max(1, (vocab_size // 5 - 4) // 16))  # in the head, and as many in the sample
+    """Return the layout of one position's sketch, which takes at most a tenth of a 16-bit table of the vocabulary."""
+    entries = min(_MOST_ENTRIES, max(1, (vocab_size // 5 - 4) // 16))  # The head and the sample each have this many.
     return np.dtype([("ids", "<u4", (2, entries)), ("log_probs", "<f4", (2, entries)), ("tail_mass", "<f4")])
 
 
@@ -34,7 +34,7 @@ def log_softmax(logits: Floats) -> Floats:
 
 
 class Distributions(NamedTuple):
-    """[positions, vocabulary]. `sketch` and `kld` use up `probs`."""
+    """Both arrays are [positions, vocabulary]. `sketch` and `kld` overwrite parts of `probs`."""
 
     log_probs: Floats
     probs: Floats
@@ -50,19 +50,19 @@ def distributions(logits: Floats) -> Distributions:
 
 
 def draw(weights: Floats, quantiles: Floats) -> NDArray[np.intp]:
-    """For each row of weights, the indices at the given quantiles of its distribution."""
+    """Return the indices at the given quantiles of each row's distribution."""
     totals = np.cumsum(weights, axis=-1, dtype=np.float64)
     picks = [row.searchsorted(at * row[-1], side="right") for row, at in zip(totals, quantiles, strict=True)]
     return np.minimum(picks, weights.shape[-1] - 1)  # type: ignore[no-any-return]
 
 
 def sketch(found: Distributions, offsets: Floats) -> Sketch:
-    """`offsets`, uniform in [0, 1), place each position's evenly spaced sample."""
+    """Sketch each position's distribution. `offsets`, uniform in [0, 1), shift its evenly spaced sample of the tail."""
     log_probs = found.log_probs
     result = np.zeros(len(log_probs), sketch_dtype(log_probs.shape[-1]))
     entries = result["ids"].shape[-1]
     head = np.argpartition(log_probs, -entries, axis=-1)[:, -entries:]
-    # Likeliest first, and of equals the lowest id, as argmax has it.
+    # The likeliest token comes first, and a tie goes to the lowest id, as in argmax.
     head = np.take_along_axis(head, np.lexsort((head, -np.take_along_axis(log_probs, head, -1))), -1)
     tail = _tail(found.probs, head)
     sample = draw(tail, (np.arange(entries) + offsets[:, None]) / entries)
@@ -74,7 +74,7 @@ def sketch(found: Distributions, offsets: Floats) -> Sketch:
 
 
 def kld(reference: Sketch, other: Distributions) -> Floats:
-    """KL(reference, other) at each position, in nats."""
+    """Return KL(reference, other) at each position, in nats."""
     ids, log_p = reference["ids"].astype(np.intp), reference["log_probs"].astype(np.float64)
     head_ratio, sample_ratio = (
         np.take_along_axis(other.log_probs, ids[:, part], -1) - log_p[:, part] for part in (0, 1)
@@ -93,7 +93,10 @@ def same_top(reference: Sketch, log_probs: Floats) -> NDArray[np.bool_]:
 
 
 def mean_and_stderr(values: Floats) -> tuple[float, float | None]:
-    """Of [windows, positions]. Positions of one window correlate, so the error comes from the windows' means."""
+    """Return the mean of [windows, positions] and its standard error.
+
+    The positions of one window correlate, so the error is computed from the windows' means.
+    """
     means = values.mean(axis=-1)
     return float(means.mean()), float(means.std(ddof=1) / np.sqrt(len(means))) if len(means) > 1 else None
 

@@ -1,4 +1,4 @@
-"""Choosing the next token."""
+"""This module chooses the next token from a model's logits."""
 
 import itertools
 from collections.abc import Iterable
@@ -10,7 +10,7 @@ from quantmill.maths.divergence import Floats, draw
 
 
 class Sampling(NamedTuple):
-    """transformers' settings of these names, applied in its order. The default is the likeliest token."""
+    """These sampling settings act as in transformers, and in its order. The default is greedy decoding."""
 
     temperature: float = 0.0
     top_k: int = 0

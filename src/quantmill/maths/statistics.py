@@ -1,4 +1,4 @@
-"""95% intervals for scores, and for the difference of two scores on the same items."""
+"""This module gives 95% intervals for scores, and for the difference of two scores on the same items."""
 
 import math
 from collections.abc import Sequence
@@ -12,12 +12,15 @@ def stderr(scores: Sequence[float]) -> float | None:
 
 
 def beats_chance(share: float, count: int, chance: float) -> bool:
-    """Whether Wilson's interval lies above `chance`."""
+    """Say whether the Wilson interval of a share of correct answers lies above `chance`."""
     return share - chance > _Z * math.sqrt(chance * (1 - chance) / count)
 
 
 def paired_interval(scores: Sequence[float], reference: Sequence[float]) -> tuple[float, float] | None:
-    """Bonett and Price's for right-or-wrong items, which keeps its coverage when few flip. Otherwise Student's."""
+    """Return the interval of the mean difference between paired scores.
+
+    Right-or-wrong items get Bonett and Price's interval, which keeps its coverage when few flip. Others get Student's.
+    """
     differences = [ours - theirs for ours, theirs in zip(scores, reference, strict=True)]
     if {*scores, *reference} <= {0, 1}:
         count = len(differences) + 2

@@ -1,1 +1,1 @@
-"""What is stored under results/records: job specs, and the result that each job leaves."""
+"""This package defines what is stored: job specs, the results of jobs, the lock file and the catalog."""

@@ -1,4 +1,4 @@
-"""Task scores, long-context figures and chat checks. Fields may be added with a default, never renamed or removed."""
+"""These models hold task scores, long-context figures and chat checks. Add fields only with a default."""
 
 from pathlib import Path
 from typing import Any
@@ -6,33 +6,33 @@ from typing import Any
 from quantmill.records.results import EngineInfo
 from quantmill.schema import Strict
 
-PROGRAM_MEMORY_BYTES = 2**31  # that the sandbox lets a generated program take, and its job asks for
+PROGRAM_MEMORY_BYTES = 2**31  # The sandbox allows a generated program this much, and its job asks for it.
 
 FORMAT_VERSION = 1
 
 
 class TaskDataResult(Strict):
-    sha256: str  # of the items and their prompts
+    sha256: str  # This is the hash of the items and their prompts.
     items: int
     warnings: list[str]
 
 
 class Protocol(Strict):
-    """Scores compare only where this is equal."""
+    """This says how a task was run. Two scores can be compared only if their protocols are equal."""
 
     task: str
     lm_eval: str
     data_sha256: str
     num_fewshot: int
     chat_template: bool
-    bos: str  # the policy
+    bos: str  # This is the rule for starting a prompt with BOS.
     max_tokens: int | None
 
 
 class Run(Strict):
     protocol: Protocol
-    bos_added: bool  # what the policy came to for this model
-    truncated: int  # items whose prompts lost their start
+    bos_added: bool  # This says whether that rule added BOS for this model.
+    truncated: int  # This many prompts lost their start to fit the context.
     engine: EngineInfo
     warnings: list[str]
 
@@ -43,20 +43,20 @@ class Score(Strict):
     stderr: float | None
     n: int
     higher_is_better: bool
-    chance: float | None  # what guessing scores, where the score is a share
-    metrics: dict[str, float]  # all that lm-eval reports, as `metric,filter`
+    chance: float | None  # This is what guessing scores, if the score is a share.
+    metrics: dict[str, float]  # These are all that lm-eval reports, keyed `metric,filter`.
 
 
 class TaskResult(Run, Score):
-    item_scores: list[float] | None  # None where the score is not their mean
+    item_scores: list[float] | None  # It is None if the score is not a mean over items.
 
 
 class Item(Strict):
     task: str
     index: int
-    responses: list[Any]  # texts, or for each choice its log-likelihood and whether it was the likeliest text
+    responses: list[Any]  # Each is a text, or a choice's log-likelihood and whether greedy decoding gives it.
     score: float | None = None
-    programs: list[list[str]] = []  # one for each response, as parts to run in order
+    programs: list[list[str]] = []  # Each response has a program, whose parts run in order.
     outcomes: list[str] = []
 
 
@@ -72,13 +72,13 @@ class Items(Strict):
 
 
 class Difference(Strict):
-    """From the reference, item by item."""
+    """This is a variant's difference from the reference on a task, with the items paired."""
 
     mean: float
-    low: float  # of the 95% interval
+    low: float  # This field and the next bound the 95% interval.
     high: float
-    flipped: float  # the share of items that score otherwise, either way
-    verdict: str  # better, worse, or no measurable difference
+    flipped: float  # This share of the items scores differently, in either direction.
+    verdict: str  # It is "better", "worse" or "no measurable difference".
 
 
 class TaskEntry(Score):
@@ -86,10 +86,10 @@ class TaskEntry(Score):
     bos_added: bool
     truncated: int
     engine: EngineInfo
-    items: str  # the path of the results of each item
+    items: str  # This is the path of the file with each item's result.
     at_chance: bool
     difference: Difference | None
-    rank: int | None  # among the model's rows with the same protocol
+    rank: int | None  # The rank is among the model's rows with the same protocol.
 
 
 class Span(Strict):
@@ -109,7 +109,7 @@ class Retrieval(Strict):
 class LongContextResult(Strict):
     cache_type: str
     length: int
-    skipped: str | None = None  # why the engine cannot give this model such a cache
+    skipped: str | None = None  # This says why the engine cannot give this model such a cache.
     kld: float | None = None
     kld_stderr: float | None = None
     positions: list[Span] = []
@@ -124,7 +124,7 @@ class Sample(Strict):
 
 
 class ChatResult(Strict):
-    has_template: bool  # of the source. Without one there is nothing to check.
+    has_template: bool  # If the source has no chat template, there is nothing to check.
     prompt_problem: str | None = None
     stop_problem: str | None = None
     samples: list[Sample] = []

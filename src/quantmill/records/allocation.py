@@ -1,4 +1,4 @@
-"""The form of the allocation that is saved beside a tuned file. Fields may be added, never renamed or removed."""
+"""An allocation, saved beside a tuned file, gives each tensor's type. Fields are never renamed or removed."""
 
 from pathlib import Path
 from typing import Literal
@@ -12,18 +12,18 @@ FORMAT_VERSION = 1
 class Choice(Strict):
     type: str
     rounding: Literal["compensated", "plain", "none"]
-    reason: str | None  # for plain rounding
+    reason: str | None  # This says why the rounding is plain.
     measured: bool
     unreached_experts: list[int]
-    predicted_kld: dict[str, float]  # for each type that was considered
-    raised: bool = False  # as calibration did not see all of it used
+    predicted_kld: dict[str, float]  # It has an entry for each type that was considered.
+    raised: bool = False  # The tensor got more bits because calibration did not reach all of it.
 
 
 class Allocation(Strict):
     format_version: int = FORMAT_VERSION
     target: str
     tensors: dict[str, Choice]
-    folds: dict[str, list[str]]  # from a tensor that was divided by some scales to those that were multiplied
+    folds: dict[str, list[str]]  # This maps a tensor that was divided by scales to those multiplied by them.
 
     def save(self, path: Path) -> None:
         path.write_text(self.model_dump_json(indent=1) + "\n", encoding="utf-8")

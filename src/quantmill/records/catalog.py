@@ -1,4 +1,4 @@
-"""The form of catalog.json. Fields may be added, never renamed or removed."""
+"""These models define catalog.json. Fields may be added, but never renamed or removed."""
 
 from pathlib import Path
 from typing import Literal
@@ -24,9 +24,9 @@ class Flag(Strict):
 
 class Tuning(Strict):
     target: str
-    allocation: str  # the path of the file with each tensor's type and predicted losses
-    plain_tensors: dict[str, str]  # with the reason
-    unreached_experts: dict[str, list[int]]  # by tensor
+    allocation: str  # This is the path of the file with each tensor's type and predicted losses.
+    plain_tensors: dict[str, str]  # This gives the reason for each tensor that was rounded plainly.
+    unreached_experts: dict[str, list[int]]  # The keys are tensor names.
 
 
 class Entry(Strict):
@@ -55,14 +55,14 @@ class Entry(Strict):
     tasks: dict[str, TaskEntry] = {}
     long_context: list[LongContextResult] = []
     chat: ChatResult | None = None
-    rejected: bool = False  # by a gate, which its flag names
+    rejected: bool = False  # A gate rejected the variant, and a flag names that gate.
     speed: list[Speed]
-    source_speed: list[Speed] = []  # for a safetensors variant, that of its source in the same runtime
+    source_speed: list[Speed] = []  # This is the speed of a safetensors variant's source, in the same runtime.
     skipped_speed: list[Skipped] = []
     fit: list[Fit] = []
 
     def headline_speeds(self) -> list[Speed]:
-        """For each depth, the run that decodes fastest on the first machine."""
+        """Return the run that decodes fastest on the first machine, for each depth."""
         own = [run for run in self.speed if run.hardware.describe() == self.speed[0].hardware.describe()]
         depths = dict.fromkeys(run.depth for run in own)
         return [max((run for run in own if run.depth == depth), key=lambda run: run.decode_tps) for depth in depths]
@@ -72,8 +72,8 @@ class Recommendation(Strict):
     model: str
     gpus: str
     context: int
-    variant: str | None  # None if no single change makes any fit
-    change: str | None  # that it needs, if nothing fits as asked
+    variant: str | None  # It is None if no single change makes any variant fit.
+    change: str | None  # This is the change that the variant needs, if nothing fits as asked.
     command: str | None
 
 

@@ -1,4 +1,4 @@
-"""The results of the steps that make safetensors variants. Fields may be added with a default."""
+"""These models hold the results of the jobs that make safetensors variants. Add fields only with a default."""
 
 from typing import Annotated
 
@@ -6,11 +6,11 @@ from pydantic import Field
 
 from quantmill.schema import Strict
 
-_Bits = Annotated[int, Field(strict=False)]  # JSON's keys are text
+_Bits = Annotated[int, Field(strict=False)]  # JSON's keys are strings.
 
 
 class Layers(Strict):
-    """Matrices that get one precision. Both mappings are by its bits."""
+    """These matrices get one precision together. Both mappings are keyed by the bits of that precision."""
 
     names: list[str]
     bytes: dict[_Bits, int]
@@ -20,23 +20,23 @@ class Layers(Strict):
 class SensitivityResult(Strict):
     layers: list[Layers]
     other_tensor_bytes: int
-    other_bytes: int  # at most, of the headers and the small files
+    other_bytes: int  # The headers and the small files take at most this much.
     parameters: int
     tokens: int
 
 
 class Quantization(Strict):
-    layout: str  # compressed-tensors or sinq
+    layout: str  # It is "compressed-tensors" or "sinq".
     group_size: int | None
     symmetric: bool
     activations: bool
-    predicted_kld: float | None = None  # of an adaptive variant
-    unseen: list[str] = []  # matrices and experts that no calibration token reached
+    predicted_kld: float | None = None  # Only an adaptive variant has one.
+    unseen: list[str] = []  # No calibration token reached these matrices and experts.
     notes: list[str] = []
 
 
 class Probe(Strict):
-    """Logits from before the weights were saved, for every `stride`th token of the vocabulary."""
+    """A probe holds logits from before the weights were saved, for every `stride`th token of the vocabulary."""
 
     tokens: list[int]
     stride: int

@@ -1,4 +1,4 @@
-"""What the fit model says, in catalog.json and from `quantmill fit`. Fields may be added, never renamed or removed."""
+"""These models define fit tables, in catalog.json and from `quantmill fit`. Fields are never renamed or removed."""
 
 from typing import Literal
 
@@ -9,11 +9,11 @@ Verdict = Literal["headroom", "fits", "tight", "does not fit"]
 
 class DeviceUse(Strict):
     name: str
-    capacity_bytes: int | None  # None for the host's memory
+    capacity_bytes: int | None  # It is None for the host's memory.
     layers: int
     weight_bytes: int
     cache_bytes: int
-    working_bytes: list[int]  # low and high
+    working_bytes: list[int]  # These are the low and the high estimate.
 
 
 class Fit(Strict):
@@ -26,7 +26,7 @@ class Fit(Strict):
     cpu_experts: int
     kv_bytes: int
     recurrent_bytes: int
-    total_bytes: list[int]  # low and high
+    total_bytes: list[int]  # These are the low and the high estimate.
     verdict: Verdict
     longest_context: int
     devices: list[DeviceUse]
@@ -43,7 +43,7 @@ class Answer(Fit):
     file_source: Literal["measured", "estimated"]
     first_token_seconds: float
     latency_seconds: float
-    suggestion: str | None  # how it differs from what was asked for
+    suggestion: str | None  # This says how the answer differs from what was asked for.
 
 
 class Report(Strict):
@@ -52,7 +52,7 @@ class Report(Strict):
     vouched: bool
     parameters: int
     native_context: int | None
-    sized_with: str  # the llama.cpp whose recipes give the sizes
+    sized_with: str  # The sizes come from the recipes of this version of llama.cpp.
     prompt: int
     answer: int
     prefill_gpus: str | None

@@ -201,20 +201,20 @@ class Row(Strict):
     __pydantic_extra__: dict[str, list[Link]] = Field(init=False)
 
     model: str
-    variant: Variant | None  # None for the reference
+    variant: Variant | None  # It is None for the reference.
     file: Link
-    parity: Link | None  # None for a GGUF source, which is not converted
+    parity: Link | None  # It is None for a GGUF source, which is not converted.
     divergence: dict[str, Link]
     speed: Link | None = None
-    statistics: Link | None = None  # what a variant is made from, in a job that `max_memory` also binds
+    statistics: Link | None = None  # The variant is made from this job's output, and `max_memory` binds it too.
     allocation: Link | None = None
-    outline: Link | None = None  # for the reference
+    outline: Link | None = None  # Only the reference has one.
     tasks: dict[str, Link] = {}
     long_context: list[Link] = []
     chat: Link | None = None
-    reload: Link | None = None  # these two for a safetensors variant
+    reload: Link | None = None  # Only a safetensors variant has this field and the next.
     source_speed: Link | None = None
-    other_speeds: list[Link] = []  # on the GPU types after the first
+    other_speeds: list[Link] = []  # These are timed on the GPU types after the first.
     other_source_speeds: list[Link] = []
 
     @property

@@ -1,4 +1,4 @@
-"""The lock file: the exact models, datasets and engine commit that a config stands for."""
+"""The lock file pins the exact models, datasets and engine commit that a config stands for."""
 
 from pathlib import Path
 
@@ -14,7 +14,7 @@ WEIGHT_SUFFIXES = (".safetensors", ".bin", ".gguf")
 
 class PinnedFile(Strict):
     bytes: int
-    sha256: str | None  # the Hub gives one for large files only; the commit pins the rest
+    sha256: str | None  # The Hub hashes only large files, and the commit pins the rest.
 
 
 class Shape(Strict):
@@ -23,8 +23,10 @@ class Shape(Strict):
     hidden_size: int | None
     vocab_size: int | None
     context: int | None
-    quantization: str | None = Field(default=None, exclude_if=lambda value: value is None)  # keeps older pins' hashes
-    towers: list[str] = Field(default=[], exclude_if=lambda value: not value)  # beside a multimodal model's text model
+    # Empty values of these two fields are left out, so that older pins keep their hashes.
+    quantization: str | None = Field(default=None, exclude_if=lambda value: value is None)
+    # A multimodal model has these parts beside its text model.
+    towers: list[str] = Field(default=[], exclude_if=lambda value: not value)
 
 
 GGUF_SHAPE = Shape(architecture="GGUF", layers=None, hidden_size=None, vocab_size=None, context=None)
@@ -32,15 +34,15 @@ GGUF_SHAPE = Shape(architecture="GGUF", layers=None, hidden_size=None, vocab_siz
 
 class ModelPin(Strict):
     source: str
-    commit: str | None  # None for a local folder, which its hashes pin
+    commit: str | None  # It is None for a local folder, which its hashes pin.
     files: dict[str, PinnedFile]
     shape: Shape
-    # For `quantmill plan` alone: `source` holds only a config.json, and the weights' size is reckoned from that.
+    # A provisional pin serves only `quantmill plan`. The size of its weights is estimated from a config.json.
     provisional: bool = Field(default=False, exclude_if=lambda value: not value)
 
     @property
     def is_gguf(self) -> bool:
-        """Then `source` is the file, or its Hub repository, and the shape is not known beforehand."""
+        """Say whether the source is a GGUF, as a file or in a Hub repository, whose shape is not known in advance."""
         return self.shape.architecture == GGUF_SHAPE.architecture
 
     @property

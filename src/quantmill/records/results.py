@@ -1,4 +1,4 @@
-"""The result of each step. Fields may be added with a default, never renamed or removed."""
+"""These models hold the results of jobs. Fields may be added with a default, but never renamed or removed."""
 
 from typing import Literal
 
@@ -9,22 +9,22 @@ from quantmill.schema import Strict
 
 
 class EngineInfo(Strict):
-    runtime: str = "llama.cpp"  # or transformers
-    origin: str  # conda, git, source or path; for transformers, what it computes with
+    runtime: str = "llama.cpp"  # The other runtime is "transformers".
+    origin: str  # It is conda, git, source or path. For transformers it says what the model computes with.
     version: str
     commit: str | None
-    backend: str  # CPU, or the GPU backend in use
+    backend: str  # It is "CPU", or the GPU backend in use.
     cpu_features: list[str]
-    missing_cpu_features: list[str]  # vector instructions that the machine has and the build does not use
+    missing_cpu_features: list[str]  # The machine has these vector instructions, and the build does not use them.
 
 
 class EngineRequest(Strict):
     config: Engine
-    identity: str  # a commit, or a hash of the pins, the source tree or the binaries
+    identity: str  # It is a commit, or a hash of the pins, the source tree or the binaries.
 
 
 class EngineResult(Strict):
-    request: EngineRequest  # with `cuda` decided
+    request: EngineRequest  # Here `cuda` is decided.
     info: EngineInfo
     types: list[str]
 
@@ -36,7 +36,7 @@ class WeightsResult(Strict):
 
 class DocumentsResult(Strict):
     sha256: str
-    python: str  # the version whose standard library built-in text comes from
+    python: str  # Built-in text comes from the standard library of this version.
 
 
 class SourceShare(Strict):
@@ -49,34 +49,34 @@ class CorpusResult(Strict):
     samples: int
     length: int
     seed: int
-    bos: int | None  # the token that starts every window
+    bos: int | None  # This token starts every window.
     sources: list[SourceShare]
-    template_tokens: list[list[int]]  # what the chat template adds to any conversation
+    template_tokens: list[list[int]]  # The chat template adds these to any conversation.
     warnings: list[str]
 
 
 class OverlapResult(Strict):
-    shares: dict[str, float]  # by calibration corpus
+    shares: dict[str, float]  # The keys are calibration corpora.
     warnings: list[str]
 
 
 class FileResult(Strict):
-    """A GGUF file that has been read back, or a safetensors folder."""
+    """This describes a GGUF that has been read back, or a safetensors folder."""
 
     type: str
     bytes: int
     sha256: str
-    tensors_sha256: str  # without the header, which names the type that was asked for
+    tensors_sha256: str  # This hash leaves out the header, which names the type that was asked for.
     parameters: int
     bpw: float
     tensor_types: dict[str, str]
     fallback_tensors: list[str]
     engine: EngineInfo
-    wide_tensors: list[str] = []  # matrices with values beyond F16's range
-    raised_tensors: list[str] = []  # above the recipe's type, as the importance matrix does not cover them
-    unreached_experts: dict[str, list[int]] = {}  # by tensor
-    repairs: list[str] = []  # of the source's faults
-    quantization: Quantization | None = None  # these two for a folder
+    wide_tensors: list[str] = []  # These matrices have values beyond F16's range.
+    raised_tensors: list[str] = []  # These got more bits because the importance matrix does not cover them.
+    unreached_experts: dict[str, list[int]] = {}  # The keys are tensor names.
+    repairs: list[str] = []  # Each describes a fault of the source that was repaired.
+    quantization: Quantization | None = None  # Only a safetensors folder has this field and the next.
     probe: Probe | None = None
 
 
@@ -84,7 +84,7 @@ class ParityResult(Strict):
     tokens: int
     logit_error: float
     kld: float
-    mismatch: str | None  # set only where the config allows one
+    mismatch: str | None  # It is set only where the config allows a mismatch.
     engine: EngineInfo
 
 
@@ -102,28 +102,28 @@ class CalibrateResult(Strict):
 
 
 class BudgetResult(Strict):
-    """Bytes are those of the tensors that can be quantized."""
+    """This is a tuned variant's size budget. Its bytes count only the tensors that can be quantized."""
 
     target: str
     most_bytes: int
     least_bytes: int
-    options: dict[str, dict[str, int]]  # each tensor's bytes in the types that it may have
+    options: dict[str, dict[str, int]]  # This gives each tensor's bytes in each type that it may have.
     elements: dict[str, int]
-    stock_types: dict[str, str]  # in the file to match, if there is one
+    stock_types: dict[str, str]  # These are the tensor types of the stock file to match, if there is one.
 
 
 class AllocateResult(Strict):
     target: str
-    short: bool  # of the target, by more than half a percent
-    plain_tensors: dict[str, str]  # with the reason
+    short: bool  # The file is more than half a percent smaller than its target.
+    plain_tensors: dict[str, str]  # This gives the reason for each tensor that was rounded plainly.
     unmeasured_tensors: list[str]
-    unreached_experts: dict[str, list[int]]  # by tensor
-    raised_tensors: list[str] = []  # for either of those two
+    unreached_experts: dict[str, list[int]]  # The keys are tensor names.
+    raised_tensors: list[str] = []  # These got more bits because they are unmeasured or have unreached experts.
 
 
 class Divergence(Strict):
     kld: float
-    kld_stderr: float | None  # None with one window
+    kld_stderr: float | None  # It is None if there is only one window.
     kld_p99: float
     top1: float
     perplexity: float
@@ -136,14 +136,17 @@ class Hardware(Strict):
     cpu: str
     threads: int
     gpus: list[str]
-    offload: str | None  # llama.cpp's flags for a model that fits the GPUs only in part
+    offload: str | None  # These are llama.cpp's flags for a model that fits the GPUs only in part.
 
     def describe(self) -> str:
         return " + ".join([*self.gpus, f"{self.cpu} ({self.threads} threads)"])
 
 
 class Settings(Strict):
-    """One combination of a sweep. None is the engine's default, or for placement as much on the GPUs as fits."""
+    """This is one combination of a sweep.
+
+    None means the engine's default or, for placement, as much on GPUs as fits.
+    """
 
     flash_attention: bool | None = None
     batch: int | None = None
@@ -154,7 +157,7 @@ class Settings(Strict):
     cpu_experts: int | None = None
 
     def arguments(self, *, bench: bool = False) -> list[str]:
-        """For llama-server, or for llama-bench, to which a comma means another run and `on` can mean off."""
+        """Return the flags for llama-server, or for llama-bench, where commas separate runs and `on` can mean off."""
         attention = {True: "1" if bench else "on", False: "0" if bench else "off", None: None}[self.flash_attention]
         split = ("/" if bench else ",").join(f"{share:g}" for share in self.tensor_split or ()) or None
         flags = {"-fa": attention, "-b": self.batch, "-ub": self.micro_batch}
@@ -185,8 +188,8 @@ class Speed(Strict):
     engine: EngineInfo
     settings: Settings = Settings()
     peak_ram_bytes: int | None = None
-    peak_gpu_bytes: int | None = None  # the buffers that llama.cpp allocated, on all GPUs
-    fastest: list[Literal["prefill", "decode"]] = []  # of a sweep's settings at this depth
+    peak_gpu_bytes: int | None = None  # This is the sum of llama.cpp's buffers on all GPUs.
+    fastest: list[Literal["prefill", "decode"]] = []  # In these tests the run is a sweep's fastest at its depth.
     note: str | None = None
 
 

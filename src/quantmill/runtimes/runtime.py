@@ -1,4 +1,4 @@
-"""The runtime seam: tokens in, logits out. Measurements and generation are written against this alone."""
+"""A runtime turns tokens into logits. Measurements and generation use only this interface, whatever the backend."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
@@ -8,19 +8,19 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-Logits = NDArray[np.float32]  # [positions, vocabulary]
+Logits = NDArray[np.float32]  # The shape is [positions, vocabulary].
 
 
 class Piece(NamedTuple):
-    """Tokens to append to a sequence."""
+    """A piece is a run of tokens to append to one sequence."""
 
     sequence: int
     tokens: Sequence[int]
-    outputs: int  # how many of them, from the end, need their logits
+    outputs: int  # Logits are wanted for this many tokens at its end.
 
 
 class CacheSize(NamedTuple):
-    """What a runtime holds at once. Tokens that sequences share count once."""
+    """This is the size of a runtime's KV cache. Tokens that sequences share count once."""
 
     tokens: int
     sequences: int
@@ -31,31 +31,31 @@ class Runtime(ABC):
 
     @abstractmethod
     def feed(self, pieces: Sequence[Piece]) -> Iterator[Logits]:
-        """The logits that the pieces ask for, in their order, a bounded number at a time. Read them all."""
+        """Yield the logits that the pieces ask for, in order and in bounded batches. The caller must read them all."""
 
     @abstractmethod
     def fork(self, source: int, target: int) -> None:
-        """Let an empty sequence start with all that another holds."""
+        """Make an empty sequence share the cached tokens of another."""
 
     @abstractmethod
     def drop(self, sequence: int) -> None:
-        """Empty one sequence."""
+        """Remove one sequence from the KV cache."""
 
     @abstractmethod
     def reset(self) -> None:
-        """Empty every sequence."""
+        """Remove every sequence from the KV cache."""
 
     @abstractmethod
     def end_tokens(self) -> set[int]:
-        """Those at which this runtime stops generating."""
+        """Return the tokens at which this runtime stops generating."""
 
     def logits(self, tokens: Sequence[int]) -> Iterator[Logits]:
-        """The logits after each token of a fresh sequence."""
+        """Empty the KV cache, and yield the logits after each of these tokens."""
         self.reset()
         return self.feed([Piece(0, tokens, len(tokens))])
 
     def advance(self, tokens: Sequence[int]) -> Logits:
-        """Append one token to each of the first sequences, and return one row for each."""
+        """Append token i to sequence i, and return one row of logits for each sequence."""
         return np.concatenate(list(self.feed([Piece(index, [token], 1) for index, token in enumerate(tokens)])))
 
 

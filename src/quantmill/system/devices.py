@@ -1,4 +1,4 @@
-"""What this machine has: its CPU's vector instructions, and NVIDIA GPUs."""
+"""This module finds this machine's cores, memory, vector instructions and NVIDIA GPUs."""
 
 import os
 import platform
@@ -6,7 +6,7 @@ import shutil
 import subprocess
 from pathlib import Path
 
-# Linux's name for each vector extension that ggml has kernels for, and ggml's.
+# This maps Linux's name to ggml's, for each vector extension that ggml has kernels for.
 _VECTOR_FLAGS = {
     "avx": "AVX",
     "avx2": "AVX2",
@@ -54,18 +54,18 @@ def _ask_gpus(field: str) -> list[str]:
 
 
 def visible_gpus() -> list[str]:
-    """The kinds of NVIDIA GPU in this machine, or none if CUDA_VISIBLE_DEVICES hides them all."""
+    """Return the names of this machine's kinds of NVIDIA GPU, or none if CUDA_VISIBLE_DEVICES hides them all."""
     return sorted(set(_ask_gpus("name")))
 
 
 def gpu_ids() -> list[str]:
-    """What CUDA_VISIBLE_DEVICES can call each GPU that this process may use."""
+    """Return an id, as CUDA_VISIBLE_DEVICES takes it, for each GPU that this process may use."""
     found, chosen = _ask_gpus("uuid"), os.environ.get("CUDA_VISIBLE_DEVICES")
     return [name.strip() for name in chosen.split(",")] if found and chosen else found
 
 
 def gpu_bytes() -> int | None:
-    """Of the smallest GPU. One that shares the machine's memory gives no figure."""
+    """Return the memory of the smallest GPU. One that shares the machine's memory gives no figure."""
     figures = [line.removesuffix(" MiB") for line in _ask_gpus("memory.total")]
     return min((int(figure) * 2**20 for figure in figures if figure.isdecimal()), default=None)
 

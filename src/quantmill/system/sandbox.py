@@ -1,4 +1,4 @@
-"""Running untrusted Python under bubblewrap: no network, none of the user's files, one process, and limits."""
+"""This module runs untrusted Python under bubblewrap, as one limited process with no network and no user's files."""
 
 import errno
 import json
@@ -21,8 +21,8 @@ from quantmill.records.accuracy import PROGRAM_MEMORY_BYTES
 
 PASSED = "passed"
 CPU_SECONDS = 10
-_WAITING_FACTOR = 3  # the clock may run this much longer than the CPU, on a busy machine
-_FILE_BYTES = 2**22  # of its output, and of each file
+_WAITING_FACTOR = 3  # On a busy machine, the wall time may be this many times the CPU time.
+_FILE_BYTES = 2**22  # This limits a program's output, and each file that it writes.
 _DISK_BYTES = 2**26
 
 # The kernel's number for each architecture, and those of its calls that make processes, or memory that outlives
@@ -52,7 +52,7 @@ main()
 
 class Sandbox:
     def __init__(self, cpu_seconds: int = CPU_SECONDS) -> None:
-        """Refuses to exist where code would not be contained."""
+        """Check that bubblewrap can contain code on this machine, and raise an error if it cannot."""
         if not (program := shutil.which("bwrap")):
             raise QuantmillError(
                 "generated code runs only in a sandbox, and bubblewrap is not installed; install it, such as with "
@@ -69,7 +69,7 @@ class Sandbox:
             )
 
     def run(self, parts: Sequence[str]) -> str:
-        """Run them in one namespace. The outcome is PASSED only if the last one reaches its end."""
+        """Run the parts of a program in one namespace. The outcome is PASSED only if the last part reaches its end."""
         outcome, output = self._run(parts)
         if output.startswith("bwrap:") and outcome != PASSED and self._run([])[0] != PASSED:
             raise QuantmillError(f"the sandbox has stopped working ({output}); run again")
@@ -79,11 +79,11 @@ class Sandbox:
         word, limits = secrets.token_hex(16), {"RLIMIT_CPU": self._cpu_seconds, "RLIMIT_AS": PROGRAM_MEMORY_BYTES}
         limits |= {"RLIMIT_FSIZE": _FILE_BYTES, "RLIMIT_NOFILE": 64, "RLIMIT_CORE": 0}
         with tempfile.TemporaryFile() as output, tempfile.TemporaryFile() as report, tempfile.TemporaryFile() as rules:
-            rules.write(_filter())
+            rules.write(_seccomp_filter())
             rules.seek(0)
             try:
                 status = subprocess.run(
-                    [self._program, *_walls(), "--seccomp", str(rules.fileno()), _python(), "-ISuc", _RUNNER],
+                    [self._program, *_isolation_flags(), "--seccomp", str(rules.fileno()), _python(), "-ISuc", _RUNNER],
                     input=json.dumps([parts, word, report.fileno(), limits]).encode(),
                     stdout=output,
                     stderr=output,
@@ -104,8 +104,8 @@ def _python() -> str:
     return str(Path(sys.executable).resolve())
 
 
-def _walls() -> list[str]:
-    """Only libraries are visible: the system's, Python's own, and numpy, which some solutions use."""
+def _isolation_flags() -> list[str]:
+    """Return bubblewrap's flags. They expose only the system's libraries, Python's, and numpy, which solutions use."""
     stdlib, numpy = Path(sysconfig.get_path("stdlib")), Path(str(getattr(find_spec("numpy"), "origin", ""))).parent
     visible = ["/lib", "/lib64", "/usr/lib", "/usr/lib64", "/etc/ld.so.cache", _python(), stdlib.resolve()]
     visible += sorted(path for path in stdlib.resolve().parent.glob("*.so*") if not path.is_relative_to("/usr/lib"))
@@ -120,8 +120,8 @@ def _walls() -> list[str]:
     ]
 
 
-def _filter() -> bytes:
-    """A seccomp program. Each instruction is a code, the jumps if true and if false, and an operand."""
+def _seccomp_filter() -> bytes:
+    """Return a seccomp program. Each instruction is a code, the jumps if true and if false, and an operand."""
     architecture, calls = _DENIED_CALLS[platform.machine()]
     load, if_equal, if_at_least, answer = 0x20, 0x15, 0x35, 0x06
     allow, deny, other_abi = 0x7FFF0000, 0x50000 | errno.EPERM, 0x40000000

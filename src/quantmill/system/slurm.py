@@ -1,4 +1,4 @@
-"""What a SLURM partition's nodes have, so that no job asks for more and waits for ever."""
+"""This module reads the sizes of a SLURM cluster's nodes, so that no job asks for more and waits forever."""
 
 import re
 import subprocess
@@ -13,12 +13,12 @@ class Node(NamedTuple):
     is_default: bool
     cores: int
     memory_mb: int
-    minutes: int | None  # that a job may run
-    gpus: dict[str, int]  # by type, which is "" where the cluster names none
+    minutes: int | None  # This is the longest that a job may run.
+    gpus: dict[str, int]  # This counts the GPUs of each type, which is "" where the cluster names none.
 
 
 def nodes(*, needed: bool) -> list[Node] | None:
-    """One for each kind. Unless they are `needed`, None on a machine that is no part of a cluster."""
+    """Return each kind of node. Without a cluster, this is an error if they are `needed`, and otherwise None."""
     try:
         done = subprocess.run(["sinfo", "-h", "--exact", "-o", "%P|%c|%m|%l|%G"], capture_output=True, text=True)
     except OSError as error:
@@ -47,7 +47,7 @@ def parse(line: str) -> Node:
 
 
 def select(known: list[Node], partitions: str | None, gpu_type: str | None = None) -> list[Node]:
-    """Of a comma-separated list of partitions, or of the default one."""
+    """Return the nodes of a comma-separated list of partitions, or of the default partition."""
     names = partitions.split(",") if partitions else [node.partition for node in known if node.is_default]
     offered = list(dict.fromkeys(node.partition for node in known))
     for name in names or [""]:

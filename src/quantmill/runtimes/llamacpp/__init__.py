@@ -1,1 +1,1 @@
-"""llama.cpp: getting it, running its tools, and calling its library."""
+"""This package installs llama.cpp, runs its tools and calls its library."""

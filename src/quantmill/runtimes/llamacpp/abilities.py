@@ -1,4 +1,4 @@
-"""Whether a build's programs have the flags that quantmill gives them, as their own help says."""
+"""This module checks a program's help text for the flags that quantmill passes to it."""
 
 import re
 from collections.abc import Iterable

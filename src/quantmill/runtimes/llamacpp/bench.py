@@ -1,4 +1,4 @@
-"""llama-bench, and the memory that it takes."""
+"""This module runs llama-bench, and reads its speeds and its peak memory."""
 
 import json
 import re
@@ -14,7 +14,7 @@ _FIELDS = ("avg_ts", "stddev_ts", "flash_attn")
 
 
 class Bench(NamedTuple):
-    tests: list[dict[str, Any]]  # one for prefill and one for decode
+    tests: list[dict[str, Any]]  # There is one test for prefill and one for decode.
     peak_ram_bytes: int
     peak_gpu_bytes: int | None
 
@@ -30,7 +30,7 @@ def run(
     depth: int,
     repetitions: int,
 ) -> Bench:
-    """Without an `offload`, all that the settings do not keep back goes to the GPUs."""
+    """Time a model. Without an `offload`, every layer goes to the GPUs unless the settings give a number."""
     if offload is None and settings.gpu_layers is None:
         offload = Offload(gpu_layers=ALL_LAYERS if engine.gpus else 0)
     command = ["-m", model.name, "-p", prompt, "-n", generate, "-d", depth]
@@ -47,7 +47,6 @@ def run(
     loading, *contexts = (
         sum(map(float, _GPU_BUFFER.findall(part))) for part in output.split("constructing llama_context")
     )
-    known = (
-        engine.gpus and contexts and "buffer size =" in output
-    )  # another log format gives no figure, not a wrong one
+    # A log in another format must give no figure rather than a wrong one.
+    known = engine.gpus and contexts and "buffer size =" in output
     return Bench(tests, peak_bytes, int((loading + max(contexts)) * 2**20) if known else None)

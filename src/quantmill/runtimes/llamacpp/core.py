@@ -1,4 +1,4 @@
-"""An engine that is ready to use: what it is, what it offers, and how a model is spread over its GPUs."""
+"""An engine is an installed build of llama.cpp. This module runs its tools and spreads a model over its GPUs."""
 
 import re
 import shlex
@@ -22,15 +22,15 @@ ALL_LAYERS = 999
 @dataclass(frozen=True)
 class Offload:
     gpu_layers: int
-    split: list[float] = field(default_factory=list)  # each GPU's share of the layers
-    overrides: list[tuple[str, str]] = field(default_factory=list)  # a pattern of tensor names, and where they go
+    split: list[float] = field(default_factory=list)  # This is each GPU's share of the layers.
+    overrides: list[tuple[str, str]] = field(default_factory=list)  # Each maps tensor names to a buffer type.
 
     @property
     def partial(self) -> bool:
         return self.gpu_layers != ALL_LAYERS
 
     def arguments(self, *, bench: bool = False) -> list[str]:
-        """To llama-bench a comma means another run, so it has separators of its own."""
+        """Return the flags for this placement. llama-bench has other separators, as its commas separate runs."""
         words = ["-ngl", str(self.gpu_layers)]
         if self.split:
             words += ["-ts", ("/" if bench else ",").join(f"{share:g}" for share in self.split)]
@@ -87,12 +87,12 @@ class Engine:
         return self.measure(tool, *arguments, **options)[0]
 
     def measure(self, tool: str, *arguments: object, **options: Any) -> tuple[str, int]:
-        """Its output and its peak resident bytes. The options are those of `process.measure`."""
+        """Run a tool, and return its output and its peak resident bytes. It takes `process.measure`'s options."""
         try:
             env = self.layout.environment(self.threads, as_users_run_it=tool == "llama-bench")
             return process.measure([self.layout.tools / tool, *arguments], env=env, **options)
         except QuantmillError:
-            if "--help" not in arguments and "--help" in self.usage(tool):  # or else it does not run at all
+            if "--help" not in arguments and "--help" in self.usage(tool):  # A tool without help does not run at all.
                 self.require(tool, abilities.flags_in(arguments))
             raise
 
@@ -104,14 +104,14 @@ class Engine:
             )
 
     def usage(self, tool: str) -> str:
-        """Its help, from which its abilities are read. Some tools exit with 1 after printing it."""
+        """Return a tool's help text. Some tools exit with status 1 after printing it."""
         if tool not in self._usages:
             self._usages[tool] = self.run(tool, "--help", check=False, with_errors=True)
         return self._usages[tool]
 
     @cached_property
     def sizing(self) -> "Engine":
-        """An engine that can list a recipe's types without quantizing, which the default one for CUDA cannot."""
+        """Return an engine whose llama-quantize has `--dry-run`, which the default engine for CUDA lacks."""
         if "--dry-run" in self.usage("llama-quantize"):
             return self
         other = Engine(provision.default_request(), self.threads)
@@ -124,7 +124,7 @@ class Engine:
         return types
 
     def offload(self, model: Path, context: int, sequences: int = 1, settings: Settings | None = None) -> Offload:
-        """As much of the model as fits in the free memory of the visible GPUs, by the engine's own projection."""
+        """Ask llama-fit-params how much of the model fits in the free memory of the visible GPUs."""
         if not self.gpus:
             return Offload(gpu_layers=0)
         if not (self.layout.tools / "llama-fit-params").exists():

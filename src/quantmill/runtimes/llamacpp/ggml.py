@@ -1,4 +1,4 @@
-"""The requests of `worker` that concern tensors and GGUF files, and need no model to be loaded."""
+"""The worker process answers these requests about tensors and GGUF files without loading a model."""
 
 import ctypes
 import math
@@ -9,7 +9,7 @@ from typing import Any
 
 from quantmill.runtimes.llamacpp.header import Headers
 
-_SHAPE_OFFSET = 16  # in a ggml_tensor, after its type and its buffer
+_SHAPE_OFFSET = 16  # In a ggml_tensor, the shape comes after the type and the buffer.
 _ROWS_PER_TASK = 4
 _VALUE_TYPES: dict[str, Any] = {"BOOL": ctypes.c_bool, "FLOAT32": ctypes.c_float, "FLOAT64": ctypes.c_double}
 _VALUE_TYPES |= {f"{u}INT{n}": getattr(ctypes, f"c_{u.lower()}int{n}") for u in ("", "U") for n in (8, 16, 32, 64)}
@@ -20,12 +20,12 @@ class Ggml:
     headers: Headers
 
     def types(self) -> dict[str, tuple[int, int, int]]:
-        """The number of every tensor type, and the weights and bytes of its blocks."""
+        """Return each tensor type's number in ggml, and the weights and the bytes in one of its blocks."""
         numbers = [kind for kind in range(self.headers.constant("GGML_TYPE_COUNT")) if self.c.ggml_blck_size(kind)]
         return {self._name(kind): (kind, self.c.ggml_blck_size(kind), self.c.ggml_type_size(kind)) for kind in numbers}
 
     def tensors(self, path: str) -> list[tuple[str, str, int, int, int, int, int]]:
-        """Each tensor's name, type, matrices, rows, columns, offset in the file and bytes."""
+        """Return each tensor's name, type, matrices, rows, columns, offset in the file and size in bytes."""
         found = []
         with self._open(path) as (file, shapes):
             for index in range(self.c.gguf_get_n_tensors(file)):
@@ -40,7 +40,7 @@ class Ggml:
         return found
 
     def metadata(self, path: str) -> dict[str, Any]:
-        """Without the tokenizer, lists of text, and numbers that JSON cannot hold."""
+        """Return a GGUF's metadata, without the tokenizer, lists of strings, and numbers that JSON cannot hold."""
         found: dict[str, Any] = {}
         kinds = {self.headers.constant(f"GGUF_TYPE_{name}"): kind for name, kind in _VALUE_TYPES.items()}
         with self._open(path) as (file, _):
@@ -59,7 +59,7 @@ class Ggml:
         return {key: value for key, value in found.items() if _is_finite(value)}
 
     def write_header(self, source: str, target: str, kinds: dict[str, int], file_type: str) -> None:
-        """Write the header of `source` with other tensor types. It keeps its length."""
+        """Write the header of `source` with other tensor types, which leaves its length as it was."""
         with self._open(source) as (file, _):
             for name, kind in kinds.items():
                 self.c.gguf_set_tensor_type(file, name.encode(), kind)
@@ -72,7 +72,7 @@ class Ggml:
             return [self.c.gguf_get_key(file, index).decode() for index in range(self.c.gguf_get_n_kv(file))]
 
     def write_joined_header(self, shards: list[str], target: str, values: dict[str, int], dropped: list[str]) -> None:
-        """Write the keys of the first shard, with some changed, and the tensors of all."""
+        """Write one header with the first shard's metadata, changed as given, and the tensors of all the shards."""
         joined = self.c.gguf_init_empty()
         for shard in shards:
             with self._open(shard) as (file, shapes):
@@ -112,7 +112,7 @@ class Ggml:
         return packed.raw
 
     def decode_rows(self, kind: int, packed: bytes) -> bytes:
-        """The float32 values that the engine computes with."""
+        """Dequantize packed rows to the float32 values that the engine computes with."""
         traits = self.headers.struct("ggml_type_traits").from_address(self.c.ggml_get_type_traits(kind))
         count = len(packed) // traits.type_size * traits.blck_size
         values = ctypes.create_string_buffer(4 * count)

@@ -1,4 +1,4 @@
-"""ctypes declarations taken from an engine's own C headers, because struct layouts differ between builds."""
+"""This module reads ctypes declarations from an engine's C headers, because struct layouts differ between builds."""
 
 import ctypes
 import re
@@ -39,7 +39,7 @@ class Headers:
         return self._structs[name]
 
     def prototype(self, name: str) -> tuple[Any, list[Any]]:
-        """The result type and the argument types of a function."""
+        """Return the result type and the argument types of a C function."""
         found = re.search(rf"_API\s+([\w\s*]+?)\b{name}\s*\(([^()]*)\)", self._text)
         if not found:
             raise _unverifiable(f"the function {name}")
@@ -47,7 +47,7 @@ class Headers:
         return self._ctype(found[1]), [self._declaration(argument)[1] for argument in arguments]
 
     def constant(self, name: str) -> int:
-        """The value of an enumerator."""
+        """Return the value of a member of a C enum."""
         found = re.search(rf"\benum\s+\w+\s*\{{([^{{}}#]*\b{name}\b[^,}}]*)", self._text)
         if not found:
             raise _unverifiable(f"the constant {name}")

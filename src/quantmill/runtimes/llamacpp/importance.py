@@ -1,4 +1,4 @@
-"""What an importance matrix covers, and whether it is sound."""
+"""This module finds what an importance matrix does not cover, and repairs blocks that have no importance."""
 
 from pathlib import Path
 from typing import Any
@@ -12,18 +12,18 @@ from quantmill.runtimes.llamacpp import tables
 from quantmill.runtimes.llamacpp.library import Library
 
 _SUMS, _COUNTS = ".in_sum2", ".counts"
-_BLOCK = 16  # the fewest weights that share a scale
-_FLOOR = 1e-4  # of the mean importance
+_BLOCK = 16  # No tensor type has fewer weights sharing a scale.
+_FLOOR = 1e-4  # A block without importance gets this share of the mean.
 
 
 def unreached(library: Library, path: Path) -> dict[str, list[int]]:
-    """For each tensor that has any data, the experts that have none."""
+    """Return the experts that no calibration token reached, for each tensor that some token did reach."""
     counts = {name: _values(count).ravel() for name, (_, count) in _entries(library, path).items()}
     return {name: np.flatnonzero(found == 0).tolist() for name, found in counts.items() if found.any()}
 
 
 def mend(library: Library, path: Path) -> list[str]:
-    """A block without importance has no best scale, so it is given a little. Returns the tensors that had one."""
+    """Give a little importance to blocks with none, which have no best scale, and return the tensors changed."""
     mended = []
     for name, (stored, counts) in _entries(library, path).items():
         sums, reached = _values(stored), _values(counts).ravel() > 0

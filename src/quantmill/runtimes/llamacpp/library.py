@@ -1,4 +1,4 @@
-"""The near side of `worker`: starts it, sends it requests, and turns its death into a message."""
+"""This module starts the worker process that holds libllama, sends it requests, and reports its death as an error."""
 
 import os
 import pickle
@@ -48,7 +48,10 @@ def open_library(layout: Layout, threads: int = 1) -> Iterator[Library]:
 
 @contextmanager
 def open_lanes(layout: Layout, threads: int, count: int) -> Iterator[list[Library]]:
-    """Of one worker, which answers them at the same time. The others share the model that the first loads."""
+    """Open `count` channels to one worker, which answers them in parallel.
+
+    They share the model that the first loads.
+    """
     with ExitStack() as stack:
         log = stack.enter_context(tempfile.TemporaryFile("a+b"))
         near, far = zip(*(map(stack.enter_context, socket.socketpair()) for _ in range(count)), strict=True)

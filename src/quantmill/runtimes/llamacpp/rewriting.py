@@ -1,4 +1,4 @@
-"""One GGUF from another or from its shards, with the same tensors and a few keys changed."""
+"""This module writes one GGUF from another or from its shards, with the same tensors and some metadata changed."""
 
 import os
 import tempfile
@@ -15,12 +15,12 @@ _CHUNK_BYTES = 1 << 24
 
 
 def is_split(library: Library, path: Path) -> bool:
-    """`llama-gguf-split --merge` leaves these keys in the file that it joins."""
+    """Say whether a GGUF has the metadata of a shard, which `llama-gguf-split --merge` also leaves in its file."""
     return any(key.startswith("split.") for key in library.call("keys", str(path)))
 
 
 def check_whole(library: Library, first_shard: Path) -> list[StoredTensor]:
-    """Returns the tensors of all the shards."""
+    """Refuse a GGUF with a missing or truncated shard, and return the tensors of all its shards."""
     tables.outline(library, first_shard)
     tensors = [
         t for name in shard_names(first_shard.name) for t in tables.tensors(library, first_shard.with_name(name))
@@ -32,7 +32,10 @@ def check_whole(library: Library, first_shard: Path) -> list[StoredTensor]:
 
 
 def rewrite(library: Library, source: Path, target: Path, values: Mapping[str, int]) -> None:
-    """`target` may be `source` if its header does not shrink, and then no more disk is needed."""
+    """Write a GGUF with new metadata `values`.
+
+    If the header does not shrink, `target` may be `source`, to save disk.
+    """
     tensors = check_whole(library, source)
     shards = [str(source.with_name(name)) for name in shard_names(source.name)]
     dropped = [key for key in library.call("keys", shards[0]) if key.startswith("split.") or key == "general.alignment"]
@@ -47,7 +50,7 @@ def rewrite(library: Library, source: Path, target: Path, values: Mapping[str, i
 
 
 def _move(tensor: StoredTensor, target: int, offset: int) -> None:
-    """From its end, so that nothing is overwritten before it is read."""
+    """Copy a tensor to a new offset, starting from its end, so that nothing is overwritten before it is read."""
     padding = bytes(padded(tensor.size_bytes) - tensor.size_bytes)
     with tensor.path.open("rb") as source:
         for start in reversed(range(0, tensor.size_bytes, _CHUNK_BYTES)):

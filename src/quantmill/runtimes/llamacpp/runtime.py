@@ -1,4 +1,4 @@
-"""The runtime seam on libllama."""
+"""This runtime evaluates a GGUF on libllama."""
 
 from collections import Counter
 from collections.abc import Iterator, Sequence
@@ -13,9 +13,9 @@ from quantmill.runtimes.llamacpp.core import BATCH_TOKENS, Engine, Offload
 from quantmill.runtimes.llamacpp.library import Library, open_lanes, open_library
 from quantmill.runtimes.runtime import Logits, Piece, Runtime
 
-_CONTEXT_STEP = 256  # llama.cpp rounds each sequence's context to this
+_CONTEXT_STEP = 256  # llama.cpp rounds each sequence's context up to a multiple of this.
 _LONGEST_IN_LANES = 2048
-_THREAD_LOGITS = 2**20  # fetched at a time for each thread, so that they are still in its cache when it reads them
+_THREAD_LOGITS = 2**20  # Each thread fetches this many logits at a time, so they stay in the CPU's cache.
 
 
 class LlamaRuntime(Runtime):
@@ -89,7 +89,7 @@ def open_runtime(
 
 @contextmanager
 def open_scorers(engine: Engine, model: Path, length: int) -> Iterator[list[LlamaRuntime]]:
-    """Runtimes that share the weights and the threads, each as `open_runtime` would give it.
+    """Open one or two runtimes that share the weights and divide the threads between them.
 
     Threads that share a batch wait for each other at every operation, so on a CPU two batches side by side get more
     done. Each needs a cache of its own, which rules that out for long windows.

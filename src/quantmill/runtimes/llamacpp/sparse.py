@@ -1,4 +1,4 @@
-"""A GGUF with a header and no data, which takes no disk. The engine's own recipes then give each tensor's type."""
+"""This module asks llama-quantize for each tensor's type, using a sparse GGUF that has a header and no data."""
 
 import tempfile
 from collections.abc import Iterable, Iterator
@@ -18,8 +18,11 @@ _HALVES = ("F16", "BF16")
 
 @contextmanager
 def stand_in(outline: Outline) -> Iterator[Path]:
-    """A quantized tensor is written as the 16-bit one that it was made from. MXFP4 is how some models are released."""
-    import gguf  # slow to import
+    """Yield a sparse GGUF of an outline.
+
+    Quantized tensors become F16, except MXFP4, in which some models are released.
+    """
+    import gguf  # It is slow to import.
     import numpy as np
 
     kinds = {t.name: t.kind if t.kind in (*FLOAT_TYPES, "MXFP4") else "F16" for t in outline.tensors}
@@ -45,7 +48,7 @@ def stand_in(outline: Outline) -> Iterator[Path]:
 
 
 def recipes(engine: Engine, outline: Outline, kinds: Iterable[str], *, imatrix: bool) -> dict[str, dict[str, str]]:
-    """For each of llama-quantize's types, the type of every tensor. A 16-bit file is the converter's own."""
+    """Return the type of every tensor in each of these stock types. A 16-bit file keeps the converter's layout."""
     kinds = list(dict.fromkeys(kinds))
     found = {
         kind: {t.name: kind if t.is_matrix and t.kind != "MXFP4" else t.kind for t in outline.tensors}

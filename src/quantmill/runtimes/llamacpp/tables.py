@@ -1,4 +1,4 @@
-"""What a GGUF file's header says, read and written by the engine itself."""
+"""This module reads and writes the headers of GGUF files, through the engine's own library."""
 
 from collections import Counter
 from collections.abc import Mapping
@@ -24,7 +24,7 @@ def block_sizes(library: Library) -> dict[str, list[int]]:
 
 
 def outline(library: Library, path: Path) -> tuple[Outline, int]:
-    """And the bytes of the whole file, or of all its shards. The data need not be there."""
+    """Return a GGUF's outline and its size in bytes, over all its shards. Only the headers need to be there."""
     shards = [path.with_name(name) for name in shard_names(path.name)]
     if lost := next((shard for shard in shards if not shard.is_file()), None):
         raise QuantmillError(f"the shard {lost} is missing; put all the shards in one folder")
@@ -54,7 +54,7 @@ def outline(library: Library, path: Path) -> tuple[Outline, int]:
 
 
 def start_file(library: Library, source: Path, target: Path, kinds: Mapping[str, str]) -> list[StoredTensor]:
-    """Write the header of `source` with these tensor types, and room for the data. Returns where each tensor goes."""
+    """Write the header of `source` with these tensor types and room for the data, and return the tensors' places."""
     known, elements = types(library), Counter[str]()
     for tensor in tensors(library, source):
         elements[kinds.get(tensor.name, tensor.kind)] += tensor.elements

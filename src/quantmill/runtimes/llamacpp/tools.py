@@ -1,4 +1,4 @@
-"""llama-imatrix and llama-quantize."""
+"""This module runs llama-imatrix, llama-quantize and llama-gguf-split."""
 
 import re
 import shutil
@@ -41,13 +41,17 @@ def quantize(
     grow: bool = False,
     pins: Mapping[str, str] | None = None,
 ) -> None:
-    """With `again` the model has quantized tensors. Those that would not shrink are copied, unless they may `grow`."""
+    """Run llama-quantize.
+
+    Set `again` if the model already has quantized tensors. Those that would not shrink are then copied, unless they may
+    `grow`. `pins` fixes the types of single tensors.
+    """
     # The file records the matrix's path as it was given, so give its bare name.
     options = [*["--allow-requantize"] * again, *(["--imatrix", matrix.name] if matrix else [])]
     found = changes(engine, model, kind, with_imatrix=bool(matrix)) if again and not grow else {}
     types = {name: old for name, (old, new) in found.items() if stays(old, new)} | dict(pins or {})
     patterns = [f"^{re.escape(name)}$={pinned.lower()}" for name, pinned in types.items()]
-    if pins and kind == "F16":  # only a quantized recipe heeds the patterns
+    if pins and kind == "F16":  # llama-quantize ignores the patterns unless the file's type is quantized.
         patterns, kind = [*patterns, ".*=f16"], "Q8_0"
         options += ["--override-kv", "general.file_type=int:1"]
     options += [word for pattern in patterns for word in ("--tensor-type", pattern)]
@@ -56,7 +60,7 @@ def quantize(
 
 
 def recipe(engine: Engine, model: Path, kind: str, *, with_imatrix: bool = True) -> dict[str, str]:
-    """The type that each tensor would get in a stock file."""
+    """Return the type that each tensor would get in a stock file."""
     found = changes(engine, model, kind, with_imatrix=with_imatrix)
     return {name: old if stays(old, new) else new for name, (old, new) in found.items()}
 
@@ -66,15 +70,15 @@ def stays(old: str, new: str) -> bool:
 
 
 def bits(kind: str) -> float:
-    """For each weight. The types that are newer than the gguf package are all very small."""
+    """Return a tensor type's bits per weight. A type that is newer than the gguf package is very small, and gets 0."""
     from gguf import GGML_QUANT_SIZES
 
     return next((8 * size / block for known, (block, size) in GGML_QUANT_SIZES.items() if known.name == kind), 0.0)
 
 
 def changes(engine: Engine, model: Path, kind: str, *, with_imatrix: bool) -> dict[str, tuple[str, str]]:
-    """Each tensor's type, and the one that llama-quantize would give it."""
-    import gguf  # slow to import
+    """Return each tensor's present type, and the type that llama-quantize would give it."""
+    import gguf  # It is slow to import.
     import numpy as np
 
     with tempfile.TemporaryDirectory() as scratch:
@@ -98,7 +102,7 @@ def changes(engine: Engine, model: Path, kind: str, *, with_imatrix: bool) -> di
 
 
 def split(engine: Engine, model: Path, stem: Path, most_bytes: int) -> None:
-    """The shards' names start with `stem`."""
+    """Split a GGUF into shards whose names start with `stem`."""
     if not (engine.layout.tools / "llama-gguf-split").exists():
         print(f"llama.cpp {engine.version} has no llama-gguf-split, so the default engine's is used", file=sys.stderr)
         engine = Engine(provision.default_request(), engine.threads)

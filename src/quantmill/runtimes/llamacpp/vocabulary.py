@@ -1,4 +1,4 @@
-"""The tokenizer and chat template that a GGUF carries."""
+"""This module opens the tokenizer and the chat template that a GGUF carries."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -10,10 +10,10 @@ from quantmill.runtimes.llamacpp.library import Library, open_library
 
 
 class GgufVocabulary:
-    """It answers the calls that `model.tokenizer.Tokenizer` makes of a transformers tokenizer."""
+    """This stands in for a transformers tokenizer, as far as `model.tokenizer.Tokenizer` uses one."""
 
     def __init__(self, library: Library) -> None:
-        """`library` has loaded the file."""
+        """Wrap a library that has already loaded the GGUF."""
         self._library = library
         self.bos_token_id, self.eos_token_id, self.context, self.chat_template = library.call("describe")
 
@@ -21,7 +21,7 @@ class GgufVocabulary:
         return list(self._library.call("tokenize", text, add_special_tokens, not options.get("split_special_tokens")))
 
     def get_vocab(self) -> dict[str, int]:
-        """Only its last entry."""
+        """Return only an entry with the highest token id, because callers need no more than the vocabulary's size."""
         return {"": self._library.call("controls")[1] - 1}
 
     @property
@@ -44,7 +44,7 @@ class GgufVocabulary:
 
 @contextmanager
 def open_vocabulary(engine: Engine, model: Path) -> Iterator[GgufVocabulary]:
-    """No weights are read."""
+    """Open a GGUF's vocabulary without reading its weights."""
     with open_library(engine.layout) as library:
         library.call("load_vocabulary", str(model))
         yield GgufVocabulary(library)

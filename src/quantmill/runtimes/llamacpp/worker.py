@@ -1,4 +1,4 @@
-"""libllama, in a process of its own.
+"""This module runs libllama in a process of its own.
 
 An engine brings its own C++ and OpenMP runtimes, which clash with those that numpy and torch load, and it aborts on
 bad input. So this module imports neither, and `library.Library` talks to it over a socket.
@@ -22,7 +22,7 @@ from quantmill.runtimes.llamacpp.header import Headers
 
 
 class _Functions:
-    """The library's functions as attributes, typed from its headers."""
+    """This offers the library's functions as attributes, with the types that its headers declare."""
 
     def __init__(self, library: str, headers: Headers) -> None:
         try:
@@ -77,7 +77,7 @@ class Llama(Ggml):
         return str(self.c.llama_print_system_info().decode())
 
     def gpus(self) -> list[tuple[str, str]]:
-        """The backend and the name of each GPU."""
+        """Return the backend and the name of each GPU."""
         hosts = [self.headers.constant(f"GGML_BACKEND_DEVICE_TYPE_{kind}") for kind in ("CPU", "ACCEL")]
         return [
             (
@@ -126,7 +126,7 @@ class Llama(Ggml):
         return self.vocab_size
 
     def describe(self) -> tuple[int | None, int | None, int, str | None]:
-        """The loaded model's BOS, EOS, context and chat template."""
+        """Return the loaded model's BOS and EOS tokens, context length and chat template."""
         bos, eos = self.c.llama_vocab_bos(self.vocab), self.c.llama_vocab_eos(self.vocab)
         context = self._metadata(f"{self._metadata('general.architecture')}.context_length")
         template = self.c.llama_model_chat_template(self.model, None)
@@ -142,7 +142,7 @@ class Llama(Ggml):
     ) -> None:
         params = self.c.llama_context_default_params()
         params.n_ctx, params.n_seq_max = tokens, sequences
-        params.kv_unified = params.swa_full = shared  # a fork may need what has left another sequence's window
+        params.kv_unified = params.swa_full = shared  # A fork may need tokens that have left a sliding window.
         params.n_batch = params.n_ubatch = batch
         params.n_threads = params.n_threads_batch = threads
         params.type_k = params.type_v = self.headers.constant(f"GGML_TYPE_{cache}")
@@ -165,7 +165,7 @@ class Llama(Ggml):
         return text.decode(errors="replace")
 
     def controls(self) -> tuple[list[int], int]:
-        """The control tokens, and the size of the vocabulary."""
+        """Return the control tokens and the size of the vocabulary."""
         size = self.c.llama_vocab_n_tokens(self.vocab)
         return [token for token in range(size) if self.c.llama_vocab_is_control(self.vocab, token)], size
 
@@ -200,7 +200,7 @@ class Llama(Ggml):
             raise RuntimeError(f"cannot evaluate the model (status {status})")
 
     def logits(self, indices: Sequence[int]) -> list[memoryview]:
-        """Of these tokens of the last batch."""
+        """Return the logits of the tokens at these indices of the last batch."""
         row = ctypes.c_char * (4 * self.vocab_size)
         return [memoryview(row.from_address(self.c.llama_get_logits_ith(self.context, index))) for index in indices]
 
@@ -228,7 +228,7 @@ def serve(channel: socket.socket, first: Llama, *, own: bool) -> None:
 
 
 def _die(failure: Any) -> None:
-    """Or the other side would wait for a reply forever."""
+    """End the process when a thread fails, because the caller would otherwise wait for its reply forever."""
     traceback.print_exception(failure.exc_value)
     os._exit(1)
 
