@@ -135,6 +135,7 @@ def _answer(client, cache_folder):
     for number, stream in enumerate(socket.recv_fds(client, 1, 3)[1]):
         os.dup2(stream, number)
         os.close(stream)
+    sys.stdout, sys.stderr = (os.fdopen(number, "w", 1, errors="backslashreplace", closefd=False) for number in (1, 2))
     words, folder, environment = json.loads(client.makefile().readline())
     os.chdir(folder)
     _adopt(environment)
