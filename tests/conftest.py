@@ -1,6 +1,7 @@
 import json
 import os
 
+import hypothesis
 import pytest
 
 from quantmill.resources.sizing import Sizer
@@ -12,6 +13,12 @@ os.environ["SLURM_CONF"] = os.devnull  # No test is to reach a cluster that this
 os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # Otherwise each job would compile the package again.
 warm.use_for_converter()
 
+# Every run draws the same examples, and none fails for being slow.
+hypothesis.settings.register_profile(
+    "seeded", derandomize=True, deadline=None, suppress_health_check=[hypothesis.HealthCheck.too_slow]
+)
+hypothesis.settings.load_profile("seeded")
+
 
 def pytest_addoption(parser):
     parser.addoption("--engine", metavar="DIR", help="test on this llama.cpp build, in place of the default engine")
@@ -19,7 +26,7 @@ def pytest_addoption(parser):
 
 @pytest.fixture(scope="session")
 def engine(pytestconfig):
-    """The default engine comes from the same cache that users' runs have it in."""
+    """Return the engine under test. The default one comes from the same cache that users' runs keep it in."""
     return engine_for(path=pytestconfig.getoption("engine"))
 
 

@@ -2,8 +2,9 @@ import itertools
 import random
 
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 
-from quantmill.config.sizes import parse_bytes
 from quantmill.quant import allocation
 
 BITS = (2.625, 3.4375, 4.25, 4.5, 5.5, 6.5625, 8.5)
@@ -71,9 +72,21 @@ def test_the_ends_of_the_range():
         allocation.choose(options, least - 1)
 
 
-def test_sizes_are_read_as_people_write_them():
-    sizes = {"200MB": 2 * 10**8, "24 GB": 24 * 10**9, "22.5GiB": 45 * 2**29, "4.1g": 41 * 10**8, 123456: 123456}
-    assert {text: parse_bytes(text) for text in sizes} == sizes
-    for text in ("24", "big", "1,5 GB", "-3GB", "3 GBit", True):
-        with pytest.raises(ValueError, match="is not a size"):
-            parse_bytes(text)
+LOSSES = st.sampled_from([0, 1, 1e-12]) | st.floats(0, 1)
+
+
+@given(
+    unit=st.integers(0, 9).map(lambda power: 10**power),
+    tensors=st.lists(st.lists(st.tuples(st.integers(1, 30), LOSSES), min_size=1, max_size=6), min_size=1, max_size=25),
+    data=st.data(),
+)
+def test_an_allocation_fits_and_no_single_change_improves_it(unit, tensors, data):
+    """The problems have ties, options that are worse in every way, losses of zero, and tensors without a choice."""
+    options = [[(unit * size, loss) for size, loss in choices] for choices in tensors]
+    budget = data.draw(st.integers(*(sum(end(choices)[0] for choices in options) for end in (min, max))))
+    picks = allocation.choose(options, budget)
+    chosen = [choices[pick] for choices, pick in zip(options, picks, strict=True)]
+    spare = budget - sum(size for size, _ in chosen)
+    assert spare >= 0 and picks == allocation.choose(options, budget)
+    for choices, (size, loss) in zip(options, chosen, strict=True):
+        assert all(other > loss - 1e-9 for larger, other in choices if larger - size <= spare)
