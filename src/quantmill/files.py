@@ -15,7 +15,6 @@ import zlib
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
-from functools import cache
 from pathlib import Path
 from typing import Any, TextIO
 
@@ -31,23 +30,29 @@ class BinaryFileError(QuantmillError):
 
 
 def suffix(path: Path) -> str:
-    """In lower case, and without that of a compression."""
+    """Return the suffix that tells a file's format, in lower case: `.csv` for `a.CSV.gz`."""
     return (path.with_suffix("") if path.suffix.lower() in _OPENERS else path).suffix.lower()
 
 
 @contextmanager
-def open_text(path: Path) -> Iterator[TextIO]:
-    """Open UTF-8, UTF-16 with a byte-order mark, or Windows-1252. Line ends become `\\n`."""
+def open_text(path: Path, encoding: str | None = None) -> Iterator[TextIO]:
+    """Open a text file, which may be compressed. It is UTF-8 unless it starts with the byte-order mark of UTF-16."""
+    fix = "save it as UTF-8, or for a corpus set the source's `encoding`, such as cp1252, cp1250 or utf-32"
     try:
         with _OPENERS.get(path.suffix.lower(), open)(path, "rb") as raw:
-            encoding = _encoding(path, raw.read(_SAMPLE_BYTES))
+            sample = raw.read(_SAMPLE_BYTES)
+            encoding = encoding or ("utf-16" if sample[:2] in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE) else "utf-8")
+            if "\0" in sample.decode(encoding, "replace") or sample.startswith(b"%PDF-"):
+                raise BinaryFileError(f"{path} is binary, and not {encoding.upper()} text; {fix}")
             raw.seek(0)
-            yield io.TextIOWrapper(raw, encoding=encoding)
-    except UnicodeDecodeError as error:
-        raise QuantmillError(
-            f"{path} is not UTF-8 text (it has the byte 0x{error.object[error.start]:02x}), and its encoding is not "
-            "certain; save it as UTF-8"
-        ) from error
+            file = io.TextIOWrapper(raw, "utf-8-sig" if encoding == "utf-8" else encoding)
+            try:
+                yield file
+            except UnicodeError as error:
+                end = raw.tell() - len(error.object) + error.start if isinstance(error, UnicodeDecodeError) else 0
+                raw.seek(0)
+                line = 1 + sum(raw.read(min(2**20, end - at)).count(b"\n") for at in range(0, end, 2**20))
+                raise QuantmillError(f"{path} is not {encoding.upper()} text in line {line}; {fix}") from error
     except (OSError, EOFError, zlib.error, lzma.LZMAError) as error:
         reason = getattr(error, "strerror", None) or error
         raise QuantmillError(f"cannot read {path}: {reason}; check the path and the file") from error
@@ -56,29 +61,6 @@ def open_text(path: Path) -> Iterator[TextIO]:
 def read_text(path: Path) -> str:
     with open_text(path) as file:
         return file.read()
-
-
-def _encoding(path: Path, sample: bytes) -> str:
-    if sample.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        return "utf-16"
-    if b"\0" in sample or sample.startswith(b"%PDF-"):
-        raise BinaryFileError(f"{path} is binary, or UTF-16 without a byte-order mark; save its text as UTF-8")
-    try:
-        codecs.getincrementaldecoder("utf-8")().decode(sample, final=len(sample) < _SAMPLE_BYTES)
-    except UnicodeDecodeError as error:
-        import charset_normalizer
-
-        # After a valid character beyond ASCII, a bad byte is damage and not another encoding.
-        if not (sample[: error.start].isascii() and charset_normalizer.from_bytes(sample, cp_isolation=["cp1252"])):
-            raise
-        _note_windows(path)
-        return "cp1252"
-    return "utf-8-sig"
-
-
-@cache
-def _note_windows(path: Path) -> None:
-    print(f"{path} is not UTF-8, and is read as Windows-1252", file=sys.stderr)
 
 
 def cache_dir() -> Path:

@@ -1,4 +1,4 @@
-"""The keys of a config that ask for task scores, long-context measurements and quality gates."""
+"""These keys of a config ask for task scores, long-context measurements and quality gates."""
 
 from typing import Annotated, Any
 
@@ -9,7 +9,7 @@ from quantmill.schema import Strict
 
 BUILTIN_LONG = "builtin-long"
 DEFAULT_LONG_LENGTH = 8192
-EVALUATED = "test"  # in `data`, whichever split the task is scored on
+EVALUATED = "test"  # In `data`, this stands for whichever split the task is scored on.
 
 Share = Annotated[float, Field(ge=0, le=1)]
 
@@ -31,7 +31,9 @@ class Task(Strict):
     )
     limit: Count | None = Field(None, description="Score only this many items, of each task in a group.")
     shuffle: bool = Field(False, description="Draw the `limit` items at random, and not from the start.")
-    num_fewshot: Depth | None = Field(None, description="Solved examples before each item. Default: the task's own.")
+    num_fewshot: Depth | None = Field(
+        None, description="Solved examples before each item, unless the task fixes them at 0. Default: the task's own."
+    )
     chat_template: bool = Field(False, description="Put the prompts through the model's chat template.")
     data: Annotated[dict[Text, Text], BeforeValidator(_as_splits, json_schema_input_type=str | dict[str, str])] = Field(
         {}, description="A local file in place of the task's dataset, or a file for each split."
@@ -63,7 +65,7 @@ class LongContext(Strict):
 
     @property
     def built_name(self) -> str:
-        """Of the corpus when it is cut to this length. No name in a config has an @."""
+        """Return the name of the corpus that is cut to this length. No name in a config has an @."""
         return f"{self.corpus}@long"
 
 

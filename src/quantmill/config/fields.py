@@ -1,5 +1,6 @@
-"""The kinds of value that keys in several parts of a config take."""
+"""This module defines the kinds of value that keys in several parts of a config take."""
 
+import codecs
 import os
 import re
 import unicodedata
@@ -12,20 +13,33 @@ from quantmill.config import gguf_types
 from quantmill.config.sizes import MOST_TOKENS, parse_tokens
 from quantmill.errors import suggestion
 
+_LIKE_LETTERS, _MOST_NAME_BYTES = ("Mn", "Mc", "Me", "So", "Sk"), 100
+
 
 def check_name(name: str) -> str:
-    """Names become file names, so they must not be able to leave the results folder."""
+    """Check a name that becomes a file name, so that it cannot leave the results folder."""
     name = unicodedata.normalize("NFC", name)
-    if not re.fullmatch(r"\w[\w .+-]*(?<! )", name) or len(name.encode()) > 100:
+    # To `re`, the vowel signs of many scripts, emoji and the joiners between them are no letters.
+    plain = "".join("a" if unicodedata.category(c) in _LIKE_LETTERS and c > "\xff" else c for c in name)
+    if not re.fullmatch(r"\w[\w\u200c\u200d .+-]*(?<! )", plain):
         raise ValueError(
-            f'"{name}" cannot be a name; use up to 100 letters, digits, spaces and . _ + -, '
-            "starting with a letter or digit"
+            f'"{name}" cannot be a name; use letters, digits, spaces and . _ + -, starting with a letter or digit'
         )
+    if len(name.encode()) > _MOST_NAME_BYTES:
+        raise ValueError(f'"{name}" cannot be a name, as it has over {_MOST_NAME_BYTES} bytes in UTF-8; shorten it')
     return name
 
 
+def _check_encoding(name: str) -> str:
+    try:
+        b"text".decode(name, "replace")
+    except (LookupError, ValueError) as error:
+        raise ValueError(f'"{name}" is not an encoding; name one such as cp1252, cp1250, gbk or utf-32') from error
+    return codecs.lookup(name).name
+
+
 def hub_id(source: str) -> str:
-    """The address of a Hub's page or file as `id`, `id@revision` or `id/file.gguf@revision`. Other text stays."""
+    """Turn the URL of a Hub page or file into `id`, `id@revision` or `id/file.gguf@revision`. Other text stays."""
     mirror = re.escape(os.environ.get("HF_ENDPOINT", "hf:/").rstrip("/"))
     hosts = rf"(?:https?://)?(?:www\.)?(?:huggingface\.co|hf\.co)|hf:/|{mirror}"
     place = r"(?:/(?:tree|blob|resolve|commit)/(?P<revision>refs/pr/\d+|[^/?#]+))?(?P<file>/[^?#]*)?"
@@ -57,7 +71,7 @@ def listed(item: Any) -> BeforeValidator:
 
 
 def switched(settings: Any) -> BeforeValidator:
-    """`true` for the default settings, and `false` for none."""
+    """Let a key take `true` for its default settings, and `false` for none."""
     return BeforeValidator(
         lambda value: {} if value is True else None if value is False else value, json_schema_input_type=settings | bool
     )
@@ -71,4 +85,5 @@ Depth = Annotated[int, Field(ge=0)]
 Texts = Annotated[list[Text], BeforeValidator(as_list, json_schema_input_type=str | list[str])]
 Tokens = Annotated[int, BeforeValidator(parse_tokens, json_schema_input_type=str | int)]
 TokenDepth = Annotated[int, Field(ge=0, le=MOST_TOKENS), BeforeValidator(_as_depth, json_schema_input_type=str | int)]
+Encoding = Annotated[Text, AfterValidator(_check_encoding)]
 CacheType = Annotated[str, AfterValidator(_check_cache_type)]

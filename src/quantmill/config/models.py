@@ -14,6 +14,7 @@ from quantmill.config.fields import (
     CacheType,
     Count,
     Depth,
+    Encoding,
     Location,
     Name,
     Text,
@@ -99,6 +100,10 @@ class Source(Strict):
         "train", description="Of a `dataset`: `train`, `test[:512]`. Of a `builtin`: `train` or `test`."
     )
     field: Text | None = Field(None, description="The column with the text or conversation. Default: a usual name.")
+    encoding: Encoding | None = Field(None, description="The encoding of a `path`, such as `cp1250`. Default: UTF-8.")
+    quotes: bool | None = Field(
+        None, description="Whether quotes enclose cells of a CSV or TSV `path`. With `false` they are part of the text."
+    )
     min_chars: int = Field(1, ge=0, description="Skip documents shorter than this.")
     weight: float = Field(1.0, gt=0, le=1e9, description="This source's share of the windows, relative to the others.")
 
@@ -107,7 +112,8 @@ class Source(Strict):
         kinds = [kind for kind in ("path", "dataset", "builtin") if getattr(self, kind)]
         if len(kinds) != 1:
             raise ValueError("give exactly one of path, dataset and builtin")
-        unused = {"path": ["subset", "revision", "split"], "builtin": ["subset", "revision", "field"], "dataset": []}
+        unused = {"path": ["subset", "revision", "split"], "dataset": ["encoding", "quotes"]}
+        unused["builtin"] = ["subset", "revision", "field", *unused["dataset"]]
         for key in unused[kinds[0]]:
             if getattr(self, key) != Source.model_fields[key].default:
                 raise ValueError(f"{key} does not apply to a {kinds[0]} source; remove it")

@@ -1,4 +1,4 @@
-"""YAML in, a checked config or one clear message out."""
+"""This module turns YAML files into a checked config, or into one message that says what is wrong."""
 
 import json
 from collections.abc import Mapping, Sequence
@@ -24,7 +24,7 @@ _EXPECTED = {
 
 
 def load(configfiles: Sequence[Path], overrides: Mapping[str, Any] | None = None) -> Config:
-    """Later files, then `overrides`, are merged over earlier ones, as Snakemake merges them."""
+    """Read config files. Later ones, and then `overrides`, are merged over earlier ones as Snakemake does it."""
     raw: dict[str, Any] = {}
     for path in configfiles:
         raw = _merged(raw, syntax.read(path))
@@ -43,7 +43,7 @@ def parse(raw: Mapping[str, Any]) -> Config:
         raise QuantmillError(_explain(first)) from error
     try:
         matrix.check(config)
-    except (OSError, RuntimeError, ValueError) as error:  # a name too long, a NUL in it, or ~ of an unknown user
+    except (OSError, RuntimeError, ValueError) as error:  # It is too long, or has a NUL or an unknown ~user.
         raise QuantmillError(f"models: a source cannot be a path ({one_line(error)}); correct it") from error
     return config
 
@@ -78,7 +78,7 @@ def _explain(problem: ErrorDetails) -> str:
 
 
 def _keys_at(location: Sequence[int | str]) -> list[str]:
-    """The keys that the schema allows in the mapping at `location`."""
+    """Return the keys that the schema allows in the mapping at `location`."""
     schema = config_model().model_json_schema()
 
     def container(node: dict[str, Any]) -> dict[str, Any]:
@@ -88,7 +88,7 @@ def _keys_at(location: Sequence[int | str]) -> list[str]:
 
     node = schema
     for part in location:
-        if isinstance(part, int) and "items" not in node:  # a mapping that may stand for a list of them
+        if isinstance(part, int) and "items" not in node:  # One mapping may stand for a list of them.
             continue
         node = container(node.get("items") or node.get("additionalProperties") or node["properties"][part])
     return list(node["properties"])

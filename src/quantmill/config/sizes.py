@@ -1,4 +1,4 @@
-"""Sizes as people write them: `200MB`, `24 GB`, `22.5GiB` or a number of bytes, and `32k` tokens."""
+"""This module parses sizes such as `200MB`, `24 GB` or `22.5GiB`, and numbers of tokens such as `32k`."""
 
 import re
 from decimal import Decimal
@@ -9,7 +9,7 @@ _SIZE = re.compile(r"(\d{1,18}(?:\.\d{0,18})?|\.\d{1,18})\s*(?:([kmgt])(i?)b?|b)
 
 
 def parse_bytes(size: str | int) -> int:
-    """MB is a million bytes, and MiB is 2^20."""
+    """Return a size in bytes. A MB is a million bytes, and a MiB is 2^20."""
     found = _SIZE.fullmatch(str(size).strip())
     if found:
         number, prefix, binary = found.groups()
@@ -20,8 +20,8 @@ def parse_bytes(size: str | int) -> int:
 
 
 def parse_tokens(tokens: str | int) -> int:
-    """A k is 1024."""
-    found = re.fullmatch(r"(\d{1,3}(?:[,_]\d{3})+|\d{1,9}) *([km]?)", str(tokens).strip().lower())
+    """Return a number of tokens, in which `k` stands for 1024."""
+    found = re.fullmatch(r"(\d{1,3}(?:[,_]\d{3})+|\d{1,9})\s*([km]?)", str(tokens).strip().lower())
     count = int(re.sub("[,_]", "", found[1])) * 1024 ** " km".index(found[2] or " ") if found else 0
     if not 0 < count <= MOST_TOKENS:
         raise ValueError(f'"{tokens}" is not a number of tokens; write one from 1 to 64M, such as 8192 or 32k')

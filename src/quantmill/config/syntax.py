@@ -1,6 +1,7 @@
-"""YAML as people write it, within limits that keep a file from taking the machine."""
+"""This module reads YAML, within limits that keep a file from using up the machine's memory or time."""
 
 import re
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -13,15 +14,15 @@ MOST_CHARS, MOST_DEPTH, MOST_VALUES = 1_000_000, 32, 50_000
 
 
 class _Loader(yaml.SafeLoader):
-    """PyYAML lets a repeated key replace the first without a word, and reads 010 as 8, 1:30 as 90 and 1e-2 as text."""
+    """Unlike PyYAML's own loader, this refuses a repeated key, and reads 010 as 10, 1:30 as text and 1e-2 as 0.01."""
 
     def __init__(self, text: str) -> None:
         super().__init__(text)
         self._depth = self._values = 0
-        self._extents: dict[int, tuple[int, int]] = {}  # the values and the height of each finished node
+        self._extents: dict[int, tuple[int, int]] = {}  # Each finished node has a count of values and a height.
 
     def compose_node(self, parent: Any, index: Any) -> Any:
-        """An alias counts as all that it stands for."""
+        """Count a node against the limits. An alias counts as all that it stands for."""
         event, before = self.peek_event(), self._values  # type: ignore[no-untyped-call]
         self._depth += 1
         self._check(0, event.start_mark)
@@ -38,9 +39,25 @@ class _Loader(yaml.SafeLoader):
         return node
 
     def fetch_flow_collection_start(self, token_class: Any) -> None:
-        """The scanner looks ahead through a whole line of brackets, in quadratic time."""
+        """Check the depth early, because the scanner looks through a whole line of brackets in quadratic time."""
         self._check(self.flow_level - self._depth, self.get_mark())
         super().fetch_flow_collection_start(token_class)
+
+    def scan_to_next_token(self) -> None:
+        """Pass over a tab wherever YAML allows one, which is anywhere but in a line's indentation."""
+        super().scan_to_next_token()
+        while self.peek() == "\t":
+            if self.allow_simple_key and not self.flow_level:
+                raise _problem("a tab indents it, where YAML needs spaces", self.get_mark())
+            self.forward()
+            super().scan_to_next_token()
+
+    def scan_plain(self) -> Any:
+        """Refuse a no-break space outside quotes, where it looks like a space and is none. `24 GB` may have one."""
+        token = super().scan_plain()
+        if re.search(r"(?<!\d)\xa0|\xa0(?![A-Za-z])", token.value):
+            raise _problem("it has a no-break space, which must be a plain one or stand in quotes", token.end_mark)
+        return token
 
     def _height(self, node: Any) -> int:
         inside = [value for _, value in node.value] if isinstance(node, yaml.MappingNode) else node.value
@@ -67,6 +84,10 @@ class _Loader(yaml.SafeLoader):
 
 
 _Loader.add_constructor("tag:yaml.org,2002:int", _Loader._integer)
+# JSON escapes an emoji as two UTF-16 code units, which PyYAML leaves apart.
+_Loader.add_constructor(
+    "tag:yaml.org,2002:str", lambda _loader, node: node.value.encode("utf-16", "surrogatepass").decode("utf-16")
+)
 _Loader.add_constructor("tag:yaml.org,2002:timestamp", lambda _loader, node: node.value)
 _Loader.add_implicit_resolver("tag:yaml.org,2002:int", re.compile(r"0\d+$"), "0")
 _Loader.add_implicit_resolver("tag:yaml.org,2002:float", re.compile(r"\d+[eE]-\d+$"), "123456789")
@@ -77,49 +98,24 @@ def _problem(text: str, mark: Any) -> yaml.MarkedYAMLError:
 
 
 def read(path: Path) -> dict[str, Any]:
+    if not isinstance(raw := _parsed(path, lambda text: yaml.load(text, _Loader)), dict):
+        raise QuantmillError(f"{path} holds no settings; the smallest config is `models: [org/name]`")
+    return raw
+
+
+def check(path: Path) -> None:
+    """Check the syntax and the limits of a file that lm-eval will load. Its prompts may hold any kind of space."""
+    _parsed(path, lambda text: yaml.compose(re.sub(r"(?<=\S)[ \t\xa0]+", " ", text), _Loader))
+
+
+def _parsed(path: Path, parse: Callable[[str], Any]) -> Any:
     with files.open_text(path) as file:
         text = file.read(MOST_CHARS + 1)
     if len(text) > MOST_CHARS:
         raise QuantmillError(f"{path} is larger than the limit of {MOST_CHARS} characters; check that it is a config")
     try:
-        raw = yaml.load(_with_spaces(path, text), _Loader)
-    except (yaml.YAMLError, ValueError, KeyError) as error:
+        return parse(text)
+    except (yaml.YAMLError, ValueError, KeyError, AttributeError) as error:
         mark, problem = getattr(error, "problem_mark", None), getattr(error, "problem", None)
         where = f"{path}, line {mark.line + 1}" if mark else path
         raise QuantmillError(f"{where}: {problem or str(error).splitlines()[0]}; correct the YAML there") from error
-    if not isinstance(raw, dict):
-        raise QuantmillError(f"{path} holds no settings; the smallest config is `models: [org/name]`")
-    return raw
-
-
-def checked_text(path: Path) -> str:
-    """Of a file that another program's loader will read, with tags of its own. Its prompts stay as they are."""
-    text = files.read_text(path)
-    if not re.search(r"(?m)^ +[^\s#]|[:-]\s+[|>][-+\d]*\s*(#.*)?$", text):  # in a block of text a tab may be content
-        text = _widened(text)
-    try:
-        yaml.compose(re.sub(r"(?<=\S)[ \t]+", " ", text), _Loader)  # libyaml takes tabs after a line's start
-    except yaml.MarkedYAMLError as error:
-        problem = "a tab indents it, where YAML needs spaces" if "\\t" in str(error.problem) else error.problem
-        line = error.problem_mark.line + 1 if error.problem_mark else 1
-        raise QuantmillError(f"{path.name}, line {line}: {problem}") from error
-    return text
-
-
-def _widened(text: str) -> str:
-    """A tab that indents is as wide as `- `."""
-    return re.sub(r"(?m)^\t+", lambda tabs: "  " * len(tabs[0]), text)
-
-
-def _with_spaces(path: Path, text: str) -> str:
-    """Beside lines that spaces indent, the width of a tab would be a guess."""
-    starts: dict[str, int] = {}
-    lines = text.replace("\xa0", " ").split("\n")
-    for number, line in enumerate(lines, 1):
-        if line.strip() and not line.lstrip().startswith("#"):
-            starts.setdefault(line[0], number)
-    if "\t" in starts and " " in starts:
-        raise QuantmillError(
-            f"{path}, line {starts[chr(9)]}: a tab indents it, and spaces line {starts[' ']}; indent with spaces"
-        )
-    return _widened("\n".join(lines)).replace("\t", " ")

@@ -1,1 +1,1 @@
-"""Calibration and evaluation sets: documents are drawn once, then cut into windows of each model's tokens."""
+"""To build a corpus, documents are drawn once and then cut into windows of each model's tokens."""

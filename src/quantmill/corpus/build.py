@@ -1,4 +1,4 @@
-"""Filling a corpus with each source's share of distinct windows."""
+"""This module fills a corpus with each source's share of distinct windows."""
 
 from collections.abc import Callable, Iterable
 from pathlib import Path
@@ -9,13 +9,13 @@ from quantmill.corpus.windows import Packer, Window
 from quantmill.errors import QuantmillError
 from quantmill.model.tokenizer import Tokenizer
 
-Generator = Callable[[int, int], Iterable[list[int]]]  # a source's index and a count, to windows
+Generator = Callable[[int, int], Iterable[list[int]]]  # It gives windows for a source's index and a count.
 
 
 def build(
     name: str, corpus: Corpus, length: int, documents: Path, tokenizer: Tokenizer, generate: Generator
 ) -> tuple[list[Window], list[str]]:
-    """The windows, and any warnings."""
+    """Return the corpus's windows, and any warnings."""
     source_of: dict[tuple[int, ...], int] = {}
     warnings = []
     for index, (source, quota) in enumerate(zip(corpus.sources, corpus.quotas(), strict=True)):

@@ -1,4 +1,4 @@
-"""Text that is installed anyway: the code and the documentation of Python's standard library."""
+"""The built-in text is the code and documentation of Python's standard library, which is installed anyway."""
 
 import ast
 import sysconfig
@@ -9,7 +9,7 @@ from pathlib import Path
 from quantmill.corpus import documents
 from quantmill.corpus.documents import Document
 
-# Tests, tables of data, and what differs between installations of one version.
+# These hold tests, tables of data, or what differs between installations of one version.
 _SKIPPED = {"site-packages", "dist-packages", "test", "tests", "idlelib", "lib2to3", "encodings", "pydoc_data"}
 _SKIPPED |= {"turtledemo", "tkinter", "turtle.py", "ensurepip", "venv", "distutils", "sitecustomize.py"}
 _SECTION_CHARS = 4000

@@ -1,4 +1,4 @@
-"""Built corpora that a published catalog carries: for each model, CORPUS.jsonl and its record as CORPUS.json."""
+"""A published catalog carries each model's built corpora, as CORPUS.jsonl with its record in CORPUS.json."""
 
 import json
 import shutil
@@ -25,7 +25,7 @@ def put(folder: Path, job: Link, without_paths: Callable[[Any], Any]) -> None:
 
 
 def hashes(folder: str, models: Collection[str], corpora: Collection[str]) -> dict[tuple[str, str], str]:
-    """Of those that are there."""
+    """Return the hash of each corpus that the folder holds, by model and corpus."""
     if not Path(folder).expanduser().is_dir():
         raise QuantmillError(f"{folder} is not a folder; name a published catalog's `corpora`, or remove the key")
     found = {(model, name): _paths(folder, model, name)[0] for model in models for name in corpora}

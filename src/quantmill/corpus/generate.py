@@ -1,4 +1,4 @@
-"""Windows that the model writes itself, many at a time."""
+"""This module has the model write windows of text itself, many at a time."""
 
 import itertools
 import math
@@ -16,11 +16,11 @@ from quantmill.runtimes.runtime import Runtime
 
 _MOST_SEQUENCES = 64
 _MOST_CACHED_TOKENS = 32768
-_MIN_P = 0.02  # of the likeliest token; unlikelier ones derail a text
+_MIN_P = 0.02  # A token below this share of the likeliest one's probability would derail a text.
 
 
 def batch_size(count: int, length: int) -> int:
-    """Sequences to decode together, in rounds of equal size."""
+    """Return the number of sequences to decode together, so that all rounds are of equal size."""
     most = max(1, min(_MOST_SEQUENCES, _MOST_CACHED_TOKENS // length))
     return math.ceil(count / math.ceil(count / most))
 

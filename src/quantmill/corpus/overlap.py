@@ -1,15 +1,15 @@
-"""How much of an evaluation set also stands in a calibration set."""
+"""This module measures how much of an evaluation set is also in a calibration set."""
 
 from collections.abc import Iterator, Sequence
 
-RUN_TOKENS = 24  # chance and common phrases give shorter runs
+RUN_TOKENS = 24  # Chance and common phrases give shorter runs.
 _TEMPLATE_RUN_TOKENS = 6
 
 Tokens = Sequence[int]
 
 
 def shared_share(evaluation: Sequence[Tokens], calibration: Sequence[Tokens], template: Sequence[Tokens]) -> float:
-    """The share of evaluation tokens that lie in a run found in both. A chat template's own text does not count."""
+    """Return the share of evaluation tokens that lie in a run found in both. A template's own text does not count."""
     size = min(RUN_TOKENS, len(evaluation[0]) - 1, len(calibration[0]) - 1)
     known = {run for window in calibration for _, run in _runs(window, size)}
     boilerplate = {run for tokens in template for _, run in _runs(tokens, _TEMPLATE_RUN_TOKENS)}

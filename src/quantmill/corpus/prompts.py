@@ -1,4 +1,4 @@
-"""Seed prompts for generated text. The two splits share none."""
+"""Generated text starts from these seed prompts. The two splits share none."""
 
 import itertools
 from typing import NamedTuple
@@ -8,7 +8,7 @@ import numpy as np
 
 class Prompt(NamedTuple):
     text: str
-    is_request: bool  # put to the model through its chat template; otherwise an opening for it to continue
+    is_request: bool  # A request goes through the chat template. Any other prompt is an opening to continue.
 
 
 def _ask(text: str) -> Prompt:
@@ -93,7 +93,7 @@ _GROUPS = {
 
 
 def ordered(split: str, random: np.random.Generator) -> list[Prompt]:
-    """A split's prompts, shuffled within each group and dealt from the groups in turn, so that a few cover all."""
+    """Return a split's prompts, shuffled within each group and dealt from the groups in turn, so a few cover all."""
     groups = [
         [group[index] for index in random.permutation(len(group)) if (index % 4 == 3) == (split == "test")]
         for group in _GROUPS.values()
@@ -102,6 +102,6 @@ def ordered(split: str, random: np.random.Generator) -> list[Prompt]:
 
 
 def probe_text() -> str:
-    """A fixed text with prose, code, digits and many scripts, for checks."""
+    """Return a fixed text with prose, code, digits and many scripts, for checks."""
     turns = itertools.zip_longest(*_GROUPS.values())
     return "\n".join(prompt.text for turn in turns for prompt in turn if prompt)

@@ -1,4 +1,4 @@
-"""Drawing a seeded sample of distinct documents from each source, in memory that does not grow with the source."""
+"""This module draws a seeded sample of distinct documents from each source, in memory that does not grow with it."""
 
 import hashlib
 import heapq
@@ -11,14 +11,14 @@ from quantmill.config.models import DEFAULT_LENGTH, Corpus
 from quantmill.corpus import builtin, dataset, documents, local
 from quantmill.corpus.documents import Document
 
-_PASSAGE_CHARS_PER_TOKEN = 6  # a passage fills a window in nearly any tokenizer
+_PASSAGE_CHARS_PER_TOKEN = 6  # With this many, a passage fills a window in nearly any tokenizer.
 _KEPT_CHARS_PER_TOKEN = 24
 _STREAMED_PER_KEPT = 10
-_PARAGRAPH_CHARS = 200  # shorter lines recur by nature
+_PARAGRAPH_CHARS = 200  # Shorter lines recur by nature, and are not taken for duplicates.
 
 
 def draw(corpus: Corpus, commits: Mapping[str, str]) -> Iterator[tuple[int, Document]]:
-    """Documents with the index of their source. `commits` pins Hub datasets, by that index."""
+    """Yield documents with the index of their source. `commits` pins Hub datasets, by that index."""
     length = corpus.length or DEFAULT_LENGTH
     passage_chars = length * _PASSAGE_CHARS_PER_TOKEN
     taken: set[bytes] = set()
@@ -71,7 +71,7 @@ def _lowest_ranked(
 
 
 def _cost(document: Document, budget_chars: int) -> int:
-    """Capped, so that one huge conversation does not crowd out all the others."""
+    """Return a document's size, capped so that one huge conversation does not crowd out all the others."""
     return min(documents.size_chars(document), budget_chars // 8 + 1)
 
 

@@ -1,23 +1,25 @@
-"""Windows: the fixed-length token sequences that a built corpus consists of."""
+"""A built corpus consists of windows, which are token sequences of one length."""
 
 import json
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
+from copy import deepcopy
 from pathlib import Path
 
-from quantmill.corpus.documents import Document
+from quantmill.corpus.documents import Document, decoded
 from quantmill.errors import QuantmillError
-from quantmill.model.tokenizer import RejectedConversationError, Tokenizer
+from quantmill.model.tokenizer import Messages, RejectedConversationError, Tokenizer
 from quantmill.schema import Strict
 
 
 class Window(Strict):
     source: int
-    text: str  # without the BOS that `tokens` may start with
+    text: str  # This lacks the BOS that `tokens` may start with.
     tokens: list[int]
 
 
 class Packer:
-    """Cuts one source's documents into windows, and keeps count of what it found."""
+    """This cuts one source's documents into windows, and keeps count of what it found."""
 
     def __init__(self, tokenizer: Tokenizer, length: int) -> None:
         self._tokenizer = tokenizer
@@ -50,10 +52,25 @@ class Packer:
         if not self._tokenizer.has_template:
             raise QuantmillError("it holds conversations, but the model has no chat template; use plain text for it")
         try:
-            return self._tokenizer.conversation(document["messages"], tools=document["tools"])
+            return self._tokenizer.conversation(self._as_served(document), tools=document["tools"])
         except RejectedConversationError as error:
             self.rejections.append(str(error))
             return []
+
+    def _as_served(self, document: Document) -> Messages:
+        """Parse the arguments of tool calls, which APIs log as JSON text, unless the template prints that as it is."""
+        messages: Messages = deepcopy(document["messages"])
+        calls = [call for turn in messages for call in turn.get("tool_calls", ()) if isinstance(call, dict)]
+        functions = [call["function"] if isinstance(call.get("function"), dict) else call for call in calls]
+        if not (logged := [function for function in functions if isinstance(function.get("arguments"), str)]):
+            return messages
+        with suppress(RejectedConversationError):
+            text, texts = self._tokenizer.render(messages, tools=document["tools"]), [f["arguments"] for f in logged]
+            if all(own in text and json.dumps(own, ensure_ascii=False) not in text for own in texts):
+                return messages
+        for function in logged:
+            function["arguments"] = decoded(function["arguments"] or "{}")
+        return messages
 
 
 def save(windows: Iterable[Window], path: Path) -> None:

@@ -1,4 +1,4 @@
-"""The log-likelihood of many continuations, in batches whose shared prefixes are evaluated once."""
+"""This module finds the log-likelihood of many continuations, in batches whose shared prefixes are evaluated once."""
 
 import itertools
 from collections.abc import Iterator, Sequence
@@ -9,13 +9,13 @@ import numpy as np
 from quantmill.errors import QuantmillError
 from quantmill.runtimes.runtime import CacheSize, Logits, Piece, Runtime
 
-_USUAL_TOKENS = 2048  # in a batch. Attention passes over all of them, so more is slower.
+_USUAL_TOKENS = 2048  # A batch has this many. Attention passes over all of them, so more is slower.
 _SEQUENCES = 64
 
 
 class Request(NamedTuple):
     tokens: Sequence[int]
-    scored: int  # how many of them, from the end
+    scored: int  # This many of the last tokens are scored.
 
 
 class Likelihood(NamedTuple):
@@ -45,7 +45,7 @@ def cache_size_for(requests: Sequence[Request], sequences: int | None = None) ->
 
 
 def score(runtime: Runtime, requests: Sequence[Request], room: CacheSize) -> Iterator[tuple[int, Likelihood]]:
-    """Each request's index and result, a batch at a time."""
+    """Yield each request's index and result, a batch at a time."""
     inputs = [list(request.tokens[:-1]) for request in requests]
     for batch in _batches(inputs, room):
         totals, greedy = dict.fromkeys(batch, 0.0), dict.fromkeys(batch, True)
@@ -61,7 +61,7 @@ def score(runtime: Runtime, requests: Sequence[Request], room: CacheSize) -> Ite
 
 
 def _batches(inputs: Sequence[list[int]], room: CacheSize) -> Iterator[list[int]]:
-    """Sorted, so that what shares a prefix is together, and cut where little is shared."""
+    """Sort the inputs so that those with one prefix are together, and cut them into batches where they share little."""
     order = sorted(range(len(inputs)), key=inputs.__getitem__)
     shared = [0, *(common_length(inputs[a], inputs[b]) for a, b in itertools.pairwise(order))]
     start = 0
@@ -81,7 +81,7 @@ def _batches(inputs: Sequence[list[int]], room: CacheSize) -> Iterator[list[int]
 def _walk(
     runtime: Runtime, batch: list[int], inputs: Sequence[list[int]], requests: Sequence[Request]
 ) -> Iterator[tuple[list[int], int, Logits]]:
-    """Evaluate the batch's prefix tree a level at a time. Yields the requests that pass each scored position."""
+    """Evaluate the batch's prefix tree a level at a time, and yield the requests that pass each scored position."""
     runtime.reset()
     level, unused = [_Branch(0, 0, batch)], itertools.count(1)
     while level:

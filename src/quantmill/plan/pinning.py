@@ -12,7 +12,7 @@ from quantmill.config import expansion, matrix
 from quantmill.config.accuracy import Task
 from quantmill.config.gguf_types import shard_names
 from quantmill.config.models import DEFAULT_LENGTH, Config, Engine, Model, Source
-from quantmill.corpus import carried, documents, local
+from quantmill.corpus import carried, local
 from quantmill.errors import QuantmillError, suggestion
 from quantmill.evaluate.tasks import index as task_index
 from quantmill.evaluate.tasks import local as task_files
@@ -29,8 +29,8 @@ _SNIFF_CHARS = 4096
 
 
 class TaskPin(Strict):
-    identity: str  # of lm-eval, the task's own files, and local data
-    commits: dict[str, str]  # by dataset
+    identity: str  # This covers lm-eval's version, the task's own files and its local data.
+    commits: dict[str, str]  # These are keyed by dataset.
     executes: bool
     generates: bool
 
@@ -41,8 +41,8 @@ class Pins:
 
     engine: str = ""
     models: dict[str, ModelPin] = field(default_factory=dict)
-    commits: dict[str, dict[str, str]] = field(default_factory=dict)  # by corpus, then by source index
-    contents: dict[str, dict[str, str]] = field(default_factory=dict)  # likewise: hashes of local text
+    commits: dict[str, dict[str, str]] = field(default_factory=dict)  # The keys are a corpus and a source's index.
+    contents: dict[str, dict[str, str]] = field(default_factory=dict)  # These hash local text, likewise.
     speeds: list[str] = field(default_factory=list)  # hashes of other machines' catalogs
     tasks: dict[str, TaskPin] = field(default_factory=dict)
     existing: dict[str, ModelPin] = field(default_factory=dict)  # by variant
@@ -225,11 +225,11 @@ def _pin_dataset(repo: str, revision: str, known: Lock) -> str:
 
 
 def _hash_text(source: Source, needed_tokens: int) -> str:
-    """Reading the first document finds a wrong format or field now, and not after the download."""
+    """Hash a local source. Its first document is read, so that a wrong format is found before any download."""
     found = local.paths_of(source.label)
     shortage = f"Its windows need {needed_tokens} tokens, and it has 0"
     try:
-        empty = source.path and not any(map(documents.has_words, local.read(source, _SNIFF_CHARS)))
+        empty = source.path and not any("messages" in d or d["text"].strip() for d in local.read(source, _SNIFF_CHARS))
     except files.BinaryFileError as error:
         raise QuantmillError(f"{error}. {shortage}") from error
     if empty:

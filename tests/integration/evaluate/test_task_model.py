@@ -6,11 +6,13 @@ from contextlib import ExitStack
 
 import pytest
 import torch
+import transformers
 from lm_eval.api.instance import Instance
 from lm_eval.models.huggingface import HFLM
 
 from quantmill.errors import QuantmillError
 from quantmill.evaluate.tasks.model import RuntimeLM
+from quantmill.model.tokenizer import Tokenizer
 from quantmill.runtimes.llamacpp.backend import open_gguf
 from quantmill.runtimes.llamacpp.runtime import LlamaRuntime
 from quantmill.runtimes.transformers.backend import open_folder
@@ -92,6 +94,22 @@ def test_a_shared_prefix_is_evaluated_once(engine, llama_gguf, monkeypatch):
             ask(lm, "generate_until", [("a", {"num_beams": 4})])
         sampled = ask(lm, "generate_until", [("a", {"do_sample": True, "temperature": 1.0, "max_gen_toks": 6})] * 3)
         assert len(set(sampled)) == 3
+
+
+def test_a_choice_that_merges_with_its_prompt_is_scored_from_the_last_common_token(bpe):
+    lm = RuntimeLM(None, Tokenizer(transformers.AutoTokenizer.from_pretrained(bpe)), LENGTH)
+    lm._score = lambda pairs, _keep: scored.extend(pairs) or []
+    scored, pairs = [], [("Two cat", "s"), ("Two cat", "s sat"), ("cat", "s"), ("Two cats", "."), ("Two cats", " sat")]
+    ask(lm, "loglikelihood", pairs)
+    assert [tuple(map(lm._tokenizer.decode, pair)) for pair in scored] == [
+        ("Two", " cats"),
+        ("Two", " cats sat"),
+        (lm._tokenizer.decode([lm.prefix_token_id]), "cats"),
+        *pairs[3:],
+    ]
+    assert [lm.is_merged(*pair) for pair in pairs] == [True, True, True, False, False]
+    with pytest.raises(QuantmillError, match="ends in 'Two cats' has an empty choice"):
+        ask(lm, "loglikelihood", [("Two cats", "")])
 
 
 def test_lm_evals_own_command_finds_the_model(llama, llama_gguf, here):

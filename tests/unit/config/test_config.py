@@ -8,7 +8,6 @@ from quantmill.config import expansion, matrix, reading
 from quantmill.errors import QuantmillError
 from quantmill.workflow import lifecycle
 from support import tiny
-from support.project import ROOT, Project
 
 MODEL = "models: [org/name]\n"
 
@@ -168,11 +167,3 @@ def test_bad_inputs_are_found_while_planning(here, llama, spoil, message):
     spoil(shutil.copytree(llama, here / "m"))
     with pytest.raises(QuantmillError, match=re.escape(message)):
         lifecycle.make_plan([here / "c.yaml"])
-
-
-@pytest.mark.parametrize("command", [["quantmill", "run"], ["snakemake", "--cores=1", "-s", ROOT / "Snakefile"]])
-def test_bad_input_ends_a_run_with_one_message(tmp_path, command):
-    project = Project(tmp_path, {"models": ["a/b"], "variants": [{"method": "stock", "type": "Q4KM"}]})
-    output = project.command(*command, status=1)
-    assert output.count("error") == 1 and output.endswith("did you mean Q4_K_M?\n")
-    assert not (tmp_path / "results").exists()

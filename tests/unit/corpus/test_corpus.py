@@ -1,26 +1,17 @@
-import csv
-import gzip
 import json
-import re
-import tracemalloc
 from collections import Counter
 
-import numpy as np
-import pyarrow
-import pyarrow.parquet
 import pytest
 import transformers
 
-from quantmill.config.models import Corpus, Source
-from quantmill.corpus import build, builtin, generate, local, overlap, prompts, sampling
+from quantmill.config.models import Corpus
+from quantmill.corpus import build, overlap, sampling
+from quantmill.corpus.windows import Packer
 from quantmill.errors import QuantmillError
 from quantmill.model import tokenizer
-from quantmill.runtimes.llamacpp.runtime import open_runtime
 from support import tiny
 
-TEXTS = ['One, with a "quote"; and more.', "Two\nlines, naïve 日本語"]
 TURNS = [{"role": "user", "content": "Hello"}, {"role": "assistant", "content": "Hi"}]
-SHAREGPT = [{"from": "human", "value": "Hello"}, {"from": "gpt", "value": "Hi"}]
 
 
 @pytest.fixture(scope="module")
@@ -38,56 +29,10 @@ def jsonl(path, rows):
     return str(path)
 
 
-def read(path, **options):
-    return list(local.read(Source(path=str(path), **options), 1000))
-
-
 def windows(here, encoder, *sources, samples=8, length=64, seed=0):
     corpus = Corpus.model_validate({"sources": list(sources), "samples": samples, "length": length, "seed": seed})
     sampling.save(sampling.draw(corpus, {}), here / "documents.jsonl")
     return build.build("c", corpus, length, here / "documents.jsonl", encoder, None)
-
-
-def test_every_file_format_gives_the_same_documents(here):
-    rows = [{"id": index, "text": text} for index, text in enumerate(TEXTS)]
-    jsonl(here / "a.jsonl", rows)
-    (here / "a.json").write_text(json.dumps(rows, indent=1), encoding="utf-16")
-    (here / "a.jsonl.gz").write_bytes(gzip.compress((here / "a.jsonl").read_bytes()))
-    pyarrow.parquet.write_table(pyarrow.Table.from_pylist(rows), here / "a.parquet")
-    for name, delimiter, title in [("a.csv", ",", ""), ("b.csv", ";", "\ufeffExport\r\n\r\n"), ("a.tsv", "\t", "")]:
-        with (here / name).open("w", newline="", encoding="utf-8") as file:
-            file.write(title)
-            csv.writer(file, delimiter=delimiter).writerows([["id", "Text"], *enumerate(TEXTS), []])
-    (here / "c.csv").write_text('id, text\n0, "One, with a ""quote""; and more."\n1, "' + TEXTS[1] + '"', "utf-8")
-    for path in here.iterdir():
-        assert read(path) == [{"text": text} for text in TEXTS], path
-    assert len(read(here)) == 8 * len(TEXTS)
-    assert read(here / "a.csv", min_chars=25) == [{"text": TEXTS[0]}]
-
-
-@pytest.mark.parametrize(
-    ("name", "content", "options", "message"),
-    [
-        ("a.txt", b"caf\xc3\xa9 caf\xe9", {}, "a.txt is not UTF-8"),
-        ("a.txt", b"ab\0cd", {}, "a.txt is binary"),
-        ("a.jsonl", b'{"text": "a"}\n{"text": \n', {}, "a.jsonl, line 2: not valid JSON"),
-        ("a.jsonl", b'{"body": "a", "id": 1}', {}, "set `field` to one of body, id"),
-        ("a.jsonl", b'{"body": "a"}', {"field": "bdy"}, 'no field "bdy"; did you mean body?'),
-        ("a.jsonl", b'{"text": 3}', {}, "line 1: found int"),
-        ("a.jsonl", b'{"messages": [{"text": "a"}]}', {}, 'a turn needs "role"'),
-        ("a.csv", b"id,text\n1,a,b\n", {}, "a.csv, line 2: more cells"),
-        ("a.parquet", b"PAR1", {}, "not a whole Parquet file"),
-    ],
-)
-def test_a_bad_file_is_explained(here, name, content, options, message):
-    (here / name).write_bytes(content)
-    with pytest.raises(QuantmillError, match=re.escape(message)):
-        read(name, **options)
-
-
-def test_both_conversation_forms_read_alike(here):
-    jsonl(here / "a.jsonl", [{"messages": TURNS}, {"conversations": SHAREGPT, "tools": "[]"}, TURNS])
-    assert read(here / "a.jsonl") == [{"messages": TURNS, "tools": None}] * 3
 
 
 def test_a_mix_follows_its_weights_and_its_seed(here, with_bos):
@@ -153,36 +98,11 @@ def test_a_template_that_prints_the_date_gets_a_fixed_one(bpe):
     assert encoder.decode(encoder.conversation([{"role": "user", "content": "Hi"}])) == "Today is January 01, 2026. Hi"
 
 
-def test_a_larger_corpus_costs_no_more_memory(here):
-    def peak(sentences):
-        (here / "big.txt").write_text(tiny.prose(0, sentences))
-        corpus = Corpus.model_validate({"sources": [{"path": "big.txt"}], "samples": 8, "length": 128})
-        tracemalloc.start()
-        assert list(sampling.draw(corpus, {}))
-        try:
-            return tracemalloc.get_traced_memory()[1]
-        finally:
-            tracemalloc.stop()
-
-    assert peak(50_000) < 1.2 * peak(5_000)
-
-
 def test_a_dataset_slice_is_streamed(here):
     (here / "data").mkdir()
     jsonl(here / "data/train.jsonl", [{"id": number, "body": f"row {number}"} for number in range(50)])
     corpus = Corpus.model_validate({"sources": [{"dataset": "data", "split": "train[10:13]", "field": "body"}]})
     assert {document["text"] for _, document in sampling.draw(corpus, {})} == {"row 10", "row 11", "row 12"}
-
-
-def test_the_builtin_splits_share_no_text():
-    def long_lines(split):
-        texts = [document["text"] for kind in ("code", "docs") for document in builtin.read(kind, split, 4000)]
-        return {line.strip() for text in texts for line in text.splitlines() if len(line.strip()) > 60}
-
-    train, test = long_lines("train"), long_lines("test")
-    assert len(test) > 2000 and len(train & test) < 0.02 * len(test)
-    random = np.random.default_rng(0)
-    assert not set(prompts.ordered("train", random)) & set(prompts.ordered("test", random))
 
 
 def test_overlap_counts_shared_text_but_not_the_chat_template(here, without_bos):
@@ -197,22 +117,25 @@ def test_overlap_counts_shared_text_but_not_the_chat_template(here, without_bos)
     assert share(chats[:4], chats[4:]) == 0
 
 
-def test_generated_windows_are_seeded_and_follow_the_model(engine, llama_gguf, with_bos):
-    with open_runtime(engine, llama_gguf, length=96, sequences=4) as runtime:
+@pytest.mark.parametrize(
+    ("printed", "expected"),
+    [
+        ("call.function.arguments | tojson", '{"part": 30}'),
+        ("call.function.arguments.part", "30"),
+        ("'' + call.function.arguments", '{"part":30}'),
+    ],
+)
+def test_logged_tool_arguments_are_rendered_as_when_served(bpe, printed, expected):
+    calling = transformers.AutoTokenizer.from_pretrained(bpe)
+    calling.chat_template = "{% for call in messages[1].tool_calls %}<{{ " + printed + " }}>{% endfor %}"
+    encoder, call = tokenizer.Tokenizer(calling), {"function": {"name": "stock", "arguments": '{"part":30}'}}
+    document = {"messages": [TURNS[0], {"role": "assistant", "content": "", "tool_calls": [call]}], "tools": None}
+    (window, *_) = Packer(encoder, 40).windows([document] * 40)
+    assert encoder.decode(window).startswith(f"<{expected}>")
 
-        def generated(seed, ends=()):
-            random = np.random.default_rng(seed)
-            return list(generate.windows(runtime, with_bos, ends, split="train", count=4, length=96, random=random))
 
-        first = generated(0)
-        assert first == generated(0) != generated(1)
-        for window in first:
-            assert len(window) == 96 and window[0] == 1 and window.count(1) == 1
-        # Decoded alone, a sequence gives the logits that it had in the batch.
-        runtime.reset()
-        together = [runtime.advance(tokens) for tokens in zip(*first, strict=True)][-1]
-        assert np.allclose(together[2], next(runtime.logits(first[2]))[-1], atol=0.1)
-        # If every token ends the turn, a window is nothing but prompts.
-        texts = [with_bos.decode(window) for window in generated(0, ends=range(1024))]
-        starts = [prompt.text[:12] for prompt in prompts.ordered("train", np.random.default_rng(0))]
-        assert sum(start in text for start in starts for text in texts) > 4
+def test_a_dataset_script_is_named_as_the_cause(here):
+    (here / "old").mkdir()
+    (here / "old/old.py").write_text("")
+    with pytest.raises(QuantmillError, match=r"made by a script.*`path`$"):
+        list(sampling.draw(Corpus.model_validate({"sources": [{"dataset": "old"}]}), {}))

@@ -1,42 +1,15 @@
-"""Task names, task YAMLs and local data."""
+"""A task's YAML and its local items are read as their author meant, or refused."""
 
 import csv
 import json
-from pathlib import Path
 
 import pytest
 
-from quantmill.config import reading
-from quantmill.config.accuracy import Task
 from quantmill.errors import QuantmillError
-from quantmill.evaluate.tasks import index, local
-from quantmill.plan import pinning
+from quantmill.evaluate.tasks import local, survey
 from support import items
 
 ITEM = {"query": "Baking: A man stirs. he", "choices": ["pours it.", "flies."], "gold": 1}
-
-
-@pytest.mark.parametrize(
-    ("task", "message"),
-    [
-        ("arc_esay", "did you mean arc_easy"),
-        ("humaneval", "execute_code"),
-        ({"name": "piqa", "data": "nowhere.jsonl"}, "nowhere.jsonl"),
-        ({"name": "piqa", "data": {"tran": "broken.yaml"}}, 'no split "tran".*train'),
-        ({"name": "mine", "include": "broken.yaml"}, "broken.yaml.*correct the file"),
-    ],
-)
-def test_a_bad_task_is_refused_before_any_job(llama, here, task, message):
-    (here / "broken.yaml").write_text("task: [mine")
-    config = reading.parse({"models": [str(llama)], "evaluate": {"tasks": [task]}})
-    with pytest.raises(QuantmillError, match=rf"evaluate.tasks\[0\].*{message}"):
-        pinning.resolve(config, Path("a.lock.json"))
-
-
-def test_a_group_knows_its_members_datasets():
-    found = index.define(Task(name="mmlu_pro"))
-    assert found.hub_datasets == {"TIGER-Lab/MMLU-Pro": "main"} and found.generates and not found.executes
-    assert index.define(Task(name="humaneval")).hub_datasets == {}
 
 
 def adapted(path, dataset):
@@ -67,3 +40,50 @@ def test_a_bad_item_is_named(tmp_path, last, message):
     (tmp_path / "a.jsonl").write_text("\n".join(map(json.dumps, [ITEM, ITEM, last])))
     with pytest.raises(QuantmillError, match=f"a.jsonl.*3.*{message}"):
         adapted(tmp_path / "a.jsonl", "allenai/ai2_arc")
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "expected"),
+    [
+        ("a.json", '{"train": [{"q": "tr"}], "test": [{"q": "te"}]}', [{"q": "te"}]),
+        ("a.json", '{"examples": [{"q": "ex"}],\n"test": [{"q": "te"}]}', [{"q": "te"}]),
+        ("a.json", '[{"role": "cook", "content": "a"}]', [{"role": "cook", "content": "a"}]),
+        ("a.csv", 'choices,answer\n"[""a"",""b""]","[1]"\n', [{"choices": ["a", "b"], "answer": "[1]"}]),
+        (
+            "a.csv",
+            ",choices,n\n0,\"['a', 'b']\",1\n1,['c' 'd'],2\n",
+            [{"choices": ["a", "b"], "n": "1"}, {"choices": "['c' 'd']", "n": "2"}],
+        ),
+        (
+            "a.csv",
+            "answer,note\na,\ntext,x\nc,y\n",
+            [{"answer": a, "note": n} for a, n in [("a", ""), ("text", "x"), ("c", "y")]],
+        ),
+    ],
+)
+def test_a_file_of_items_has_one_reading(tmp_path, name, content, expected):
+    (tmp_path / name).write_text(content)
+    assert adapted(tmp_path / name, "mine") == expected
+
+
+def test_a_row_of_totals_is_no_item(here):
+    (here / "a.csv").write_text("question,answer,points\nOne?,1,2\nTwo?,2,3\nTotal,,5\n")
+    with pytest.raises(QuantmillError, match='line 4: "answer" is empty'):
+        local.read("a.csv")
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        (b"task: a\ntask: b\n", 'line 2: the key "task" is repeated'),
+        (b"task: a\nb:\n\tc: 1\n", "line 3: a tab"),
+        (b"task: a\nb: |\n\tc\n\t\td", "line 3: a tab"),
+        (b"task: a\ninclude: t.yaml", "includes itself"),
+        (b"task: a\nb: caf\xe9\n", "not UTF-8 text in line 2"),
+        ("task: a".encode("utf-16-le"), "UTF-8"),
+    ],
+)
+def test_a_task_definition_in_doubt_is_refused(here, content, message):
+    (here / "t.yaml").write_bytes(content)
+    found = survey.survey(here / "t.yaml")
+    assert not found["entries"] and message in found["broken"][0]

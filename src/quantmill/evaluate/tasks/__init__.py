@@ -1,1 +1,1 @@
-"""Task accuracy, through lm-eval."""
+"""This package measures accuracy on tasks, through lm-eval."""

@@ -1,4 +1,4 @@
-"""HumanEval and MBPP: from a model's answer to a program that tests it."""
+"""This module turns a model's answer to a HumanEval or MBPP problem into a program that tests it."""
 
 import re
 from collections.abc import Mapping
@@ -8,16 +8,16 @@ _FENCED = re.compile(r"^([ \t]*)```[^\n`]*\n(.*?)(?:^[ \t]*```|```[ \t]*$|\Z)", 
 
 
 def program(item: Mapping[str, Any], tests: str, answer: str, *, prose: bool) -> list[str]:
-    """The parts to run in order. With `prose` the answer is a chat turn, and otherwise it continues the prompt."""
+    """Return the parts to run in order. With `prose` the answer is a chat turn, or else it continues the prompt."""
     if "entry_point" not in item:
         return [extract(answer, r"\w+") if prose else answer, item.get("test_setup_code") or "", tests]
     code = extract(answer, re.escape(item["entry_point"])) if prose else answer
     whole = prose and _defines(code, re.escape(item["entry_point"]))
-    return [item["prompt"], code, tests] if whole else [item["prompt"] + code, tests]  # the prompt has the imports
+    return [item["prompt"], code, tests] if whole else [item["prompt"] + code, tests]  # The prompt has the imports.
 
 
 def extract(answer: str, name: str) -> str:
-    """The first block that defines a function whose name matches, or else the first block, or else all of it."""
+    """Return the first code block that defines a matching function, or else the first block, or else the answer."""
     answer = answer.rpartition("</think>")[2].replace("\r\n", "\n")
     blocks = [re.sub(rf"(?m)^{indent}", "", code) for indent, code in _FENCED.findall(answer)]
     bare = answer.partition("```")[0].partition("[DONE]")[0].replace("[BEGIN]", "")

@@ -1,6 +1,7 @@
-"""What a task's name stands for. Only `survey`, in a process of its own, imports lm-eval to find out."""
+"""This module says what a task's name stands for. Only `survey`, in a process of its own, imports lm-eval for that."""
 
 import json
+import re
 import subprocess
 import sys
 from collections.abc import Sequence
@@ -12,6 +13,7 @@ from importlib.metadata import version
 from importlib.util import find_spec
 from pathlib import Path
 from typing import NamedTuple
+from urllib.parse import unquote
 
 from quantmill import files
 from quantmill.config.accuracy import Task
@@ -22,27 +24,35 @@ CODE_METRIC = "pass@1"
 HUMANEVAL, MBPP = "openai/openai_humaneval", "google-research-datasets/mbpp"
 _CODE_DATASETS = {HUMANEVAL, MBPP, "evalplus/humanevalplus", "evalplus/mbppplus"}
 _FILE_FORMATS = {"json", "csv", "parquet", "text", "arrow"}
-_INDEX_VERSION = 2
+_INDEX_VERSION = 3
+HUB_FILE = re.compile(
+    r"(?:hf:/|https://huggingface\.co)/datasets/(?P<repo>[\w.-]+/[\w.-]+)"
+    r"(?:(?:@|/resolve/)(?P<revision>refs/(?:convert|pr)/\w+|[^/]+))?/(?P<file>[^?]+)(?:\?.*)?"
+)
 
 
 class Entry(NamedTuple):
-    """A task, a group or a tag."""
+    """An entry of the index describes a task, a group or a tag."""
 
     kind: str
     path: str | None
     members: Sequence[str] = ()
-    datasets: Sequence[Sequence[str]] = ()  # each with its subset and revision, which may be empty
+    datasets: Sequence[
+        Sequence[str]
+    ] = ()  # Each has a name, a subset and a revision, of which the last two may be empty.
     scored_splits: Sequence[str] = ()
     splits: Sequence[str] = ()
-    code_files: Sequence[str] = ()  # these two for a user's task
-    data_files: Sequence[str] = ()
+    code_files: Sequence[str] = ()  # Only a user's task has these.
+    data_files: Sequence[str] = ()  # Of lm-eval's own tasks, these are only the files on the Hub.
+    scored_files: Sequence[str] = ()  # These are the `data_files` of the scored split.
+    list_columns: Sequence[str] = ()  # The choices of an item are in these.
     executes: bool = False
     generates: bool = False
 
 
 @dataclass(frozen=True)
 class Definition:
-    entries: dict[str, Entry]  # that of the name, and all that it refers to
+    entries: dict[str, Entry]  # These are the name's own entry and all that it refers to.
 
     def all(self, field: str) -> list[str]:
         return sorted({value for entry in self.entries.values() for value in getattr(entry, field)})
@@ -53,8 +63,10 @@ class Definition:
 
     @property
     def hub_datasets(self) -> dict[str, str]:
-        """With their revisions. HumanEval's problems are installed."""
+        """Return the revision of each dataset that is read from the Hub. HumanEval's problems are installed."""
         names = {name: revision or "main" for name, _, revision in self.datasets}
+        for found in filter(None, map(HUB_FILE.fullmatch, self.all("data_files"))):
+            names[found["repo"]] = unquote(found["revision"] or "main")
         remote = names.keys() - _FILE_FORMATS - {HUMANEVAL}
         return {name: names[name] for name in sorted(remote) if not Path(name).exists()}
 
@@ -75,7 +87,7 @@ def define(task: Task) -> Definition:
     own, broken = _surveyed(task.include) if task.include else ({}, [])
     known = _surveyed(None)[0] | own
     if broken and (task.name not in own or any(member not in known for member in own[task.name].members)):
-        raise QuantmillError(f"{broken[0]}; correct the file")
+        raise QuantmillError(broken[0])
     if task.name not in known:
         near = get_close_matches(task.name.lower(), known, n=1, cutoff=0.75)
         fix = f"did you mean {near[0]}?" if near else "`lm-eval ls tasks` lists them, and `include` adds your own"
@@ -103,7 +115,7 @@ def yaml_files(include: Path) -> list[Path]:
 
 @cache
 def _surveyed(include: str | None) -> tuple[dict[str, Entry], list[str]]:
-    """The entries, and what is wrong with the files that gave none. Reading lm-eval's thousands takes a while."""
+    """Return the entries, and what is wrong with the files that gave none. Both are cached, as reading is slow."""
     root = Path(include).expanduser().absolute() if include else builtin_folder()
     listed = yaml_files(root) if include else []
     key = [_INDEX_VERSION, version("lm-eval"), str(root), [str(path) for path in listed], files.digests(listed)]
@@ -114,14 +126,7 @@ def _surveyed(include: str | None) -> tuple[dict[str, Entry], list[str]]:
         if not found["broken"] and files.digests([*map(Path, found["read"])]) == list(found["read"].values()):
             stored = found
     if stored is None:
-        command = [
-            sys.executable,
-            "-P",
-            "-m",
-            "quantmill.evaluate.tasks.survey",
-            str(path),
-            *[str(root)] * bool(include),
-        ]
+        command = [sys.executable, "-P", "-m", f"{__package__}.survey", str(path), *[str(root)] * bool(include)]
         if (done := subprocess.run(command, capture_output=True, text=True, check=False)).returncode:
             raise QuantmillError(f"lm-eval cannot list tasks ({done.stderr.strip()[-300:]}); reinstall quantmill")
         stored = json.loads(path.read_bytes())

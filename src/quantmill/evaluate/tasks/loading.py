@@ -1,39 +1,35 @@
-"""From a task in a config to lm-eval's objects, with its settings applied and its items chosen."""
+"""This module loads a config's task in lm-eval, applies its settings and chooses its items."""
 
 import hashlib
 import json
 import random
-import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
-from unittest import mock
 
 import datasets
 import numpy as np
-from lm_eval.tasks import TaskManager, _index
 
 from quantmill.config.accuracy import Task
 from quantmill.errors import QuantmillError, one_line
-from quantmill.evaluate.tasks import local, saved
+from quantmill.evaluate.tasks import building, local
 from quantmill.evaluate.tasks.data import Loader
 from quantmill.evaluate.tasks.index import Definition
 
-SEED = 1234  # lm-eval's
+SEED = 1234  # This is lm-eval's default.
 
 
 @dataclass
 class Loaded:
     task: Task
-    tasks: dict[str, Any]  # lm-eval's, by name: one, or the members of a group
+    tasks: dict[str, Any]  # These are lm-eval's objects by name, for one task or for the members of a group.
     groups: dict[str, Any]
-    chosen: dict[str, list[int]]  # the indices of each one's items
+    chosen: dict[str, list[int]]  # These are the indices of each task's items.
     warnings: list[str]
 
     def requests(self, name: str, lm: Any = None) -> list[Any]:
-        """With an `lm`, in its chat template if the task asks for that."""
+        """Build a task's requests. With an `lm` they are in its chat template, if the task asks for that."""
         chat, task = bool(lm and self.task.chat_template), self.tasks[name]
         task.set_fewshot_seed(SEED)
         template = {"apply_chat_template": chat, "fewshot_as_multiturn": chat}
@@ -43,7 +39,7 @@ class Loaded:
         return list(task.instances)
 
     def digest(self) -> str:
-        """Of every prompt and right answer."""
+        """Return a hash of every prompt and right answer."""
         found = hashlib.sha256()
         for name, task in self.tasks.items():
             for request in self.requests(name):
@@ -53,7 +49,7 @@ class Loaded:
 
 @contextmanager
 def explained(task: Task) -> Iterator[None]:
-    """A task is templates and Python of any kind, so it can raise anything."""
+    """Explain whatever a task raises. It consists of templates and any Python, so that can be anything."""
     try:
         yield
     except (QuantmillError, OSError):
@@ -69,52 +65,69 @@ def explained(task: Task) -> Iterator[None]:
 
 
 def load(task: Task, definition: Definition, loader: Loader) -> Loaded:
-    """This changes `datasets` and lm-eval for good, so it is for a step's own process."""
-    saved.accept()
+    """Build a task on the loader's data. This seeds the global random generators, as lm-eval does."""
     datasets.disable_caching()
     datasets.disable_progress_bars()
-    datasets.load_dataset = loader
-    if definition.executes:  # on import these tasks would download a runner for code, and run it
-        sys.modules["evaluate"] = mock.MagicMock()
     random.seed(0)
     np.random.seed(SEED)
 
-    manager = TaskManager(include_defaults=False)
-    for name, entry in definition.entries.items():
-        path = Path(entry.path) if entry.path else None
-        manager.task_index[name] = _index.Entry(name, _index.Kind[entry.kind], path, tags=set(entry.members))
-    built = manager.load(task.name)
+    built = building.build(task.name, definition, loader)
     loaded = Loaded(task, built["tasks"], built["groups"], {}, [])
     places = local.locations(task, definition)
     for name, member in loaded.tasks.items():
         _configure(member, task, executes=definition.executes)
+        if task.num_fewshot and not member.config.num_fewshot:
+            loaded.warnings.append(
+                f"{name} is defined with 0 solved examples, so as in lm-eval `num_fewshot` is ignored"
+            )
         if places and member.config.num_fewshot and _draws_on_scored_file(member, places):
-            member.fewshot_cfg.split = member.config.test_split  # only then does lm-eval leave the item itself out
-            loaded.warnings = [
+            member.fewshot_cfg.split = member.config.test_split  # Only then does lm-eval leave the item itself out.
+            loaded.warnings.append(
                 f"{task.name}: the solved examples are other items of the scored file, so the score is not comparable "
                 f"with published ones; give `data` a file for each of {', '.join(definition.all('splits'))}"
-            ]
+            )
+        if task.data and member.OUTPUT_TYPE == "multiple_choice":
+            _check_answers(name, member)
         count = len(member.eval_docs)
         order = random.Random(SEED).sample(range(count), count) if task.shuffle else range(count)
         loaded.chosen[name] = sorted(order[: task.limit])
+    loaded.warnings = list(dict.fromkeys(loaded.warnings))
     return loaded
 
 
 def _configure(member: Any, task: Task, *, executes: bool) -> None:
-    shots = task.num_fewshot if task.num_fewshot is not None else member.config.num_fewshot or 0
-    member.set_config("num_fewshot", shots)
+    own = member.config.num_fewshot
+    member.set_config("num_fewshot", own or 0 if own == 0 or task.num_fewshot is None else task.num_fewshot)
     member.set_fewshot_seed(SEED)
     if member.OUTPUT_TYPE == "generate_until":
         options = member.config.generation_kwargs
         if task.max_tokens:
             options["max_gen_toks"] = task.max_tokens
         if executes and task.chat_template and not member.config.gen_prefix:
-            options["until"] = []  # a whole answer starts with the words at which a continuation ends
+            options["until"] = []  # A whole answer starts with the words at which a continuation ends.
+
+
+def _check_answers(name: str, member: Any) -> None:
+    """Make sure that each right answer is a choice. lm-eval would score any other item as wrong, and go on."""
+    answers = [(member.doc_to_target(doc), member.doc_to_choice(doc)) for doc in member.eval_docs]
+    stray = [at for at, (answer, choices) in enumerate(answers) if isinstance(answer, str) and answer not in choices]
+    if not stray or member.multiple_input:
+        return
+    column = member.config.doc_to_target
+    if column not in member.features or not all(answer in map(str, range(len(some))) for answer, some in answers):
+        raise QuantmillError(
+            f"data: the answer {answers[stray[0]][0]!r} of item {stray[0] + 1} of {name} is neither one of its "
+            "choices nor a number that counts them from 0; correct it"
+        )
+    # A CSV's numbers are text, which lm-eval would look for among the choices.
+    member.config.doc_to_target = member.fewshot_cfg.doc_to_target = lambda doc: int(doc[column])
 
 
 def _draws_on_scored_file(member: Any, places: dict[str, str]) -> bool:
     config, shots = member.config, member.fewshot_cfg
     if shots.split is None and shots.samples is not None:
         return False
-    scored = places[config.test_split or config.validation_split]
-    return places.get(shots.split or config.training_split or config.validation_split, scored) == scored
+    scored = config.test_split or config.validation_split
+    drawn = shots.split or config.training_split or config.validation_split or scored
+    same_file = places.get(drawn, places[scored]) == places[scored]  # A JSON file may still hold a list for each.
+    return same_file and bool(member.dataset[drawn].data.equals(member.dataset[scored].data))

@@ -1,13 +1,15 @@
-"""A task's items from local files, in the columns that its lm-eval definition reads."""
+"""This module reads a task's items from local files, into the columns that its lm-eval definition reads."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from importlib.resources import files as package_files
 from pathlib import Path
 from typing import Any
 
 from quantmill import files
 from quantmill.config.accuracy import EVALUATED, Task
-from quantmill.corpus import local
+from quantmill.corpus import documents, local
+from quantmill.corpus.rows import SUFFIXES, Rows
+from quantmill.corpus.rows import read as read_rows
 from quantmill.errors import QuantmillError, suggestion
 from quantmill.evaluate.tasks.index import HUMANEVAL, MBPP, Definition
 
@@ -15,10 +17,12 @@ Row = dict[str, Any]
 
 _MBPP_PROBLEMS, _MBPP_TEST_IDS = 974, range(11, 511)
 _PLAIN_COLUMNS = {"query", "choices", "gold"}
+_LIST_COLUMNS = ("choices", "options", "endings", "test_list")
+_NEEDED_COLUMNS = {*_PLAIN_COLUMNS, *documents.REQUESTS, *documents.REPLIES, "text", "label", "target"}
 
 
 def locations(task: Task, definition: Definition) -> dict[str, str]:
-    """The file of each split that has one of its own."""
+    """Return the file of each split that has one of its own."""
     scored, names = definition.all("scored_splits"), [name for name, *_ in definition.datasets]
     if not task.data:
         installed = package_files("human_eval") / "data" / "HumanEval.jsonl.gz"
@@ -33,47 +37,49 @@ def locations(task: Task, definition: Definition) -> dict[str, str]:
     return found
 
 
-def read(location: str) -> list[Row]:
-    rows = []
+def lists_for(split: str, definition: Definition) -> tuple[str, ...]:
+    """Return the names under which a JSON file may hold a split's items, with the best first."""
+    return (split, *definition.all("scored_splits"), EVALUATED)
+
+
+def read(location: str, lists: Sequence[str] = (EVALUATED,), list_columns: Sequence[str] = ()) -> list[Row]:
+    items = []
     for path in local.paths_of(location):
-        if (found := local.rows_of(path)) is None:
-            raise QuantmillError(f"{path} is not JSON, JSONL, CSV, TSV or Parquet; give it one of those suffixes")
-        for where, row in found:
+        for where, row in rows_of(path, lists):
             if not isinstance(row, dict):
                 raise QuantmillError(f'{where}: an item must have columns, as in {{"question": "..."}}; correct it')
+            row = {str(column).strip(): value for column, value in row.items()}
+            if files.suffix(path) in (".csv", ".tsv"):
+                row |= {name: documents.decoded(row[name]) for name in row.keys() & {*_LIST_COLUMNS, *list_columns}}
             if any(str(value).strip() for value in row.values() if value is not None):
-                rows.append({"_where": where} | {str(column).strip(): value for column, value in row.items()})
-    if not rows:
+                items.append({"_where": where} | row)
+    if not items:
         raise QuantmillError(f"{location} holds no items; add some")
-    usual = [column for column in rows[0] if 2 * sum(column in row for row in rows) > len(rows)]
-    for row in rows:
-        if missing := [column for column in usual if column not in row]:
-            raise QuantmillError(f'{row["_where"]}: it lacks "{missing[0]}", which the other items have; add it')
-    if files.suffix(Path(location)) in (".csv", ".tsv") and len(rows) > 2:
-        _check_ends(rows)
-    return rows
+    for column in (column for column in items[0] if 2 * sum(column in row for row in items) > len(items)):
+        if lacking := next((row for row in items if column not in row), None):
+            raise QuantmillError(f'{lacking["_where"]}: it lacks "{column}", which the other items have; add it')
+        blank = [at for at, row in enumerate(items) if row[column] in (None, "") and column in _NEEDED_COLUMNS]
+        if blank and len(items) > 2 and {*blank} <= {0, len(items) - 1} and files.suffix(path) in (".csv", ".tsv"):
+            fix = "fill it in, or remove the row if it holds units or totals"
+            raise QuantmillError(f'{items[blank[0]]["_where"]}: "{column}" is empty, unlike the other items\'; {fix}')
+    return items
 
 
-def _check_ends(rows: list[Row]) -> None:
-    """A spreadsheet may have units under its header and totals at its foot, which would be scored as items."""
-    for column in rows[0]:
-        blank = [row for row in rows if not (row[column] or "").strip()]
-        if blank and all(row is rows[0] or row is rows[-1] for row in blank):
-            raise QuantmillError(
-                f'{blank[0]["_where"]}: "{column}" is empty, though the other items have it; '
-                "fill it in, or remove the row if it holds units or totals"
-            )
+def rows_of(path: Path, lists: Sequence[str]) -> Rows:
+    if files.suffix(path) not in SUFFIXES:
+        raise QuantmillError(f"{path} is not JSON, JSONL, CSV, TSV or Parquet; give it one of those suffixes")
+    return read_rows(path, splits=lists)
 
 
 def adapt(rows: list[Row], dataset: str, subset: str | None, *, several: bool) -> list[Row]:
-    """With `several`, the task reads other subsets of the dataset too."""
+    """Give items the columns of their dataset. With `several`, the task reads other subsets of it too."""
     if several:
         if "subject" not in rows[0]:
             raise QuantmillError(
                 "data: one file for several subsets needs a `subject` column; or list the tasks singly"
             )
         rows = [row for row in rows if row["subject"] == subset]
-    if dataset == MBPP and len(rows) == _MBPP_PROBLEMS:  # the authors' file, which holds every split
+    if dataset == MBPP and len(rows) == _MBPP_PROBLEMS:  # This is the authors' file, which holds every split.
         rows = [row for row in rows if row.get("task_id") in _MBPP_TEST_IDS]
     convert, adapted = _CONVERTERS.get(dataset, dict), []
     for row in rows:
@@ -103,7 +109,7 @@ def _arc(row: Row) -> Row:
 
 
 def _hellaswag(row: Row) -> Row:
-    """lm-eval capitalizes the unfinished sentence at the end, which this form no longer sets apart."""
+    """Set the query's unfinished last sentence apart again, because lm-eval capitalizes it."""
     if not row.keys() >= _PLAIN_COLUMNS or "endings" in row:
         return row
     query, choices, gold = _plain(row)
@@ -127,12 +133,13 @@ _CONVERTERS: dict[str, Callable[[Row], Row]] = {
 }
 
 
-def files_of(task: Task, definition: Definition) -> list[Path]:
-    """Every local file that the task's items come from."""
-    named = [*locations(task, definition).values()]
+def files_of(task: Task, definition: Definition, *, scored: bool = False) -> list[Path]:
+    """Return every local file that the task's items come from, or only those of the split that it is scored on."""
+    splits, patterns = definition.all("scored_splits"), definition.all("scored_files" if scored else "data_files")
+    named = [name for split, name in locations(task, definition).items() if split in splits or not scored]
     if not named:
-        named = [name for name, *_ in definition.datasets if Path(name).is_dir()]
-        for pattern in (name for name in definition.all("data_files") if "://" not in name):
+        named = [name for name, *_ in definition.datasets if Path(name).is_dir() and not scored]
+        for pattern in (name for name in patterns if "://" not in name):
             root, relative = Path(Path(pattern).anchor or "."), pattern.lstrip("/")
             named += sorted(map(str, root.glob(relative))) or [pattern] * (not named and not definition.hub_datasets)
     return [path for location in named for path in local.paths_of(location)]

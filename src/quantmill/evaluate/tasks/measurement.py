@@ -2,13 +2,14 @@
 
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from functools import cache
 from statistics import fmean
 from typing import TYPE_CHECKING, Any
 
 from quantmill import paths, text
 from quantmill.config import matrix
 from quantmill.config.accuracy import Gates, Task
-from quantmill.evaluate.tasks import entries, index
+from quantmill.evaluate.tasks import counting, entries, index
 from quantmill.jobs.costs import PYTHON_BYTES, TORCH_BYTES, Cost, Workload
 from quantmill.jobs.harness import Job
 from quantmill.maths import statistics
@@ -135,10 +136,18 @@ def _execute(job: Job) -> TaskResult:
     )
 
 
+@cache
+def _local_items(_data_fingerprint: str, task: str) -> int | None:
+    """Count a task's items once for all the files that answer it. The fingerprint changes with its data."""
+    return counting.local_items(Task.model_validate_json(task))
+
+
 def _answering_cost(work: Workload) -> Cost:
     task = work.spec.settings["task"]
     written = 2 * task.get("max_tokens", 256) * work.spec.settings["generates"]
-    tokens = task.get("limit", _USUAL_ITEMS) * (_USUAL_ITEM_TOKENS + written)
+    fetched = (data := work.spec.parents["data"]).find(TaskDataResult)
+    items = fetched.items if fetched else _local_items(data.fingerprint, Task.model_validate(task).model_dump_json())
+    tokens = (items or task.get("limit", _USUAL_ITEMS)) * (_USUAL_ITEM_TOKENS + written)
     return Cost(0, PYTHON_BYTES + work.loaded_bytes, 5 + work.running_seconds(tokens))
 
 

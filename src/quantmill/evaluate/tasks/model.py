@@ -1,4 +1,4 @@
-"""An lm-eval model over the runtime seam. It makes of a request the tokens that lm-eval's `hf` model does."""
+"""This lm-eval model runs on any runtime. It turns a request into the same tokens as lm-eval's `hf` model."""
 
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -15,9 +15,9 @@ from quantmill.maths.sampling import Sampling
 from quantmill.model.tokenizer import Messages, RejectedConversationError, Tokenizer
 from quantmill.runtimes.runtime import Opener
 
-BOS_POLICY = "tokenizer"  # a prompt starts with BOS where the model's tokenizer adds one, and never with two
+BOS_POLICY = "tokenizer"  # A prompt starts with BOS where the model's tokenizer adds one, and never with two.
 
-_SAMPLED_TOP_K = 50  # transformers' default
+_SAMPLED_TOP_K = 50  # This is transformers' default.
 _IDLE_OPTIONS = {"num_beams": 1, "num_return_sequences": 1, "n": 1, "presence_penalty": 0, "frequency_penalty": 0}
 
 
@@ -57,11 +57,27 @@ class RuntimeLM(TemplateLM):  # type: ignore[misc]
             return self._tokenizer.render([turn for turn in chat_history if turn["role"] != "system"], **options)
 
     def is_cut(self, context: str, rest: Any = None) -> bool:
-        """Whether the request with these arguments loses its start, for want of context."""
+        """Say whether the request with these arguments loses its start, for want of context."""
         if rest is None:
             return False
         text, room = (context + rest, self.max_length + 1) if isinstance(rest, str) else (context, self._room(rest))
         return len(text.encode()) >= room and len(self.tok_encode(text)) > room
+
+    def is_merged(self, context: str, rest: Any = None) -> bool:
+        """Say whether the request with these arguments has a token that spans the end of its prompt."""
+        joined = isinstance(rest, str) and context[-1:].strip() and rest[:1].strip()
+        return bool(joined and self._encode_pair(context, rest)[0] != self.tok_encode(context))
+
+    def _encode_pair(self, context: str, continuation: str) -> tuple[list[int], list[int]]:
+        """Split a text's tokens after its prompt's. If a token spans both parts, split before it, so it is scored."""
+        prompt, rest = super()._encode_pair(context, continuation)
+        if rest and (context[-1].isspace() or continuation[:1].isspace()):
+            return prompt, rest  # At a space this stays as in `hf`, so that published scores compare.
+        if not continuation and not context[-1].isspace():
+            raise QuantmillError(f"the item that ends in {context[-60:]!r} has an empty choice or answer; correct it")
+        whole = self.tok_encode(context + continuation)
+        common = min(likelihood.common_length(prompt, whole), len(whole) - 1)
+        return whole[:common] or [self.prefix_token_id or 0], whole[common:]
 
     def _loglikelihood_tokens(self, requests: Sequence[Any], **_options: Any) -> list[tuple[float, bool]]:
         def keep(index: int, found: Likelihood) -> None:
@@ -128,7 +144,7 @@ class RuntimeLM(TemplateLM):  # type: ignore[misc]
         sampling = Sampling(**defaults | {key: options.pop(key) for key in Sampling._fields if key in options})
         if unknown := [key for key, value in options.items() if value != _IDLE_OPTIONS.get(key)]:
             raise QuantmillError(f"generation_kwargs.{unknown[0]} is not supported; remove it from the task")
-        tail = max((len(stop.encode()) for stop in stops), default=0) + 1  # tokens, which hold a byte at least
+        tail = max((len(stop.encode()) for stop in stops), default=0) + 1  # A token holds at least one byte.
 
         def stopped(tokens: Sequence[int]) -> bool:
             text = self._tokenizer.decode(tokens[-tail:])

@@ -1,4 +1,4 @@
-"""Running a loaded task through lm-eval, and reading its headline score and each item's."""
+"""This module runs a loaded task through lm-eval, and reads its headline score and each item's."""
 
 import math
 from collections.abc import Iterable, Mapping, Sequence
@@ -77,7 +77,7 @@ def run(loaded: Loaded, lm: Any) -> tuple[Score, list[Item]]:
 
 
 def _headline(results: Sequence[Mapping[str, Any]], wanted: str | None) -> str:
-    """Of lm-eval's `metric,filter` keys: the wanted one, or the first of the metric that is most like an accuracy."""
+    """Return the wanted one of lm-eval's `metric,filter` keys, or else the first that is most like an accuracy."""
     keys = [key for key in results[0] if "," in key and "_stderr," not in key and all(key in r for r in results)]
     metrics = [key.partition(",")[0] for key in keys]
     if wanted and wanted not in [*keys, *metrics]:
@@ -100,7 +100,7 @@ def _responses(sample: Mapping[str, Any]) -> list[Any]:
 
 
 def _chance(task: Any, sample: Mapping[str, Any]) -> float:
-    """A task that generates a letter lists its choices in the item."""
+    """Return what guessing scores on an item. A task that generates a letter lists its choices in the item."""
     if task.OUTPUT_TYPE == "multiple_choice":
         return 1 / len(task.doc_to_choice(sample["doc"]))
     choices = sample["doc"].get("options") or sample["doc"].get("choices")

@@ -1,4 +1,4 @@
-"""A model's solutions to a code task, with lm-eval's prompts. Nothing here runs them."""
+"""This module has a model write solutions to a code task, from lm-eval's prompts. Nothing here runs them."""
 
 from typing import Any
 

@@ -1,4 +1,4 @@
-"""`lm-eval run --model quantmill --model_args pretrained=FILE`."""
+"""This is the model behind `lm-eval run --model quantmill --model_args pretrained=FILE`."""
 
 import weakref
 from contextlib import ExitStack

@@ -1,4 +1,4 @@
-"""Reading task YAMLs, lm-eval's or a user's, into the entries of `index`. None of their code runs."""
+"""This program reads task YAMLs, lm-eval's or a user's, into the entries of `index`. None of their code runs."""
 
 import json
 import re
@@ -11,21 +11,23 @@ from lm_eval.tasks._index import Kind, TaskIndex
 from lm_eval.tasks._yaml_loader import load_yaml
 
 from quantmill import files
-from quantmill.errors import one_line
-from quantmill.evaluate.tasks import saved
-from quantmill.evaluate.tasks.index import Entry, builtin_folder, yaml_files
+from quantmill.config import syntax
+from quantmill.errors import QuantmillError, one_line
+from quantmill.evaluate.tasks.index import HUB_FILE, Entry, builtin_folder, yaml_files
 
 _SPLIT_KEYS = ("test_split", "validation_split", "training_split", "fewshot_split")
 
 
 def survey(include: Path | None) -> dict[str, Any]:
-    saved.accept()
     found, broken = {} if include else TaskIndex.build([builtin_folder()]), []
     for path in yaml_files(include) if include else ():
         try:
+            list(_code_files(path))
             TaskIndex.process_cfg(load_yaml(path, resolve_func=False), path, found)
-        except Exception as error:  # lm-eval itself passes over such a file in silence
-            broken.append(f"{path} is not a task YAML ({one_line(error)})")
+        except QuantmillError as error:
+            broken.append(str(error))
+        except Exception as error:  # lm-eval itself passes over such a file in silence.
+            broken.append(f"{path} is not a task YAML ({one_line(error)}); correct the file")
     entries = {name: _entry(entry, own=bool(include)) for name, entry in found.items()}
     read = sorted({name for entry in entries.values() for name in entry.code_files})
     return {
@@ -42,6 +44,9 @@ def _entry(entry: Any, *, own: bool) -> Entry:
     members = [name for config in configs[1:] for name in _texts(config.get("group") or config.get("task"))]
     options = [config.get("dataset_kwargs") or {} for config in configs]
     shots = [(config.get("fewshot_config") or {}).get("split") for config in configs]
+    scored = [config.get("test_split") or config.get("validation_split") for config in configs]
+    named = [given.get("data_files") for given in options]
+    choices = (re.fullmatch(r"[{ ]*(\w+)[\w. ]*}*", str(config.get("doc_to_choice", ""))) for config in configs)
     return Entry(
         kind=entry.kind.name,
         path=str(entry.yaml_path),
@@ -51,17 +56,19 @@ def _entry(entry: Any, *, own: bool) -> Entry:
             for config, given in zip(configs, options, strict=True)
             if config.get("dataset_path")
         ],
-        scored_splits=list(_texts([config.get("test_split") or config.get("validation_split") for config in configs])),
+        scored_splits=list(_texts(scored)),
         splits=list(_texts([shots, [config.get(key) for config in configs for key in _SPLIT_KEYS]])),
         code_files=[str(path) for path in _code_files(entry.yaml_path)] if own else [],
-        data_files=list(_texts([given.get("data_files") for given in options])) if own else [],
+        data_files=[name for name in _texts(named) if own or HUB_FILE.fullmatch(name)],
+        scored_files=list(_texts([n.get(s) if isinstance(n, dict) else n for n, s in zip(named, scored, strict=True)])),
+        list_columns=[found[1] for found in choices if found],
         executes=any(config.get("unsafe_code") for config in configs),
         generates=any(config.get("output_type") == "generate_until" for config in configs),
     )
 
 
 def _configs(config: Mapping[str, Any]) -> Iterator[Mapping[str, Any]]:
-    """A config, and those of the members that it lists."""
+    """Yield a config, and those of the members that it lists."""
     yield config
     for member in config["task"] if isinstance(config.get("task"), list) else ():
         yield from _configs(member if isinstance(member, dict) else {"task": member})
@@ -75,14 +82,18 @@ def _texts(value: Any) -> Iterator[str]:
             yield from _texts(part)
 
 
-def _code_files(path: Path) -> Iterator[Path]:
-    """A YAML, those that it includes, and the modules of its functions."""
+def _code_files(path: Path, including: tuple[Path, ...] = ()) -> Iterator[Path]:
+    """Check and yield a YAML and those that it includes, and yield the modules of its functions."""
+    if path.resolve() in including:
+        raise QuantmillError(f"{path} includes itself; remove that `include`")
+    if not path.resolve().is_relative_to(builtin_folder().resolve()):
+        syntax.check(path)
     yield path
     for module in re.findall(r"!function\s+[\"']?([\w.]+)\.\w+", files.read_text(path)):
         if (source := path.parent / f"{module.replace('.', '/')}.py").is_file():
             yield source
     for name in _texts(load_yaml(path, resolve_func=False, recursive=False).get("include")):
-        yield from _code_files(path.parent / name)
+        yield from _code_files(path.parent / name, (*including, path.resolve()))
 
 
 if __name__ == "__main__":

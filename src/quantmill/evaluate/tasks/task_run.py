@@ -28,9 +28,14 @@ class TaskRun:
     def describe(self) -> Run:
         """Describe how the task was run. Call this once its requests are built."""
         task, members = self.loaded.task, self.loaded.tasks
-        cut = {
-            (name, r.doc_id) for name, member in members.items() for r in member.instances if self.lm.is_cut(*r.args)
-        }
+        cut, merged = (
+            {(name, r.doc_id) for name, member in members.items() for r in member.instances if holds(*r.args)}
+            for holds in (self.lm.is_cut, self.lm.is_merged)
+        )
+        merging = (
+            f"{task.alias or task.name}: in {len(merged)} items a choice merges with the prompt's last token, and is "
+            "scored from the token before, which counts against it; give the task a `target_delimiter`"
+        )
         warning = (
             f"{task.alias or task.name}: {len(cut)} prompts lost their start to fit the {self.lm.max_length} tokens "
             f"of {self.job.spec.key['model']}; lower `num_fewshot` or `max_tokens`"
@@ -49,7 +54,7 @@ class TaskRun:
             bos_added=self.lm.adds_bos,
             truncated=len(cut),
             engine=self.job.backend.info(self.job),
-            warnings=[warning] * bool(cut),
+            warnings=[warning] * bool(cut) + [merging] * bool(merged),
         )
 
 
