@@ -1,4 +1,4 @@
-"""The little that engines need of git."""
+"""This module asks git for the commits of llama.cpp, and checks them out."""
 
 import os
 import re
@@ -6,15 +6,20 @@ import subprocess
 from pathlib import Path
 
 from quantmill.errors import QuantmillError
-from quantmill.runtimes.llamacpp import process
+from quantmill.runtimes.llamacpp import conda, process, toolchain
+
+UPSTREAM = "https://github.com/ggml-org/llama.cpp"
+LATEST = "latest"  # As a ref, this stands for the newest release.
+
+_LISTING_SECONDS = 60
 
 
-def _git(*arguments: str | Path) -> "subprocess.CompletedProcess[str]":
-    env = os.environ | {"GIT_TERMINAL_PROMPT": "0"}
+def _git(*arguments: str | Path, timeout: float | None = None) -> "subprocess.CompletedProcess[str]":
+    command, env = [toolchain.git(), *arguments], os.environ | {"GIT_TERMINAL_PROMPT": "0"}
     try:
-        return subprocess.run(["git", *arguments], capture_output=True, text=True, env=env)
-    except FileNotFoundError:
-        return subprocess.CompletedProcess(arguments, 127, "", "git is not installed")
+        return subprocess.run(command, capture_output=True, text=True, errors="replace", env=env, timeout=timeout)
+    except subprocess.TimeoutExpired:
+        return subprocess.CompletedProcess(command, 1, "", f"no answer in {timeout} seconds")
 
 
 def _remote(url: str) -> str:
@@ -22,34 +27,60 @@ def _remote(url: str) -> str:
     return str(local.absolute()) if local.exists() else url
 
 
+def _listing(url: str, *patterns: str) -> dict[str, str]:
+    """Return the commit of each matching ref of a repository, by the ref's full name."""
+    peeled = [f"{pattern}^{{}}" for pattern in patterns]
+    listing = _git("ls-remote", "--", _remote(url), *patterns, *peeled, timeout=_LISTING_SECONDS)
+    if listing.returncode:
+        raise QuantmillError(
+            f"engine.git: cannot read {url} ({process.essence(listing.stderr.splitlines())}); check the address and "
+            f"the network, name a local tree with `--engine DIR` or engine.source, or {conda.USE_PACKAGED}"
+        )
+    # An annotated tag is listed twice. The second line ends in ^{}, and has the commit.
+    return {name.removesuffix("^{}"): commit for commit, name in map(str.split, listing.stdout.splitlines())}
+
+
+def _releases(url: str) -> dict[int, str]:
+    """Return the commit of each release, by its number. llama.cpp tags release 9222 as b9222."""
+    tags = _listing(url, "refs/tags/b*").items()
+    return {int(found[1]): commit for name, commit in tags if (found := re.fullmatch(r"refs/tags/b(\d+)", name))}
+
+
 def resolve(url: str, ref: str) -> str:
-    """The commit that a tag or branch of a repository points to."""
+    """Return the commit that a tag or a branch of a repository points to, or that of its newest release."""
     if re.fullmatch(r"[0-9a-f]{40}", ref):
         return ref
-    listing = _git("ls-remote", "--", _remote(url), ref, f"{ref}^{{}}")
-    if listing.returncode:
-        reason = process.essence(listing.stderr.splitlines())
-        raise QuantmillError(f"engine.git: cannot read {url} ({reason}); check it, or use engine.source")
-    commits = {name: commit for commit, name in map(str.split, listing.stdout.splitlines())}
-    for name in (f"refs/tags/{ref}^{{}}", f"refs/tags/{ref}", f"refs/heads/{ref}", ref):
+    commits = _listing(url, ref)
+    for name in (f"refs/tags/{ref}", f"refs/heads/{ref}", ref):
         if name in commits:
             return commits[name]
-    raise QuantmillError(f'engine.ref: {url} has no tag or branch "{ref}"; name one, or a commit in all 40 digits')
+    if ref == LATEST and (releases := _releases(url)):
+        return releases[max(releases)]
+    what = "release tag, such as b9222" if ref == LATEST else f'tag or branch "{ref}"'
+    raise QuantmillError(f"engine.ref: {url} has no {what}; name a tag, a branch, or a commit in all 40 digits")
 
 
 def checkout(url: str, commit: str, folder: Path) -> None:
+    """Fetch one commit into a new folder. If the commit is a release, it gets that tag there too."""
+    tags = [f"b{number}" for number, tagged in _releases(url).items() if tagged == commit]
     for arguments in (
         ["init", "--quiet", str(folder)],
         ["-C", str(folder), "fetch", "--quiet", "--depth=1", "--", _remote(url), commit],
         ["-C", str(folder), "checkout", "--quiet", "--force", commit],
+        *(["-C", str(folder), "update-ref", f"refs/tags/{tag}", commit] for tag in tags),
     ):
         if (done := _git(*arguments)).returncode:
             reason = process.essence(done.stderr.splitlines())
             raise QuantmillError(f"engine.git: cannot fetch {commit} from {url} ({reason}); check git and ref")
 
 
+def release(tree: Path) -> str | None:
+    """Return the release tag of a tree that `checkout` made, if it has one."""
+    return _git("-C", tree, "describe", "--tags", "--exact-match").stdout.strip() or None
+
+
 def head(tree: Path) -> str | None:
-    """The commit of a work tree, with `-dirty` if it was edited. None if `tree` is not the top of one."""
+    """Return the commit of a work tree, with `-dirty` if it was edited, or None if `tree` is not the top of one."""
     if not (tree / ".git").exists() or (found := _git("-C", tree, "rev-parse", "HEAD")).returncode:
         return None
     edits = _git("--no-optional-locks", "-C", tree, "status", "--porcelain", "--untracked-files=no").stdout

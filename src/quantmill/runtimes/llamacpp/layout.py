@@ -1,4 +1,4 @@
-"""Where the parts of a llama.cpp build are, whether it is a source tree, a build folder or an install prefix."""
+"""This module finds the parts of a llama.cpp build in a source tree, a build folder or an install prefix."""
 
 import os
 import re
@@ -11,7 +11,7 @@ from quantmill.errors import QuantmillError
 TOOLS = ("llama-quantize", "llama-imatrix", "llama-bench")
 HEADERS = ("llama.h", "ggml.h", "ggml-backend.h", "gguf.h")
 CONVERTER = "convert_hf_to_gguf.py"
-CONVERTER_PACKAGES = ("conversion", "gguf-py")  # beside the script, in the trees that have them
+CONVERTER_PACKAGES = ("conversion", "gguf-py")  # These lie beside the script, in the trees that have them.
 
 
 @dataclass(frozen=True)
@@ -22,14 +22,14 @@ class Layout:
     converter: Path
 
     def environment(self, threads: int = 1, *, as_users_run_it: bool = False) -> dict[str, str]:
-        """LLAMA_ARG_* would change results behind the config's back."""
+        """Return the environment for the build's programs. It has no LLAMA_ARG_*, so the config alone decides results."""
         env = {name: value for name, value in os.environ.items() if not name.startswith("LLAMA_ARG_")}
-        if inherited := env.get("LD_LIBRARY_PATH"):  # it outranks the search path built into the programs
+        if inherited := env.get("LD_LIBRARY_PATH"):  # It outranks the search path built into the programs.
             env["LD_LIBRARY_PATH"] = f"{self.library.parent}:{inherited}"
         if (self.tools.parent / "conda-meta").is_dir():
             # conda-forge's CPU build has a Vulkan backend, which would take GPUs that the job was not given.
             env["GGML_DISABLE_VULKAN"] = "1"
-        if not as_users_run_it:  # huge pages for its buffers save a twentieth of the time, which a speed must not show
+        if not as_users_run_it:  # Huge pages save a twentieth of the time, which a measured speed must not show.
             env.setdefault("GLIBC_TUNABLES", "glibc.malloc.hugetlb=1")
         return env | dict.fromkeys(("OMP_NUM_THREADS", "MKL_NUM_THREADS"), str(threads))
 
@@ -57,7 +57,7 @@ def discover(folder: Path, converter: Path | None = None) -> Layout:
         converter = find(CONVERTER, [tools, *roots], "name one with engine.converter")
     elif not (converter := converter.expanduser().absolute()).is_file():
         raise QuantmillError(f"engine.converter: {converter} is not a file; point it at a {CONVERTER}")
-    return Layout(tools, library.resolve(), headers, converter)  # its dependencies are beside the real file
+    return Layout(tools, library.resolve(), headers, converter)  # The library's dependencies are beside the real file.
 
 
 def _configured_source(build: Path) -> list[Path]:

@@ -1,4 +1,4 @@
-"""Running external programs, with their output in the job's log and its essence in any error."""
+"""This module runs external programs. Their output goes to the job's log, and its essence into any error."""
 
 import os
 import re
@@ -27,7 +27,7 @@ def failure(name: str, status: int, output: Iterable[str]) -> QuantmillError:
 
 
 def essence(output: Iterable[str]) -> str:
-    """The lines of a log that say what went wrong. Of a traceback that is the last, or a bare error's statement."""
+    """Return the lines of a log that say what went wrong. For a traceback that is the exception, or its statement."""
     lines = [" ".join(line.split()) for line in output if line.strip()]
     if any(line.startswith("Traceback") for line in lines):
         statements = [line for line in lines[:-1] if line.strip("^~ ")]
@@ -36,8 +36,8 @@ def essence(output: Iterable[str]) -> str:
 
 
 def _follow(line: str, progress: "tqdm[Any]") -> None:
-    """llama-quantize counts tensors and the converter percent. llama-imatrix gives one estimate."""
-    if counted := re.match(r"\[ *(\d+)/ *(\d+)\]|Writing: +(\d+)%", line):
+    """Move the bar by a line of output. llama-quantize and Ninja count steps, and the converter and make percent."""
+    if counted := re.match(r"\[ *(\d+)/ *(\d+)\]|(?:Writing:|\[) *(\d+)%", line):
         progress.update(int(counted[1] or counted[3]) / int(counted[2] or 100) - progress.n)
     elif estimate := re.search(r"per pass - ETA (.*minutes)", line):
         print(f"The importance matrix will take about {estimate[1]}", file=sys.stderr)
@@ -55,8 +55,13 @@ def measure(
     name: str | None = None,
     check: bool = True,
     with_errors: bool = False,
+    follow_output: bool = False,
 ) -> tuple[str, int]:
-    """Returns its output and its peak resident bytes. Standard error is printed as it comes, or returned too."""
+    """Run a program, and return its standard output and its peak resident bytes.
+
+    Standard error is logged as it comes, and moves the progress bar. With `with_errors` it is returned with the output
+    instead. With `follow_output` the output is treated as standard error is, and nothing is returned.
+    """
     words = [str(word) for word in command]
     name = name or Path(words[0]).name
     print("$", *words, flush=True)
@@ -67,8 +72,8 @@ def measure(
                 env=env,
                 cwd=cwd,
                 stdin=subprocess.DEVNULL,
-                stdout=stdout,
-                stderr=subprocess.STDOUT if with_errors else subprocess.PIPE,
+                stdout=subprocess.PIPE if follow_output else stdout,
+                stderr=subprocess.STDOUT if with_errors or follow_output else subprocess.PIPE,
                 errors="replace",
             )
         except OSError as error:
@@ -76,7 +81,7 @@ def measure(
         tail: deque[str] = deque(maxlen=200)
         with child, tqdm(desc=name, total=1, bar_format=_BAR, delay=_QUIET_SECONDS) as progress:
             try:
-                for line in child.stderr or ():
+                for line in child.stderr or child.stdout or ():
                     print(line, end="", flush=True)
                     _follow(line, progress)
                     tail.append(line)

@@ -1,4 +1,4 @@
-"""From the `engine` key to a build on disk, which is installed or compiled once and then cached."""
+"""This module turns the `engine` key into a build on disk, which is installed or compiled once and then cached."""
 
 import json
 import os
@@ -12,12 +12,12 @@ from filelock import FileLock
 from quantmill import files
 from quantmill.config import models
 from quantmill.records.results import EngineRequest
-from quantmill.runtimes.llamacpp import cmake, conda, git, layout
+from quantmill.runtimes.llamacpp import cmake, conda, git, layout, toolchain
 from quantmill.schema import Strict, fingerprint
 from quantmill.system import devices
 
 _CODE_SUFFIXES = {".c", ".cpp", ".cu", ".cuh", ".h", ".hpp", ".inc", ".inl", ".in", ".cmake", ".txt", ".py"}
-_MARKER = "provenance.json"  # written last, so it says that the build is whole
+_MARKER = "provenance.json"  # It is written last, so it says that the build is whole.
 
 
 class Provenance(Strict):
@@ -27,7 +27,7 @@ class Provenance(Strict):
 
 
 def local_identity(config: models.Engine) -> str:
-    """A hash that changes when the engine does. One from git is identified by its commit instead."""
+    """Return a hash that changes when the engine does. An engine from git is identified by its commit instead."""
     if config.path:
         found = _own_build(config)
         parts = [*(found.tools / tool for tool in layout.TOOLS), *found.headers, found.converter]
@@ -44,7 +44,7 @@ def local_identity(config: models.Engine) -> str:
 
 
 def default_request() -> EngineRequest:
-    """The engine that works on any machine, with no build."""
+    """Return the request for the packaged CPU engine, which needs no build."""
     config = models.Engine.model_validate({"cuda": False})
     return EngineRequest(config=config, identity=local_identity(config))
 
@@ -54,7 +54,7 @@ def decide_cuda(request: EngineRequest) -> EngineRequest:
 
 
 def for_node(request: EngineRequest) -> EngineRequest:
-    """A cluster's nodes differ, and a CUDA engine does not load on one without a driver."""
+    """Choose CUDA or the CPU for this node of a cluster, since a CUDA engine does not load without a driver."""
     return _with_cuda(request, bool(devices.visible_gpus()))
 
 
@@ -65,12 +65,14 @@ def _with_cuda(request: EngineRequest, cuda: bool) -> EngineRequest:
 
 
 def fetch_for_nodes(request: EngineRequest, *, gpus: bool) -> None:
-    """All that nodes without a network need to set the engine up."""
+    """Download all that a cluster's nodes need to set the engine up, since they may have no network."""
     if request.config.git:
         _checkout(request)
-    elif not (request.config.source or request.config.path):
-        for cuda in {False, gpus}:
-            provide(_with_cuda(request, cuda), 1)
+    for wanted in (_with_cuda(request, cuda) for cuda in {False, gpus}):
+        if not (request.config.git or request.config.source):
+            provide(wanted, 1)
+        elif not is_ready(wanted):
+            toolchain.provide(cuda=bool(wanted.config.cuda))
 
 
 def _checkout(request: EngineRequest) -> Path:
@@ -87,7 +89,7 @@ def _checkout(request: EngineRequest) -> Path:
 
 def _prefix(request: EngineRequest) -> Path:
     config = request.config
-    if config.git or config.source:  # a native build runs only on the kind of machine that it was built for
+    if config.git or config.source:  # A native build runs only on the kind of machine that it was built for.
         machine = [devices.cpu_flags(), config.cuda and [devices.visible_gpus(), os.environ.get("CUDAARCHS")]]
         name = f"built-{fingerprint([request.identity, config.cuda, machine])[:16]}"
     else:
@@ -128,7 +130,8 @@ def _install(request: EngineRequest, prefix: Path, threads: int) -> Provenance:
     work = prefix.with_suffix(".work")
     if config.git:
         source = _checkout(request)
-        provenance = Provenance(origin="git", version=config.ref or "HEAD", commit=request.identity)
+        version = (git.release(source) if config.ref == git.LATEST else None) or config.ref or "HEAD"
+        provenance = Provenance(origin="git", version=version, commit=request.identity)
     else:
         source = Path(config.source or "").expanduser().absolute()
         provenance = Provenance(origin="source", version=f"tree {request.identity[:12]}", commit=git.head(source))
@@ -142,7 +145,7 @@ def _own_build(config: models.Engine) -> layout.Layout:
 
 
 def _identify(build: layout.Layout, origin: str, request: EngineRequest) -> Provenance:
-    """conda-forge's programs report the commit of their recipe, so a package is named by llama.cpp's release tag."""
+    """Name a finished build. A conda package gets llama.cpp's release tag, as its programs report another commit."""
     for path in build.tools.parent.glob("conda-meta/llama.cpp-*.json"):
         package = json.loads(path.read_text())
         tag = f"b{package['version']}"
@@ -151,7 +154,7 @@ def _identify(build: layout.Layout, origin: str, request: EngineRequest) -> Prov
 
 
 def _compiled_commit(build: layout.Layout) -> str | None:
-    """The programs are asked, not the tree beside them, which may have moved on since they were built."""
+    """Ask the programs for their commit, since the tree beside them may have moved on since they were built."""
     command = [str(build.tools / "llama-imatrix"), "--version"]
     said = subprocess.run(command, env=build.environment(), capture_output=True, text=True, errors="replace")
     found = re.search(r"^version: .*\b([0-9a-f]{7,40})\)", said.stdout + said.stderr, re.MULTILINE)
