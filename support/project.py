@@ -50,7 +50,7 @@ class Project:
         return type(self)(copied, copy.deepcopy(self.config), dict(self.env))
 
     def _program(self, name, *words):
-        return [BIN / name, *words]
+        return [BIN / name, *words, *["--verbose"] * (words[0] == "run")]  # Tests read Snakemake's listing.
 
     def run(self, *flags, status=0):
         """Run the due jobs, and return those that wrote a record, each as `step/key`."""

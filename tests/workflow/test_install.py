@@ -16,13 +16,13 @@ def test_a_wheel_works_in_any_directory(tmp_path, llama):
         return done.returncode, done.stdout + done.stderr
 
     assert "run `quantmill init`" in quantmill("run", cwd=tmp_path)[1]
-    assert quantmill("init", folder.name, cwd=tmp_path)[0] == 0
+    assert quantmill("init", folder.name, "--engine", "packaged", cwd=tmp_path)[0] == 0
     config = folder / "config/config.yaml"
     config.write_text(config.read_text().replace("HuggingFaceTB/SmolLM2-135M-Instruct", str(llama)))
     status, output = quantmill("init")
     assert status == 1 and "already exists" in output and str(llama) in config.read_text()
 
-    status, output = quantmill("run", "--until", "weights")
+    status, output = quantmill("run", "--until", "weights", "--verbose")
     assert status == 0 and str(site / "quantmill/bundle/Snakefile") in output, output
     assert (folder / "results/records/weights/tiny llama.json").exists()
     status, output = quantmill("run", "--dry-run", "--workflow-profile", "profiles/slurm")

@@ -27,6 +27,7 @@ rule corpus:
         corpus=paths.CORPUS,
     log:
         log_of("corpus"),
+    priority: 1
     threads: plan.threads("corpus")
     resources:
         **plan.resources("corpus"),
@@ -48,6 +49,7 @@ rule imatrix:
         imatrix=paths.IMATRIX,
     log:
         log_of("imatrix"),
+    priority: 1
     threads: plan.threads("imatrix")
     resources:
         **plan.resources("imatrix"),

@@ -26,6 +26,7 @@ rule reference_scores:
         scores=paths.REFERENCE_SCORES,
     log:
         log_of("reference_scores"),
+    priority: 2
     threads: plan.threads("reference_scores")
     resources:
         **plan.resources("reference_scores"),
@@ -48,6 +49,7 @@ rule divergence:
         record=record("divergence"),
     log:
         log_of("divergence"),
+    priority: 3  # This and the jobs that lead to it go before calibration and timing, so that figures appear early.
     group:
         plan.group
     threads: plan.threads("divergence")

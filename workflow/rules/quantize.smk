@@ -10,6 +10,7 @@ rule stock:
         gguf=paths.STOCK_GGUF,
     log:
         log_of("stock"),
+    priority: 2
     threads: plan.threads("stock")
     resources:
         **plan.resources("stock"),
@@ -28,7 +29,7 @@ rule budget:
         record=record("budget"),
     log:
         log_of("budget"),
-    priority: 1
+    priority: 4
     localrule: True
     params:
         spec=plan.spec("budget"),

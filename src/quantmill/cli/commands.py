@@ -1,4 +1,4 @@
-"""The `quantmill` command."""
+"""This module reads the command line of `quantmill`, and calls the command that it names."""
 
 import argparse
 import io
@@ -7,8 +7,8 @@ import sys
 from importlib.metadata import version
 from pathlib import Path
 
-from quantmill import files, paths
-from quantmill.cli import fit_command, pruning, reports, reproducing
+from quantmill import paths
+from quantmill.cli import fit_command, making, projects, pruning, reports, reproducing, running
 from quantmill.config.fields import hub_id
 from quantmill.errors import QuantmillError
 from quantmill.plan import staleness
@@ -18,22 +18,12 @@ from quantmill.resources import forecast
 from quantmill.system import devices, locks
 from quantmill.workflow import lifecycle
 
-_INIT_FILES = (paths.DEFAULT_CONFIG, "config/schema.json", "profiles/slurm/config.yaml")
 
-
-def init(folder: Path) -> None:
-    if (config := folder / paths.DEFAULT_CONFIG).exists():
-        raise QuantmillError(f"{config} already exists; edit it, or name another folder")
-    for name in _INIT_FILES:
-        if not (folder / name).exists():
-            files.write_text(folder / name, paths.bundled(name).read_text(encoding="utf-8"))
-            print(f"Wrote {folder / name}")
-    print(f"Edit {config}, then use `quantmill run` in {folder.absolute()}")
-
-
-def run(named: list[str], flags: list[str]) -> None:
-    """Become Snakemake, so that signals and the exit status are its own."""
-    os.execv(sys.executable, lifecycle.command(named, flags))
+def run(named: list[str], flags: list[str], *, verbose: bool) -> None:
+    outcome = running.run(named, flags, verbose=verbose)
+    if outcome.has_catalog:
+        lifecycle.show_catalog()
+    sys.exit(outcome.status)
 
 
 def pin(named: list[str], *, update: bool) -> None:
@@ -64,7 +54,9 @@ def publish(named: list[str], *, confirmed: bool) -> None:
 def reproduce(arguments: argparse.Namespace, flags: list[str]) -> None:
     if arguments.render:
         reproducing.render(arguments.catalog)
-    elif not reproducing.rebuild(arguments.catalog, arguments.input, flags, trusted=arguments.trust):
+    elif not reproducing.rebuild(
+        arguments.catalog, arguments.input, flags, trusted=arguments.trust, verbose=arguments.verbose
+    ):
         sys.exit(1)
 
 
@@ -86,8 +78,11 @@ def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="quantmill", description="Make a measured catalog of quantized models.")
     parser.add_argument("--version", action="version", version=f"quantmill {version('quantmill')}")
     commands = parser.add_subparsers(dest="command", required=True)
+    maker = commands.add_parser("make", help="make a measured, quantized file of one model", allow_abbrev=False)
+    making.add_flags(maker)
     starter = commands.add_parser("init", help="write a commented config and a SLURM profile to edit")
     starter.add_argument("folder", nargs="?", default=Path(), type=Path, metavar="DIR")
+    projects.add_engine_flag(starter)
     runner = commands.add_parser("run", help="run the workflow; other flags go to Snakemake", allow_abbrev=False)
     locker = commands.add_parser("lock", help="check the config and pin its models, datasets and engine")
     locker.add_argument("--update", action="store_true", help="move every pin to what its name means now")
@@ -107,6 +102,8 @@ def _parser() -> argparse.ArgumentParser:
     again.add_argument("--input", action="append", default=[], metavar="NAME=PATH", help="your copy of a local input")
     again.add_argument("--trust", action="store_true", help="allow the models' and engines' code that it names to run")
     again.add_argument("--render", action="store_true", help="only write the site and the cards, from its records")
+    for command in (maker, runner, again):
+        command.add_argument("--verbose", action="store_true", help="show Snakemake's listing of the jobs")
     for command in (runner, planner, publisher):
         command.add_argument(
             "--verify", action="store_true", help="first hash every result, even if it looks unchanged"
@@ -134,8 +131,10 @@ def main() -> None:
     try:
         if getattr(arguments, "verify", False):
             staleness.verify(lifecycle.make_plan(lifecycle.configfiles(arguments.configfile)))
-        if arguments.command == "init":
-            init(arguments.folder)
+        if arguments.command == "make":
+            sys.exit(making.make(arguments))
+        elif arguments.command == "init":
+            projects.init(arguments.folder, arguments.engine)
         elif arguments.command == "lock":
             pin(arguments.configfile, update=arguments.update)
         elif arguments.command == "plan":
@@ -149,7 +148,7 @@ def main() -> None:
         elif arguments.command == "fit":
             fit_command.run(arguments)
         else:
-            run(arguments.configfile, flags)
+            run(arguments.configfile, flags, verbose=arguments.verbose)
         sys.stdout.flush()
     except BrokenPipeError:  # The reader, such as `head`, has what it wants.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())

@@ -1,4 +1,4 @@
-"""The flags of `quantmill fit`."""
+"""This module defines the flags of `quantmill fit`, and runs it."""
 
 import argparse
 from collections.abc import Callable
@@ -19,7 +19,7 @@ from quantmill.workflow import lifecycle
 
 
 def run(arguments: argparse.Namespace) -> None:
-    """A config, if there is one, gives its devices and its engine."""
+    """Answer the question on the command line. A config, if there is one, gives its devices and its engine."""
     config = request = None
     if arguments.configfile or Path(paths.DEFAULT_CONFIG).exists():
         configfiles = lifecycle.configfiles(arguments.configfile)
@@ -43,16 +43,16 @@ def run(arguments: argparse.Namespace) -> None:
     print(report.model_dump_json(indent=2) if arguments.json else reports.fit(report))
 
 
-def _checked(parse: Callable[[str], int]) -> Callable[[str], int]:
-    """argparse hides the message of a ValueError."""
+def checked(parse: Callable[[str], Any]) -> Callable[[str], Any]:
+    """Return a parser for argparse that shows the message of a ValueError, which argparse itself would hide."""
 
-    def checked(word: str) -> int:
+    def parsed(word: str) -> Any:
         try:
             return parse(word)
         except ValueError as error:
             raise argparse.ArgumentTypeError(str(error)) from error
 
-    return checked
+    return parsed
 
 
 def at_least(least: int) -> Callable[[str], int]:
@@ -66,7 +66,7 @@ def at_least(least: int) -> Callable[[str], int]:
 
 def add_flags(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    tokens: dict[str, Any] = {"type": _checked(parse_tokens), "metavar": "TOKENS"}
+    tokens: dict[str, Any] = {"type": checked(parse_tokens), "metavar": "TOKENS"}
     several: dict[str, Any] = {"action": "append", "default": []}
     add("model", type=hub_id, metavar="MODEL", help="a Hub id or URL, a folder, a config.json or a GGUF")
     add("--quant", **several, metavar="TYPE", help="such as Q4_K_M or Q8_0,Q6_K; default: the GGUF, or the usual types")
@@ -77,7 +77,7 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
     add("--engine", type=str.lower, choices=list(CACHES), default=LLAMA_CPP, help=f"default: {LLAMA_CPP}")
     add("--gpu-layers", type=at_least(0), metavar="N", help="as llama.cpp's -ngl; default: all")
     add("--cpu-experts", type=at_least(0), default=0, metavar="N", help="as llama.cpp's --n-cpu-moe")
-    reserve = _checked(lambda word: 0 if word == "0" else parse_bytes(word))
+    reserve = checked(lambda word: 0 if word == "0" else parse_bytes(word))
     add("--reserve", type=reserve, metavar="SIZE", help="memory on each device that is not the model's, such as 2GiB")
     add("--prompt", **tokens, default=512, help="of the request to time; default: 512")
     add("--answer", **tokens, default=128, help="of its answer; default: 128")

@@ -1,4 +1,4 @@
-"""`quantmill fit`: from the words of a question to its answer."""
+"""This module answers the question that `quantmill fit` was asked."""
 
 import contextlib
 import io
@@ -38,7 +38,7 @@ class Question:
 
 
 def answer(question: Question, table: Sequence[hardware.Device], engine: EngineRequest | None = None) -> Report:
-    with contextlib.redirect_stdout(io.StringIO()):  # the engine's programs talk
+    with contextlib.redirect_stdout(io.StringIO()):  # The engine's programs print their logs.
         return _answer(question, table, Sizer(engine))
 
 
@@ -112,7 +112,7 @@ def _answer(question: Question, table: Sequence[hardware.Device], sizer: Sizer) 
 def _builder(
     outline: Outline, name: str, question: Question, sizer: Sizer
 ) -> Callable[[Sequence[str]], list[Candidate]]:
-    """Commands name files that are still to be made."""
+    """Return a function that sizes the files of some types. Their commands name files that are yet to be made."""
 
     def gguf(kinds: Sequence[str]) -> list[Candidate]:
         return [
@@ -134,7 +134,7 @@ def _builder(
 
 
 def _locate(model: str) -> tuple[str, Path]:
-    """The model's name, and its config or GGUF."""
+    """Return the model's name, and the path of its config or its GGUF."""
     path = Path(model).expanduser()
     if path.is_dir():
         if not (path / "config.json").is_file():
@@ -154,7 +154,7 @@ def _is_gguf(path: Path) -> bool:
 
 
 def _measurements(path: Path) -> list[Speed]:
-    """From the catalog of the run that made the file, if it is still in its place."""
+    """Return the file's measured speeds from the catalog of the run that made it, if it is still in its place."""
     run = next((parent.parent for parent in path.resolve().parents if parent.name == paths.RESULTS), None)
     if run is None or not (run / paths.CATALOG_JSON).is_file():
         return []

@@ -1,4 +1,4 @@
-"""`quantmill prune`: deleting what only served to make and measure the files."""
+"""This module implements `quantmill prune`, which deletes what only served to make and measure the files."""
 
 from collections.abc import Iterator
 from pathlib import Path
@@ -34,7 +34,7 @@ def prune(manifest: Manifest, *, confirmed: bool) -> None:
 
 
 def _unneeded(manifest: Manifest) -> Iterator[Path]:
-    """What a job that is still due reads or resumes from stays."""
+    """Find the intermediates that can go. Those that a due job reads or resumes from must stay."""
     due = staleness.assess(manifest).due
     needed = {link.fingerprint for spec in due for link in (spec.link, *spec.parents.values())}
     for link in (spec.link for spec in manifest.jobs if spec.link.fingerprint not in needed):

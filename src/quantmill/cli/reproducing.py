@@ -1,9 +1,8 @@
-"""`quantmill reproduce`: a published catalog, made again in the current directory."""
+"""This module implements `quantmill reproduce`, which makes a published catalog again in the current directory."""
 
 import json
 import os
 import shutil
-import subprocess
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
@@ -11,6 +10,7 @@ import yaml
 
 from quantmill import files, paths, text
 from quantmill.catalog import collect, writing
+from quantmill.cli import running
 from quantmill.config import reading
 from quantmill.config.gguf_types import shard_names
 from quantmill.config.models import Config
@@ -19,14 +19,13 @@ from quantmill.plan import pinning
 from quantmill.records.catalog import Catalog
 from quantmill.records.release import CONFIG, CORPORA, INDEX, RECORDS, SPEEDS, SUMS, Release
 from quantmill.release import cards, comparison, folders, portable, sums
+from quantmill.runtimes.llamacpp import git
 from quantmill.system import hub
 from quantmill.workflow import lifecycle
 
-_UPSTREAM = "https://github.com/ggml-org/llama.cpp"
-
 
 def _open(source: str) -> tuple[Path, Release]:
-    """Also takes the current directory for it."""
+    """Fetch a published catalog and check it, and claim the current directory for its reproduction."""
     if pinning.is_local(source):
         folder = Path(source).expanduser().absolute()
     else:
@@ -34,7 +33,7 @@ def _open(source: str) -> tuple[Path, Release]:
     release, listed = Release.load(folder), sums.verified(folder, "fetch the catalog again")
     if any(Path().iterdir()) and not (Path(SUMS).is_file() and files.sha256(Path(SUMS)) == listed[SUMS]):
         raise QuantmillError(f"{Path.cwd()} is not empty; use a new directory")
-    shutil.copyfile(folder / SUMS, SUMS)  # by which the same command may go on here
+    shutil.copyfile(folder / SUMS, SUMS)  # By this file the same command knows that it may go on here.
     for name in listed:
         if Path(name).parts[0] in (CORPORA, SPEEDS):
             with files.staged(Path(name)) as part:
@@ -53,8 +52,8 @@ def render(source: str) -> None:
     print(f"The site is in {Path(paths.CATALOG_SITE).parent}, and the cards are in {paths.RELEASE}")
 
 
-def rebuild(source: str, given: Sequence[str], flags: Sequence[str], *, trusted: bool) -> bool:
-    """Whether every row came out as it was published."""
+def rebuild(source: str, given: Sequence[str], flags: Sequence[str], *, trusted: bool, verbose: bool = False) -> bool:
+    """Make the catalog again, and say whether every row came out as it was published."""
     folder, release = _open(source)
     config = reading.load([folder / CONFIG])
     if not trusted:
@@ -66,8 +65,10 @@ def rebuild(source: str, given: Sequence[str], flags: Sequence[str], *, trusted:
         shutil.copyfile(folder / lock_path, part)
 
     manifest = lifecycle.make_plan([Path(CONFIG)])
-    status = subprocess.run(lifecycle.command([CONFIG], flags)).returncode
-    if not Path(paths.MANIFEST).exists():  # a dry run, or one that was refused
+    status, has_catalog = running.run([CONFIG], flags, verbose=verbose)
+    if has_catalog:
+        lifecycle.show_catalog()
+    if not Path(paths.MANIFEST).exists():  # The run was a dry one, or was refused.
         return status == 0
     published = Catalog.load(folder / Path(paths.CATALOG_JSON).name)
     old = comparison.Side(published, portable.read_plan(folder / RECORDS), release.libraries)
@@ -80,12 +81,12 @@ def rebuild(source: str, given: Sequence[str], flags: Sequence[str], *, trusted:
 
 
 def _refuse_code(config: Config, release: Release) -> None:
-    """The config is a stranger's. The user's own inputs are not."""
+    """Refuse a stranger's config that would run code, other than upstream llama.cpp and the user's own inputs."""
     engine = config.engine
     code = [f"the code of {model.source}" for model in config.models if model.trust_remote_code]
     engines = (engine.git and engine.git.removesuffix(".git"), engine.source, engine.path, engine.converter)
     named = (*engines, *(task.include for task in config.evaluate.tasks))
-    code += [name for name in named if name and name not in (_UPSTREAM, *release.inputs)]
+    code += [name for name in named if name and name not in (git.UPSTREAM, *release.inputs)]
     if code:
         raise QuantmillError(f"this catalog runs {' and '.join(code)}; if you trust that, add --trust")
 
@@ -98,7 +99,7 @@ def _named_path(word: str) -> tuple[str, str]:
 
 
 def _local_inputs(folder: Path) -> dict[str, str]:
-    """On the machine that wrote the release, its inputs need not be named."""
+    """Return where the local inputs were, which is known only on the machine that wrote the release."""
     if not (path := folders.inputs_note(folder)).is_file():
         return {}
     known = json.loads(path.read_bytes())
@@ -122,5 +123,5 @@ def _link_inputs(release: Release, places: Mapping[str, str]) -> None:
         for ours, theirs in zip(shard_names(name), shard_names(str(target)), strict=False):
             if Path(ours).is_symlink():
                 Path(ours).unlink()
-            if not Path(ours).exists():  # else it lies in a folder that is an input too
+            if not Path(ours).exists():  # Otherwise it lies in a folder that is an input too.
                 Path(ours).symlink_to(theirs)

@@ -5,6 +5,7 @@ import os
 import signal
 import sys
 import traceback
+from collections.abc import Mapping
 from contextlib import AbstractContextManager, suppress
 from dataclasses import dataclass
 from functools import cached_property
@@ -12,6 +13,7 @@ from pathlib import Path
 
 from quantmill import files, paths, registry
 from quantmill.errors import QuantmillError, one_line
+from quantmill.jobs import progress
 from quantmill.records import integrity
 from quantmill.records.jobs import Manifest, Result, Spec
 from quantmill.records.results import EngineResult
@@ -19,6 +21,9 @@ from quantmill.runtimes.llamacpp import provision
 from quantmill.runtimes.llamacpp.core import Engine
 from quantmill.schema import Strict
 from quantmill.system import devices, locks
+
+# The first is for GNU's OpenMP, which torch and a built engine use, and the second for LLVM's and Intel's.
+SHORT_SPIN = {"GOMP_SPINCOUNT": "3000", "KMP_BLOCKTIME": "100us"}
 
 
 @dataclass
@@ -74,6 +79,8 @@ def main() -> None:
     link = job.spec.link
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
     os.environ["OMP_NUM_THREADS"] = os.environ["MKL_NUM_THREADS"] = str(job.threads)
+    if not job.spec.kind.exclusive:  # A speed is measured with the settings that users run the file with.
+        os.environ |= polite_waiting(os.environ)
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
         locks.end_with_run()
@@ -87,9 +94,9 @@ def main() -> None:
     except KeyboardInterrupt:
         sys.exit(130)
     except Exception as error:
-        with suppress(OSError):  # the disk may be full
+        with suppress(OSError):  # The disk may be full.
             traceback.print_exc(file=sys.stdout)
-        message = _explain(error, link.log).removeprefix(f"{link.step}: ")  # whoever shows it names the step
+        message = _explain(error, link.log).removeprefix(f"{link.step}: ")  # Whoever shows it names the step.
         print(f"error: {link.title}: {message}", file=sys.stderr)
         with suppress(OSError):
             link.fail(message)
@@ -98,10 +105,21 @@ def main() -> None:
         print(f"warning: {warning}", file=sys.stderr)
 
 
+def polite_waiting(environment: Mapping[str, str]) -> dict[str, str]:
+    """Return the variables that make an idle OpenMP thread sleep soon, unless the user has chosen how threads wait.
+
+    By default it spins for milliseconds. On a shared machine it then holds the core that the thread it awaits needs.
+    """
+    return {} if environment.keys() & {"OMP_WAIT_POLICY", *SHORT_SPIN} else SHORT_SPIN
+
+
 def _log_to(path: Path) -> None:
     """Send all output to the log, except for `sys.stderr`, which is for progress and errors."""
     path.parent.mkdir(parents=True, exist_ok=True)
-    sys.stderr = os.fdopen(os.dup(2), "w", buffering=1, errors="backslashreplace")
+    if progress.is_shown():
+        sys.stderr = progress.Stream(os.dup(2), str(path))
+    else:
+        sys.stderr = os.fdopen(os.dup(2), "w", buffering=1, errors="backslashreplace")
     with path.open("w") as log:
         os.dup2(log.fileno(), 1)
         os.dup2(log.fileno(), 2)

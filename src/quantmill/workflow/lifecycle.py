@@ -12,6 +12,7 @@ from quantmill import files, paths, registry
 from quantmill.catalog import writing
 from quantmill.config import reading
 from quantmill.errors import QuantmillError
+from quantmill.jobs import progress
 from quantmill.plan import pinning
 from quantmill.plan.graph import Plan
 from quantmill.records.jobs import Manifest, Spec
@@ -20,6 +21,7 @@ from quantmill.resources import forecast
 from quantmill.resources.requests import Cluster, uses_gpu
 from quantmill.runtimes.llamacpp import provision
 from quantmill.system import devices, locks, slurm
+from quantmill.workflow import events
 from quantmill.workflow.rules import Rules
 from quantmill.workflow.snakemake_api import Snakemake, refuse
 
@@ -58,7 +60,7 @@ def make_plan(configs: Sequence[Path], overrides: Mapping[str, Any] | None = Non
 def load_plan(workflow: Any) -> Rules:
     """Return the plan for a Snakefile's `workflow` object. Bad input ends the run with one message."""
     snakemake = Snakemake(workflow)
-    if not sys.stderr.isatty():  # A file, such as SLURM's log, gets a long job's progress once a minute.
+    if not (sys.stderr.isatty() or progress.is_shown()):  # A file gets a long job's progress once a minute.
         os.environ |= {"TQDM_DELAY": "60", "TQDM_MININTERVAL": "60", "TQDM_MAXINTERVAL": "600"}
     named = snakemake.configfiles or [name for name in os.environ.get(CONFIG_VARIABLE, "").split("\n") if name]
     try:
@@ -73,6 +75,8 @@ def load_plan(workflow: Any) -> Rules:
             _limit_to_workstation(snakemake, gpu_types)
         if not snakemake.is_dry_run:
             locks.claim_directory()
+        if os.environ.get(progress.VARIABLE) == progress.OFFERED:
+            snakemake.divert_listing(events.Reporter(plan))
     except (QuantmillError, OSError) as error:
         refuse(error)
     return plan
@@ -131,6 +135,9 @@ def start(plan: Rules) -> None:
         elif not machine.gpus and any(map(uses_gpu, due)):
             print("No NVIDIA GPU is visible, so the work is done on the CPU", file=sys.stderr)
         _warn_of_memory(plan, due)
+        if progress.is_shown():
+            jobs, log = plan.snakemake.job_count(), plan.snakemake.log_file
+            events.Event(kind="planned", jobs=jobs, seconds=events.seconds(plan, due), log=log).send()
     except (QuantmillError, OSError) as error:
         plan.snakemake.unlock()
         refuse(error)
@@ -150,6 +157,14 @@ def _warn_of_memory(plan: Rules, due: Sequence[Spec]) -> None:
 
 
 def finish() -> None:
+    """Show the catalog, or have the display show it once its bars are gone."""
+    if progress.is_shown():
+        events.Event(kind="catalog").send()
+    else:
+        show_catalog()
+
+
+def show_catalog() -> None:
     if Path(paths.CATALOG_TABLE).exists():
         table = Path(paths.CATALOG_TABLE).read_text(encoding="utf-8")
         print("\n" + table.encode(sys.stdout.encoding, errors="replace").decode(sys.stdout.encoding))

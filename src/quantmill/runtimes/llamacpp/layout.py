@@ -22,7 +22,7 @@ class Layout:
     converter: Path
 
     def environment(self, threads: int = 1, *, as_users_run_it: bool = False) -> dict[str, str]:
-        """Return the environment for the build's programs. It has no LLAMA_ARG_*, so the config alone decides results."""
+        """Return the environment for the build's programs. It has no LLAMA_ARG_*, so only the config counts."""
         env = {name: value for name, value in os.environ.items() if not name.startswith("LLAMA_ARG_")}
         if inherited := env.get("LD_LIBRARY_PATH"):  # It outranks the search path built into the programs.
             env["LD_LIBRARY_PATH"] = f"{self.library.parent}:{inherited}"

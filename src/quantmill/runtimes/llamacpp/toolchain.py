@@ -99,7 +99,9 @@ def _install(groups: Sequence[str]) -> Path:
         prefix.parent.mkdir(parents=True, exist_ok=True)
         with FileLock(prefix.with_suffix(".lock")):
             if not marker.exists():
-                print(f"Installing what this machine lacks from conda-forge, once: {', '.join(groups)}", file=sys.stderr)
+                print(
+                    f"Installing what this machine lacks from conda-forge, once: {', '.join(groups)}", file=sys.stderr
+                )
                 files.remove(prefix)
                 try:
                     conda.create(prefix, listed["channels"], specs, cuda="nvcc" in groups)

@@ -1,0 +1,79 @@
+"""This module starts a project: it reads the `--engine` flag, and writes the first files."""
+
+import argparse
+import re
+from contextlib import suppress
+from pathlib import Path
+
+from quantmill import files, paths
+from quantmill.cli import editing
+from quantmill.errors import QuantmillError
+from quantmill.runtimes.llamacpp import cmake, git, layout
+
+PACKAGED = "packaged"
+
+_COMPANIONS = ("config/schema.json", "profiles/slurm/config.yaml")
+
+
+def add_engine_flag(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--engine",
+        metavar="packaged|DIR|URL@REF",
+        help="the llama.cpp to use: an older one that needs no build, a source tree or a finished build, or a git "
+        "repository; default: upstream's newest release, built for this machine",
+    )
+
+
+def engine_settings(word: str | None) -> dict[str, str]:
+    """Return the config's `engine` for a value of `--engine`. Paths in it are absolute."""
+    if word is None:
+        return {"git": git.UPSTREAM, "ref": git.LATEST}
+    if word == PACKAGED:
+        return {}
+    if folder := _folder(word):
+        if (folder / "CMakeLists.txt").is_file():
+            with suppress(QuantmillError):
+                layout.discover(folder)
+                return {"path": str(folder)}
+            cmake.check_source(folder)
+            return {"source": str(folder)}
+        layout.discover(folder)
+        return {"path": str(folder)}
+    url, _, ref = word.rpartition("@")
+    # The @ in git@host:repository or ssh://git@host/repository belongs to the address.
+    if ":" in ref or not (_folder(url) or re.search("[/:]", url.rpartition("://")[2])):
+        url, ref = word, git.LATEST
+    if not ref or not (_folder(url) or ":" in url):
+        raise QuantmillError(
+            f'--engine: "{word}" is not a folder or a git repository; give `{PACKAGED}`, the folder of a llama.cpp '
+            f"source tree or build, or URL@REF such as {git.UPSTREAM}@b9222"
+        )
+    return {"git": str(_folder(url) or url), "ref": ref}
+
+
+def _folder(word: str) -> Path | None:
+    with suppress(OSError, RuntimeError):  # The name is too long, or starts with the ~ of an unknown user.
+        if word and (path := Path(word).expanduser()).is_dir():
+            return path.resolve()
+    return None
+
+
+def write(folder: Path, config: str) -> list[Path]:
+    """Write a project's config, and its schema and SLURM profile unless it has them. Return the files written."""
+    texts = {folder / paths.DEFAULT_CONFIG: config}
+    for name in (name for name in _COMPANIONS if not (folder / name).exists()):
+        texts[folder / name] = paths.bundled(name).read_text(encoding="utf-8")
+    for path, text in texts.items():
+        files.write_text(path, text)
+    return list(texts)
+
+
+def init(folder: Path, engine: str | None) -> None:
+    if (config := folder / paths.DEFAULT_CONFIG).exists():
+        raise QuantmillError(f"{config} already exists; edit it, or name another folder")
+    text = paths.bundled(paths.DEFAULT_CONFIG).read_text(encoding="utf-8")
+    if settings := engine_settings(engine):
+        text = editing.with_value(text, "engine", settings)
+    for path in write(folder, text):
+        print(f"Wrote {path}")
+    print(f"Edit {config}, then use `quantmill run` in {folder.absolute()}")

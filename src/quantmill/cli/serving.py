@@ -1,0 +1,89 @@
+"""This module writes the end of `quantmill make`: how the files measured, and the command that serves each."""
+
+import shlex
+import shutil
+from collections.abc import Sequence
+from pathlib import Path
+from statistics import fmean
+
+from quantmill import paths, text
+from quantmill.catalog import fits
+from quantmill.cli.targets import USUAL_CONTEXT, Target
+from quantmill.config import hardware
+from quantmill.fit import advice
+from quantmill.fit.setup import Setup
+from quantmill.records.catalog import Catalog, Entry
+from quantmill.records.jobs import Manifest
+from quantmill.records.results import EngineResult
+from quantmill.runtimes.llamacpp import provision
+
+_SERVER = "llama-server"
+
+
+def summary(manifest: Manifest, model: str, made: Sequence[tuple[Target, list[str]]]) -> str:
+    """Describe the rows with these names. Each target has a stock row, and perhaps a tuned one after it."""
+    catalog = Catalog.load(Path(paths.CATALOG_JSON))
+    rows = {row.name: row for row in catalog.variants if row.model == model and row.status == "ok"}
+    shown = [rows[name] for name in dict.fromkeys(name for _, names in made for name in names) if name in rows]
+    site = f"The whole catalog is in {Path(paths.CATALOG_SITE).absolute()}"
+    if not shown:
+        return site
+    server, note = _server(manifest)
+    notes = [f"{row.name}: {flag.message}" for row in shown for flag in row.flags]
+    blocks = [_table(shown), "\n".join(["KLD is the divergence from the unquantized model; lower is better.", *notes])]
+    for target, names in made:
+        if all(name in rows for name in names):
+            stock, tuned = rows[names[0]], rows[names[-1]]
+            best = min(tuned, stock, key=_kld) if target.key == "match" else tuned
+            lines = [_comparison(tuned, stock)] if tuned is not stock and _kld(stock) else []
+            command = shlex.join([str(server), *_server_flags(manifest, catalog, best, target)])
+            blocks.append("\n".join([*lines, f"The file is {_path(best)}", "Serve it with:", f"  {command}"]))
+    return "\n\n".join(filter(None, [site, *blocks[:2], note, *blocks[2:]]))
+
+
+def _kld(row: Entry) -> float:
+    return fmean([found.kld for found in row.divergence.values()] or [0])
+
+
+def _path(row: Entry) -> str:
+    return str(Path(row.path or "").absolute())
+
+
+def _table(rows: Sequence[Entry]) -> str:
+    cells = [["Variant", "Size", "bpw", "KLD", "Same top token", "Decode t/s"]]
+    for row in rows:
+        scores, speeds = list(row.divergence.values()), row.headline_speeds()
+        klds = ", ".join(text.with_error(found.kld, found.kld_stderr) for found in scores)
+        tops = ", ".join(f"{found.top1:.1%}" for found in scores)
+        decode = text.rate(speeds[0].decode_tps, measured=True) if speeds else ""
+        cells.append([row.name, text.size(row.bytes), f"{row.bpw:.2f}", klds, tops, decode])
+    return text.table(cells)
+
+
+def _comparison(tuned: Entry, stock: Entry) -> str:
+    return (
+        f"{tuned.name} has a KLD of {_kld(tuned):.3g}, which is {_kld(tuned) / _kld(stock):.2f} of the stock "
+        f"{stock.name}'s {_kld(stock):.3g}, at {(tuned.bytes or 0) / (stock.bytes or 1):.2f} of its size."
+    )
+
+
+def _server(manifest: Manifest) -> tuple[Path, str]:
+    """Return a llama-server that exists, with a note unless it belongs to the engine that measured the files."""
+    own = provision.provide(manifest.jobs[0].link.load(EngineResult).request, 1)[0].tools / _SERVER
+    if own.exists():
+        return own, ""
+    found = shutil.which(_SERVER)
+    other = Path(found) if found else provision.provide(provision.default_request(), 1)[0].tools / _SERVER
+    which = "the one on PATH" if found else "the packaged one, which is older and slower"
+    return other, f"This llama.cpp was built without {_SERVER}, so the command names {which}."
+
+
+def _server_flags(manifest: Manifest, catalog: Catalog, row: Entry, target: Target) -> list[str]:
+    """Return the flags that the fit to a GPU assumed, or else just the file and a modest context."""
+    offer = fits.offers(manifest, catalog).get(row.model)
+    if (fit := target.fit) and offer:
+        setup = Setup.of(fit, hardware.resolve(fit.gpu, hardware.table(manifest.devices)))
+        words = shlex.split(advice.assess(offer.anatomy, offer.candidates[row.name], setup).command)
+        return [_path(row) if word == row.path else word for word in words[1:]]
+    context = min(USUAL_CONTEXT, (offer and offer.anatomy.native_context) or USUAL_CONTEXT)
+    return ["-m", _path(row), "-c", str(context)]
