@@ -1,30 +1,34 @@
 PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/.ready
+DEV := .venv/.dev
+INSTALL := $(BIN)/python -m pip install --quiet --constraint envs/constraints.txt --editable
 
-.PHONY: demo test test-fast lint format schema constraints
+.PHONY: demo setup test test-fast lint format schema constraints
 
 demo: $(READY)
 	$(BIN)/quantmill run
+
+setup: $(READY)
 
 # The two workers share cores, so idle threads must sleep and not spin.
 PYTEST := OMP_WAIT_POLICY=passive $(BIN)/python -m pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder
 
 # The slowest files go first, so that neither worker is left with one at the end.
-test: $(READY)
+test: $(DEV)
 	$(PYTEST) tests/workflow tests/integration tests/compatibility tests/unit
 
-test-fast: $(READY)
+test-fast: $(DEV)
 	$(PYTEST) tests/unit tests/compatibility
 
-lint: $(READY)
+lint: $(DEV)
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	PATH="$(CURDIR)/$(BIN):$$PATH" snakefmt --check Snakefile workflow
 	$(BIN)/lint-imports --no-cache
 
-format: $(READY)
+format: $(DEV)
 	$(BIN)/ruff check --fix-only .
 	$(BIN)/ruff format .
 	PATH="$(CURDIR)/$(BIN):$$PATH" snakefmt Snakefile workflow
@@ -33,11 +37,16 @@ schema: $(READY)
 	$(BIN)/python docs/generate.py
 
 # Pin what the environment holds now. A local version such as +cpu is dropped, so that any build of torch fits.
-constraints: $(READY)
+constraints: $(DEV)
 	$(BIN)/python -m pip freeze --exclude-editable | sed 's/+.*//' > envs/constraints.txt
 
 $(READY): pyproject.toml envs/constraints.txt
 	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("Python 3.11+ is needed: make PYTHON=python3.11")'
 	$(PYTHON) -m venv .venv
-	$(BIN)/python -m pip install --quiet --constraint envs/constraints.txt --editable '.[dev]'
+	$(INSTALL) .
+	touch $@
+
+# Only the targets that need them install the lint and test tools.
+$(DEV): $(READY)
+	$(INSTALL) '.[dev]'
 	touch $@

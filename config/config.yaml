@@ -4,7 +4,8 @@
 models:                       # a Hub id, id@revision, a local folder, or {name, source, revision}
   - HuggingFaceTB/SmolLM2-135M-Instruct
 
-# Without this block the built-in sets are used, which have 128 and 32 windows of 512 tokens.
+# These sets are for a quick trial. For real work remove this block, and the `calibration` and `divergence` keys that
+# name it. The built-in sets are then used, which have 128 and 32 windows of 512 tokens.
 corpora:
   calibration:
     sources:
@@ -13,23 +14,24 @@ corpora:
       - {builtin: docs}
       # - {path: data/notes.txt}          # text, JSON, JSONL, CSV or Parquet; conversations too
       # - {dataset: bigcode/the-stack-smol, split: "train[:512]", field: content}
-    samples: 64
+    samples: 32
     length: 128
   heldout:
     sources:
       - {builtin: code, split: test}
       - {builtin: docs, split: test}
-    samples: 16
+    samples: 8
     length: 256
 calibration: calibration
 
 variants:                     # a list expands into one variant for each value
-  - {method: stock, type: [Q8_0, Q4_K_M, Q3_K_M]}
+  - {method: stock, type: [Q8_0, Q4_K_M]}
   - {method: tuned, match: Q4_K_M}   # no larger than that stock file, and closer to the original; or `bpw`, `size`, `fit`
 
 evaluate:
   divergence: [heldout]
-  speed: {prompt: 128, generate: 16, depths: [0], repetitions: 3}   # or false
+  speed: {prompt: 64, generate: 16, depths: [0], repetitions: 2}    # or false
+  chat: false                                                       # true checks that each file's answers end
   # tasks: [arc_easy, {name: hellaswag, limit: 1000}]               # any of lm-eval's
   # long_context: {length: 8k}                                      # what a quantized cache costs
 
@@ -39,5 +41,5 @@ catalog:                      # the hardware to give fit tables and recommendati
   gpus: [RTX 4090, M4 16GB]
   contexts: [8192]
 
-# The default engine needs no compiler, but is slow. For real work, build llama.cpp for your machine:
-# engine: {git: https://github.com/ggml-org/llama.cpp, ref: b9222}
+# Without an `engine` key, llama.cpp is a packaged build, which needs no compiling but is older and slower. With
+# {git: https://github.com/ggml-org/llama.cpp, ref: latest}, its newest release is built for this machine.
