@@ -10,6 +10,7 @@ from pathlib import Path
 from quantmill import paths
 from quantmill.cli import fit_command, making, projects, pruning, reports, reproducing, running
 from quantmill.config.fields import hub_id
+from quantmill.corpus import preview
 from quantmill.errors import QuantmillError
 from quantmill.plan import staleness
 from quantmill.records import lock
@@ -65,7 +66,7 @@ def plan(named: list[str], cores: int) -> None:
     assessment = staleness.assess(manifest)
     found = forecast.forecast(manifest, assessment.due, cores)
     found.warnings += assessment.warnings()
-    print(reports.plan(found))
+    print(preview.describe(manifest.jobs) + reports.plan(found))
     if names := [f"{file.name} of {file.model}" for file in found.files if file.too_small]:
         raise QuantmillError(f"{', '.join(names)} cannot be made; ask for at least the smallest size, or a larger card")
 

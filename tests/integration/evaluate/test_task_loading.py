@@ -14,9 +14,10 @@ from quantmill.config.accuracy import Task
 from quantmill.errors import QuantmillError
 from quantmill.evaluate.tasks import counting, data, index, loading, survey
 from quantmill.plan import pinning
+from quantmill.records.accuracy import TaskDataResult
 from quantmill.resources.workloads import Workloads
 from quantmill.workflow import lifecycle
-from support import items
+from support import items, release
 
 QUIZ = {"dataset_path": "json", "test_split": "test", "output_type": "multiple_choice", "doc_to_text": "query"}
 QUIZ |= {"doc_to_choice": "choices", "doc_to_target": "gold", "metric_list": [{"metric": "acc"}]}
@@ -188,3 +189,13 @@ def test_local_items_are_counted_for_the_plan(here, llama):
 
     (here / "config").mkdir()
     assert seconds(limit=4) < seconds(limit=8) == seconds() == seconds(limit=1000)
+
+
+def test_the_first_release_s_fetched_data_gives_the_prompts_that_it_gave(here):
+    release.unpack(here)
+    jobs = [spec for spec in lifecycle.make_plan([Path("config.yaml")]).jobs if spec.step == "task_data"]
+    assert len(jobs) == 2
+    for spec in jobs:
+        task = Task.model_validate(spec.settings["task"])
+        loaded = loading.load(task, index.define(task), data.fetched(spec.link.artifact))
+        assert loaded.digest() == spec.link.load(TaskDataResult).sha256

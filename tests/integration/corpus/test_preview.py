@@ -4,6 +4,7 @@ import json
 
 import pytest
 
+from quantmill.cli import commands
 from quantmill.corpus import preview
 from quantmill.errors import QuantmillError
 from quantmill.records.jobs import Spec
@@ -48,3 +49,11 @@ def test_only_the_start_of_a_long_file_is_read(here, monkeypatch):
     assert "5 rows, with 0 left out as empty or shorter than min_chars. Only the start" in described(
         {"path": "a.jsonl"}
     )
+
+
+def test_the_plan_starts_with_its_sources(here, llama, capsys):
+    (here / "a.jsonl").write_text('{"text": "Hello"}')
+    config = {"models": [str(llama)], "corpora": {"c": {"sources": [{"path": "a.jsonl"}]}}, "calibration": "c"}
+    (here / "c.yaml").write_text(json.dumps(config))
+    commands.plan(["c.yaml"], 2)
+    assert capsys.readouterr().out.startswith("Sources:\n- c: a.jsonl\n    Field: text\n")
