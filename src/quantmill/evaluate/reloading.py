@@ -12,8 +12,6 @@ from quantmill.model.tokenizer import Tokenizer
 from quantmill.records.checkpoints import Probe, ReloadResult
 from quantmill.runtimes.runtime import Logits
 
-PROBE_TOKENS = 32
-
 _PROBE_COLUMNS = 128
 # The probe was computed in float32, and transformers unpacks experts in 16 bits whatever it computes in.
 _LIMITS = {torch.float32: 0.05, torch.float16: 0.05, torch.bfloat16: 0.15}

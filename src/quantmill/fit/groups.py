@@ -1,4 +1,4 @@
-"""Group sizes that divide every quantized dimension of a model."""
+"""This module chooses a group size that divides every quantized dimension of a model."""
 
 import math
 from collections.abc import Iterable
@@ -6,17 +6,15 @@ from collections.abc import Iterable
 from quantmill.config.expansion import Scheme
 from quantmill.errors import QuantmillError
 
-SINQ_METHODS = ("sinq", "asinq")
 _USUAL = (256, 128, 64, 32, 16)
 
 
-def group_size(scheme: Scheme, shapes: Iterable[tuple[int, int]]) -> int | None:
-    """For matrices of these rows and columns. None if the scheme has no groups."""
+def group_size(scheme: Scheme, shapes: Iterable[tuple[int, int]], largest: int) -> int | None:
+    """Return the group size, if any, for matrices of these rows and columns. `auto` goes up to `largest`."""
     if scheme.granularity != "group":
         return None
     sizes = sorted({size for shape in shapes for size in (shape if scheme.tiling == "2d" else shape[1:])})
     fitting = [size for size in _USUAL if math.gcd(*sizes) % size == 0]
-    largest = 64 if scheme.method in SINQ_METHODS else 128
     chosen = scheme.group_size or next((size for size in fitting if size <= largest), _USUAL[-1])
     if odd := [size for size in sizes if size % chosen]:
         fix = f"choose from {', '.join(map(str, fitting))}" if fitting else "no size does, so `keep` those layers"

@@ -4,8 +4,9 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from quantmill import registry
+from quantmill.model.shapes import ModelShapes
 from quantmill.records.jobs import Spec
-from quantmill.records.outline import Outline, Tensor
+from quantmill.records.outline import Outline
 from quantmill.registry.method import GGUF
 
 PYTHON_BYTES, TORCH_BYTES = 200_000_000, 900_000_000
@@ -15,7 +16,6 @@ _PACKAGED_ENGINE_SLOWDOWN = 1.5
 _CORE_WEIGHTS_PER_SECOND = 2e7  # llama-quantize has this rate with an importance matrix.
 _DISK_BYTES_PER_SECOND = 3e8  # Files are read, written and hashed at this rate.
 _BATCH_TOKENS = 512
-_POOLED_ELEMENTS = 2**28
 
 
 class Cost(NamedTuple):
@@ -25,37 +25,36 @@ class Cost(NamedTuple):
     scratch_bytes: int = 0  # The job takes this much more disk while it runs.
 
 
+def as_limit(size_bytes: int) -> str:
+    """Write a size as `max_memory` takes it, rounded up so that it is enough."""
+    return f"{-(-size_bytes // 10**8) / 10:.1f} GB"
+
+
 def trivial(_work: "Workload") -> Cost:
     """Return the cost of a job that only reads a few small files."""
     return Cost(0, PYTHON_BYTES, 1)
 
 
 class ParameterCounts(NamedTuple):
-    """These counts of a model's weights are all that the cost of a job depends on."""
+    """These counts of a model's weights decide the cost of most jobs."""
 
     parameters: int
     active: float  # One token passes through this many.
     hidden: int
     vocabulary: int
     outer: int  # This many lie outside the blocks.
-    block: int
+    block: int  # The largest block has this many.
     largest: int  # The largest tensor has this many.
-    hessians: list[int]  # These are the numbers of entries in each block's Hessians.
 
 
-def parameter_counts(outline: Outline | None, parameters: int) -> ParameterCounts:
+def parameter_counts(outline: Outline | None, parameters: int, shapes: ModelShapes) -> ParameterCounts:
     tensors = outline.tensors if outline else []
     usual = {"expert_used_count": 1, "expert_count": 1, "embedding_length": 4096, "vocab_size": 150_000}
     used, experts, hidden, vocabulary = (outline.number(k, 0, n) if outline else n for k, n in usual.items())
     active = parameters - sum(t.elements for t in tensors if "_exps" in t.name) * (1 - used / experts)
-    blocks: dict[int | None, list[Tensor]] = {}
-    for tensor in tensors:
-        blocks.setdefault(tensor.layer, []).append(tensor)
-    outer = sum(tensor.elements for tensor in blocks.pop(None, [])) or parameters // 8
-    block = max((sum(t.elements for t in some) for some in blocks.values()), default=parameters // 32)
+    outer, block = shapes.outer.parameters, max(block.parameters for block in shapes.blocks)
     largest = max((tensor.elements for tensor in tensors), default=outer)
-    hessians = [sum(map(_hessian_entries, some)) for some in blocks.values()] or [parameters // 24] * 32
-    return ParameterCounts(parameters, active, hidden, vocabulary, outer, block, largest, hessians)
+    return ParameterCounts(parameters, active, hidden, vocabulary, outer, block, largest)
 
 
 @dataclass
@@ -67,8 +66,11 @@ class Workload:
     gpu: bool
     native: bool  # The engine is built for the machine.
     counts: ParameterCounts
+    shapes: ModelShapes
+    limit_bytes: int | None = None  # This is the `max_memory` that binds the job.
     file_bytes: int = 0  # This is the size of the file that the job makes, or else runs.
     tokens: int = 0  # This is the size of the corpus that the job makes, or else reads.
+    length: int = 0  # Each window of that corpus has this many tokens.
 
     @property
     def backend(self) -> registry.Backend:
@@ -102,24 +104,6 @@ class Workload:
         """Estimate the memory of a job that runs the file and reads its logits."""
         return self.backend.memory_bytes(self) + PYTHON_BYTES + 3 * self.logit_bytes
 
-    @property
-    def walk_bytes(self) -> int:
-        """Estimate the memory of a job that runs the model one block at a time and gathers Hessians."""
-        counts = self.counts
-        return TORCH_BYTES + max(6 * (counts.outer + counts.block), 8 * counts.block + 12 * max(counts.hessians))
-
-    @property
-    def walk_scratch_bytes(self) -> int:
-        """Estimate the disk that a walk forwards and back takes for its activations."""
-        hessians = self.counts.hessians
-        return 2 * self.tokens * self.counts.hidden * (2 + len(hessians) // 4) + sum(hessians) // 2
-
-
-def _hessian_entries(tensor: Tensor) -> int:
-    """Count the entries of a tensor's output Hessian, and of its input Hessian unless another tensor owns that."""
-    if not tensor.is_matrix:
-        return 0
-    columns, rows, matrices = [*tensor.shape, 1][:3]
-    if "ffn_gate" in tensor.name or "ffn_up" in tensor.name:
-        return ("ffn_gate" in tensor.name) * columns**2 * (1 if matrices * columns**2 > _POOLED_ELEMENTS else matrices)
-    return rows**2 + matrices * columns**2 * (".attn_k." not in tensor.name and ".attn_v." not in tensor.name)
+    def bounded(self, memory_bytes: int) -> int:
+        """Hold a mere guess to `max_memory`. The job then reads the true shapes, and keeps the limit or refuses it."""
+        return min(memory_bytes, self.limit_bytes) if self.limit_bytes and self.shapes.guessed else memory_bytes

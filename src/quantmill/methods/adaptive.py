@@ -8,7 +8,8 @@ from quantmill.config.expansion import Scheme, Variant
 from quantmill.fit import anatomy
 from quantmill.jobs.costs import Cost, Workload
 from quantmill.jobs.harness import Job
-from quantmill.methods.safetensors.method import GROUPED_KEYS, SafetensorsMethod, scheme_of
+from quantmill.methods.gptq import Gptq
+from quantmill.methods.safetensors.method import GROUPED_KEYS, scheme_of, walk_bytes
 from quantmill.records.checkpoints import SensitivityResult
 from quantmill.records.jobs import Link
 from quantmill.registry.job_kind import GpuUse, JobKind
@@ -19,8 +20,8 @@ if TYPE_CHECKING:
     from quantmill.resources.workloads import SizedModel
 
 
-class Adaptive(SafetensorsMethod):
-    name, calibrated = "adaptive", True
+class Adaptive(Gptq):
+    name, bits = "adaptive", ()
     targets, target_example = ("bpw", "size", "kld"), "bpw: 6"
     keys = (*targets, *GROUPED_KEYS)
 
@@ -47,10 +48,7 @@ class Adaptive(SafetensorsMethod):
 
 def _measure(job: Job) -> SensitivityResult:
     """Measure what each layer loses at each precision, for the adaptive variants."""
-    from quantmill.methods.safetensors import (
-        adaptive,
-        source,
-    )
+    from quantmill.methods.safetensors import adaptive, source
 
     files.sweep(record := Path(job.spec.link.record))
     with source.builder(job) as given, files.scratch(record) as scratch:
@@ -59,7 +57,8 @@ def _measure(job: Job) -> SensitivityResult:
 
 def _cost(work: Workload) -> Cost:
     seconds = 20 + 2 * work.tokens * work.token_seconds + 2 * work.rounding_seconds
-    return Cost(0, work.walk_bytes, seconds, 4 * work.walk_scratch_bytes)
+    scratch_bytes = 2 * work.tokens * work.counts.hidden * (len(work.shapes.blocks) + 3)
+    return Cost(0, walk_bytes(work, backward=True), seconds, scratch_bytes)
 
 
 REGISTERED = (

@@ -1,7 +1,18 @@
 """The `int8` and `fp8` methods round each weight to the nearest 8-bit level, and can quantize activations too."""
 
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import TYPE_CHECKING
+
 from quantmill.config.expansion import Scheme
 from quantmill.methods.safetensors.method import SafetensorsMethod
+
+if TYPE_CHECKING:
+    import torch
+    from torch import Tensor
+
+    from quantmill.model.matrices import Matrix
+    from quantmill.quant.uniform import Uniform
 
 
 class Int8(SafetensorsMethod):
@@ -12,10 +23,24 @@ class Int8(SafetensorsMethod):
         """Quantized activations are smoothed first, as in SmoothQuant, which needs their statistics."""
         return scheme.activations
 
+    def folds(self, scheme: Scheme) -> bool:
+        return scheme.activations
+
+    def fold_scales(self, weights: Sequence["Tensor"], importance: "Tensor | None", group: int) -> "Tensor":
+        from quantmill.quant import balance
+
+        return (
+            weights[0].new_ones(weights[0].shape[::2]) if importance is None else balance.smoothing(weights, importance)
+        )
+
 
 class Fp8(SafetensorsMethod):
     name, keys = "fp8", ("granularity", "activations", "keep", "max_memory")
     defaults = {**Int8.defaults, "activations": True}
+    type_label = "FP"
+
+    def grid(self, scheme: Scheme, matrix: "Matrix", bits: int, group: int | None, dtype: "torch.dtype") -> "Uniform":
+        return replace(super().grid(scheme, matrix, bits, group, dtype), floating=True)
 
 
 REGISTERED = (Int8(), Fp8())

@@ -12,7 +12,7 @@ from quantmill.jobs.costs import Cost, Workload
 from quantmill.jobs.harness import Job
 from quantmill.jobs.tokenizers import source_tokenizer
 from quantmill.methods import awq, reference, sinq, stock
-from quantmill.methods.safetensors.method import SafetensorsMethod
+from quantmill.methods.safetensors.method import SafetensorsMethod, walk_bytes
 from quantmill.records.jobs import Link
 from quantmill.records.results import FileResult
 from quantmill.registry.job_kind import GpuUse, JobKind
@@ -71,7 +71,7 @@ def _fold(job: Job) -> FileResult:
 
 def _cost(work: Workload) -> Cost:
     seconds = 20 + work.tokens * work.token_seconds + 5 * work.copying_seconds
-    return Cost(work.file_bytes, work.walk_bytes, seconds, work.file_bytes)
+    return Cost(work.file_bytes, walk_bytes(work), seconds, work.file_bytes)
 
 
 REGISTERED = (

@@ -1,13 +1,14 @@
-"""The weight matrices of a transformers model that a safetensors variant quantizes."""
+"""This module describes the weight matrices of a transformers model, and finds those to quantize."""
 
 import math
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
 
 from torch import Tensor, nn
 
 from quantmill.errors import QuantmillError, suggestion
+from quantmill.model.shapes import Shape
 from quantmill.model.streamed import OUTSIDE_BLOCKS, StreamedModel
 
 _ROUTERS = ("gate", "router", "shared_expert_gate")
@@ -15,13 +16,16 @@ _ROUTERS = ("gate", "router", "shared_expert_gate")
 
 @dataclass(frozen=True)
 class Matrix:
-    """The weights of a linear layer, or those of all its experts."""
+    """This locates the weights of a linear layer, or those of all its experts, in a parameter of the model."""
 
-    name: str  # of the parameter
-    part: str
-    shape: tuple[int, int, int]  # matrices, rows and columns
-    fused: bool
+    name: str  # In a tuned file this is the GGUF tensor's name, and otherwise the parameter's.
+    parameter: str
+    shape: Shape
+    fused: bool  # The parameter holds one matrix for each expert.
     transposed: bool
+    # These give the parameter's row and column for each of the matrix's, where a converter split or reordered them.
+    rows: Tensor | slice = field(default_factory=lambda: slice(None), compare=False)
+    columns: Tensor | slice = field(default_factory=lambda: slice(None), compare=False)
 
     @property
     def layer(self) -> str:
@@ -32,43 +36,47 @@ class Matrix:
         return math.prod(self.shape)
 
     def view(self, parameters: Mapping[str, Tensor]) -> Tensor:
-        parameter = parameters[self.name]
-        return (parameter.mT if self.transposed else parameter) if self.fused else parameter[None]
+        """Return a view of the whole parameter as [matrices, rows, columns]."""
+        matrices = parameters[self.parameter] if self.fused else parameters[self.parameter][None]
+        return matrices.mT if self.transposed else matrices
+
+    def weights(self, parameters: Mapping[str, Tensor]) -> Tensor:
+        return self.view(parameters)[:, self.rows][:, :, self.columns]
 
 
-def describe(model: StreamedModel, part: str, name: str) -> Matrix:
+def describe(model: StreamedModel, name: str) -> Matrix:
     shape, module = tuple(model.module.get_parameter(name).shape), model.module.get_submodule(name.rpartition(".")[0])
     transposed = len(shape) == 3 and bool(getattr(module, "is_transposed", False))
     count, rows, columns = (1, *shape)[-3:]
     return Matrix(
-        name, part, (count, columns, rows) if transposed else (count, rows, columns), len(shape) == 3, transposed
+        name, name, (count, columns, rows) if transposed else (count, rows, columns), len(shape) == 3, transposed
     )
 
 
 def find(model: StreamedModel, keep: Sequence[str]) -> list[Matrix]:
-    """Routers, embeddings, a head that is tied to them and whatever is not the language model's are always kept."""
+    """Return the language model's matrices to quantize. Routers, embeddings and a tied head are always kept."""
     head, found = model.module.get_output_embeddings(), []
-    tied = model.module.config.get_text_config().tie_word_embeddings
+    keeps_head = "lm_head" in keep or model.module.config.get_text_config().tie_word_embeddings
     for part in [*model.decoder_blocks, OUTSIDE_BLOCKS]:
         for name, parameter in model.parameters(part).items():
             path = name.rpartition(".")[0]
             module = model.module.get_submodule(path)
             linear = isinstance(module, nn.Linear) and parameter.dim() == 2 and model.is_stored_whole(name)
-            wanted = not set(path.split(".")[-2:]) & set(_ROUTERS) if part else module is head and not tied
+            wanted = not set(path.split(".")[-2:]) & set(_ROUTERS) if part else module is head and not keeps_head
             if wanted and (linear or (parameter.dim() == 3 and "experts" in path and "bias" not in name)):
-                found.append(describe(model, part, name))
+                found.append(describe(model, name))
     names = [name for name, _ in model.module.named_parameters(remove_duplicate=False)]
     for pattern in keep:
         if pattern != "lm_head" and not _matching(pattern, names):
             words = dict.fromkeys(matrix.layer.rpartition(".")[2] for matrix in found)
             raise QuantmillError(f'keep: "{pattern}" matches no layer; {suggestion(pattern, words)}')
     kept = {name for pattern in keep for name in _matching(pattern, names)}
-    found = [matrix for matrix in found if matrix.name not in kept and (matrix.part or "lm_head" not in keep)]
+    found = [matrix for matrix in found if matrix.name not in kept]
     if not found:
         raise QuantmillError("no linear layer is left to quantize; keep fewer, or use a GGUF method for this model")
     return found
 
 
 def _matching(pattern: str, names: Iterable[str]) -> list[str]:
-    """A pattern matches whole parts of a name, so `layers.1` is not `layers.10`."""
+    """Return the names of which the pattern matches whole parts, so that `layers.1` is not `layers.10`."""
     return [name for name in names if fnmatchcase(f".{name}.", f"*.{pattern}.*")]

@@ -1,4 +1,4 @@
-"""A transformers model that holds one block at a time, so that its memory does not grow with its depth."""
+"""This module runs a transformers model that holds one block at a time, so its memory does not grow with depth."""
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
@@ -17,22 +17,23 @@ from quantmill.errors import QuantmillError
 from quantmill.model.checkpoint import Checkpoint
 from quantmill.runtimes.runtime import Logits
 
-OUTSIDE_BLOCKS = ""  # the name of the part with the embeddings and the head
+OUTSIDE_BLOCKS = ""  # This names the part with the embeddings and the head
 
 
 class StreamedModel:
-    """Runs in float32. Its parts have no weights except while they are held."""
+    """This model runs in float32, and its parts have no weights except while they are held."""
 
     def __init__(
         self, folder: Path, *, trust_remote_code: bool = False, device: str | None = None, exact: bool = True
     ) -> None:
-        """`exact` spells attention out, where the faster kernels leave details such as soft caps aside."""
+        """With `exact` the model uses eager attention, because faster kernels ignore details such as soft caps."""
         transformers.logging.disable_progress_bar()
         self.module = empty_model(folder, trust_remote_code, "eager" if exact else None)
         self.blocks = dict(_blocks(self.module))
         decoder = set(self.module.get_decoder().modules())
         self.decoder_blocks = [name for name, block in self.blocks.items() if block in decoder]
         self.checkpoint, self._whole = Checkpoint(folder), set[str]()
+        self._held: set[str] = set()
         self.sources, self._stored = self._index(), dict[str, list[str]]()
         for name, keys in self.sources.items():
             self._stored.setdefault(self._owner(name), []).extend(keys)
@@ -44,8 +45,12 @@ class StreamedModel:
             for name, buffer in module.named_buffers(recurse=False):
                 setattr(module, name, buffer.to(device))
 
+    @property
+    def head_weights(self) -> Tensor | None:
+        return getattr(self.module.get_output_embeddings(), "weight", None)
+
     def parameters(self, part: str) -> dict[str, Tensor]:
-        """A tied parameter is listed once."""
+        """Return the parameters of one part by name. A tied parameter is listed once."""
         named = self.blocks[part].named_parameters(part) if part else self.module.named_parameters()
         return {name: parameter for name, parameter in named if part or not self._owner(name)}
 
@@ -54,7 +59,10 @@ class StreamedModel:
 
     @contextmanager
     def holding(self, part: str) -> Iterator[None]:
-        """Read a block, or what lies outside the blocks, and drop it afterwards."""
+        """Read a block, or what lies outside the blocks, and drop it afterwards, unless it is held already."""
+        if part in self._held:
+            yield
+            return
         try:
             self._load(part)
             yield
@@ -62,11 +70,11 @@ class StreamedModel:
             self._drop(part)
 
     def is_stored_whole(self, name: str) -> bool:
-        """Whether the parameter is one stored tensor, neither split, joined nor transposed."""
+        """Say whether the parameter is one stored tensor, neither split, joined nor transposed."""
         return name in self._whole
 
     def stored_form(self, name: str, values: Tensor) -> dict[str, Tensor]:
-        """Values for a parameter of the part that was loaded last, as the checkpoint would hold them."""
+        """Return values for a parameter of the part that was loaded last, as the checkpoint would hold them."""
         if self.is_stored_whole(name):
             return {self.sources[name][0]: values}
         return dict(loading.revert_weight_conversion(self.module, {name: values}))
@@ -74,30 +82,31 @@ class StreamedModel:
     def logits(
         self, tokens: Sequence[int], *, rounded: bool = False, prepare: Callable[[str], None] = lambda _part: None
     ) -> Logits:
-        """`prepare` may change each part before it runs: the blocks, and then the head.
+        """Return the logits of these tokens. `prepare` may change each block, and then the head, before it runs.
 
         With `rounded`, whatever enters a matrix is first rounded to bfloat16, as llama.cpp does for such weights.
         """
 
         def before(block: str, *_hook_arguments: Any) -> None:
             self._drop(OUTSIDE_BLOCKS)
+            cleanup.callback(self._drop, block)  # A failure leaves no changed block behind.
             self._load(block)
             prepare(block)
 
         def after(block: str, *_hook_arguments: Any) -> None:
             self._drop(block)
             if block == self.decoder_blocks[-1]:
-                hooks.close()  # `prepare` may run the model itself
+                hooks.close()  # `prepare` may run the model itself.
                 self._load(OUTSIDE_BLOCKS)
                 prepare(OUTSIDE_BLOCKS)
 
-        with torch.no_grad(), self.holding(OUTSIDE_BLOCKS), ExitStack() as hooks, ExitStack() as rounding:
+        with torch.no_grad(), self.holding(OUTSIDE_BLOCKS), ExitStack() as hooks, ExitStack() as cleanup:
             for name in self.decoder_blocks:
                 hooks.enter_context(self.blocks[name].register_forward_pre_hook(partial(before, name)))
                 hooks.enter_context(self.blocks[name].register_forward_hook(partial(after, name)))
             for module in self.module.modules() if rounded else ():
                 if any(parameter.dim() > 1 for parameter in module.parameters(recurse=False)):
-                    rounding.enter_context(module.register_forward_pre_hook(_round_inputs))
+                    cleanup.enter_context(module.register_forward_pre_hook(_round_inputs))
             output = self.module(input_ids=torch.tensor([tokens], device=self.device), use_cache=False)
         return output.logits[0].float().cpu().numpy()  # type: ignore[no-any-return]
 
@@ -107,7 +116,7 @@ class StreamedModel:
         return next((prefix for prefix in prefixes if prefix in self.blocks), OUTSIDE_BLOCKS)
 
     def _index(self) -> dict[str, list[str]]:
-        """For each parameter and buffer, the stored tensors that transformers would load into it."""
+        """Return, for each parameter and buffer, the stored tensors that transformers would load into it."""
         transforms = get_model_conversion_mapping(self.module)
         renamings = [entry for entry in transforms if isinstance(entry, loading.WeightRenaming)]
         converters = [entry for entry in transforms if isinstance(entry, loading.WeightConverter)]
@@ -123,7 +132,7 @@ class StreamedModel:
 
     def _load(self, block: str) -> None:
         tensors = {key: _Unread(self.checkpoint, key) for key in self._stored.get(block, ())}
-        transforms: list[Any] = get_model_conversion_mapping(self.module)  # they hold state, so each load has its own
+        transforms: list[Any] = get_model_conversion_mapping(self.module)  # They hold state, so each load has its own.
         settings = LoadStateDictConfig(device_map={"": self.device}, dtype=torch.float32, weight_mapping=transforms)
         report, _ = loading.convert_and_load_state_dict_in_model(self.module, tensors, settings)
         if block == OUTSIDE_BLOCKS:
@@ -137,15 +146,17 @@ class StreamedModel:
                 )
             if not parameter.sum().isfinite():
                 raise QuantmillError(f"{name} holds NaN or infinite values; check the weights, or name a sound copy")
+        self._held.add(block)
 
     def _drop(self, part: str) -> None:
+        self._held.discard(part)
         emptied = {id(parameter): _on_meta(self.module, "", parameter) for parameter in self.parameters(part).values()}
         for module in self.blocks.get(part, self.module).modules():
             for name, parameter in list(module.named_parameters(recurse=False)):
                 setattr(module, name, emptied.get(id(parameter), parameter))
 
     def _roomy_device(self) -> str:
-        """The GPU, if the embeddings and the head fit there beside the largest block and a copy of it."""
+        """Choose the GPU if the embeddings and the head fit there beside the largest block and a copy of it."""
         if not torch.cuda.is_available():
             return "cpu"
         needed = self.size_bytes(OUTSIDE_BLOCKS) + 2 * max(map(self.size_bytes, self.blocks), default=0)
@@ -153,7 +164,7 @@ class StreamedModel:
 
 
 class _Unread:
-    """transformers' loader takes `[...]` of a tensor when it needs it."""
+    """This stands for a stored tensor, which is read only when transformers' loader indexes it."""
 
     def __init__(self, checkpoint: Checkpoint, key: str) -> None:
         self._read = partial(checkpoint.read, key)
@@ -171,7 +182,7 @@ def _on_meta(_module: nn.Module, _name: str, parameter: Tensor) -> Any:
 
 
 def empty_model(folder: Path, trust_remote_code: bool, attention: str | None) -> Any:
-    """The model without its parameters. Buffers that no checkpoint holds, such as rotary frequencies, are real."""
+    """Return the model without its parameters. Only computed buffers, such as rotary frequencies, have values."""
     config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=trust_remote_code)
     options = {"dtype": torch.float32, "attn_implementation": attention, "experts_implementation": "eager"}
     with nn.modules.module.register_module_parameter_registration_hook(_on_meta):
@@ -183,7 +194,7 @@ def empty_model(folder: Path, trust_remote_code: bool, attention: str | None) ->
 
 
 def _blocks(module: nn.Module, prefix: str = "") -> Iterator[tuple[str, nn.Module]]:
-    """The members of the outermost module lists."""
+    """Yield the members of the outermost module lists."""
     for name, child in module.named_children():
         if isinstance(module, nn.ModuleList):
             yield prefix + name, child

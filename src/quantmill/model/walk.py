@@ -1,9 +1,8 @@
-"""Running a model's parts one at a time, with the activations between them on disk. No architecture is named here."""
+"""This module runs the parts of any transformers model one at a time, without naming an architecture."""
 
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -17,7 +16,7 @@ _Call = tuple[tuple[Any, ...], dict[str, Any]]
 
 
 class ReachedError(Exception):
-    """Ends a forward pass that has got as far as is needed."""
+    """This ends a forward pass that has got as far as is needed."""
 
 
 class LayerWalk:
@@ -27,10 +26,10 @@ class LayerWalk:
     """
 
     def __init__(self, model: StreamedModel, shapes: Iterable[tuple[int, int]]) -> None:
-        """`shapes` are the windows and tokens of each kind of batch that will be run."""
-        self.model = model
+        """Record the arguments of every block, for batches of these numbers of windows and tokens."""
+        self.model, self.width = model, 0  # The hidden state of one token has `width` values.
         self._calls: dict[tuple[int, ...], dict[str, _Call]] = {}
-        self._rest: tuple[Any, ...] | None = None  # what a block returns after its hidden states, if it is a tuple
+        self._rest: tuple[Any, ...] | None = None  # A block that returns a tuple has these after its hidden states.
         with torch.no_grad(), model.holding(OUTSIDE_BLOCKS):
             tokens = torch.arange(8, device=model.device).view(2, 1, 4)
             calls, others = (self._record(window, run_first=True) for window in tokens)
@@ -41,7 +40,7 @@ class LayerWalk:
         self.blocks = list(calls)
 
     def embed(self, tokens: Tensor) -> Tensor:
-        """What the first block gets."""
+        """Return the hidden states that enter the first block."""
         reached = []
 
         def stop(_name: str, hidden: Tensor, _call: _Call) -> None:
@@ -58,7 +57,7 @@ class LayerWalk:
         return output if isinstance(output, Tensor) else output[0]
 
     def logits(self, hidden: Tensor) -> Tensor:
-        """From what the last block gave."""
+        """Return the logits for the hidden states that leave the last block."""
         tokens = torch.zeros(hidden.shape[:2], dtype=torch.long, device=hidden.device)
         with self._bypassed(lambda *_: self._as_output(hidden)):
             return self.model.module(input_ids=tokens, use_cache=False).logits  # type: ignore[no-any-return]
@@ -75,7 +74,7 @@ class LayerWalk:
                 with self.model.holding(name):
                     output = type(block).forward(block, hidden, *call[0], **call[1])
                 self._rest = None if isinstance(output, Tensor) else tuple(output[1:])
-            calls[name] = call
+            calls[name], self.width = call, hidden[0, 0].numel()
             passed.append(hidden + 1)
             return self._as_output(passed[0])
 
@@ -107,23 +106,3 @@ def _alike(first: Any, second: Any) -> bool:
 
 def _unwalkable(reason: str) -> QuantmillError:
     return QuantmillError(f"this model cannot be run one block at a time: {reason}; use `method: stock` for it")
-
-
-class Activations:
-    """Hidden states or their gradients in a file, window after window, in bfloat16."""
-
-    def __init__(self, path: Path, windows: int) -> None:
-        self.path, self._windows = path, windows
-
-    def write(self, batches: Iterable[Tensor]) -> None:
-        with self.path.open("wb") as file:
-            for batch in batches:
-                file.write(batch.detach().bfloat16().contiguous().cpu().view(torch.uint8).numpy().data)
-
-    def read(self, windows: range, length: int, device: str) -> Tensor:
-        window_bytes = self.path.stat().st_size // self._windows
-        data = bytearray(len(windows) * window_bytes)
-        with self.path.open("rb") as file:
-            file.seek(windows.start * window_bytes)
-            file.readinto(data)
-        return torch.frombuffer(data, dtype=torch.bfloat16).view(len(windows), length, -1).to(device).float()

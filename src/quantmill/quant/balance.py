@@ -39,6 +39,14 @@ def column_scales(
     return torch.stack(candidates)[torch.stack(losses).argmin(0), torch.arange(len(importance))]
 
 
+def activation_aware(consumers: Sequence[Tensor], importance: Tensor | None, group: int, start: Tensor) -> Tensor:
+    """Refine the scales `start` as AWQ does, so that the columns which meet large activations are rounded finely."""
+    if importance is None:
+        return start
+    scaled = [weights * start[:, None] for weights in consumers]
+    return start * column_scales(scaled, importance / start.square(), AWARE, group)
+
+
 def sinkhorn(weights: Tensor, group: int) -> Tensor:
     """SINQ's column scales [sets, columns]: divided by these, each strip has rows and columns of one spread."""
     squares = weights.square().unflatten(2, (-1, group)).transpose(1, 2).contiguous()

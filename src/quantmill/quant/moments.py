@@ -1,4 +1,4 @@
-"""Second moments of the vectors that enter a matrix, or of the gradients that leave it."""
+"""This module sums the second moments of the vectors that enter a matrix, or of the gradients at its output."""
 
 from dataclasses import dataclass
 
@@ -8,35 +8,27 @@ from torch import Tensor
 from quantmill.quant import precision
 
 _STRIP = 256
-_MOST_EXPERT_ELEMENTS = 2**28  # of a tensor's Hessians
-
-
-def pools(matrices: int, size: int) -> bool:
-    """Many wide experts that read the same hidden states share their correlations, and keep their own variances."""
-    return matrices * size**2 > _MOST_EXPERT_ELEMENTS
 
 
 @dataclass
 class Moments:
-    """Sums of outer products, for each of a tensor's matrices. A tensor of experts has one matrix for each.
+    """This holds sums of outer products for each of a tensor's matrices. A tensor of experts has one matrix for each.
 
     Every vector is first scaled to unit length. The few tokens with massive activations would otherwise drown out the
     rest, although the model's output depends on them no more.
     """
 
     counts: list[int]
-    diagonal: Tensor  # [matrices, size]
-    strips: list[Tensor]  # the lower triangle, each [matrices, rows, columns]; or [1, ...], pooled over the matrices
+    diagonal: Tensor  # Its shape is [matrices, size].
+    strips: list[Tensor]  # These hold the lower triangle, each as [Hessians, rows, columns].
 
     @staticmethod
-    def empty(matrices: int, size: int, device: torch.device, *, pooled: bool = False) -> "Moments":
-        ends = [(start, min(start + _STRIP, size)) for start in range(0, size, _STRIP)]
-        strips = [torch.zeros(1 if pooled else matrices, stop - start, stop, device=device) for start, stop in ends]
+    def empty(matrices: int, size: int, device: torch.device, hessians: int | None = None) -> "Moments":
+        """Start with a Hessian for each matrix. With one in all they pool it, and with none only diagonals are kept."""
+        hessians = matrices if hessians is None else hessians
+        ends = [(start, min(start + _STRIP, size)) for start in range(0, size if hessians else 0, _STRIP)]
+        strips = [torch.zeros(hessians, stop - start, stop, device=device) for start, stop in ends]
         return Moments([0] * matrices, torch.zeros(matrices, size, device=device), strips)
-
-    @staticmethod
-    def diagonal_only(matrices: int, size: int, device: torch.device) -> "Moments":
-        return Moments([0] * matrices, torch.zeros(matrices, size, device=device), [])
 
     @property
     def pooled(self) -> bool:
@@ -57,7 +49,7 @@ class Moments:
             ours.add_(theirs, alpha=weight)
 
     def cast(self, dtype: torch.dtype) -> "Moments":
-        """bfloat16 halves the size on disk, and its error is far below the damping that is added later."""
+        """Return the moments in another type. The error of bfloat16 is far below the damping that is added later."""
         return Moments(self.counts, self.diagonal, [strip.to(dtype) for strip in self.strips])
 
     def dense(self, matrices: slice) -> Tensor:

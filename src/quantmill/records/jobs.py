@@ -260,8 +260,16 @@ class Manifest(Strict):
 
     def max_memory_bytes(self, job: Link) -> int | None:
         """Return the lowest `max_memory` of the variants that need this job. No spec has it, so it rebuilds nothing."""
-        variants = (row.variant for row in self.rows if row.variant and job in (row.file, row.statistics))
-        return min(filter(None, (variant.max_memory_bytes for variant in variants)), default=None)
+        return self._memory_limits.get(job.fingerprint)
+
+    @cached_property
+    def _memory_limits(self) -> dict[str, int]:
+        limits: dict[str, int] = {}
+        for row in self.rows:
+            for job in (row.file, row.statistics):
+                if job and row.variant and (limit := row.variant.max_memory_bytes):
+                    limits[job.fingerprint] = min(limit, limits.get(job.fingerprint, limit))
+        return limits
 
     def save(self) -> None:
         files.write_text(Path(paths.MANIFEST), self.model_dump_json())

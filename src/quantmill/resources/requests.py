@@ -43,7 +43,10 @@ def _gpu_count(workloads: Workloads, spec: Spec, gpu_bytes: int, growth: int = 1
 
 
 def memory_bytes(workloads: Workloads, spec: Spec, cores: int, *, gpu: bool) -> int:
-    return int(_MEMORY_MARGIN * spec.kind.cost(workloads.of(spec, cores, gpu=gpu)).memory_bytes) + gpu * _CUDA_BYTES
+    """Return the memory that a job asks for: its estimate, with a margin that stops at `max_memory`."""
+    work = workloads.of(spec, cores, gpu=gpu)
+    estimate = spec.kind.cost(work).memory_bytes
+    return max(estimate, int(min(_MEMORY_MARGIN * estimate, work.limit_bytes or math.inf))) + gpu * _CUDA_BYTES
 
 
 @dataclass

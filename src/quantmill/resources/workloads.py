@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 
@@ -13,8 +14,9 @@ from quantmill.config.models import Corpus
 from quantmill.config.sizes import parse_bytes
 from quantmill.errors import QuantmillError
 from quantmill.fit import anatomy, architectures
-from quantmill.jobs.costs import ParameterCounts, Workload, parameter_counts
+from quantmill.jobs.costs import ParameterCounts, Workload, as_limit, parameter_counts
 from quantmill.model import folder
+from quantmill.model.shapes import ModelShapes, from_count, from_outline
 from quantmill.records.jobs import Link, Manifest, Spec
 from quantmill.records.lock import ModelPin
 from quantmill.records.outline import Outline
@@ -22,6 +24,8 @@ from quantmill.registry.method import GGUF
 from quantmill.resources.sizing import Sizer
 from quantmill.steps.outputs import RELEASE
 from quantmill.system import hub
+
+_NO_MODEL = from_count(0)
 
 
 class Workloads:
@@ -60,9 +64,12 @@ class Workloads:
 
     def of(self, spec: Spec, cores: int, *, gpu: bool) -> Workload:
         if "model" not in spec.key:
-            return Workload(spec, cores, gpu, self._native, parameter_counts(None, 0), self._shard_bytes(spec))
+            counts = parameter_counts(None, 0, _NO_MODEL)
+            return Workload(spec, cores, gpu, self._native, counts, _NO_MODEL, file_bytes=self._shard_bytes(spec))
         model = self.model(spec.key["model"])
-        work = Workload(spec, cores, gpu, self._native, model.counts)
+        work = Workload(
+            spec, cores, gpu, self._native, model.counts, model.shapes, self._manifest.max_memory_bytes(spec.link)
+        )
         if spec.kind.downloads:
             pin = (
                 model.downloads[spec.key["variant"]]
@@ -75,8 +82,22 @@ class Workloads:
             work.file_bytes = self.file_bytes(spec.parents.get("file", spec.link))
         text = (self._specs[spec.parents["corpus"].fingerprint] if "corpus" in spec.parents else spec).settings
         if "length" in text:
-            work.tokens = text["corpus"].get("samples", Corpus.model_fields["samples"].default) * text["length"]
+            work.length = text["length"]
+            work.tokens = text["corpus"].get("samples", Corpus.model_fields["samples"].default) * work.length
         return work
+
+    def check_memory_limits(self) -> None:
+        """Refuse a `max_memory` that a job which makes the variant cannot keep, and name the least that all can."""
+        for row in self._manifest.rows:
+            if row.variant and (limit_bytes := row.variant.max_memory_bytes) and self.model(row.model).outline:
+                specs = [self._specs[link.fingerprint] for link in (row.statistics, row.file) if link]
+                works = [replace(self.of(spec, 1, gpu=False), limit_bytes=limit_bytes) for spec in specs]
+                least_bytes, step = max((w.spec.kind.cost(w).memory_bytes, w.spec.step) for w in works)
+                if least_bytes > limit_bytes:
+                    raise QuantmillError(
+                        f"variants[{row.variant.entry}].max_memory: {row.name} of {row.model} needs at least "
+                        f"{as_limit(least_bytes)} in its {step} job; allow that much, or remove the key"
+                    )
 
 
 class SizedModel:
@@ -112,7 +133,11 @@ class SizedModel:
 
     @cached_property
     def counts(self) -> ParameterCounts:
-        return parameter_counts(self.outline, self.parameters)
+        return parameter_counts(self.outline, self.parameters, self.shapes)
+
+    @cached_property
+    def shapes(self) -> ModelShapes:
+        return from_outline(self.outline) if self.outline else from_count(self.parameters)
 
     @cached_property
     def reference_bytes(self) -> int:

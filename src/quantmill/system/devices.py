@@ -6,6 +6,8 @@ import shutil
 import subprocess
 from pathlib import Path
 
+MEMORY_VARIABLE = "_QUANTMILL_MEM_MB"  # A run on a workstation tells its jobs here how much memory it may use.
+
 # This maps Linux's name to ggml's, for each vector extension that ggml has kernels for.
 _VECTOR_FLAGS = {
     "avx": "AVX",
@@ -75,8 +77,11 @@ def cores() -> int:
 
 
 def ram_bytes(cgroups: Path = Path("/sys/fs/cgroup"), membership: Path = Path("/proc/self/cgroup")) -> int:
-    """Return the memory that this process may use: the machine's, or the limit of its container or SLURM job."""
+    """Return the memory that this process may use: the machine's, or the limit of its run, container or SLURM job."""
     limits = [os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")]
+    for name, unit_bytes in {MEMORY_VARIABLE: 10**6, "SLURM_MEM_PER_NODE": 2**20}.items():
+        if (given := os.environ.get(name, "")).isdecimal() and int(given):
+            limits.append(int(given) * unit_bytes)
     for line in membership.read_text().splitlines() if membership.exists() else ():
         _, controllers, group = line.split(":", 2)
         if controllers in ("", "memory"):  # The first is version 2 of cgroups, and the second is version 1.

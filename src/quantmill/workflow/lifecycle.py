@@ -19,6 +19,7 @@ from quantmill.records.jobs import Manifest, Spec
 from quantmill.registry.job_kind import GpuUse
 from quantmill.resources import forecast
 from quantmill.resources.requests import Cluster, uses_gpu
+from quantmill.resources.workloads import Workloads
 from quantmill.runtimes.llamacpp import provision
 from quantmill.system import devices, locks, slurm
 from quantmill.workflow import events
@@ -54,7 +55,9 @@ def command(named: Sequence[str], flags: Sequence[str]) -> list[str]:
 def make_plan(configs: Sequence[Path], overrides: Mapping[str, Any] | None = None, **how: bool) -> Manifest:
     config = reading.load(configs, overrides)
     lock_path = paths.lock_for(configs[-1] if configs else Path(paths.DEFAULT_CONFIG))
-    return Plan(config, pinning.resolve(config, lock_path, **how)).manifest
+    manifest = Plan(config, pinning.resolve(config, lock_path, **how)).manifest
+    Workloads(manifest).check_memory_limits()
+    return manifest
 
 
 def load_plan(workflow: Any) -> Rules:
@@ -103,6 +106,7 @@ def _limit_to_workstation(snakemake: Snakemake, gpu_types: list[str]) -> None:
     snakemake.set_cores(cores or devices.cores())
     if not jobs:
         snakemake.set_limit("mem_mb", snakemake.limit("mem_mb") or devices.ram_bytes() // 10**6)
+        os.environ[devices.MEMORY_VARIABLE] = str(snakemake.limit("mem_mb"))
         if gpus := len(devices.gpu_ids()):
             snakemake.set_limit("gpu", min(snakemake.limit("gpu") or gpus, gpus))
 

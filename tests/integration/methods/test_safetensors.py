@@ -8,17 +8,20 @@ import safetensors.torch
 import torch
 import transformers
 
-from quantmill import loader
-from quantmill.config import expansion, reading
+from quantmill import loader, registry
+from quantmill.config import expansion, models, reading
 from quantmill.errors import QuantmillError
 from quantmill.evaluate import parity, reloading
 from quantmill.maths.divergence import log_softmax
+from quantmill.methods.calibration.statistics import ActivationStatistics
+from quantmill.methods.calibration.walk import GRADIENTS, CalibrationWalk, batched
 from quantmill.methods.safetensors import adaptive, reporting
 from quantmill.methods.safetensors.building import Builder
-from quantmill.model import shards
+from quantmill.model import matrices, shards
 from quantmill.model.checkpoint import Checkpoint
 from quantmill.model.streamed import StreamedModel
 from quantmill.model.tokenizer import Tokenizer
+from quantmill.workflow import lifecycle
 from support import quantized, tiny
 
 WINDOWS = np.random.default_rng(0).integers(3, 200, (17, 128)).tolist()
@@ -103,6 +106,51 @@ def test_int8_halves_its_layers_and_copies_the_rest(sources, tmp_path, monkeypat
             assert torch.equal(after[key], tensor)
     assert len(list(made.glob("*.safetensors"))) > 3 and (made / "generation_config.json").exists()
     assert transformers.AutoModelForCausalLM.from_pretrained(made)(torch.tensor([PROBE])).logits.isfinite().all()
+
+
+@pytest.fixture
+def clipping(monkeypatch):
+    """Register a method from outside the package, as one more line in `registry.MODULES` would."""
+    caches = [registry._registered, registry.methods, models.config_model]
+    monkeypatch.setattr(registry, "MODULES", [*registry.MODULES, "support.clipping"])
+    for cached in caches:
+        cached.cache_clear()
+    yield
+    for cached in caches:
+        cached.cache_clear()
+
+
+def test_a_new_method_is_one_module_and_one_line(sources, tmp_path, here, clipping):
+    entries = [{"method": "clipped", "bits": 8}, {"method": "clipped", "bits": 8, "clip": 1}]
+    manifest = lifecycle.make_plan([], {"models": [str(sources["llama"])], "variants": entries})
+    jobs = {job.key["variant"]: job.settings["clip"] for job in manifest.jobs if job.step == "checkpoint"}
+    assert jobs == {"clipped-8bit": 3, "clipped-8bit-clip1.0": 1}
+    key = "model.layers.0.mlp.up_proj.weight"
+    for entry, clip in zip(entries, jobs.values(), strict=True):
+        record, _ = make(sources["llama"], made := tmp_path / str(clip), entry)
+        largest = Checkpoint(made).read(key).abs().max() / stored(sources["llama"])[key].float().std()
+        assert record.type == "INT8" and largest == pytest.approx(clip, rel=0.03)
+    with pytest.raises(QuantmillError, match="clip applies only to the clipped method"):
+        builder_for(sources["llama"], {"method": "rtn", "clip": 2})
+
+
+def test_a_walk_can_be_cut_into_ranges_of_blocks(spm, tmp_path):
+    source, found = tiny.model(tmp_path / "deep", spm, num_hidden_layers=3), []
+
+    def walk(scratch):
+        scratch.mkdir(exist_ok=True)
+        return CalibrationWalk(StreamedModel(source, device="cpu"), WINDOWS[:3], batched(range(3), 2), scratch)
+
+    for name, ranges in {"whole": [range(3)], "cut": [range(1), range(1, 3)]}.items():
+        (first := walk(tmp_path / name)).embed()
+        inputs = ActivationStatistics()
+        for blocks in ranges:
+            walk(tmp_path / name).forward(blocks, inputs.watcher(matrices.find(first.model, [])))
+        first.backward_from_logits(lambda logits: logits.softmax(-1), lambda *_: None, first.batches, bfloat16=False)
+        for blocks in reversed(ranges):
+            walk(tmp_path / name).backward(blocks, lambda *_: None, first.batches)
+        found.append([first.read(GRADIENTS, 0, range(3)), *(moments.diagonal for moments in inputs.moments.values())])
+    assert len(found[0]) == len(found[1]) == 1 + 3 * 4 and all(map(torch.equal, *found)) and found[0][0].any()
 
 
 def test_each_method_beats_plain_rounding(sources, tmp_path):

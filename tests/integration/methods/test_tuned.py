@@ -11,17 +11,21 @@ import torch
 
 from quantmill.config import gguf_types
 from quantmill.config.expansion import Keep, Target
+from quantmill.config.sizes import parse_bytes
 from quantmill.errors import QuantmillError
 from quantmill.evaluate import verify
 from quantmill.methods import stock
-from quantmill.methods.tuned import allocating, budget, making, matching, observing
+from quantmill.methods.tuned import allocating, budget, making, matching
+from quantmill.methods.tuned.gradients import Gradients
 from quantmill.methods.tuned.statistics import Statistics
+from quantmill.model import shapes
 from quantmill.model.bfloat16 import Bfloat16Matmuls
 from quantmill.model.stored import StoredTensor
 from quantmill.model.streamed import StreamedModel
 from quantmill.model.walk import LayerWalk
-from quantmill.quant import moments, precision
+from quantmill.quant import precision
 from quantmill.runtimes.llamacpp import tables, tools
+from quantmill.workflow import lifecycle
 from support import tiny
 from support.tuning import Tuner
 
@@ -70,6 +74,10 @@ def stock_file(tuner, kind):
         stock.importance_matrix(tuner.engine, tuner.reference, tuner.windows, None, matrix)
     tools.quantize(tuner.engine, tuner.reference, matrix, kind, path := matrix.with_name(f"{kind}.gguf"))
     return path
+
+
+def read_all(folder):
+    return {path.name: path.read_bytes() for path in folder.iterdir()}
 
 
 def contents(library, path):
@@ -188,7 +196,7 @@ def test_experts_that_are_never_reached_are_reported(engine, tmp_path, bpe, monk
     with tiny.edited_weights(source) as tensors:
         tensors["model.layers.1.mlp.router.bias"][2] = -1000
     if pooled:
-        monkeypatch.setattr(moments, "_MOST_EXPERT_ELEMENTS", 0)
+        monkeypatch.setattr(shapes, "_MOST_EXPERT_ELEMENTS", 0)
     tuner = Tuner(engine, source, samples=16)
     path, allocation = tuner.make(Target(match="Q4_K_M"))
     unreached = {
@@ -217,35 +225,43 @@ def test_a_stopped_walk_resumes_holding_one_block_at_a_time(tuner, tmp_path, mon
         with pytest.raises(KeyboardInterrupt) if stop else nullcontext():
             tuner.calibrate(tmp_path)
         assert set(blocks) == visited
-    assert {path.name: path.read_bytes() for path in tmp_path.iterdir()} == {
-        path.name: path.read_bytes() for path in expected.iterdir()
-    }
+    assert read_all(tmp_path) == read_all(expected)
 
 
-def test_a_finished_block_leaves_nothing_in_memory(tuner, tmp_path):
+def test_a_walk_of_another_version_starts_again_and_leaves_nothing_in_memory(tuner, tmp_path, capsys):
     def alive():
         gc.collect()
-        return sum(type(found) is observing.Gradients for found in gc.get_objects())
+        return sum(type(found) is Gradients for found in gc.get_objects())
 
-    before = alive()
+    expected, before = tuner.statistics.folder, alive()
+    (tmp_path / "scratch").mkdir()  # The first release left this after its last forward stage.
+    (tmp_path / "scratch/seen-2").write_bytes(b"cquantmill.methods.tuned.observing\nInputs\n.")
+    (tmp_path / "stages").write_text("5")
     tuner.calibrate(tmp_path)
+    assert "starts again" in capsys.readouterr().err
+    assert read_all(tmp_path) == read_all(expected)
     assert alive() <= before
 
 
-def test_too_little_memory_is_refused_with_a_figure_that_works(tuner, tmp_path):
+def test_too_little_memory_is_refused_by_the_plan_and_the_job_with_one_figure_that_works(tuner, here):
     with pytest.raises(QuantmillError, match="max_memory: one block") as caught:
-        tuner.calibrate(tmp_path, max_memory_bytes=10**8)
-    tuner.calibrate(tmp_path, max_memory_bytes=round(1e9 * float(re.search(r"([\d.]+) GB", str(caught.value))[1])))
-    assert Statistics.load(tmp_path).tensors.keys() == tuner.statistics.tensors.keys()
+        tuner.calibrate(here / "statistics", max_memory_bytes=10**8)
+    least = re.search(r"[\d.]+ GB", str(caught.value))[0]
+    config = {"models": [str(tuner.source)], "variants": [{"method": "tuned", "bpw": 4, "max_memory": "100MB"}]}
+    corpus = {"sources": [{"builtin": "code"}], "samples": len(tuner.windows), "length": 64}
+    with pytest.raises(QuantmillError, match=f"at least {least} in its calibrate job"):
+        lifecycle.make_plan([], config | {"corpora": {"own": corpus}, "calibration": "own"})
+    tuner.calibrate(here / "statistics", max_memory_bytes=parse_bytes(least))
+    assert Statistics.load(here / "statistics").tensors.keys() == tuner.statistics.tensors.keys()
 
 
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="no GPU")
-def test_cuda_predicts_what_the_cpu_does(tuner, tmp_path, monkeypatch):
-    on_gpu = tuner.statistics
-    monkeypatch.setattr(making, "_device", lambda: "cpu")
-    tuner.calibrate(tmp_path)
+@pytest.mark.parametrize("device", tiny.DEVICES)
+def test_each_device_predicts_what_the_usual_one_does(tuner, tmp_path, monkeypatch, device):
+    usual = tuner.statistics
+    monkeypatch.setattr(making, "usual_device", lambda: device)
+    assert tuner.calibrate(tmp_path).device == device
     for name, found in Statistics.load(tmp_path).tensors.items():
-        assert on_gpu.tensors[name].losses["Q4_K"] == pytest.approx(found.losses["Q4_K"], rel=0.3)
+        assert usual.tensors[name].losses["Q4_K"] == pytest.approx(found.losses["Q4_K"], rel=0.3)
 
 
 def test_weights_that_are_not_finite_are_named(engine, tuner, tmp_path):
@@ -273,7 +289,7 @@ def test_tensors_are_matched_by_their_values(tmp_path):
         StoredTensor(tmp_path / "t", f"t{i}", "F32", 2, 40, 48, i * stored.nbytes, stored.nbytes) for i in range(2)
     ]
     (found,) = matching.match(tensors, parameters)
-    assert found.tensor.name == "t0" and torch.equal(found.weights(parameters), stored)
+    assert found.name == "t0" and torch.equal(found.weights(parameters), stored)
 
 
 def test_bfloat16_products_give_nearly_the_same_outputs_and_gradients(llama, monkeypatch):

@@ -32,7 +32,7 @@ def correlated(tokens, size, seed=0):
 
 
 def moments(*matrices, pooled=False):
-    found = Moments.empty(len(matrices), matrices[0].shape[1], matrices[0].device, pooled=pooled)
+    found = Moments.empty(len(matrices), matrices[0].shape[1], matrices[0].device, 1 if pooled else None)
     for index, vectors in enumerate(matrices):
         found.add(vectors, index)
     return found

@@ -1,1 +1,1 @@
-"""The methods that work on a transformers checkpoint: int8, fp8, rtn, gptq, awq, adaptive, sinq and asinq."""
+"""This package holds what the methods that write a transformers checkpoint have in common."""

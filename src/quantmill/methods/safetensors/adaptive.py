@@ -1,4 +1,4 @@
-"""`adaptive`: what rounding each layer costs in KLD, and the precisions that make the most of a budget.
+"""This module measures what rounding each layer costs in KLD, and chooses the precisions that make most of a budget.
 
 To second order the KLD is half the mean square of an error's effect on the log-likelihood of tokens that are drawn
 from the model itself. One backward pass gives that for every layer.
@@ -17,60 +17,56 @@ from tqdm import tqdm
 from quantmill.config.expansion import Scheme
 from quantmill.errors import QuantmillError
 from quantmill.fit import groups
-from quantmill.methods.safetensors import rounding, walking, writers
+from quantmill.methods.calibration.statistics import ActivationStatistics
+from quantmill.methods.calibration.walk import GRADIENTS, HIDDEN, CalibrationWalk, batched
+from quantmill.methods.safetensors import memory, rounding
 from quantmill.methods.safetensors.building import KEPT_BITS
-from quantmill.methods.safetensors.seen import ActivationStatistics
-from quantmill.model import matrices, memory, shards
-from quantmill.model.bfloat16 import Bfloat16Matmuls
-from quantmill.model.hooks import MatmulHooks
+from quantmill.methods.safetensors.method import method_of
+from quantmill.model import matrices, shards
 from quantmill.model.matrices import Matrix
-from quantmill.model.streamed import OUTSIDE_BLOCKS, StreamedModel
+from quantmill.model.streamed import StreamedModel
 from quantmill.quant import allocation
 from quantmill.records.checkpoints import Layers, SensitivityResult
 
 _WIDTHS = (4, 8)
 _MOST_TOKENS = 32768
-_LOGIT_TOKENS = 128
-_KEY_BYTES = 1500  # of a matrix, in the headers, the index and the config
+_KEY_BYTES = 1500  # A tensor takes up to this much in the headers, the index and the config.
 
 
 def measure(
     model: StreamedModel, scheme: Scheme, windows: Sequence[Sequence[int]], scratch: Path, limit_bytes: int | None
 ) -> SensitivityResult:
-    """Half of the windows give the Hessians to round with, and the other half judge the result."""
+    """Measure each layer's loss. Half of the windows give the Hessians to round with, and half give the gradients."""
     if len(windows) < 2:
         raise QuantmillError("an adaptive variant needs two calibration windows, to hold one out; raise `samples`")
     windows = windows[:: max(1, min(len(windows) // 2, len(windows) * len(windows[0]) // _MOST_TOKENS))]
-    found = matrices.find(model, scheme.keep)
-    writers.check_compressible(model, found)
-    group = groups.group_size(scheme, (matrix.shape[1:] for matrix in found))
-    outer_bytes, block_bytes, token_bytes = walking.needs(model, found, correlations=True)
-    outer_bytes += 16 * _LOGIT_TOKENS * model.module.config.get_text_config().vocab_size
-    needs = memory.Needs(outer_bytes, block_bytes + max(map(model.size_bytes, model.blocks)), token_bytes)
-    count = min(memory.fit(model, needs, len(windows[0]), limit_bytes), len(windows) // 2)
-    walk = walking.Walk(model, windows, count, scratch)
-    judge = _Judge(walk, scheme, group)
-    with torch.no_grad():
-        for block in tqdm(walk.layers.blocks, "Running", unit="block"):
-            with model.holding(block):
-                walk.observe(block, ActivationStatistics())
-        for part in tqdm([OUTSIDE_BLOCKS, *reversed(walk.layers.blocks)], "Measuring", unit="block"):
-            with model.holding(part):
-                judge.visit(part, [matrix for matrix in found if matrix.part == part])
-            memory.release()
-    return judge.result(found)
+    found, method = matrices.find(model, scheme.keep), method_of(scheme)
+    method.writer().check(model, found)
+    group = groups.group_size(scheme, (matrix.shape[1:] for matrix in found), method.largest_auto_group)
+    footprint = memory.footprint(memory.shapes_for(model, found), scheme, len(windows[0]), hessians=True, backward=True)
+    count = min(footprint.fit(model, limit_bytes), len(windows) // 2)
+    walk = CalibrationWalk(model, windows, batched(range(len(windows)), count), scratch)
+    sensitivity = _Sensitivity(walk, scheme, group)
+    walk.embed()
+    for index in tqdm(range(walk.depth), "Running", unit="block"):
+        walk.forward(range(index, index + 1))
+    for index in tqdm(range(walk.depth, -1, -1), "Measuring", unit="block"):
+        with walk.holding(index) as parameters:
+            sensitivity.visit(index, parameters, [matrix for matrix in found if matrix.name in parameters])
+    return sensitivity.result(found)
 
 
-class _Judge:
-    def __init__(self, walk: walking.Walk, scheme: Scheme, group: int | None) -> None:
+class _Sensitivity:
+    """This sums the loss of each matrix at each precision while the gradients pass back through the model."""
+
+    def __init__(self, walk: CalibrationWalk, scheme: Scheme, group: int | None) -> None:
         self._walk, self._scheme, self._group = walk, scheme, group
         self._held_out, self._random = walk.batches[1::2], torch.Generator(walk.model.device).manual_seed(0)
         self._losses: dict[tuple[str, int], float] = defaultdict(float)
         self._owners: dict[str, str] = {}
 
-    def visit(self, part: str, own: Sequence[Matrix]) -> None:
-        walk, index, parameters = self._walk, self._walk.index(part), self._walk.model.parameters(part)
-        errors = self._errors(part, own)
+    def visit(self, index: int, parameters: Mapping[str, Tensor], own: Sequence[Matrix]) -> None:
+        walk, errors = self._walk, self._errors(index, parameters, own)
 
         def watch(name: str, matrix: int, inputs: Tensor) -> Callable[[Tensor], None] | None:
             return partial(listen, name, matrix, inputs.detach()) if name in errors else None
@@ -80,46 +76,37 @@ class _Judge:
                 effects = ((inputs @ error[matrix].T.float()) * gradient).sum(-1)
                 self._losses[name, bits] += float(effects.square().sum()) / 2
 
-        def earlier(batch: range) -> Tensor:
-            hidden = walk.read("hidden", index, batch)
-            if batch not in self._held_out:
-                return torch.zeros_like(hidden)
-            if not part:
-                slices = hidden.flatten(0, 1).split(_LOGIT_TOKENS)
-                return torch.cat([back(some[None], None)[0] for some in slices]).view_as(hidden)
-            return back(hidden, walk.read("gradients", index + 1, batch))
+        if index == walk.depth:
+            walk.backward_from_logits(self._draw, watch, self._held_out, bfloat16=True)
+        else:
+            walk.backward(range(index, index + 1), watch, self._held_out)
+            walk.discard(GRADIENTS, index + 1)
+        walk.discard(HIDDEN, index)
 
-        def back(hidden: Tensor, later: Tensor | None) -> Tensor:
-            with torch.enable_grad(), MatmulHooks(parameters, watch):
-                leaf = hidden.clone().requires_grad_()
-                output = walk.layers.run(part, leaf) if part else walk.layers.logits(leaf)
-            return torch.autograd.grad(output, leaf, self._drawn(output.detach()) if later is None else later)[0]
-
-        with Bfloat16Matmuls(parameters):
-            walk.stored("gradients", index).write(map(earlier, walk.batches))
-        walk.forget(part)
-        walk.stored("gradients", index + 1).path.unlink(missing_ok=True)
-
-    def _errors(self, part: str, own: Sequence[Matrix]) -> dict[str, dict[int, Tensor]]:
-        model, seen = self._walk.model, ActivationStatistics(own, correlations=True)
+    def _errors(
+        self, index: int, parameters: Mapping[str, Tensor], own: Sequence[Matrix]
+    ) -> dict[str, dict[int, Tensor]]:
+        """Return the rounding errors of these matrices at each precision."""
+        inputs, method, dtype = ActivationStatistics(), method_of(self._scheme), self._walk.model.checkpoint.dtype
         if own:
-            self._walk.observe(part, seen, self._walk.batches[::2])
-        self._owners |= seen.owners
-        errors: dict[str, dict[int, Tensor]] = defaultdict(dict)
+            self._walk.observe(index, inputs.watcher(own, rough=True, share_experts=False), self._walk.batches[::2])
+        inputs.check()
+        self._owners |= inputs.owners
+        errors: dict[str, dict[int, Tensor]] = {matrix.name: {} for matrix in own}
         for bits in _WIDTHS:
-            grids = {m: rounding.grid_for(self._scheme, m, bits, self._group, model.checkpoint.dtype) for m in own}
-            for matrix, rounded in rounding.round_all(self._scheme, grids, model.parameters(part), seen):
-                errors[matrix.name][bits] = rounded.values().sub_(matrix.view(model.parameters(part))).bfloat16()
-        return dict(errors)
+            grids = {matrix: method.grid(self._scheme, matrix, bits, self._group, dtype) for matrix in own}
+            for matrix, rounded in rounding.round_all(self._scheme, grids, parameters, inputs):
+                errors[matrix.name][bits] = rounded.values().sub_(matrix.view(parameters)).bfloat16()
+        return errors
 
-    def _drawn(self, logits: Tensor) -> Tensor:
-        """The gradient of the surprise at tokens that are drawn from these logits."""
-        shares = logits[0].float().softmax(-1)
+    def _draw(self, logits: Tensor) -> Tensor:
+        """Return the gradient of the negative log-likelihood of tokens that are drawn from these logits."""
+        shares = logits.softmax(-1)
         drawn = torch.multinomial(shares, 1, generator=self._random)
-        return shares.scatter_add_(1, drawn, torch.full_like(shares[:, :1], -1))[None]
+        return shares.scatter_add_(1, drawn, torch.full_like(shares[:, :1], -1))
 
     def result(self, found: Sequence[Matrix]) -> SensitivityResult:
-        """Layers that read one input get one precision, as engines fuse them. So do all experts."""
+        """Sum the losses of layers that must share a precision: those that read one input, and all the experts."""
         model, tokens = self._walk.model, sum(map(len, self._held_out)) * self._walk.length
         width, together = model.checkpoint.dtype.itemsize, defaultdict(list)
         for matrix in found:
@@ -146,10 +133,10 @@ class _Judge:
 
 
 def allocate(measured: SensitivityResult, scheme: Scheme) -> tuple[Mapping[str, int], float]:
-    """The bits of each matrix, and the predicted KLD."""
+    """Return the bits of each matrix within the scheme's budget, and the predicted KLD."""
     options = [[(unit.bytes[bits], unit.klds[bits]) for bits in unit.bytes] for unit in measured.layers]
     least, most = (sum(pick(size for size, _ in own) for own in options) for pick in (min, max))
-    most -= 1  # something must be quantized
+    most -= 1  # At least one layer must be quantized.
 
     def loss(picks: Sequence[int]) -> float:
         return sum(own[pick][1] for own, pick in zip(options, picks, strict=True))

@@ -1,19 +1,21 @@
-"""One pass over a model that quantizes or folds each block, writes it, and runs a probe text through the result."""
+"""This module quantizes or folds a model block by block, writes each, and runs a probe text through the result."""
 
 import tempfile
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
-from functools import partial
+from dataclasses import dataclass
 from pathlib import Path
 
 from tqdm import tqdm
 
 from quantmill.config.expansion import Scheme
 from quantmill.fit import groups
-from quantmill.fit.groups import SINQ_METHODS
-from quantmill.methods.safetensors import folding, rounding, walking, writers
-from quantmill.methods.safetensors.seen import ActivationStatistics
-from quantmill.model import matrices, memory
+from quantmill.methods.calibration.memory import release
+from quantmill.methods.calibration.statistics import ActivationStatistics
+from quantmill.methods.calibration.walk import HIDDEN, CalibrationWalk, batched
+from quantmill.methods.safetensors import folding, memory, rounding, writers
+from quantmill.methods.safetensors.method import method_of
+from quantmill.model import matrices
+from quantmill.model.matrices import Matrix
 from quantmill.model.streamed import StreamedModel
 from quantmill.quant.grids import STEP
 from quantmill.runtimes.runtime import Logits
@@ -23,12 +25,12 @@ KEPT_BITS = 16
 
 @dataclass
 class Built:
-    logits: Logits  # of the probe, from the weights as they were before they were packed
+    logits: Logits  # The probe has these logits with the weights as they were before they were packed.
+    writer: writers.Writer
     tensor_bytes: int
-    bits: dict[str, int]  # of each quantized matrix
     group_size: int | None
-    folded: int | None  # the parameters that scales were moved between, if the method does that
-    unseen: list[str]
+    folded: int | None  # Scales were moved between this many parameters, if the method does that.
+    unreached: list[str]
 
 
 @dataclass
@@ -38,65 +40,65 @@ class Builder:
     probe: Sequence[int]
     windows: Sequence[Sequence[int]] = ()
     max_memory_bytes: int | None = None
-    _unseen: list[str] = field(default_factory=list)
-    _folded: int = 0
 
     def quantize(self, folder: Path, widths: Mapping[str, int] | None = None) -> Built:
-        """`widths` gives each matrix its own number of bits."""
-        model, scheme = self.model, self.scheme
+        """Write the quantized model. `widths` can give each matrix its own number of bits."""
+        model, scheme, method = self.model, self.scheme, method_of(self.scheme)
         found = matrices.find(model, scheme.keep)
-        group = groups.group_size(scheme, (matrix.shape[1:] for matrix in found))
+        group = groups.group_size(scheme, (matrix.shape[1:] for matrix in found), method.largest_auto_group)
         bits = {matrix: widths[matrix.name] if widths else scheme.bits for matrix in found}
-        self._matrices = [matrix for matrix in found if bits[matrix] < KEPT_BITS]
-        self._grids = {m: rounding.grid_for(scheme, m, bits[m], group, model.checkpoint.dtype) for m in self._matrices}
-        if scheme.method in SINQ_METHODS:
-            writer: writers.Writer = writers.SinqWriter(model, folder, scheme, group)
-        else:
-            writers.check_compressible(model, self._matrices)
-            writer = writers.CompressedWriter(model, folder, self._grids, scheme.activations)
-        folds = scheme.method == "awq" or (scheme.method == "int8" and scheme.activations)
-        return self._build(writer, folder, group, folds=folds)
+        grids = {
+            m: method.grid(scheme, m, bits[m], group, model.checkpoint.dtype) for m in found if bits[m] < KEPT_BITS
+        }
+        return self._build(
+            method.writer()(model, folder, scheme, grids), list(grids), group, folds=method.folds(scheme)
+        )
 
     def fold(self, folder: Path) -> Built:
-        """Write the same model with the method's scales folded in, for llama.cpp's blocks."""
-        self._matrices, self._grids = matrices.find(self.model, self.scheme.keep), {}
-        return self._build(writers.Writer(self.model, folder), folder, STEP, folds=True)
+        """Write the unquantized model with the method's scales folded in, chosen for llama.cpp's blocks."""
+        found = matrices.find(self.model, self.scheme.keep)
+        return self._build(writers.Writer(self.model, folder, self.scheme, {}), found, STEP, folds=True)
 
-    def _build(self, writer: writers.Writer, folder: Path, group: int | None, *, folds: bool) -> Built:
-        model, correlations = self.model, self.scheme.method in rounding.COMPENSATED
-        windows = self.windows or [self.probe]
-        needs = walking.needs(model, self._matrices, correlations=correlations)
-        count = memory.fit(model, needs, len(windows[0]), self.max_memory_bytes)
+    def _build(self, writer: writers.Writer, found: Sequence[Matrix], group: int | None, *, folds: bool) -> Built:
+        """Each block is calibrated on the unquantized model's hidden states, so one pass serves it and the next."""
+        model, method, windows = self.model, method_of(self.scheme), self.windows or [self.probe]
+        shapes, hessians, unreached, folded = memory.shapes_for(model, found), method.needs_hessians, [], set[str]()
+        footprint = memory.footprint(shapes, self.scheme, len(windows[0]), hessians=hessians)
+        batches = batched(range(len(windows)), footprint.fit(model, self.max_memory_bytes))
         progress = tqdm(desc="Quantizing", total=len(model.decoder_blocks) + 1, unit="block")
-        with tempfile.TemporaryDirectory(dir=folder) as scratch, progress:
-            walk = walking.Walk(model, windows, count, Path(scratch)) if self.windows or folds else None
+        with tempfile.TemporaryDirectory(dir=writer.folder) as scratch, progress:
+            if walk := CalibrationWalk(model, windows, batches, Path(scratch)) if self.windows or folds else None:
+                walk.embed()
 
             def prepare(part: str) -> None:
-                own = [matrix for matrix in self._matrices if matrix.part == part]
-                seen, changed = ActivationStatistics(own if self.windows else (), correlations=correlations), set[str]()
-                if walk and (part or own):
-                    walk.observe(part, seen)
-                    if folds and part:
-                        added = partial(walk.added, part)
-                        changed = folding.apply(self.scheme.method, model, part, added, own, seen, group or STEP)
-                    walk.forget(part)
-                self._unseen += seen.unseen()
-                self._write(part, seen, changed, writer)
-                memory.release()
+                parameters, inputs, changed = model.parameters(part), ActivationStatistics(), set[str]()
+                own = [matrix for matrix in found if matrix.name in parameters]
+                watched = own if self.windows else []
+                watcher = inputs.watcher(watched, hessians=hessians, rough=True, share_experts=False)
+                if walk and part:
+                    walk.forward(range(index := walk.parts.index(part), index + 1), watcher)
+                elif walk and own:
+                    walk.observe(walk.depth, watcher, batches)
+                inputs.check()
+                if walk and part:
+                    changed = folding.apply(method, walk, index, own, inputs, group or STEP) if folds else changed
+                    walk.discard(HIDDEN, index)
+                unreached.extend(inputs.unreached(watched))
+                folded.update(changed)
+                self._write(part, inputs, changed, writer)
+                release()
                 progress.update()
 
             logits = model.logits(self.probe, prepare=prepare)
-        bits = {matrix.name: grid.bits for matrix, grid in self._grids.items()}
-        return Built(logits, writer.finish(), bits, group, self._folded if folds else None, self._unseen)
+        return Built(logits, writer, writer.finish(), group, len(folded) if folds else None, unreached)
 
-    def _write(self, part: str, seen: ActivationStatistics, changed: set[str], writer: writers.Writer) -> None:
+    def _write(self, part: str, inputs: ActivationStatistics, changed: set[str], writer: writers.Writer) -> None:
         parameters = self.model.parameters(part)
-        grids = {matrix: grid for matrix, grid in self._grids.items() if matrix.part == part}
-        for matrix, rounded in rounding.round_all(self.scheme, grids, parameters, seen):
+        grids = {matrix: grid for matrix, grid in writer.grids.items() if matrix.name in parameters}
+        for matrix, rounded in rounding.round_all(self.scheme, grids, parameters, inputs):
             bands = len(rounded.levels) // matrix.shape[0]
             for index, weights in enumerate(matrix.view(parameters)):
                 weights.copy_(rounded.values(slice(index * bands, (index + 1) * bands)).view_as(weights))
             writer.quantized(matrix, rounded)
         for name in sorted(changed - {matrix.name for matrix in grids}):
             writer.changed(name, parameters[name])
-        self._folded += len(changed)

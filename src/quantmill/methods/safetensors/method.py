@@ -1,19 +1,18 @@
 """This module holds what the safetensors methods share, and their jobs. Each job imports torch only when it runs."""
 
 import itertools
-from collections.abc import Iterator, Mapping
-from pathlib import Path
+from collections.abc import Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
-from quantmill import paths
+from quantmill import paths, registry
 from quantmill.config.expansion import Scheme, Variant
 from quantmill.config.sizes import parse_bytes
 from quantmill.config.variants import VariantEntry
-from quantmill.errors import QuantmillError
-from quantmill.fit import anatomy, architectures, groups
+from quantmill.fit import anatomy, groups
 from quantmill.jobs.costs import Cost, Workload
 from quantmill.jobs.harness import Job
-from quantmill.model import folder
+from quantmill.methods.safetensors.memory import footprint
+from quantmill.model import folder, shapes
 from quantmill.records.checkpoints import ReloadResult, SensitivityResult
 from quantmill.records.jobs import Link
 from quantmill.records.lock import ModelPin
@@ -23,17 +22,60 @@ from quantmill.registry.method import SAFETENSORS, Choice, Method
 from quantmill.runtimes.transformers.backend import loading_options
 
 if TYPE_CHECKING:
+    import torch
+    from torch import Tensor
+
+    from quantmill.methods.safetensors.rounding import Rounded, Unrounded
+    from quantmill.methods.safetensors.writers import Writer
+    from quantmill.model.matrices import Matrix
     from quantmill.plan.graph import PlannedModel
+    from quantmill.quant.uniform import Uniform
     from quantmill.resources.workloads import SizedModel
 
 
 GROUPED_KEYS = ("group_size", "keep", "max_memory")
+PROBE_TOKENS = 32  # A job runs this many tokens through its result, to compare with the folder once that is loaded.
 
 
 class SafetensorsMethod(Method):
+    """By default a method rounds to the nearest integer level, and writes a compressed-tensors checkpoint.
+
+    A subclass overrides what it does otherwise, and imports torch only inside those methods.
+    """
+
     format = SAFETENSORS
     defaults: Mapping[str, Any] = {}  # These replace the defaults of `Scheme`.
     calibrated = False
+    needs_hessians = False  # Calibration then gathers whole Hessians, and not only their diagonals.
+    type_label = "INT"  # With the number of bits, this names the type of a quantized tensor.
+    largest_auto_group = 128
+
+    def grid(self, scheme: Scheme, matrix: "Matrix", bits: int, group: int | None, dtype: "torch.dtype") -> "Uniform":
+        """Return a matrix's number format. That of experts is symmetric, as transformers reads no zeros for them."""
+        from quantmill.quant.uniform import Uniform
+
+        return Uniform(
+            bits, group, dtype, scheme.symmetric or matrix.fused, scheme.range, scheme.granularity == "tensor"
+        )
+
+    def round(self, scheme: Scheme, given: "Unrounded") -> "Rounded":
+        """Round one matrix, or those of some experts, onto its grid."""
+        from quantmill.methods.safetensors import rounding
+
+        return rounding.nearest(given.weights, given.grid)
+
+    def folds(self, scheme: Scheme) -> bool:
+        """Say whether `fold_scales` are folded into each block before it is rounded."""
+        return False
+
+    def fold_scales(self, weights: Sequence["Tensor"], importance: "Tensor | None", group: int) -> "Tensor":
+        """Return the scales [sets, columns] for matrices [sets, rows, columns] that read one input."""
+        raise NotImplementedError
+
+    def writer(self) -> type["Writer"]:
+        from quantmill.methods.safetensors.writers import CompressedWriter
+
+        return CompressedWriter
 
     def needs_calibration(self, scheme: Scheme) -> bool:
         return self.calibrated
@@ -50,16 +92,22 @@ class SafetensorsMethod(Method):
     def check_model(self, variant: Variant, pin: ModelPin) -> None:
         """Check the group size. The job checks what a config.json cannot settle, such as what `keep` leaves."""
         if (scheme := scheme_of(variant)).group_size and set(scheme.keep) <= {"lm_head"} and not pin.is_gguf:
-            groups.group_size(scheme, _block_shapes(folder.locate(pin, ["config.json"]) / "config.json"))
+            known = shapes.from_config(folder.locate(pin, ["config.json"]) / "config.json")
+            matrices = (entry for block in (known.blocks if known else ()) for entry in block.matrices.items())
+            # llama.cpp splits a latent attention's matrix by head, and transformers does not.
+            whole = (shape[1:] for name, shape in matrices if not name.endswith(("k_b.weight", "v_b.weight")))
+            groups.group_size(scheme, whole, self.largest_auto_group)
 
     def expand(self, entry: VariantEntry) -> Iterator[Choice]:
         """Yield every combination, under a name that has each setting that is not the method's default."""
         usual = Scheme(method=self.name, **self.defaults).model_dump()
-        lists = {key: values for key, values in entry.given(self).items() if isinstance(values, list)}
+        given = {key: value for key, value in entry.given(self).items() if key not in ("keep", "max_memory")}
+        lists = {key: value if isinstance(value, list) else [value] for key, value in given.items()}
         for values in itertools.product(*lists.values()):
             chosen = {key: value for key, value in zip(lists, values, strict=True) if value not in ("auto", None)}
             words = [f"{chosen.get('bits', usual['bits'])}bit"] * bool(self.bits)
-            words += [_word(key, value) for key, value in chosen.items() if key != "bits" and value != usual.get(key)]
+            unusual = ((key, value) for key, value in chosen.items() if key != "bits" and value != usual.get(key))
+            words += [f"{key}{value}" if key in self.new_keys else _word(key, value) for key, value in unusual]
             if "size" in chosen:
                 chosen["size_bytes"] = parse_bytes(chosen.pop("size"))
             if "keep" in entry.model_fields_set:
@@ -83,6 +131,19 @@ class SafetensorsMethod(Method):
         return int(model.parameters * (bits + 1) / 8)
 
 
+def method_of(scheme: Scheme) -> SafetensorsMethod:
+    method = registry.methods()[scheme.method][SAFETENSORS]
+    assert isinstance(method, SafetensorsMethod)
+    return method
+
+
+def walk_bytes(work: Workload, *, backward: bool = False) -> int:
+    """Estimate the memory of a job that walks the model with the scheme in its settings."""
+    scheme = Scheme.model_validate(work.spec.settings)
+    length, hessians = work.length or PROBE_TOKENS, method_of(scheme).needs_hessians
+    return footprint(work.shapes, scheme, length, hessians=hessians, backward=backward).planned_bytes(work)
+
+
 def scheme_of(variant: Variant) -> Scheme:
     assert variant.scheme
     return variant.scheme
@@ -95,19 +156,6 @@ def _word(key: str, value: Any) -> str:
         .get(key, "{}")
         .format("".join(value.split()) if key == "size" else value)
     )
-
-
-def _block_shapes(config: Path) -> list[tuple[int, int]]:
-    try:
-        outline = architectures.outline(folder.text_config(folder.read_json(config)))
-    except QuantmillError:
-        return []
-    known = [] if outline.guessed else outline.tensors
-    # llama.cpp splits a latent attention's matrix by head, and transformers does not.
-    matrices = (
-        t for t in known if t.layer is not None and t.is_matrix and not t.name.endswith(("k_b.weight", "v_b.weight"))
-    )
-    return [(tensor.shape[1], tensor.shape[0]) for tensor in matrices]
 
 
 def _make_folder(job: Job) -> FileResult:
@@ -141,7 +189,7 @@ def _reload(job: Job) -> ReloadResult:
 def _checkpoint_cost(work: Workload) -> Cost:
     rounding_seconds = work.rounding_seconds * (0.3 if work.gpu else 2)
     seconds = 10 + work.tokens * work.token_seconds + work.copying_seconds + rounding_seconds
-    return Cost(work.file_bytes, work.walk_bytes, seconds, 4 * work.tokens * work.counts.hidden)
+    return Cost(work.file_bytes, walk_bytes(work), seconds, 4 * work.tokens * work.counts.hidden)
 
 
 REGISTERED = (

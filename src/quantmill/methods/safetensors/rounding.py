@@ -1,4 +1,4 @@
-"""What a method does to the matrices of one block."""
+"""This module has the ways to round a matrix onto a uniform grid, and applies a method's way to a block."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
@@ -8,68 +8,79 @@ from torch import Tensor
 
 from quantmill.config.expansion import Scheme
 from quantmill.errors import QuantmillError
-from quantmill.fit.groups import SINQ_METHODS
-from quantmill.methods.safetensors.seen import ActivationStatistics
+from quantmill.methods.calibration.statistics import ActivationStatistics
+from quantmill.methods.safetensors.method import method_of
 from quantmill.model.matrices import Matrix
 from quantmill.quant import balance, solver
-from quantmill.quant.factor import factorize
+from quantmill.quant.factor import Factor, factorize
 from quantmill.quant.uniform import Scales, Uniform
-
-COMPENSATED = ("gptq", "adaptive")
 
 _STEP = 64
 _CHUNK_ELEMENTS = 2**24
 
 
+class Unrounded(NamedTuple):
+    """This is what a method is given to round: one matrix, or those of some experts."""
+
+    weights: Tensor  # Its shape is [matrices, rows, columns].
+    grid: Uniform
+    importance: Tensor | None  # This is the cost of squared error in each column, if calibration reached the matrix.
+    factor: Factor | None  # This is then the factor of the inputs' Hessian, if the method needs Hessians.
+
+
 class Rounded(NamedTuple):
-    """For SINQ's 2D tiling the matrices are bands of rows."""
+    """These are the levels and scales of some matrices. For SINQ's 2D tiling each band of rows counts as a matrix."""
 
     grid: Uniform
-    levels: Tensor  # [matrices, rows, columns]
+    levels: Tensor  # Its shape is [matrices, rows, columns].
     scales: Scales
-    columns: Tensor | None = None  # [matrices, columns]: SINQ's second scale
+    columns: Tensor | None = None  # These are SINQ's second scales, [matrices, columns].
 
     def values(self, matrices: slice = slice(None)) -> Tensor:
         values = Scales(*(part[matrices] for part in self.scales)).values(self.levels[matrices].float())
         return values if self.columns is None else values.mul_(self.columns[matrices, None])
 
 
-def grid_for(scheme: Scheme, matrix: Matrix, bits: int, group: int | None, dtype: torch.dtype) -> Uniform:
-    """transformers reads no zero points for the experts of a compressed-tensors checkpoint."""
-    if scheme.method in SINQ_METHODS:
-        return Uniform(bits, group, None, symmetric=False, range=scheme.range)
-    options = {"per_tensor": scheme.granularity == "tensor", "floating": scheme.method == "fp8"}
-    return Uniform(bits, group, dtype, scheme.symmetric or matrix.fused, scheme.range, **options)
-
-
 def round_all(
-    scheme: Scheme, grids: Mapping[Matrix, Uniform], parameters: Mapping[str, Tensor], seen: ActivationStatistics
+    scheme: Scheme, grids: Mapping[Matrix, Uniform], parameters: Mapping[str, Tensor], inputs: ActivationStatistics
 ) -> Iterator[tuple[Matrix, Rounded]]:
+    """Round each matrix onto its grid. Those that read one input share the factor of its Hessian."""
+    method, readers = method_of(scheme), dict[str, list[Matrix]]()
     for matrix in grids:
         if not parameters[matrix.name].isfinite().all():
             raise QuantmillError(f"{matrix.name} holds NaN or infinity; check the model's weights")
-    for readers in seen.by_input(list(grids)):
-        if scheme.method in COMPENSATED and readers[0].name in seen.owners:
-            yield from _compensated(readers, grids, parameters, seen)
-            continue
-        for matrix in readers:
-            grid, weights = grids[matrix], matrix.view(parameters)
-            importance = seen.importance(matrix) if scheme.method in ("awq", "asinq") else None
-            chunks = [
-                (weights[some], None if importance is None else importance[some]) for some in _chunks(*matrix.shape)
-            ]
-            if scheme.method in SINQ_METHODS:
-                yield matrix, _joined([_balanced(grid, *chunk, square=scheme.tiling == "2d") for chunk in chunks])
-            else:
-                yield matrix, _joined([_plain(grid, *chunk) for chunk in chunks])
+        readers.setdefault(inputs.owners.get(matrix.name, matrix.name), []).append(matrix)
+    for owner, matrices in readers.items():
+        factor = None
+        if method.needs_hessians and owner in inputs.moments:
+            factor = factorize(inputs.moments[owner], _STEP, together=1)
+        for matrix in matrices:
+            weights, importance, (count, rows, columns) = (
+                matrix.view(parameters),
+                inputs.importance(matrix),
+                matrix.shape,
+            )
+            step, parts = max(1, _CHUNK_ELEMENTS // (rows * columns)), []
+            for some in (slice(first, first + step) for first in range(0, count, step)):
+                statistics = None if importance is None else importance[some], None if factor is None else factor[some]
+                parts.append(method.round(scheme, Unrounded(weights[some], grids[matrix], *statistics)))
+            yield matrix, _joined(parts)
 
 
-def _plain(grid: Uniform, weights: Tensor, importance: Tensor | None) -> Rounded:
+def nearest(weights: Tensor, grid: Uniform, importance: Tensor | None = None) -> Rounded:
+    """Round each weight to its nearest level. The grid's search for scales heeds the importance of the columns."""
     scales = grid.fit(weights, importance)
     return Rounded(grid, _compact(grid, grid.levels(weights, scales)), scales)
 
 
-def _balanced(grid: Uniform, weights: Tensor, importance: Tensor | None, *, square: bool) -> Rounded:
+def compensated(weights: Tensor, grid: Uniform, factor: Factor) -> Rounded:
+    """Round column by column as GPTQ does, and pass each column's error on to the later ones."""
+    scales = grid.fit(weights, factor.importance.sqrt())
+    return Rounded(grid, _compact(grid, solver.onto_levels(weights, grid, scales, factor)), scales)
+
+
+def balanced(weights: Tensor, grid: Uniform, importance: Tensor | None, *, square: bool) -> Rounded:
+    """Give the columns scales of their own as SINQ does, and round what is left to the nearest level."""
     group, width = grid.group or 1, weights.shape[2]
     if square:
         importance = None if importance is None else importance.repeat_interleave(weights.shape[1] // group, 0)
@@ -80,29 +91,7 @@ def _balanced(grid: Uniform, weights: Tensor, importance: Tensor | None, *, squa
         columns = columns / balance.column_scales(even, importance * columns.square(), balance.AWARE, group)
     columns = columns.half().float()
     cost = None if importance is None else importance * columns.square()
-    return _plain(grid, weights / columns[:, None], cost)._replace(columns=columns)
-
-
-def _compensated(
-    readers: Sequence[Matrix],
-    grids: Mapping[Matrix, Uniform],
-    parameters: Mapping[str, Tensor],
-    seen: ActivationStatistics,
-) -> Iterator[tuple[Matrix, Rounded]]:
-    """Matrices that read one input share its factor."""
-    factor = factorize(seen.moments[seen.owners[readers[0].name]], _STEP, together=1)
-    for matrix in readers:
-        grid, weights, parts = grids[matrix], matrix.view(parameters), []
-        for some in _chunks(*matrix.shape):
-            scales = grid.fit(weights[some], factor[some].importance.sqrt())
-            levels = solver.onto_levels(weights[some], grid, scales, factor[some])
-            parts.append(Rounded(grid, _compact(grid, levels), scales))
-        yield matrix, _joined(parts)
-
-
-def _chunks(matrices: int, rows: int, columns: int) -> list[slice]:
-    count = max(1, _CHUNK_ELEMENTS // (rows * columns))
-    return [slice(first, first + count) for first in range(0, matrices, count)]
+    return nearest(weights / columns[:, None], grid, cost)._replace(columns=columns)
 
 
 def _compact(grid: Uniform, levels: Tensor) -> Tensor:

@@ -1,13 +1,13 @@
-"""What the steps that work on a model's transformers checkpoint share."""
+"""This module opens the model, the calibration windows and the probe text of a safetensors job."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
 
 from quantmill.config.expansion import Scheme
 from quantmill.corpus import prompts, windows
-from quantmill.evaluate.reloading import PROBE_TOKENS
 from quantmill.jobs.harness import Job
 from quantmill.methods.safetensors.building import Builder
+from quantmill.methods.safetensors.method import PROBE_TOKENS
 from quantmill.model import folder, tokenizer
 from quantmill.model.streamed import StreamedModel
 from quantmill.quant.precision import usual_device

@@ -1,4 +1,4 @@
-"""Writing a checkpoint as its blocks are finished. Whatever of the source is not replaced is copied as it is."""
+"""This module writes a checkpoint as its blocks are finished, and copies the source's other tensors unchanged."""
 
 import json
 from collections.abc import Mapping
@@ -19,14 +19,25 @@ from quantmill.quant.uniform import Uniform
 
 
 class Writer:
-    """Of an unquantized checkpoint."""
+    """This writes an unquantized checkpoint. A subclass packs the matrices in `grids` into its own layout."""
 
-    def __init__(self, model: StreamedModel, folder: Path) -> None:
-        self._model, self._shards = model, Shards(folder)
+    layout = ""
+
+    def __init__(self, model: StreamedModel, folder: Path, scheme: Scheme, grids: Mapping[Matrix, Uniform]) -> None:
+        self.check(model, list(grids))
+        self.folder, self.grids, self._model, self._scheme, self._shards = folder, grids, model, scheme, Shards(folder)
         self._replaced: set[str] = set()
 
+    @staticmethod
+    def check(model: StreamedModel, matrices: list[Matrix]) -> None:
+        """Raise a QuantmillError if the layout cannot hold a model with these matrices quantized."""
+
+    def notes(self) -> list[str]:
+        """Say where the layout made the variant differ from its scheme."""
+        return []
+
     def changed(self, name: str, parameter: Tensor) -> None:
-        """The parameter is rounded to what is stored."""
+        """Store a parameter that a fold has changed, and round it in memory to what is stored."""
         stored = parameter.to(self._model.checkpoint.dtype)
         parameter.copy_(stored)
         for key, tensor in self._model.stored_form(name, stored).items():
@@ -37,7 +48,7 @@ class Writer:
         raise NotImplementedError
 
     def finish(self) -> int:
-        """Returns the bytes of all tensors."""
+        """Copy the remaining tensors, write the config, and return the bytes of all tensors."""
         checkpoint, names = self._model.checkpoint, self._new_names()
         for key in checkpoint.keys:
             if key not in self._replaced:
@@ -58,13 +69,38 @@ class Writer:
 
 
 class CompressedWriter(Writer):
-    def __init__(self, model: StreamedModel, folder: Path, grids: Mapping[Matrix, Uniform], activations: bool) -> None:
-        super().__init__(model, folder)
-        self._grids, self._activations = grids, activations
+    """This writes a compressed-tensors checkpoint."""
+
+    layout = compressed.METHOD
+
+    @staticmethod
+    def check(model: StreamedModel, matrices: list[Matrix]) -> None:
+        experts = [matrix for matrix in matrices if matrix.fused]
+        if any(len(model.sources[matrix.name]) < matrix.shape[0] for matrix in experts):
+            raise QuantmillError(
+                "this model stores each layer's experts as one tensor, which transformers cannot load from a "
+                "compressed-tensors checkpoint; use sinq, asinq or a GGUF method, or add `experts` to `keep`"
+            )
+        split = [name for name, keys in model.sources.items() if len(keys) > 1 and "experts" in name]
+        if kept := [name for name in split if name not in {matrix.name for matrix in experts}]:
+            raise QuantmillError(
+                f"keep: transformers loads a compressed-tensors checkpoint only if all its experts are quantized, and "
+                f"{kept[0]} is kept; keep no experts, or use sinq or asinq"
+            )
+
+    def notes(self) -> list[str]:
+        experts = [grid for matrix, grid in self.grids.items() if matrix.fused]
+        notes = {
+            "its experts are symmetric, as transformers reads no zero points for them": not self._scheme.symmetric,
+            "its experts take 16-bit activations, as transformers reads no other integer form of them": (
+                self._scheme.activations and not all(grid.floating for grid in experts)
+            ),
+        }
+        return [note for note, holds in notes.items() if experts and holds]
 
     def quantized(self, matrix: Matrix, rounded: Rounded) -> None:
         scheme, dtype = compressed.scheme_of(*self._kind(matrix)), self._model.checkpoint.dtype
-        arrays = (self._model.parameters(matrix.part)[matrix.name], rounded.scales.scale, rounded.scales.zero)
+        arrays = (self._model.module.get_parameter(matrix.name), rounded.scales.scale, rounded.scales.zero)
         shaped = (array if matrix.fused else array.reshape(matrix.shape[1], -1) for array in arrays)
         values, scales, zeros = (self._model.stored_form(matrix.name, array) for array in shaped)
         for key in values:
@@ -72,20 +108,20 @@ class CompressedWriter(Writer):
             self._add(matrix, key.removesuffix(".weight"), parts)
 
     def _kind(self, matrix: Matrix) -> tuple[Uniform, bool]:
-        """transformers reads integer experts only in the form that has 16-bit activations."""
-        grid = self._grids[matrix]
-        return grid, self._activations and (grid.floating or not matrix.fused)
+        """Return the grid, and whether activations are quantized. transformers cannot do that for integer experts."""
+        grid = self.grids[matrix]
+        return grid, self._scheme.activations and (grid.floating or not matrix.fused)
 
     def _settings(self) -> dict[str, Any]:
         targets: dict[tuple[tuple[Uniform, bool], bool], list[str]] = {}
-        several = len({self._kind(matrix) for matrix in self._grids}) > 1
-        for matrix in self._grids:
+        several = len({self._kind(matrix) for matrix in self.grids}) > 1
+        for matrix in self.grids:
             own = [compressed.EXPERTS] if matrix.fused else self._layers(matrix.name)
             targets.setdefault((self._kind(matrix), several and matrix.fused), []).extend(
                 own if several else ["Linear"]
             )
         schemes = [compressed.scheme_of(*kind, list(dict.fromkeys(names))) for (kind, _), names in targets.items()]
-        quantized = {matrix.name for matrix in self._grids}
+        quantized = {matrix.name for matrix in self.grids}
         ignored = [
             layer
             for name, parameter in self._model.module.named_parameters(remove_duplicate=False)
@@ -98,31 +134,18 @@ class CompressedWriter(Writer):
         return compressed.describe(schemes, list(dict.fromkeys(ignored)))
 
     def _layers(self, name: str) -> list[str]:
-        """transformers goes by the model's name for a layer, and other engines by the stored one."""
+        """Return a layer's name in the model, which transformers goes by, and its stored names, for other engines."""
         return [key.removesuffix(".weight") for key in (name, *self._model.sources.get(name, ()))]
 
 
-def check_compressible(model: StreamedModel, matrices: list[Matrix]) -> None:
-    experts = [matrix for matrix in matrices if matrix.fused]
-    if any(len(model.sources[matrix.name]) < matrix.shape[0] for matrix in experts):
-        raise QuantmillError(
-            "this model stores each layer's experts as one tensor, which transformers cannot load from a "
-            "compressed-tensors checkpoint; use sinq, asinq or a GGUF method, or add `experts` to `keep`"
-        )
-    split = [name for name, keys in model.sources.items() if len(keys) > 1 and "experts" in name]
-    if kept := [name for name in split if name not in {matrix.name for matrix in experts}]:
-        raise QuantmillError(
-            f"keep: transformers loads a compressed-tensors checkpoint only if all its experts are quantized, and "
-            f"{kept[0]} is kept; keep no experts, or use sinq or asinq"
-        )
-
-
 class SinqWriter(Writer):
-    """Layers have the names that transformers gives them in memory."""
+    """This writes the layout of the `sinq` package, whose layers have the names that transformers gives them."""
 
-    def __init__(self, model: StreamedModel, folder: Path, scheme: Scheme, group: int | None) -> None:
-        super().__init__(model, folder)
-        self._scheme, self._group, self._layers = scheme, group, dict[str, Any]()
+    layout = sinq.METHOD
+
+    def __init__(self, model: StreamedModel, folder: Path, scheme: Scheme, grids: Mapping[Matrix, Uniform]) -> None:
+        super().__init__(model, folder, scheme, grids)
+        self._layers = dict[str, Any]()
 
     def quantized(self, matrix: Matrix, rounded: Rounded) -> None:
         assert rounded.columns is not None
@@ -142,8 +165,8 @@ class SinqWriter(Writer):
         return {keys[0]: name for name, keys in self._model.sources.items() if self._model.is_stored_whole(name)}
 
     def _settings(self) -> dict[str, Any]:
-        """Without these, transformers would fill the quantized layers with random weights."""
+        """Return the quantization config, without which transformers would give the quantized layers random weights."""
         (self._shards.folder / sinq.SIDECAR).write_text(json.dumps(self._layers))
-        scheme = self._scheme
-        sizes = {"nbits": scheme.bits, "group_size": self._group, "tiling_mode": scheme.tiling.upper()}
+        scheme, group = self._scheme, next(iter(self.grids.values())).group
+        sizes = {"nbits": scheme.bits, "group_size": group, "tiling_mode": scheme.tiling.upper()}
         return {"quant_method": sinq.METHOD, "method": scheme.method, **sizes}

@@ -1,4 +1,4 @@
-"""Writing the tensors of a tuned file, from the reference GGUF and the statistics of a calibration."""
+"""This module writes the tensors of a tuned file, from the reference GGUF and the statistics of a calibration."""
 
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import BinaryIO, NamedTuple
@@ -9,6 +9,7 @@ from tqdm import tqdm
 
 from quantmill.config import gguf_types
 from quantmill.errors import QuantmillError
+from quantmill.methods.tuned.memory import BATCH_BYTES, BYTES_PER_WEIGHT, piece_bytes
 from quantmill.methods.tuned.statistics import Statistics
 from quantmill.model.stored import StoredTensor
 from quantmill.model.values import FLOATS, read_rows
@@ -16,13 +17,11 @@ from quantmill.quant import solver
 from quantmill.quant.factor import Factor
 from quantmill.quant.grids import STEP, Grid
 
-_BATCH_BYTES = {"cpu": 3 * 10**8, "cuda": 10**10}
-_BYTES_PER_WEIGHT = 24  # of the copies that rounding makes
 _COPIED_BYTES = 2**26
 
 
 class _Piece(NamedTuple):
-    """Some rows of one matrix."""
+    """A piece is a range of rows of one matrix."""
 
     source: StoredTensor
     target: StoredTensor
@@ -39,7 +38,7 @@ class _Piece(NamedTuple):
 
 
 class _Recipe(NamedTuple):
-    """What pieces must have in common to be rounded together."""
+    """Pieces are rounded together only if they agree in all of this."""
 
     kind: str
     rows: int
@@ -49,9 +48,8 @@ class _Recipe(NamedTuple):
 
     @property
     def work_bytes(self) -> int:
-        """The factors of a codebook type are made again from the whole Hessian."""
-        factor_bytes = (20 if self.kind in gguf_types.CODEBOOK_TYPES else 4) * self.columns**2
-        return _BYTES_PER_WEIGHT * self.rows * self.columns + factor_bytes + 4 * self.rows**2 * bool(self.band)
+        codebook = self.kind in gguf_types.CODEBOOK_TYPES
+        return piece_bytes(self.rows, self.columns, codebook=codebook, banded=bool(self.band))
 
 
 class Builder:
@@ -66,12 +64,12 @@ class Builder:
         device: str,
         max_memory_bytes: int | None = None,
     ) -> None:
-        """`compensated` names tensors, and `folds` leads from the producer of each fold to its consumers."""
+        """GPTQ rounds the tensors that `compensated` names. `folds` gives the consumers of each fold's producer."""
         self._statistics, self._grids, self._device = statistics, grids, device
         self._compensated, self._folds = compensated, folds
         self._producers = {consumer: producer for producer, consumers in folds.items() for consumer in consumers}
         limits = [max_memory_bytes, torch.cuda.mem_get_info()[0] if device == "cuda" else None]
-        self._batch_bytes = min([_BATCH_BYTES[device], *(limit // 2 for limit in limits if limit)])
+        self._batch_bytes = min([BATCH_BYTES[device], *(limit // 2 for limit in limits if limit)])
         self._width = solver.rows_at_once(torch.device(device))
         self._last_key: list[tuple[str, int]] = []
         self._gptq: solver.GPTQ | None = None
@@ -103,7 +101,7 @@ class Builder:
         height = (
             source.rows
             if band
-            else max(1, min(2 * self._width, self._batch_bytes // (_BYTES_PER_WEIGHT * source.columns)))
+            else max(1, min(2 * self._width, self._batch_bytes // (BYTES_PER_WEIGHT * source.columns)))
         )
         for matrix in range(source.matrices):
             for first in range(0, source.rows, height):
@@ -122,7 +120,7 @@ class Builder:
             return solver.plain(weights, grid, torch.cat([self._importance(piece) for piece in batch])).packed
         # The slabs of a tall matrix follow one another, and share its factor.
         if (key := [(piece.source.name, piece.matrix) for piece in batch]) != self._last_key or not self._gptq:
-            self._gptq = None  # frees it first
+            self._gptq = None  # This frees the old factor before the new one is read.
             inputs = Factor.join([self._inputs(piece) for piece in batch]).regrouped(grid.step)
             self._last_key, self._gptq = key, solver.GPTQ(inputs)
         outputs = Factor.join([self._factor(piece, recipe.band) for piece in batch]) if recipe.band else None

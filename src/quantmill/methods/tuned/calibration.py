@@ -1,40 +1,37 @@
-"""The layer walk behind every tuned file of a model: forwards with all windows, and back with those held out of it.
+"""This module calibrates a model for all its tuned files: forwards with all windows, and back with the held-out ones.
 
 Each stage reads files and writes files, and is counted only once it is done, so a killed walk goes on where it was.
 """
 
 import sys
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Collection, Mapping, Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
-from torch import Tensor
 from tqdm import tqdm
 
 from quantmill import files
 from quantmill.errors import QuantmillError
-from quantmill.methods.tuned import folds, matching
+from quantmill.methods.calibration.folds import search
+from quantmill.methods.calibration.memory import release, shapes_of
+from quantmill.methods.calibration.statistics import ActivationStatistics
+from quantmill.methods.calibration.walk import GRADIENTS, HIDDEN, CalibrationWalk, batched
+from quantmill.methods.tuned import folds, gradients, matching, memory
 from quantmill.methods.tuned.measuring import Part
-from quantmill.methods.tuned.memory import needs
-from quantmill.methods.tuned.observing import Gradients, Inputs, Observer
-from quantmill.methods.tuned.outer import Outer, match_outside
-from quantmill.model import memory
-from quantmill.model.bfloat16 import Bfloat16Matmuls
-from quantmill.model.folds import TOKENS
-from quantmill.model.hooks import MatmulHooks
+from quantmill.methods.tuned.outer import Outer
 from quantmill.model.stored import StoredTensor
-from quantmill.model.streamed import OUTSIDE_BLOCKS, StreamedModel
-from quantmill.model.walk import Activations, LayerWalk
+from quantmill.model.streamed import StreamedModel
 from quantmill.quant.grids import Grid
 from quantmill.quant.moments import Moments
 from quantmill.quant.sensitivity import Sketch
+from quantmill.schema import fingerprint
 
-_HELD_OUT_EVERY = 4  # windows
-_MOST_HELD_OUT_TOKENS = 32768
 _OUTER = "outer"
+_PICKLED: list[Any] = [Outer, ActivationStatistics, gradients.Gradients, Moments, Sketch]
+# The name changes whenever one of these classes moves or changes its fields, so no version reads another's pickles.
+_SCRATCH = "scratch-" + fingerprint([[c.__module__, c.__name__, *c.__annotations__] for c in _PICKLED])[:8]
 
 
 class Calibration:
@@ -48,130 +45,87 @@ class Calibration:
         folder: Path,
         max_memory_bytes: int | None = None,
     ) -> None:
-        """`tensors` are those of the model's GGUF, and `quantized` names the ones to measure into `folder`."""
+        """Prepare to measure into `folder` those `tensors` of the model's GGUF that `quantized` names."""
         if len(windows) < 2:
             raise QuantmillError("a tuned variant needs two calibration windows, to hold one out; raise `samples`")
         self._model, self._quantized, self._grids, self._folder = model, quantized, grids, folder
-        self._tensors, self._scratch, self._length = tensors, folder / "scratch", len(windows[0])
-        every = max(_HELD_OUT_EVERY, len(windows) * self._length // _MOST_HELD_OUT_TOKENS)
-        held_out = range(1, len(windows), every)  # a corpus is ordered by source, so each gives its share
-        self._windows = torch.tensor([windows[i] for i in sorted(range(len(windows)), key=lambda i: i not in held_out)])
-        self._held_out_count, self.held_out_tokens = len(held_out), len(held_out) * self._length
+        self._tensors, self._scratch, length = tensors, folder / _SCRATCH, len(windows[0])
+        held_out = memory.held_out(len(windows), length)
+        self._held_out_count, self.held_out_tokens = len(held_out), len(held_out) * length
 
-        parts = [self._part(index) for index in range(len(model.blocks))]
-        count = memory.fit(model, needs(model, parts, quantized, self.held_out_tokens), self._length, max_memory_bytes)
-        self._held_out, self._rest = (
-            [range(first, min(first + count, stop)) for first in range(start, stop, count)]
-            for start, stop in ((0, len(held_out)), (len(held_out), len(windows)))
-        )
-        self._fold_tokens = min(TOKENS, self._length)
-        shapes = {(len(batch), self._length) for batch in self._held_out + self._rest} | {(1, self._fold_tokens)}
-        self._walk = LayerWalk(model, shapes)
+        parts = map(self._measured, [None, *range(len(model.decoder_blocks))])
+        shapes = shapes_of(model, [{t.name: (t.matrices, t.rows, t.columns) for t in part} for part in parts])
+        eager = model.module.config.get_text_config()._attn_implementation == "eager"
+        footprint = memory.calibration_footprint(shapes, self.held_out_tokens, length, eager=eager)
+        count = footprint.fit(model, max_memory_bytes)
+        self._held_out = batched(range(len(held_out)), count)
+        self._rest = batched(range(len(held_out), len(windows)), count)
+        held_out_first = [windows[i] for i in sorted(range(len(windows)), key=lambda i: i not in held_out)]
+        self._walk = CalibrationWalk(model, held_out_first, self._held_out + self._rest, self._scratch)
 
     def run(self) -> None:
-        depth = len(self._walk.blocks)
         stages: list[Callable[[], None]] = [
-            self._embed,
-            *(partial(self._forward, index) for index in range(depth)),
+            self._walk.embed,
+            *(partial(self._forward, index) for index in range(self._walk.depth)),
             self._head,
-            *(partial(self._backward, index) for index in reversed(range(depth))),
+            *(partial(self._backward, index) for index in reversed(range(self._walk.depth))),
             self._embeddings,
         ]
         counter = self._folder / "stages"
-        self._scratch.mkdir(parents=True, exist_ok=True)
-        if done := int(counter.read_text()) if counter.exists() else 0:
+        done = int(counter.read_text()) if counter.exists() else 0
+        if 0 < done < len(stages) and not self._scratch.exists():
+            print("Calibration starts again, as its scratch files are from another version or gone", file=sys.stderr)
+            files.write_text(counter, str(done := 0))
+        elif done:
             print(f"Calibration resumes after stage {done} of {len(stages)}", file=sys.stderr)
+        for other in set(self._folder.glob("scratch*")) - {self._scratch}:
+            files.remove(other)
+        self._scratch.mkdir(parents=True, exist_ok=True)
         for stage in tqdm(stages[done:], "Calibrating", len(stages), initial=done, unit="stage"):
-            self._spent: list[Path] = []
+            self._once_counted: list[Callable[[], None]] = []  # These delete what the stage has used up.
             with torch.no_grad():
                 stage()
             files.write_text(counter, str(done := done + 1))
-            for path in self._spent:
-                path.unlink()
-            memory.release()
+            for delete in self._once_counted:
+                delete()
+            release()
         files.remove(self._scratch)
 
-    def _embed(self) -> None:
-        with self._model.holding(OUTSIDE_BLOCKS):
-            self._hidden(0).write(self._walk.embed(self._tokens(batch)) for batch in self._held_out + self._rest)
-
     def _forward(self, index: int) -> None:
-        block, hidden = self._walk.blocks[index], self._hidden(index)
-        with self._model.holding(block):
-            parameters = self._model.parameters(block)
-            observer = Observer(matching.match(self._measured(index), parameters), rough=True)
-
-            def outputs() -> Iterator[Tensor]:
-                for batch in self._held_out:
-                    yield self._walk.run(block, self._read(hidden, batch))
-                for batch in self._rest:
-                    with MatmulHooks(parameters, observer):
-                        output = self._walk.run(block, self._read(hidden, batch))
-                    yield output
-
-            with Bfloat16Matmuls(parameters):
-                self._hidden(index + 1).write(outputs())
-        for name, moments in observer.inputs.moments.items():
-            if not moments.diagonal.isfinite().all():
-                raise QuantmillError(f"the input of {name} is not finite; check the model's weights up to there")
-        self._kept("inputs", index).write(self._read(hidden, batch) for batch in self._held_out)
-        self._save(f"seen-{index}", _cast(observer.inputs, torch.bfloat16))
-        self._spent.append(hidden.path)
+        walk, inputs = self._walk, ActivationStatistics()
+        with walk.holding(index) as parameters:
+            watcher = inputs.watcher(matching.match(self._measured(index), parameters), rough=True)
+            walk.forward(range(index, index + 1), watcher, unwatched=self._held_out)
+        inputs.check()
+        self._save(f"inputs-{index}", inputs.cast(torch.bfloat16))
+        self._once_counted.append(partial(walk.discard, HIDDEN, index, self._held_out_count))
 
     def _head(self) -> None:
-        depth = len(self._walk.blocks)
-        hidden = self._hidden(depth)
-        with self._outside() as held:
-            outer = Outer.start(*held, (self._read(hidden, batch) for batch in self._rest), self.held_out_tokens)
-            windows = (self._read(hidden, range(window, window + 1)) for window in range(self._held_out_count))
-            self._kept("gradients", depth).write(outer.draw(*held, windows))
+        outer = Outer(self.held_out_tokens)
+        outer.add_head(self._walk, self._measured(None), self._rest, batched(range(self._held_out_count), 1))
         self._save(_OUTER, outer)
-        self._spent.append(hidden.path)
+        self._once_counted.append(partial(self._walk.discard, HIDDEN, self._walk.depth))
 
     def _backward(self, index: int) -> None:
-        block, inputs, later = self._walk.blocks[index], self._kept("inputs", index), self._kept("gradients", index + 1)
-        part = Part(f"block-{index}", _cast(self._load(f"seen-{index}"), torch.float32), self.held_out_tokens)
-        with self._model.holding(block):
-            parameters = self._model.parameters(block)
-            matches = matching.match(self._part(index), parameters)
-            few = self._read(inputs, range(1))[:, : self._fold_tokens]
-
-            def added() -> Tensor:
-                return self._walk.run(block, few) - few
-
-            found = folds.find(added, self._model.module, parameters, self._part(index), matches, self._quantized)
-            part.balance(found, parameters)
-            gradients = part.prepare(matches, parameters)
-            observer = Observer([match for match in matches if match.tensor.name in gradients], gradients)
-
-            def earlier(batch: range) -> Tensor:
-                with torch.enable_grad(), MatmulHooks(parameters, observer):
-                    output = self._walk.run(block, leaf := self._read(inputs, batch).requires_grad_())
-                return torch.autograd.grad(output, leaf, self._read(later, batch))[0]
-
-            with Bfloat16Matmuls(parameters):
-                self._kept("gradients", index).write(map(earlier, self._held_out))
-            parameters.clear()
-        part.finish(observer.inputs, gradients, self._grids, self._folder)
-        self._spent += [inputs.path, later.path]
+        walk, tensors, held_out = self._walk, self._part(index), ActivationStatistics()
+        part = Part(f"block-{index}", self._load(f"inputs-{index}").cast(torch.float32), self.held_out_tokens)
+        with walk.holding(index) as parameters:
+            matrices, run = matching.match(tensors, parameters), partial(walk.residual, index)
+            places = folds.norms(tensors, parameters), partial(folds.up_projections, matrices)
+            part.balance(search(run, self._model.module, parameters, matrices, self._quantized, *places), parameters)
+            found = part.prepare(matrices, parameters)
+            watcher = gradients.watcher([matrix for matrix in matrices if matrix.name in found], held_out, found)
+            walk.backward(range(index, index + 1), watcher, self._held_out)
+        part.finish(held_out, found, self._grids, self._folder)
+        self._once_counted += [partial(walk.discard, HIDDEN, index), partial(walk.discard, GRADIENTS, index + 1)]
 
     def _embeddings(self) -> None:
-        outer, gradients = self._load(_OUTER), self._kept("gradients", 0)
-        with self._outside() as held:
-            outer.add_embeddings(
-                *held, ((self._tokens(batch), self._read(gradients, batch)) for batch in self._held_out)
-            )
-        Part(_OUTER, outer.seen, outer.tokens).finish(outer.held_out, outer.gradients, self._grids, self._folder)
-
-    @contextmanager
-    def _outside(self) -> Iterator[tuple[LayerWalk, list[matching.Match], dict[str, Tensor]]]:
-        with self._model.holding(OUTSIDE_BLOCKS):
-            parameters = self._model.parameters(OUTSIDE_BLOCKS)
-            yield self._walk, match_outside(self._walk, self._measured(None), parameters), parameters
-            parameters.clear()
+        outer = self._load(_OUTER)
+        outer.add_embeddings(self._walk, self._measured(None), self._held_out)
+        Part(_OUTER, outer.inputs, outer.tokens).finish(outer.held_out, outer.gradients, self._grids, self._folder)
 
     def _part(self, index: int | None) -> list[StoredTensor]:
-        """The tensors of a block, or those outside the blocks."""
+        """Return the tensors of a block, or with None those outside the blocks."""
         if index is None:
             return [tensor for tensor in self._tensors if not tensor.name.startswith("blk.")]
         return [tensor for tensor in self._tensors if tensor.name.startswith(f"blk.{index}.")]
@@ -179,27 +133,11 @@ class Calibration:
     def _measured(self, index: int | None) -> list[StoredTensor]:
         return [tensor for tensor in self._part(index) if tensor.name in self._quantized]
 
-    def _tokens(self, batch: range) -> Tensor:
-        return self._windows[batch.start : batch.stop].to(self._model.device)
-
-    def _hidden(self, index: int) -> Activations:
-        return Activations(self._scratch / f"hidden-{index}", len(self._windows))
-
-    def _kept(self, what: str, index: int) -> Activations:
-        return Activations(self._scratch / f"{what}-{index}", self._held_out_count)
-
-    def _read(self, activations: Activations, batch: range) -> Tensor:
-        return activations.read(batch, self._length, self._model.device)
-
     def _save(self, name: str, state: Any) -> None:
         with (self._scratch / name).open("wb") as file:
             torch.save(state, file)
 
     def _load(self, name: str) -> Any:
-        self._spent.append(self._scratch / name)
-        with torch.serialization.safe_globals([Outer, Inputs, Gradients, Moments, Sketch]):
+        self._once_counted.append((self._scratch / name).unlink)
+        with torch.serialization.safe_globals(_PICKLED):
             return torch.load(self._scratch / name, self._model.device, weights_only=True)
-
-
-def _cast(inputs: Inputs, dtype: torch.dtype) -> Inputs:
-    return Inputs(inputs.owners, {name: moments.cast(dtype) for name, moments in inputs.moments.items()})

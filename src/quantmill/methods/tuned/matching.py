@@ -1,40 +1,25 @@
-"""Which of transformers' parameters each GGUF tensor was made from.
+"""This module finds which of transformers' parameters each GGUF tensor was made from.
 
 Converters rename, split, transpose and reorder weights, by rules of each architecture. The values stay, so they are
 what is compared.
 """
 
 from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import replace
 
 import torch
 from torch import Tensor
 
 from quantmill.config.gguf_types import FLOAT_TYPES
+from quantmill.model.matrices import Matrix
 from quantmill.model.stored import StoredTensor
 from quantmill.model.values import read_rows
 
 _COMPARED_ROWS = 64
 
 
-@dataclass(frozen=True)
-class Match:
-    tensor: StoredTensor
-    parameter: str
-    transposed: bool
-    rows: Tensor | slice  # the parameter's row for each of the tensor's
-    columns: Tensor | slice
-
-    def matrices(self, parameters: Mapping[str, Tensor]) -> Tensor:
-        """A view of the whole parameter as [matrices, rows, columns]."""
-        return _oriented(parameters[self.parameter], self.transposed)
-
-    def weights(self, parameters: Mapping[str, Tensor]) -> Tensor:
-        return self.matrices(parameters)[:, self.rows][:, :, self.columns]
-
-
-def match(tensors: Iterable[StoredTensor], parameters: Mapping[str, Tensor]) -> list[Match]:
-    """A tensor whose values the converter changed, or that transformers does not have, is left out."""
+def match(tensors: Iterable[StoredTensor], parameters: Mapping[str, Tensor]) -> list[Matrix]:
+    """Return each tensor's place in a parameter, unless the converter changed its values or transformers lacks it."""
     found = []
     for tensor in tensors:
         if tensor.kind in FLOAT_TYPES and (views := list(_views(tensor, parameters))):
@@ -42,48 +27,45 @@ def match(tensors: Iterable[StoredTensor], parameters: Mapping[str, Tensor]) -> 
     return found
 
 
-def _oriented(parameter: Tensor, transposed: bool) -> Tensor:
-    matrices = parameter if parameter.dim() == 3 else parameter[None]
-    return matrices.mT if transposed else matrices
-
-
-def _views(tensor: StoredTensor, parameters: Mapping[str, Tensor]) -> Iterator[tuple[str, bool, Tensor]]:
-    """The first matrix of each parameter that could hold the tensor."""
+def _views(tensor: StoredTensor, parameters: Mapping[str, Tensor]) -> Iterator[tuple[Matrix, Tensor]]:
+    """Yield each parameter that could hold the tensor, with the values of its first matrix."""
+    shape = (tensor.matrices, tensor.rows, tensor.columns)
     for transposed in (False, True):
         for name, parameter in parameters.items():
             if parameter.dim() in (2, 3):
-                matrices, rows, columns = (view := _oriented(parameter, transposed)).shape
-                enough = rows == 1 if tensor.rows == 1 else rows >= tensor.rows  # a vector is no part of a matrix
+                candidate = Matrix(tensor.name, name, shape, parameter.dim() == 3, transposed)
+                matrices, rows, columns = (view := candidate.view(parameters)).shape
+                enough = rows == 1 if tensor.rows == 1 else rows >= tensor.rows  # A vector is no part of a matrix.
                 if enough and (matrices, columns) == (tensor.matrices, tensor.columns):
-                    yield name, transposed, view[0]
+                    yield candidate, view[0]
 
 
-def _identical(tensor: StoredTensor, views: list[tuple[str, bool, Tensor]]) -> Match | None:
-    """The usual case: a whole parameter, or one half of a fused one."""
+def _identical(tensor: StoredTensor, views: list[tuple[Matrix, Tensor]]) -> Matrix | None:
+    """Look for the tensor as a whole parameter or as one half of a fused one, which is the usual case."""
     rows = range(tensor.rows - 1, -1, -(tensor.rows // _COMPARED_ROWS | 1))
-    sample = torch.cat([read_rows(tensor, row, 1, views[0][2].device) for row in rows])
-    for name, transposed, matrix in views:
-        for start in (0, len(matrix) - tensor.rows):
-            if torch.equal(matrix[[start + row for row in rows]], sample):
-                return Match(tensor, name, transposed, slice(start, start + tensor.rows), slice(None))
+    sample = torch.cat([read_rows(tensor, row, 1, views[0][1].device) for row in rows])
+    for candidate, values in views:
+        for start in (0, len(values) - tensor.rows):
+            if torch.equal(values[[start + row for row in rows]], sample):
+                return replace(candidate, rows=slice(start, start + tensor.rows))
     return None
 
 
-def _rearranged(tensor: StoredTensor, views: list[tuple[str, bool, Tensor]]) -> Match | None:
-    stored = read_rows(tensor, 0, tensor.rows, views[0][2].device)
+def _rearranged(tensor: StoredTensor, views: list[tuple[Matrix, Tensor]]) -> Matrix | None:
+    stored = read_rows(tensor, 0, tensor.rows, views[0][1].device)
     wanted = _signatures(stored)
-    for name, transposed, matrix in views:
-        if (rows := _positions(wanted, _signatures(matrix))) is None:
+    for candidate, values in views:
+        if (rows := _positions(wanted, _signatures(values))) is None:
             continue
-        if torch.equal(source := matrix[rows], stored):
-            return Match(tensor, name, transposed, rows, slice(None))
+        if torch.equal(source := values[rows], stored):
+            return replace(candidate, rows=rows)
         if (columns := _positions(_signatures(stored.T), _signatures(source.T))) is not None:
-            return Match(tensor, name, transposed, rows, columns)
+            return replace(candidate, rows=rows, columns=columns)
     return None
 
 
 def _signatures(matrix: Tensor) -> Tensor:
-    """A hash of each row that does not depend on the order of its values."""
+    """Return a hash of each row that does not depend on the order of its values."""
     sums = []
     for rows in matrix.split(256):
         bits = rows.contiguous().view(torch.int32).long()

@@ -1,36 +1,60 @@
-"""How much memory the layer walk of `tuned` needs."""
+"""This module estimates the memory and the disk that tuned calibration and rounding take. It imports no torch."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Mapping
 
-from quantmill.methods.tuned.observing import compensates_rows, pools_experts
-from quantmill.methods.tuned.outer import LOGIT_TOKENS
-from quantmill.model.memory import Needs, active_experts
-from quantmill.model.stored import StoredTensor
-from quantmill.model.streamed import OUTSIDE_BLOCKS, StreamedModel
+from quantmill.methods.calibration.memory import LOGIT_TOKENS, Footprint, token_bytes
+from quantmill.model.shapes import ModelShapes, Shape, pools_experts
 
+BYTES_PER_WEIGHT = 24  # Rounding makes this many bytes of copies of each weight.
+BATCH_BYTES = {"cpu": 3 * 10**8, "cuda": 10**10}  # Rounding takes alike tensors together up to this much.
 
-def needs(
-    model: StreamedModel, blocks: Sequence[Sequence[StoredTensor]], quantized: Collection[str], held_out_tokens: int
-) -> Needs:
-    config, active = model.module.config.get_text_config(), active_experts(model)
-    fixed_bytes = token_bytes = 0
-    for name, block in zip(model.blocks, blocks, strict=True):
-        matrices = [tensor for tensor in block if tensor.name in quantized]
-        fixed_bytes = max(fixed_bytes, 3 * model.size_bytes(name) // 2 + _statistics_bytes(matrices, held_out_tokens))
-        widths = sum(min(active, tensor.matrices) * (tensor.rows + tensor.columns) for tensor in matrices)
-        token_bytes = max(token_bytes, 12 * widths)
-    block_bytes = max(map(model.size_bytes, model.blocks), default=0)
-    outer_bytes = 3 * (model.size_bytes(OUTSIDE_BLOCKS) + block_bytes) // 2 + 24 * LOGIT_TOKENS * config.vocab_size
-    return Needs(outer_bytes, fixed_bytes, token_bytes)
+_HELD_OUT_EVERY = 4  # One window in this many is held out.
+_MOST_HELD_OUT_TOKENS = 32768
 
 
-def _statistics_bytes(matrices: Sequence[StoredTensor], tokens: int) -> int:
-    """Two sets of moments and a factor for each input, the sketches, and the copies made of the widest Hessian."""
+def held_out(windows: int, length: int) -> range:
+    """Return the windows that give gradients. They are evenly spread, because a corpus is ordered by source."""
+    return range(1, windows, max(_HELD_OUT_EVERY, windows * length // _MOST_HELD_OUT_TOKENS))
+
+
+def compensates_rows(name: str, rows: int, tokens: int) -> bool:
+    """Say whether a tensor gets a Hessian of its outputs. Those of gates and up projections are nearly diagonal."""
+    return name.startswith("blk.") and ".ffn_gate" not in name and ".ffn_up" not in name and 64 <= rows <= tokens // 2
+
+
+def hessian_entries(matrices: Mapping[str, Shape], held_out_tokens: int) -> int:
+    """Count the entries of the Hessians of one block's inputs and outputs."""
     inputs = {}
-    for tensor in matrices:
-        role = tuple(part in tensor.name for part in (".ffn", "_down", "_out"))  # tensors with one role share an input
-        hessians = 1 if pools_experts(tensor) else tensor.matrices
-        inputs[tensor.matrices, tensor.columns, role] = hessians * tensor.columns**2
-    outputs = sum(tensor.rows**2 for tensor in matrices if compensates_rows(tensor, tokens))
-    sketches = sum(max(4096, 128 * tensor.matrices) * tensor.columns for tensor in matrices)
-    return 6 * (sum(inputs.values()) + outputs) + 8 * sketches + 12 * max((t.columns**2 for t in matrices), default=0)
+    for name, (count, rows, columns) in matrices.items():
+        role = tuple(part in name for part in (".ffn", "_down", "_out"))  # Tensors with one role share an input.
+        inputs[count, columns, role] = (1 if pools_experts(name, (count, rows, columns)) else count) * columns**2
+    outputs = (rows**2 for name, (_, rows, _) in matrices.items() if compensates_rows(name, rows, held_out_tokens))
+    return sum(inputs.values()) + sum(outputs)
+
+
+def calibration_footprint(model: ModelShapes, held_out_tokens: int, length: int, *, eager: bool) -> Footprint:
+    """Count weights in float32 and bfloat16, two sets of moments and a factor, sketches, and copies of one Hessian."""
+    block_bytes = max(
+        6 * (block.parameters + hessian_entries(block.matrices, held_out_tokens))
+        + 8 * sum(max(4096, 128 * count) * columns for count, _, columns in block.matrices.values())
+        + 12 * max((columns**2 for _, _, columns in block.matrices.values()), default=0)
+        for block in model.blocks
+    )
+    outer_bytes = 6 * (model.outer.parameters + max(block.parameters for block in model.blocks))
+    outer_bytes += 24 * LOGIT_TOKENS * model.vocabulary
+    return Footprint(outer_bytes, block_bytes, token_bytes(model, length, eager=eager), length)
+
+
+def piece_bytes(rows: int, columns: int, *, codebook: bool, banded: bool) -> int:
+    """Estimate the memory to round these rows of one matrix. A codebook type factorizes its Hessian again."""
+    return BYTES_PER_WEIGHT * rows * columns + (20 if codebook else 4) * columns**2 + 4 * rows**2 * banded
+
+
+def rounding_bytes(model: ModelShapes) -> int:
+    """Estimate the most that rounding takes on a CPU, whichever types the tensors get."""
+    pieces = [BATCH_BYTES["cpu"]]
+    for name, (_, rows, columns) in (entry for block in model.blocks for entry in block.matrices.items()):
+        banded = compensates_rows(name, rows, _MOST_HELD_OUT_TOKENS)  # Any other matrix is cut into slabs of rows.
+        height = rows if banded else min(rows, BATCH_BYTES["cpu"] // (BYTES_PER_WEIGHT * columns))
+        pieces.append(piece_bytes(height, columns, codebook=columns % 256 == 0, banded=banded))
+    return max(pieces)

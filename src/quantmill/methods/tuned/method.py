@@ -18,6 +18,7 @@ from quantmill.fit.setup import Setup
 from quantmill.jobs.costs import LIBRARY_BYTES, PYTHON_BYTES, Cost, Workload, trivial
 from quantmill.jobs.harness import Job
 from quantmill.methods.tuned import allocating, budget
+from quantmill.methods.tuned.memory import calibration_footprint, held_out, hessian_entries, rounding_bytes
 from quantmill.methods.tuned.statistics import Statistics
 from quantmill.model import folder
 from quantmill.records.allocation import Allocation
@@ -161,12 +162,16 @@ def _round(job: Job) -> FileResult:
 
 def _calibration_cost(work: Workload) -> Cost:
     seconds = 20 + 1.2 * work.tokens * work.token_seconds + work.rounding_seconds * (0.5 if work.gpu else 8)
-    return Cost(sum(work.counts.hessians), work.walk_bytes, seconds, work.walk_scratch_bytes)
+    shapes, tokens = work.shapes, len(held_out(work.tokens // work.length, work.length)) * work.length
+    stored_bytes = sum(hessian_entries(block.matrices, tokens) for block in shapes.blocks)
+    scratch_bytes = 2 * work.counts.hidden * (2 * work.tokens + len(shapes.blocks) * tokens) + stored_bytes // 2
+    memory_bytes = calibration_footprint(shapes, tokens, work.length, eager=shapes.eager).planned_bytes(work)
+    return Cost(stored_bytes, memory_bytes, seconds, scratch_bytes)
 
 
 def _rounding_cost(work: Workload) -> Cost:
     seconds = 4 + work.copying_seconds + work.rounding_seconds * (0.3 if work.gpu else 2)
-    return Cost(work.file_bytes, PYTHON_BYTES + LIBRARY_BYTES + 6 * max(work.counts.hessians), seconds)
+    return Cost(work.file_bytes, work.bounded(PYTHON_BYTES + LIBRARY_BYTES + rounding_bytes(work.shapes)), seconds)
 
 
 REGISTERED = (

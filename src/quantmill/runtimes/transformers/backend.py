@@ -12,6 +12,12 @@ from quantmill.records.results import EngineInfo, FileResult, WeightsResult
 from quantmill.registry.backend import TORCH, Backend
 from quantmill.registry.method import SAFETENSORS
 from quantmill.runtimes.runtime import Opener, Runtime
+from quantmill.system import devices
+
+
+def runs_in_float32(parameters: int, *, gpu: bool) -> bool:
+    """Say whether the job's memory has ample room for float32, which most CPUs run far faster than 16 bits."""
+    return not gpu and 8 * parameters < devices.ram_bytes()
 
 
 def loading_options(job: Job) -> dict[str, Any]:
@@ -61,7 +67,8 @@ class Transformers(Backend):
         return open_folder(str(job.file("file")), **loading_options(job))
 
     def memory_bytes(self, work: Workload) -> int:
-        return work.file_bytes + TORCH_BYTES + (2 if work.gpu else 4) * work.counts.parameters
+        weight_bytes = 4 if runs_in_float32(work.counts.parameters, gpu=work.gpu) else 2
+        return work.file_bytes + TORCH_BYTES + weight_bytes * work.counts.parameters
 
     def gpu_bytes(self, work: Workload) -> int:
         return 2 * work.counts.parameters

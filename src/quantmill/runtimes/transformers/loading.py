@@ -1,4 +1,4 @@
-"""Loading a whole model with transformers."""
+"""This module loads a whole model with transformers."""
 
 import os
 from collections.abc import Iterable
@@ -13,10 +13,11 @@ from quantmill.formats import sinq
 from quantmill.model.checkpoint import Checkpoint
 from quantmill.model.streamed import empty_model
 from quantmill.records.results import EngineInfo
+from quantmill.runtimes.transformers.backend import runs_in_float32
 
 
 def load(source: str | os.PathLike[str], *, dtype: Any = "auto", trust_remote_code: bool = False) -> Any:
-    """A folder or a Hub id, over the visible GPUs if there are any. A SINQ folder is unpacked as it is read."""
+    """Load a folder or a Hub id, onto the visible GPUs if there are any. A SINQ folder is unpacked as it is read."""
     transformers.logging.disable_progress_bar()
     options = {"dtype": dtype, "device_map": "auto" if torch.cuda.is_available() else None, "output_loading_info": True}
     try:
@@ -46,16 +47,15 @@ def _load_sinq(folder: Path, trust_remote_code: bool, options: dict[str, Any]) -
 
 
 def _unloaded(module: Any) -> Iterable[str]:
-    """What does not fit the GPUs is on the meta device too, until it is needed."""
+    """Name the tensors that have no values, leaving out those that are only offloaded from the GPUs."""
     offloaded = [name for name, place in getattr(module, "hf_device_map", {}).items() if place in ("cpu", "disk")]
     tensors = [*module.named_parameters(), *module.named_buffers()]
     return (name for name, tensor in tensors if tensor.is_meta and not name.startswith(tuple(offloaded)))
 
 
 def measuring_dtype(parameters: int) -> str:
-    """Most CPUs are far slower in 16 bits than in float32, which is taken where there is ample room for it."""
-    roomy = 8 * parameters < os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
-    return "float32" if roomy and not torch.cuda.is_available() else "auto"
+    """Return the dtype in which a model of this size is measured on this machine."""
+    return "float32" if runs_in_float32(parameters, gpu=torch.cuda.is_available()) else "auto"
 
 
 def engine_info(dtype: str) -> EngineInfo:
@@ -71,7 +71,7 @@ def engine_info(dtype: str) -> EngineInfo:
 
 
 def unpack_gguf(source: Path, target: Path) -> None:
-    """transformers reads a GGUF whole. Its values are rounded to bfloat16, as llama-quantize would round them."""
+    """Save a GGUF as a transformers folder in bfloat16. transformers holds the whole model in memory to do so."""
     transformers.logging.disable_progress_bar()
     where: dict[str, Any] = {"pretrained_model_name_or_path": source.parent, "gguf_file": source.name}
     try:

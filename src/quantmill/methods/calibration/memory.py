@@ -1,0 +1,88 @@
+"""This module sizes the batches of a calibration walk to a memory limit. Plans use it too, so it imports no torch."""
+
+import ctypes
+import sys
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, NamedTuple
+
+from quantmill.errors import QuantmillError
+from quantmill.jobs.costs import Workload, as_limit
+from quantmill.model import shapes
+from quantmill.model.shapes import ModelShapes, PartShapes, Shape
+
+if TYPE_CHECKING:
+    from quantmill.model.streamed import StreamedModel
+
+LOGIT_TOKENS = 128  # The head's gradients are computed for this many tokens at a time.
+
+_BATCH_TOKENS = {"cpu": 1024, "cuda": 4096}
+_BASE_BYTES = 10**9  # The libraries take this much, with the work that does not depend on the model's shape.
+
+
+class Footprint(NamedTuple):
+    """This estimates a walk's memory. The plan, the job's request and the job's own check all go by it."""
+
+    outer_bytes: int  # The stages that hold the embeddings and the head take this much.
+    block_bytes: int  # The largest block takes this much before any token enters it.
+    token_bytes: int
+    length: int  # A window has this many tokens.
+
+    def peak_bytes(self, windows: int) -> int:
+        return _BASE_BYTES + max(self.outer_bytes, self.block_bytes + windows * self.length * self.token_bytes)
+
+    def batch_windows(self, device: str, limit_bytes: int | None) -> int:
+        """Return the most windows that a batch can have within the limit, and at least one."""
+        counts = range(_BATCH_TOKENS[device] // self.length, 1, -1)
+        return next((count for count in counts if not limit_bytes or self.peak_bytes(count) <= limit_bytes), 1)
+
+    def planned_bytes(self, work: Workload) -> int:
+        """Return the peak of the job. It is above the job's limit only if even one window at a time is too much."""
+        return work.bounded(self.peak_bytes(self.batch_windows("cuda" if work.gpu else "cpu", work.limit_bytes)))
+
+    def fit(self, model: "StreamedModel", limit_bytes: int | None) -> int:
+        """Return the windows of a batch. A model whose largest block is too much for the GPU is moved to the CPU."""
+        import torch
+
+        least_bytes = self.peak_bytes(1)
+        if limit_bytes and least_bytes > limit_bytes:
+            raise QuantmillError(
+                f"max_memory: one block of this model needs about {as_limit(least_bytes)}, with windows of "
+                f"{self.length} tokens; allow that much"
+            )
+        if model.device == "cuda":
+            if least_bytes <= (free_bytes := torch.cuda.mem_get_info()[0]):
+                limit_bytes = min(free_bytes, limit_bytes or free_bytes)
+            else:
+                sizes = f"needs about {as_limit(least_bytes)} and the GPU has {as_limit(free_bytes)} free"
+                print(f"warning: a block {sizes}, so it runs on the CPU", file=sys.stderr)
+                model.move_to("cpu")
+        return self.batch_windows(model.device, limit_bytes)
+
+
+def token_bytes(model: ModelShapes, length: int, *, eager: bool) -> int:
+    """Estimate the activations of one token in the widest block. Eager attention keeps the score of every pair."""
+    widths = (
+        sum(min(model.active_experts, count) * (rows + columns) for count, rows, columns in block.matrices.values())
+        for block in model.blocks
+    )
+    return 12 * max(widths) + eager * 16 * length * model.heads
+
+
+def shapes_of(model: "StreamedModel", matrices: Sequence[Mapping[str, Shape]]) -> ModelShapes:
+    """Return the shapes that the plan read from config.json, so that the job comes to the plan's figure.
+
+    For an architecture that plans do not know, `matrices` gives those outside the blocks and then those of each block.
+    """
+    if known := shapes.from_config(model.checkpoint.folder / "config.json"):
+        return known
+    config = model.module.config.get_text_config()
+    parts = zip(["", *model.decoder_blocks], matrices, strict=True)
+    outer, *inner = (PartShapes(model.size_bytes(part) // 4, dict(own)) for part, own in parts)
+    active, heads = getattr(config, "num_experts_per_tok", None) or 8, getattr(config, "num_attention_heads", 0)
+    return ModelShapes(outer, inner, config.vocab_size, active, heads)
+
+
+def release() -> None:
+    """Return freed memory to the system, because glibc would keep it and its holes would add up over the blocks."""
+    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+        trim(0)

@@ -1,0 +1,61 @@
+"""This module gathers the gradients at the outputs of weight matrices, from which their sensitivity is predicted."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from quantmill.methods.calibration.statistics import ActivationStatistics
+from quantmill.methods.tuned.memory import compensates_rows
+from quantmill.model.hooks import Watcher
+from quantmill.model.matrices import Matrix
+from quantmill.quant.moments import Moments
+from quantmill.quant.sensitivity import Sketch
+
+
+@dataclass
+class Gradients:
+    """This sums up the gradients of one tensor over the held-out tokens."""
+
+    sketch: Sketch
+    scales: Tensor  # A fold multiplies the columns by these, [matrices, columns].
+    halves: list[Moments]  # Each half of the tokens gives a Hessian of the outputs, if the tensor is to have one.
+    energy: Tensor  # This would be the loss if every weight were off by the same small amount.
+
+    @staticmethod
+    def empty(matrix: Matrix, parameters: Mapping[str, Tensor], scales: Tensor | None, tokens: int) -> "Gradients":
+        weights, (count, rows, columns) = matrix.weights(parameters), matrix.shape
+        scales = (weights.new_ones(1, 1) if scales is None else scales).expand(count, columns)
+        sizes = torch.stack(
+            [
+                torch.cat([(some * scale).norm(dim=1) for some in own.split(4096)])
+                for own, scale in zip(weights, scales, strict=True)
+            ]
+        )
+        sample = weights[:, Sketch.trial_rows(count, rows)] * scales[:, None]
+        halves = [
+            Moments.empty(1, rows, weights.device) for _ in range(2 * compensates_rows(matrix.name, rows, tokens))
+        ]
+        return Gradients(Sketch.empty(sample, sizes), scales, halves, weights.new_zeros(()))
+
+
+def watcher(matrices: Sequence[Matrix], inputs: ActivationStatistics, gradients: Mapping[str, Gradients]) -> Watcher:
+    """Return a watcher that adds to the statistics of these matrices' inputs, and later to their gradients."""
+    observe = inputs.watcher(matrices)
+
+    def watch(parameter: str, index: int, vectors: Tensor) -> Callable[[Tensor], None] | None:
+        observe(parameter, index, vectors)
+        own = [matrix for matrix in matrices if matrix.parameter == parameter and vectors.is_floating_point()]
+        return partial(listen, own, index, vectors.detach().reshape(-1, vectors.shape[-1])) if own else None
+
+    def listen(own: Sequence[Matrix], index: int, vectors: Tensor, gradient: Tensor) -> None:
+        for matrix in own:
+            found, slopes = gradients[matrix.name], gradient.reshape(len(vectors), -1)[:, matrix.rows]
+            found.sketch.add(vectors[:, matrix.columns], slopes, index)
+            found.energy += (slopes.norm(dim=1) * vectors.norm(dim=1)).square().sum()
+            for moments, half in zip(found.halves, slopes.tensor_split(2), strict=False):
+                moments.add(half)
+
+    return watch
