@@ -1,1 +1,1 @@
-"""How quantized matrices lie in safetensors files: tensors in, tensors out."""
+"""This package packs quantized matrices into the tensors of safetensors files, and unpacks them."""

@@ -1,4 +1,4 @@
-"""The block formats that models are released in: MXFP4, and FP8 with a scale for each tile."""
+"""This module unpacks the block formats that models are released in: MXFP4, and FP8 with a scale for each tile."""
 
 from collections.abc import Sequence
 
@@ -10,7 +10,7 @@ _EXPONENT_BIAS = 127
 
 
 def unpack_mxfp4(blocks: Tensor, exponents: Tensor) -> Tensor:
-    """From [experts, rows, blocks, 16] to gpt-oss's [experts, columns, rows]. bfloat16 holds every value."""
+    """Unpack [experts, rows, blocks, 16] into gpt-oss's [experts, columns, rows]. bfloat16 holds every value."""
     table = torch.tensor([*_FP4, *(-value for value in _FP4)])
     experts, rows, count, width = blocks.shape
     dense = torch.empty(experts, 2 * count * width, rows, dtype=torch.bfloat16)
@@ -22,7 +22,7 @@ def unpack_mxfp4(blocks: Tensor, exponents: Tensor) -> Tensor:
 
 
 def unpack_fp8(weights: Tensor, scales: Tensor, tile: Sequence[int] | None) -> Tensor:
-    """The last tiles may be cut short."""
+    """Multiply FP8 weights by the scales of their tiles, the last of which may be cut short."""
     scales = scales.float()
     if tile and scales.dim() >= 2:
         for axis in (-2, -1):

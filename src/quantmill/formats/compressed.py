@@ -1,4 +1,4 @@
-"""compressed-tensors checkpoints, packed and unpacked by that library."""
+"""This module packs and unpacks compressed-tensors checkpoints, through the library of that name."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -22,7 +22,7 @@ ACTIVATION_PARTS = ("input_scale", "input_zero_point", "input_global_scale", "q_
 
 
 def scheme_of(grid: Uniform, activations: bool, targets: Sequence[str] = ("Linear",)) -> Any:
-    """Activations are scaled for each token as they come, so nothing about them is stored."""
+    """Describe a grid to the library. Activations are scaled token by token, so nothing about them is stored."""
     kind = "float" if grid.floating else "int"
     strategy = "tensor" if grid.per_tensor else "group" if grid.group else "channel"
     weights = QuantizationArgs(
@@ -35,7 +35,7 @@ def scheme_of(grid: Uniform, activations: bool, targets: Sequence[str] = ("Linea
 
 
 def pack(scheme: Any, values: Tensor, scale: Tensor, zero: Tensor, dtype: torch.dtype) -> dict[str, Tensor]:
-    """`values` is one matrix that lies on the levels already."""
+    """Return the tensors that store one matrix, whose `values` lie on the levels already."""
     if scheme.weights.strategy == "tensor":
         scale, zero = scale[0, :1], zero[0, :1]
     parts = {"weight": values, "weight_scale": scale}
@@ -46,7 +46,7 @@ def pack(scheme: Any, values: Tensor, scale: Tensor, zero: Tensor, dtype: torch.
 
 
 def describe(schemes: Sequence[Any], ignored: Sequence[str]) -> dict[str, Any]:
-    """For config.json."""
+    """Return the `quantization_config` for config.json."""
     formats = {scheme.format.value for scheme in schemes}
     config = QuantizationConfig(
         config_groups={f"group_{index}": scheme for index, scheme in enumerate(schemes)},

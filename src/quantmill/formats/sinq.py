@@ -1,4 +1,4 @@
-"""The layout that the `sinq` package loads, and its extension to fused experts. docs/methods.md describes both."""
+"""This module has the layout of the `sinq` package, extended to fused experts. docs/methods.md describes it."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -20,7 +20,7 @@ PARTS = ("W_q", "meta.scale2", *(f"meta.{which}.{part}" for which in ("scale", "
 
 
 def derived_buffers(module: torch.nn.Module) -> dict[str, Tensor]:
-    """transformers computes these, such as rotary frequencies, but the `sinq` package wants them stored."""
+    """Return the buffers that transformers computes, such as rotary frequencies, which `sinq` wants stored."""
     stored = module.state_dict()
     return {name: buffer for name, buffer in module.named_buffers(remove_duplicate=False) if name not in stored}
 
@@ -28,7 +28,7 @@ def derived_buffers(module: torch.nn.Module) -> dict[str, Tensor]:
 def pack(
     grid: Uniform, levels: Tensor, scales: Scales, columns: Tensor, dtype: torch.dtype, *, square: bool
 ) -> tuple[dict[str, Tensor], dict[str, Any]]:
-    """The tensors and the settings of a layer. Each of `levels`' matrices, an expert or a band, has its `columns`."""
+    """Return a layer's tensors and settings. Each matrix of `levels`, an expert or a band, has its own `columns`."""
     sets, rows, width = levels.shape
     group = width // scales.scale.shape[2]
     multiples, zeros, unit = scales.scale / scales.unit, (scales.zero - grid.lowest) / grid.zero_step, scales.unit

@@ -1,4 +1,4 @@
-"""Running a float32 model faster, with its largest products in bfloat16."""
+"""This module runs a float32 model faster, with its largest products in bfloat16."""
 
 from collections.abc import Mapping
 from typing import Any

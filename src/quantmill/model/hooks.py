@@ -1,4 +1,4 @@
-"""Watching what a model multiplies its weights with, in whatever module that happens."""
+"""This module watches what a model multiplies its weights with, in whatever module that happens."""
 
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
-# The positions of the input and of the weights among the arguments.
+# Each function takes its input and its weights at these positions among its arguments.
 PRODUCTS: dict[Any, tuple[int, int]] = {
     functional.linear: (0, 1),
     functional.embedding: (0, 1),
@@ -18,8 +18,8 @@ PRODUCTS: dict[Any, tuple[int, int]] = {
     torch.addmm: (1, 2),
 }
 
-# Gets a parameter's name, the index of its matrix, and the input: token ids, for an embedding. May return what is to
-# be called with the gradient of the output.
+# A watcher gets a parameter's name, the index of its matrix, and the input, which for an embedding is token ids. It
+# may return a function, which is later called with the gradient of the output.
 Watcher = Callable[[str, int, Tensor], Callable[[Tensor], None] | None]
 
 
@@ -33,7 +33,7 @@ def matrices(parameters: Mapping[str, Tensor]) -> dict[tuple[int, int], tuple[st
 
 
 class MatmulHooks(TorchFunctionMode):
-    """A matrix is known by its address, so one expert's slice of a fused parameter is recognized too."""
+    """This mode shows a watcher each product with these weights. It knows even one expert's slice, by its address."""
 
     def __init__(self, parameters: Mapping[str, Tensor], watcher: Watcher) -> None:
         super().__init__()
@@ -50,6 +50,6 @@ class MatmulHooks(TorchFunctionMode):
         output = func(*args, **(kwargs or {}))
         if listener:
             if not output.requires_grad:
-                output = output.requires_grad_().clone()  # a leaf could not be changed in place
+                output = output.requires_grad_().clone()  # A leaf could not be changed in place.
             output.register_hook(listener)
         return output

@@ -1,1 +1,1 @@
-"""The mathematics of quantization: tensors and numbers in and out, and no I/O."""
+"""This package holds the mathematics of quantization. It works on tensors and numbers, and opens no file."""

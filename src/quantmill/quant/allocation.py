@@ -1,20 +1,20 @@
-"""Choosing one option for each tensor, so that the losses sum to the least within a budget of bytes."""
+"""This module chooses one option for each tensor, so that the losses sum to the least within a budget of bytes."""
 
 from collections.abc import Sequence
 
 import numpy as np
 from numpy.typing import NDArray
 
-FILL = 0.995  # of a budget, that an allocation uses if any can
+FILL = 0.995  # An allocation uses at least this share of its budget, if any can.
 
 _BINS = 8192
-_HIGHEST_PRICE = 3.0  # the percents of loss that one percent of time can be worth
+_HIGHEST_PRICE = 3.0  # One percent of time is worth at most this many percent of loss.
 
-Option = tuple[int, float]  # bytes and loss
+Option = tuple[int, float]  # An option has a size in bytes and a loss.
 
 
 def choose(options: Sequence[Sequence[Option]], budget_bytes: int, least_bytes: int = 0) -> list[int]:
-    """An index into each list. The total is at most `budget_bytes` and, if possible, at least `least_bytes`.
+    """Return an index into each list, with a total of at most `budget_bytes` and if possible `least_bytes` or more.
 
     This multiple-choice knapsack is solved by dynamic programming. Totals are exact; of those that fall into one bin
     only the most promising is kept, as judged by the price of a byte in the relaxed problem.
@@ -28,7 +28,7 @@ def choose(options: Sequence[Sequence[Option]], budget_bytes: int, least_bytes: 
     room = min(budget_bytes - floor, sum(int(extra.max()) for extra in extras))
     price, width = _price(extras, losses, room), room // _BINS + 1
 
-    order = sorted(range(len(options)), key=lambda index: -extras[index].max())  # small tensors come last, to fill up
+    order = sorted(range(len(options)), key=lambda index: -extras[index].max())  # Small tensors fill up at the end.
     spent, lost = np.zeros(1, np.int64), np.zeros(1)
     origins = []
     for index in order:
@@ -49,7 +49,7 @@ def choose(options: Sequence[Sequence[Option]], budget_bytes: int, least_bytes: 
 def choose_in_time(
     options: Sequence[Sequence[Option]], times: Sequence[Sequence[float]], limit: float, *bounds_bytes: int
 ) -> list[int]:
-    """As `choose`, with the lowest price on time that keeps the sum of `times` within `limit`.
+    """Choose as `choose` does, with the lowest price on time that keeps the sum of `times` within `limit`.
 
     If it would cost too much to keep that, the limit is exceeded.
     """
@@ -84,8 +84,8 @@ def _best_of_bins(spent: NDArray[np.int64], lost: NDArray[np.float64], price: fl
 
 
 def _price(extras: Sequence[NDArray[np.int64]], losses: Sequence[NDArray[np.float64]], room: int) -> float:
-    """The loss per byte at which the tensors, each choosing for itself, just fit."""
-    low, high = -100.0, 20.0  # logarithms
+    """Return the loss per byte at which the tensors, each choosing for itself, just fit."""
+    low, high = -100.0, 20.0  # These bound the logarithm of the price.
     for _ in range(30):
         middle = (low + high) / 2
         picks = (extra[(loss + np.exp(middle) * extra).argmin()] for extra, loss in zip(extras, losses, strict=True))

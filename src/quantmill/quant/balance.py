@@ -1,4 +1,4 @@
-"""Column scales that make the weights within a group alike, so that they share a scale with less error."""
+"""This module finds column scales that make the weights of a group alike, so they share a scale with less error."""
 
 from collections.abc import Sequence
 
@@ -7,7 +7,7 @@ from torch import Tensor
 
 from quantmill.quant.grids import STEP
 
-# Powers of a column's mean square and of its importance. The third is SINQ's balance, and the last leans towards AWQ.
+# A scale is a power of the column's mean square times one of its importance. The third is SINQ's; the last nears AWQ.
 _POWERS = ((0.0, 0.0), (-0.25, 0.0), (-0.5, 0.0), (-0.375, 0.125))
 AWARE = ((0.0, 0.0), (0.0, 0.125), (0.0, 0.25), (0.0, 0.375), (-0.125, 0.125), (-0.125, 0.25), (-0.25, 0.25))
 _SINKHORN_ROUNDS = 4
@@ -18,7 +18,7 @@ _ROWS = 128
 def column_scales(
     consumers: Sequence[Tensor], importance: Tensor, powers: Sequence[tuple[float, float]] = _POWERS, group: int = STEP
 ) -> Tensor:
-    """Scales [sets, columns] for matrices [sets, rows, columns] that read one input. Each set gets those that suit it.
+    """Return the best scales [sets, columns] for each set of the matrices [sets, rows, columns] that read one input.
 
     Rounding error goes with the largest weight of a group, so that is what the candidates are judged by.
     """
@@ -48,7 +48,7 @@ def activation_aware(consumers: Sequence[Tensor], importance: Tensor | None, gro
 
 
 def sinkhorn(weights: Tensor, group: int) -> Tensor:
-    """SINQ's column scales [sets, columns]: divided by these, each strip has rows and columns of one spread."""
+    """Return SINQ's column scales [sets, columns]. Divided by them, each strip has rows and columns of one spread."""
     squares = weights.square().unflatten(2, (-1, group)).transpose(1, 2).contiguous()
     columns = torch.ones_like(squares[:, :, :1])
     for _ in range(_SINKHORN_ROUNDS):
@@ -59,7 +59,7 @@ def sinkhorn(weights: Tensor, group: int) -> Tensor:
 
 
 def smoothing(consumers: Sequence[Tensor], importance: Tensor) -> Tensor:
-    """SmoothQuant's scales, from mean squares: inputs and weights share the unevenness of each column equally."""
+    """Return SmoothQuant's scales, with which inputs and weights share each column's uneven mean square equally."""
     scales = (importance / _mean_square(consumers)) ** 0.25
     return (scales / scales.median(1, keepdim=True).values).clamp(_LIMIT**-2, _LIMIT**2)
 

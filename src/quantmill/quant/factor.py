@@ -1,4 +1,4 @@
-"""The triangular factor of a Hessian, which says how to make up for one rounding error with the weights still free.
+"""This module factorizes Hessians. A factor says how the unrounded weights can make up for a rounding error.
 
 With H = L'L and L lower triangular, an error e costs |Le|^2. Strip k of L sees only the steps up to k, so each step can
 be aimed at the value that cancels what the earlier ones have left.
@@ -12,7 +12,7 @@ from torch import Tensor
 
 from quantmill.quant.moments import Moments
 
-_DENSE_ELEMENTS = 2**24  # of the Hessians that are factorized together
+_DENSE_ELEMENTS = 2**24  # The Hessians that are factorized together have at most this many entries.
 _RETRIES = 12
 
 
@@ -21,10 +21,10 @@ class Factor:
     """Where `order` and `strips` have one matrix and the others several, experts share their correlations."""
 
     step: int
-    order: Tensor  # [matrices, size]: the costliest come first, when most is left to make up for their errors
-    strips: Tensor  # bfloat16 [matrices, any]: the rows of L in that order, `step` at a time, up to the diagonal
-    spread: Tensor  # [matrices, size]: the Hessian is diag(spread) L'L diag(spread)
-    diagonal: Tensor  # [matrices, size]: that of L'L
+    order: Tensor  # This is [matrices, size]. The costliest columns come first, when most are left to compensate.
+    strips: Tensor  # These are the rows of L in that order, `step` at a time, as bfloat16 [matrices, any].
+    spread: Tensor  # This is [matrices, size], and the Hessian is diag(spread) L'L diag(spread).
+    diagonal: Tensor  # This is the diagonal of L'L, [matrices, size].
 
     def __getitem__(self, matrices: slice) -> "Factor":
         own = matrices if len(self.order) > 1 else slice(None)
@@ -45,11 +45,11 @@ class Factor:
         return self.diagonal * self.spread.square()
 
     def scaled(self, columns: Tensor) -> "Factor":
-        """For weights whose columns were multiplied by these scales."""
+        """Return the factor for weights whose columns were multiplied by these scales."""
         return replace(self, spread=self.spread / columns)
 
     def feedback(self) -> list[tuple[Tensor, Tensor]]:
-        """For each step, what turns the earlier errors into its correction, and the cost of its own errors."""
+        """Return, for each step, the map from earlier errors to its correction, and the cost of its own errors."""
         steps = []
         for start, strip in self.lower_strips():
             own = strip[:, :, start:]
@@ -59,7 +59,7 @@ class Factor:
         return steps
 
     def regrouped(self, step: int) -> "Factor":
-        """The same Hessian, for a grid that rounds another number of columns together."""
+        """Return a factor of the same Hessian for a grid that rounds another number of columns together."""
         if step == self.step:
             return self
         size = self.order.shape[1]
@@ -80,7 +80,7 @@ class Factor:
 
 
 def factorize(moments: Moments, step: int, *, together: int, scales: Tensor | None = None) -> Factor:
-    """Runs of `together` columns stay side by side. The order suits weights that will be multiplied by `scales`."""
+    """Damp and factorize Hessians, in runs of `together` columns ordered for weights that `scales` will multiply."""
     size, device = moments.diagonal.shape[1], moments.diagonal.device
     sums, counts = moments.diagonal, torch.tensor(moments.counts, device=device)[:, None]
     own = _damped(sums, counts)
@@ -98,12 +98,12 @@ def factorize(moments: Moments, step: int, *, together: int, scales: Tensor | No
 
 
 def importance(moments: Moments) -> Tensor:
-    """The damped diagonal alone."""
+    """Return the damped diagonal of the Hessians, which is the cost of squared error in each column."""
     return _damped(moments.diagonal, torch.tensor(moments.counts, device=moments.diagonal.device)[:, None])
 
 
 def _damped(sums: Tensor, counts: Tensor) -> Tensor:
-    """Heavy damping carries over to other text best. It grows as tokens get scarce, until rounding is plain."""
+    """Damp a diagonal heavily, which carries over to other text best, and the more so the fewer tokens it has."""
     size = sums.shape[1]
     shares = sums / sums.sum(1, keepdim=True).clamp(min=1e-20)
     typical = shares.median(1, keepdim=True).values.clamp(min=1e-3 / size)
@@ -116,7 +116,7 @@ def _costliest_first(diagonal: Tensor, together: int) -> Tensor:
 
 
 def _cholesky(hessian: Tensor, order: Tensor, step: int) -> Tensor:
-    """Cholesky's factor in the reverse order, read backwards, is the one that is wanted. `hessian` is overwritten."""
+    """Return the strips of L, which is Cholesky's factor in the reverse order read backwards. `hessian` is lost."""
     backwards, size = order.flip(1), order.shape[1]
     for matrix, positions in zip(hessian, backwards, strict=True):
         torch.gather(matrix.index_select(0, positions), 1, positions.expand(size, -1), out=matrix)

@@ -1,4 +1,4 @@
-"""Number formats. A grid fits scales to a few columns of weights, rounds them, and packs the result.
+"""This module has ggml's number formats. A grid fits scales to a few columns, rounds them, and packs the result.
 
 Weights are laid out [matrices, columns, rows], so that whatever belongs to one row broadcasts along the last axis.
 """
@@ -12,7 +12,7 @@ from torch import Tensor
 
 from quantmill.quant import packing
 
-STEP = 32  # the columns that are rounded together: a whole number of groups in every format here
+STEP = 32  # This many columns are rounded together, which is a whole number of groups in every format here.
 
 _SUPERBLOCK = 256
 _HALF_RANGE = (2.0**-24, 65504.0)
@@ -22,23 +22,23 @@ Tries = tuple[tuple[float, ...], ...]
 
 
 class Rounded(NamedTuple):
-    values: Tensor  # what the engine decodes: [matrices, step, rows]
-    parts: tuple[Tensor, ...]  # what is stored, each [matrices, any, rows]
+    values: Tensor  # The engine decodes these values, [matrices, step, rows].
+    parts: tuple[Tensor, ...]  # These are stored in the file, each as [matrices, any, rows].
 
 
 class Grid(Protocol):
     @property
     def step(self) -> int:
-        """The number of columns that `round` takes."""
+        """Return the number of columns that `round` takes."""
 
     def units(self, weights: Tensor) -> Tensor:
-        """What several steps share, and so must be settled before any: [matrices, steps, any, rows]."""
+        """Return the scales that several steps share and so must be settled first, as [matrices, steps, any, rows]."""
 
     def round(self, weights: Tensor, importance: Tensor, units: Tensor) -> Rounded:
         """Round one step, given the cost of squared error in each column: `importance` is [matrices, step]."""
 
     def pack(self, parts: tuple[Tensor, ...]) -> Tensor:
-        """From the parts of all steps, each [matrices, steps, any, rows], to uint8 [matrices, rows, bytes]."""
+        """Pack the parts of all steps, each [matrices, steps, any, rows], into uint8 [matrices, rows, bytes]."""
 
 
 @dataclass(frozen=True)
@@ -50,11 +50,11 @@ class BlockGrid:
 
     name: str
     group: int
-    lowest: int  # level; the formats that start at 0 are those with a minimum
+    lowest: int  # This is the lowest level. The formats that start at 0 are those with a minimum.
     highest: int
-    tries: Tries  # the level to put a group's extreme weight on or, with a minimum, its least and its greatest
+    tries: Tries  # Each gives the level for a group's extreme weight or, with a minimum, for its least and greatest.
     multiples: tuple[int, int] | None = None
-    reach: float = 1.0  # the largest scale of a block, over the one that spans its widest group
+    reach: float = 1.0  # A block's largest scale is this many times the one that spans its widest group.
     step: int = STEP
 
     @property
@@ -80,10 +80,10 @@ class BlockGrid:
 
     def round(self, weights: Tensor, importance: Tensor, units: Tensor) -> Rounded:
         matrices, _, rows = weights.shape
-        groups = weights.view(matrices, -1, self.group, 1, rows)  # the fourth axis is for candidates
+        groups = weights.view(matrices, -1, self.group, 1, rows)  # The fourth axis is for candidates.
         cost = importance.reshape(-1, 1, self.group)
         scale, minimum = self._best(groups, cost, *self._storable(*self._candidates(groups), units))
-        if self.multiples is None:  # between integer multiples there is next to nothing to gain
+        if self.multiples is None:  # Scales that are integer multiples gain next to nothing from refitting.
             scales, minima = self._storable(*self._least_squares(groups, cost, scale, minimum), units)
             scale, minimum = self._best(groups, cost, torch.cat([scale, scales], 3), torch.cat([minimum, minima], 3))
         levels = self._nearest(self._in_levels(groups, scale, minimum))
@@ -120,7 +120,7 @@ class BlockGrid:
         return scales, scales * tries[:, :1] - low
 
     def _storable(self, scales: Tensor, minima: Tensor, units: Tensor) -> tuple[Tensor, Tensor]:
-        """The nearest values that the format holds. A scale is never zero, so it can be divided by."""
+        """Return the nearest scales and minima that the format holds. A scale is never zero, so it can divide."""
         if self.multiples is None:
             return _half(scales), _half(minima) if self._has_minimum else minima
         scale_unit, minimum_unit = units[:, None, :1, None], units[:, None, 1:, None]
@@ -138,7 +138,7 @@ class BlockGrid:
         return scales.gather(3, best), minima.gather(3, best)
 
     def _least_squares(self, groups: Tensor, cost: Tensor, scale: Tensor, minimum: Tensor) -> tuple[Tensor, Tensor]:
-        """The scale and minimum that suit the levels best."""
+        """Return the scale and minimum that suit the levels best."""
         levels = self._nearest(self._in_levels(groups, scale, minimum))
         shares = cost / cost.sum(-1, keepdim=True)
         mean_level = _weighted(shares, levels) if self._has_minimum else 0
@@ -159,7 +159,7 @@ class BlockGrid:
 
 
 def _weighted(cost: Tensor, values: Tensor) -> Tensor:
-    """The weighted sum over each group."""
+    """Return the weighted sum over each group."""
     return torch.bmm(cost, values.view(len(cost), cost.shape[2], -1)).view_as(values[:, :, :1])
 
 
@@ -168,7 +168,7 @@ def _extreme(low: Tensor, high: Tensor) -> Tensor:
 
 
 def _half(values: Tensor) -> Tensor:
-    """Rounded to float16, but to neither zero nor infinity."""
+    """Round the values to float16, but to neither zero nor infinity."""
     return values.abs().clamp_(*_HALF_RANGE).half().float().copysign_(values)
 
 
@@ -179,7 +179,7 @@ def _on_device(tries: Tries, device: torch.device) -> Tensor:
 
 @cache
 def _iq4_tables(device: torch.device) -> tuple[Tensor, Tensor]:
-    """The nearest level for each half unit above the lowest, and the code for each whole one."""
+    """Return the nearest level for each half unit above the lowest, and the code for each whole one."""
     levels = torch.tensor(_IQ4_LEVELS, dtype=torch.float32, device=device)
     middles = torch.arange(_IQ4_LEVELS[0] + 0.25, _IQ4_LEVELS[-1] + 0.5, 0.5, device=device)
     codes = (middles[:, None] - levels).abs().argmin(1)

@@ -1,4 +1,4 @@
-"""The byte layout of ggml's block types.
+"""This module packs weights into the byte layouts of ggml's block types.
 
 Each packer takes the blocks of a matrix along its last axis: `codes` holds an unsigned level for each weight, `scales`
 and `minima` an integer for each group, and `units` the two float16 factors that those integers multiply.
@@ -27,7 +27,7 @@ class Blocks(NamedTuple):
 
 
 def _fields(values: Tensor, bits: int, stride: int) -> Tensor:
-    """The low `bits` of each value. A byte holds values that lie `stride` apart, the first in its lowest bits."""
+    """Pack the low `bits` of each value. A byte holds values `stride` apart, the first in its lowest bits."""
     fields = (values & (2**bits - 1)).to(torch.uint8).view(len(values), -1, 8 // bits, stride)
     packed: Tensor = fields[:, :, 0].clone()
     for index in range(1, 8 // bits):
@@ -36,7 +36,7 @@ def _fields(values: Tensor, bits: int, stride: int) -> Tensor:
 
 
 def _six_bit_pairs(blocks: Blocks) -> Tensor:
-    """Eight scales and eight minima in twelve bytes."""
+    """Pack eight scales and eight minima into twelve bytes."""
     (scales, later_scales), (minima, later_minima) = blocks.scales.chunk(2, 1), blocks.minima.chunk(2, 1)
     parts = [
         scales | (later_scales >> 4 << 6),
@@ -55,7 +55,7 @@ _PARTS: dict[str, Callable[[Blocks], list[Tensor]]] = {
     "Q4_1": lambda b: [b.both_units, _fields(b.codes, 4, 16)],
     "Q5_0": lambda b: [b.scale_unit, _fifth_bits(b), _fields(b.codes, 4, 16)],
     "Q5_1": lambda b: [b.both_units, _fifth_bits(b), _fields(b.codes, 4, 16)],
-    "Q8_0": lambda b: [b.scale_unit, b.codes + 129],  # level -127 is code 0, and byte 129 in two's complement
+    "Q8_0": lambda b: [b.scale_unit, b.codes + 129],  # Level -127 is code 0, and byte 129 in two's complement.
     "IQ4_NL": lambda b: [b.scale_unit, _fields(b.codes, 4, 16)],
     "IQ4_XS": lambda b: [
         b.scale_unit,
@@ -78,5 +78,5 @@ _PARTS: dict[str, Callable[[Blocks], list[Tensor]]] = {
 
 
 def pack(kind: str, blocks: Blocks) -> Tensor:
-    """uint8 [blocks, bytes]."""
+    """Return the blocks of this type as ggml stores them, as uint8 [blocks, bytes]."""
     return torch.cat(_PARTS[kind](blocks), 1)

@@ -1,11 +1,11 @@
-"""Where to compute, and where products in bfloat16 pay."""
+"""This module decides which device computes, and where products in bfloat16 are faster."""
 
 from functools import cache
 
 import torch
 from torch import Tensor
 
-_FEWEST_VECTORS = 32  # below this, setting up for a new shape takes longer than the product
+_FEWEST_VECTORS = 32  # With fewer, setting up for a new shape takes longer than the product.
 
 
 def usual_device() -> str:
@@ -13,7 +13,7 @@ def usual_device() -> str:
 
 
 def halves(vectors: Tensor) -> bool:
-    """With instructions for it bfloat16 is several times as fast as float32, and without them far slower."""
+    """Say whether to multiply these in bfloat16, which is several times as fast where a device has instructions."""
     return vectors.numel() >= _FEWEST_VECTORS * vectors.shape[-1] and _has_bfloat16(vectors.device.type)
 
 

@@ -1,4 +1,4 @@
-"""Predicting the KL divergence that a tensor adds on each grid, from tokens that its Hessian has not seen.
+"""This module predicts the KL divergence that a tensor adds on each grid, from tokens held out of its Hessian.
 
 Let g be the gradient, at a matrix's output, of the log-probability of tokens drawn from the model itself. An error E in
 the weights then adds half the square of the sum of g'Ex over a passage. Taking that product token by token, and not as
@@ -18,15 +18,15 @@ from quantmill.quant.factor import Factor, factorize
 from quantmill.quant.grids import STEP, Grid
 from quantmill.quant.moments import Moments
 
-_ROWS, _EXPERT_ROWS = 64, 8  # of a matrix, that are rounded on trial
-_SLOW_ROWS = 8  # on a grid that is slow to search
-_PASSAGE = 128  # tokens
-_SLOTS = 64  # passages that share one are independent, so their squares still add up
+_ROWS, _EXPERT_ROWS = 64, 8  # This many rows of a matrix are rounded on trial.
+_SLOW_ROWS = 8  # Only this many are tried on a grid that is slow to search.
+_PASSAGE = 128  # A passage has this many tokens.
+_SLOTS = 64  # The passages that share a slot are independent, so their squares still add up.
 _BANDS = 12
 
 
 class Losses(NamedTuple):
-    """Predicted KL divergence, in nats for each token."""
+    """These are predicted KL divergences, in nats for each token."""
 
     plain: float
     compensated: float
@@ -34,15 +34,15 @@ class Losses(NamedTuple):
 
 @dataclass
 class Sketch:
-    """The gradients of a tensor's weights, passage by passage, folded onto the few rows that are rounded on trial.
+    """This sums a tensor's gradients, passage by passage, onto the few rows that are rounded on trial.
 
     Each of those stands for many rows, whose gradients are added with random signs and in proportion to their size.
     """
 
-    sample: Tensor  # [matrices, trial rows, columns]: the weights as they will be rounded
-    sizes: Tensor  # [matrices, rows]: the length of each row
-    gradients: Tensor  # [matrices, slots, trial rows, columns]
-    passages: list[int]  # so far, of each matrix
+    sample: Tensor  # These are the weights as they will be rounded, [matrices, trial rows, columns].
+    sizes: Tensor  # These are the norms of all rows, [matrices, rows].
+    gradients: Tensor  # Its shape is [matrices, slots, trial rows, columns].
+    passages: list[int]  # Each matrix has had this many passages so far.
 
     @staticmethod
     def trial_rows(matrices: int, rows: int) -> list[int]:
@@ -55,7 +55,7 @@ class Sketch:
         return Sketch(sample, sizes, sample.new_zeros(len(sample), slots, *sample.shape[1:]), [0] * len(sample))
 
     def add(self, inputs: Tensor, gradients: Tensor, matrix: int) -> None:
-        """A matrix product of `inputs` [tokens, columns] had these `gradients` [tokens, rows]."""
+        """Add a matrix product of `inputs` [tokens, columns] whose output had these `gradients` [tokens, rows]."""
         count = self.sample.shape[1]
         signed = gradients * self._signed_sizes(matrix)
         if spare := -signed.shape[1] % count:
@@ -63,18 +63,18 @@ class Sketch:
         self._accumulate(signed.view(len(signed), -1, count).sum(1), inputs, matrix)
 
     def add_lookups(self, rows: Tensor, gradients: Tensor) -> None:
-        """These `rows` were looked up as embeddings, and had `gradients` [tokens, columns]."""
+        """Add `rows` that were looked up as embeddings and had these `gradients` [tokens, columns]."""
         count = self.sample.shape[1]
         self._accumulate(functional.one_hot(rows % count, count) * self._signed_sizes(0)[rows, None], gradients, 0)
 
     def loss(self, errors: Tensor) -> Tensor:
-        """Over all tokens, if every row had errors like these of the trial rows."""
+        """Return the loss over all tokens, if every row had errors like these of the trial rows."""
         relative = errors / self.sample.norm(dim=2, keepdim=True).clamp(min=1e-20)
         squares = torch.einsum("msrc,mrc->msr", self.gradients, relative).square().sum((1, 2))
         return (squares * self._blank_correction()).sum() / 2
 
     def _blank_correction(self) -> Tensor:
-        """A trial row of zeros, such as the padding of a vocabulary, says nothing about the rows that it stands for."""
+        """Return the factor that makes up for trial rows of zeros, such as the padding of a vocabulary."""
         return self.sample.shape[1] / self.sample.any(2).sum(1).clamp(min=1)
 
     def _signed_sizes(self, matrix: int) -> Tensor:
@@ -90,12 +90,12 @@ class Sketch:
 
 class Trial(NamedTuple):
     sketch: Sketch
-    inputs: Factor  # from other tokens than the sketch's
-    scales: Tensor  # [matrices, columns]: what the columns of the sample were multiplied by
+    inputs: Factor  # This comes from other tokens than the sketch does.
+    scales: Tensor  # The columns of the sample were multiplied by these, [matrices, columns].
 
 
 def predict(trials: Sequence[Trial], grids: Mapping[str, Grid], tokens: int) -> list[dict[str, Losses]]:
-    """The losses of tensors whose samples have one shape. The first grid must have the usual step.
+    """Predict the losses of tensors whose samples have one shape. The first grid must have the usual step.
 
     The Hessian ranks grids with little noise, but only on its own tokens. So the ratios between grids are taken from
     it, and the level of each kind of rounding from the sketch.
@@ -105,7 +105,7 @@ def predict(trials: Sequence[Trial], grids: Mapping[str, Grid], tokens: int) -> 
     inputs, matrices = Factor.join(factors), len(trials[0].scales)
     squares = sample.square().sum(2).clamp(min=1e-30)
 
-    costs: dict[str, Tensor] = {}  # [plain or compensated, trials]
+    costs: dict[str, Tensor] = {}  # Each is [plain or compensated, trials].
     levels, gptq, first = [], solver.GPTQ(inputs), None
     for name, grid in grids.items():
         if grid.step == STEP:
@@ -138,7 +138,7 @@ def predict(trials: Sequence[Trial], grids: Mapping[str, Grid], tokens: int) -> 
 
 
 def row_factor(halves: Sequence[Moments], sizes: Tensor) -> tuple[Factor, float]:
-    """The factor of a Hessian of outputs, and the share of the loss that is left when rows make up for each other.
+    """Return the factor of a Hessian of outputs, and the share of the loss that is left when rows compensate.
 
     That share is measured on the second half of the gradients, with a factor from the first.
     """
@@ -147,7 +147,7 @@ def row_factor(halves: Sequence[Moments], sizes: Tensor) -> tuple[Factor, float]
     band = 16 * max(2, round(rows / _BANDS / 16))
     trial = factorize(first, band, together=1)
     order = trial.order[0]
-    spreading = torch.eye(rows, device=sizes.device)  # from the errors of the rows to those that they first made
+    spreading = torch.eye(rows, device=sizes.device)  # It maps the rows' final errors to their own.
     for feedback, _ in trial.feedback():
         _, height, start = feedback.shape
         spreading[start : start + height, :start] = feedback[0]

@@ -1,4 +1,4 @@
-"""Rounding matrices onto a grid, plainly or so that each error is made up for by the weights still to be rounded.
+"""This module rounds matrices onto a grid, plainly or so that the unrounded weights make up for each error.
 
 Columns are taken a step at a time, as in GPTQ, and each step's scales are fitted to the weights as they then stand.
 Given the Hessian of the outputs too, rows are taken a band at a time in the same way.
@@ -15,18 +15,18 @@ from quantmill.quant.uniform import Scales, Uniform
 
 
 class Solution(NamedTuple):
-    packed: Tensor  # uint8 [matrices, rows, bytes]
-    errors: Tensor  # [matrices, rows, columns]: the weights less what `packed` decodes to
-    costs: Tensor  # [matrices, rows]: the errors as the Hessian of the inputs weighs them
+    packed: Tensor  # This is uint8 [matrices, rows, bytes].
+    errors: Tensor  # These are the weights less what `packed` decodes to, [matrices, rows, columns].
+    costs: Tensor  # These are the errors as the Hessian of the inputs weighs them, [matrices, rows].
 
 
 def rows_at_once(device: torch.device) -> int:
-    """Over all matrices. A CPU wants the candidates of a step in its cache, and a GPU wants few, large calls."""
+    """Return how many rows to round together. A CPU wants a step in its cache, and a GPU wants few, large calls."""
     return 1024 if device.type == "cpu" else 131072
 
 
 def plain(weights: Tensor, grid: Grid, importance: Tensor) -> Solution:
-    """`weights` is [matrices, rows, columns], and `importance` the diagonal of the Hessian."""
+    """Round weights [matrices, rows, columns] without compensation. `importance` is the diagonal of the Hessian."""
     matrices, rows, _ = weights.shape
     columns = weights.mT.contiguous()
     steps, importance = columns.view(-1, grid.step, rows), importance.reshape(-1, grid.step)
@@ -44,18 +44,19 @@ def plain(weights: Tensor, grid: Grid, importance: Tensor) -> Solution:
 
 
 def onto_levels(weights: Tensor, grid: Uniform, scales: Scales, inputs: Factor) -> Tensor:
-    """With scales that are settled, single columns can make up for each other. Returns the levels."""
+    """Return the levels that GPTQ gives with fixed scales, with which single columns can make up for each other."""
     matrices, _, columns = weights.shape
     order, index = inputs.order.expand(matrices, -1), torch.arange(matrices, device=weights.device)[:, None]
     scale, zero, spread = scales.scale.mT.contiguous(), scales.zero.mT.contiguous(), inputs.spread.gather(1, order)
-    errors = weights.mT[index, order]  # each column holds its weights until it is rounded
+    errors = weights.mT[index, order]  # Each column holds its weights until it is rounded.
     levels = torch.empty_like(errors)
     for start, strip in inputs.lower_strips():
         stop = strip.shape[2]
         groups = order[:, start:stop] // (columns // scale.shape[1])
         strip = strip / strip[:, :, start:].diagonal(dim1=1, dim2=2)[:, :, None]
+        strip = strip.expand(matrices, -1, -1)  # Experts that pool their Hessian have one strip for all.
         exact = torch.addcdiv(zero[index, groups], errors[:, start:stop], scale[index, groups])
-        sizes = scale[index, groups] * spread[:, start:stop, None]  # of a level, as the factor measures errors
+        sizes = scale[index, groups] * spread[:, start:stop, None]  # These are in the factor's units.
         pending = strip[:, :, :start] @ errors[:, :start]
         for at, (aim, size, earlier) in enumerate(zip(*(t.split(1, 1) for t in (exact, sizes, pending)), strict=True)):
             column = start + at
@@ -66,7 +67,7 @@ def onto_levels(weights: Tensor, grid: Uniform, scales: Scales, inputs: Factor) 
 
 
 class GPTQ:
-    """Holds what the Hessians of some matrices give, so that they can be rounded onto several grids."""
+    """This prepares the error feedback of some matrices once, so that they can be rounded onto several grids."""
 
     def __init__(self, inputs: Factor) -> None:
         self._step, self._feedback = inputs.step, inputs.feedback()
@@ -76,11 +77,11 @@ class GPTQ:
         self._matrices = torch.arange(len(order), device=order.device)[:, None]
 
     def solve(self, weights: Tensor, grid: Grid, outputs: Factor | None = None) -> Solution:
-        """`weights` is [matrices, rows, columns]."""
+        """Round weights [matrices, rows, columns]. With the factor of the outputs' Hessian, rows compensate too."""
         if outputs is None:
             return self._columns(weights, grid)
         order = outputs.order.expand(len(weights), -1)
-        errors = weights[self._matrices, order]  # each band holds its weights until it is rounded
+        errors = weights[self._matrices, order]  # Each band holds its weights until it is rounded.
         packed, costs = [], []
         for feedback, _ in outputs.feedback():
             _, height, start = feedback.shape
@@ -96,7 +97,7 @@ class GPTQ:
         matrices, rows, _ = weights.shape
         natural = weights.mT.contiguous()
         units = grid.units(natural)[self._matrices, self._order]
-        errors = natural.view(matrices, -1, self._step, rows)[self._matrices, self._order]  # as `errors` above
+        errors = natural.view(matrices, -1, self._step, rows)[self._matrices, self._order]
         costs, steps = weights.new_zeros(matrices, 1, rows), []
         for index, (feedback, importance) in enumerate(self._feedback):
             spread, original = self._spread[:, index], errors[:, index]

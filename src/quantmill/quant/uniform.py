@@ -1,4 +1,4 @@
-"""The number formats of safetensors checkpoints: a weight is (level - zero) * scale, by groups of a row.
+"""This module has the number formats of safetensors variants, in which a weight is (level - zero) * scale.
 
 Scales are settled before any rounding, so columns can be rounded in any order. Weights are [matrices, rows, columns].
 """
@@ -14,15 +14,16 @@ BYTE_STEPS = 255
 _FP8_HIGHEST = 448
 _PERCENTILE = 0.999
 _TRIES = 10
-_NARROWEST = {2: 0.4, 3: 0.55, 4: 0.7, 5: 0.82, 6: 0.88, 8: 0.91}  # share of a group's range that is tried, by bits
+# For each number of bits, the search for scales narrows a group's range down to this share.
+_NARROWEST = {2: 0.4, 3: 0.55, 4: 0.7, 5: 0.82, 6: 0.88, 8: 0.91}
 _LEAST_SCALE = 2.0**-24
 _CHUNK_ELEMENTS = {"cpu": 2**17, "cuda": 2**25}
 
 
 class Scales(NamedTuple):
-    scale: Tensor  # both [matrices, rows, groups]
+    scale: Tensor  # This and `zero` are [matrices, rows, groups].
     zero: Tensor
-    unit: Tensor  # [matrices, rows, 1]; see `Uniform.dtype`
+    unit: Tensor  # Scales that are stored as bytes are multiples of this, [matrices, rows, 1].
 
     def values(self, levels: Tensor) -> Tensor:
         grouped = levels.unflatten(2, (self.scale.shape[2], -1))
@@ -32,12 +33,12 @@ class Scales(NamedTuple):
 @dataclass(frozen=True)
 class Uniform:
     bits: int
-    group: int | None  # None for a whole row
-    dtype: torch.dtype | None  # of the scales. With None they are bytes times a row's unit, and zeros are fractional.
+    group: int | None  # With None, a whole row is one group.
+    dtype: torch.dtype | None  # The scales have this type. With None they are bytes, and zeros are fractional.
     symmetric: bool = True
     range: str = "mse"
     per_tensor: bool = False
-    floating: bool = False  # levels are FP8's
+    floating: bool = False  # The levels are then those of FP8.
 
     @property
     def lowest(self) -> int:
@@ -52,7 +53,7 @@ class Uniform:
         return 1 if self.dtype else (self.highest - self.lowest) / BYTE_STEPS
 
     def fit(self, weights: Tensor, importance: Tensor | None = None) -> Scales:
-        """`importance` is the cost of squared error in each column, [matrices, columns]."""
+        """Fit each group's scale and zero. `importance` [matrices, columns] is the cost of squared error."""
         matrices, rows, columns = weights.shape
         if self.per_tensor:
             found = [self._fit(matrix.reshape(1, 1, 1, -1), None) for matrix in weights]
@@ -87,7 +88,7 @@ class Uniform:
         return best
 
     def _bounds(self, groups: Tensor) -> tuple[Tensor, Tensor]:
-        """They include 0."""
+        """Return the least and the greatest value that each group's levels must span, which always include 0."""
         if self.range != "percentile":
             return groups.amin(3).clamp_(max=0), groups.amax(3).clamp_(min=0)
         if self.symmetric:
@@ -113,7 +114,7 @@ class Uniform:
 
 
 def _percentile(groups: Tensor) -> Tensor:
-    """As `torch.quantile`, which takes no large tensors."""
+    """Return each group's percentile as `torch.quantile` would, which refuses large tensors."""
     position = (1 - _PERCENTILE) * (groups.shape[3] - 1)
     largest = groups.topk(int(position) + 2, dim=3).values
     return torch.lerp(largest[..., -2], largest[..., -1], position % 1)

@@ -17,7 +17,7 @@ from quantmill.methods.calibration.statistics import ActivationStatistics
 from quantmill.methods.calibration.walk import GRADIENTS, CalibrationWalk, batched
 from quantmill.methods.safetensors import adaptive, reporting
 from quantmill.methods.safetensors.building import Builder
-from quantmill.model import matrices, shards
+from quantmill.model import matrices, shapes, shards
 from quantmill.model.checkpoint import Checkpoint
 from quantmill.model.streamed import StreamedModel
 from quantmill.model.tokenizer import Tokenizer
@@ -106,6 +106,13 @@ def test_int8_halves_its_layers_and_copies_the_rest(sources, tmp_path, monkeypat
             assert torch.equal(after[key], tensor)
     assert len(list(made.glob("*.safetensors"))) > 3 and (made / "generation_config.json").exists()
     assert transformers.AutoModelForCausalLM.from_pretrained(made)(torch.tensor([PROBE])).logits.isfinite().all()
+
+
+def test_gptq_rounds_experts_that_pool_their_hessian(sources, tmp_path, monkeypatch):
+    """Those of real models do, as they are many and wide."""
+    monkeypatch.setattr(shapes, "_MOST_EXPERT_ELEMENTS", 0)
+    klds = [make(sources["qwen3_moe"], tmp_path / name, {"method": name})[1] for name in ("gptq", "rtn")]
+    assert klds[0] < klds[1]
 
 
 @pytest.fixture

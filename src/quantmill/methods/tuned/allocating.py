@@ -1,4 +1,4 @@
-"""Choosing each tensor's type and rounding from the predicted losses."""
+"""This module chooses each tensor's type and rounding from the predicted losses."""
 
 import numpy as np
 
@@ -12,12 +12,12 @@ from quantmill.records.results import BudgetResult
 # Codebook types are slow to make and, on a CPU, to run, so they must be clearly better to be chosen.
 _CODEBOOK_HANDICAP = 1.25
 _UNMEASURED_QUANTILE = 0.9
-_GUARD_COST = 1.1  # the most that raising tensors without statistics may multiply the predicted KLD by
+_GUARD_COST = 1.1  # Raising tensors without statistics may multiply the predicted KLD by at most this.
 
 _LOSES = "compensation did worse on held-out text"
 _UNMEASURED = "calibration gave no statistics"
 
-Losses = dict[str, dict[str, float]]  # by tensor and type
+Losses = dict[str, dict[str, float]]  # This gives the loss of each tensor at each type.
 
 
 def allocate(budget: BudgetResult, statistics: Statistics, *, fold: bool) -> Allocation:
@@ -26,7 +26,7 @@ def allocate(budget: BudgetResult, statistics: Statistics, *, fold: bool) -> All
     cautious = float(np.quantile(highest, _UNMEASURED_QUANTILE))
 
     def predicted(name: str, kind: str) -> float:
-        """What was not measured is reckoned from the highest type, at four times the loss for each bit less."""
+        """Return the measured loss, or else that of the highest type, times four for each bit less."""
         if kind in gguf_types.FLOAT_TYPES:
             return 0.0
         if name in measured and kind in measured[name].losses:
@@ -52,7 +52,7 @@ def allocate(budget: BudgetResult, statistics: Statistics, *, fold: bool) -> All
             predicted_kld=losses[name],
             raised=_exposed(budget, statistics, name, free[name]) and not _exposed(budget, statistics, name, kind),
         )
-    whole = {name for name, choice in tensors.items() if choice.rounding == "none"}  # and so not to be changed
+    whole = {name for name, choice in tensors.items() if choice.rounding == "none"}  # No fold may change these.
     folds = {
         name: consumers for name, consumers in statistics.folds.items() if fold and whole.isdisjoint([name, *consumers])
     }
@@ -80,13 +80,13 @@ def _choose(budget: BudgetResult, statistics: Statistics, losses: Losses) -> dic
 
 
 def _exposed(budget: BudgetResult, statistics: Statistics, name: str, kind: str) -> bool:
-    """Whether the type has too few bits for weights that calibration never saw used."""
+    """Say whether the type has too few bits for weights that calibration never saw used."""
     blind = name not in statistics.tensors or bool(statistics.tensors[name].unreached)
     return blind and 8 * budget.options[name][kind] < gguf_types.BLIND_BITS * budget.elements[name]
 
 
 def _guarded(budget: BudgetResult, statistics: Statistics, losses: Losses, free: dict[str, str]) -> dict[str, str]:
-    """The choice that leaves no tensor exposed, if the others can pay for it. One that is pinned has no other type."""
+    """Return types that give unreached weights enough bits, if the other tensors can pay for it, or else `free`."""
     options = {
         name: {kind: size for kind, size in sizes.items() if not _exposed(budget, statistics, name, kind)} or sizes
         for name, sizes in budget.options.items()
@@ -100,7 +100,7 @@ def _guarded(budget: BudgetResult, statistics: Statistics, losses: Losses, free:
 
 
 def _decode_time(budget: BudgetResult, statistics: Statistics, name: str, kind: str) -> float:
-    """Of the embeddings a token reads one row, unless they are the head as well."""
+    """Estimate a tensor's time to decode a token, which reads only one row of embeddings that are not the head."""
     if name == EMBEDDINGS and HEAD in budget.options:
         return 0.0
     active = statistics.tensors[name].active if name in statistics.tensors else 1.0

@@ -1,4 +1,4 @@
-"""What a target leaves to choose from. It needs only the reference's header, so a bad target is refused early."""
+"""This module turns a target into bytes and types. It reads only a header, so a bad target is refused early."""
 
 import math
 from collections.abc import Collection, Mapping, Sequence
@@ -20,7 +20,7 @@ from quantmill.runtimes.llamacpp.library import open_library
 
 
 def quantized_names(engine: Engine, reference: Path, tensors: Sequence[StoredTensor]) -> set[str]:
-    """The tensors that llama.cpp can compute with in a quantized type: those that it would quantize itself."""
+    """Name the tensors that llama.cpp can compute with in a quantized type: those that it would quantize itself."""
     recipe = _recipe(engine, reference, tensors, "Q4_K_M")
     return {
         t.name for t in tensors if t.kind in gguf_types.FLOAT_TYPES and recipe[t.name] not in gguf_types.FLOAT_TYPES
@@ -35,7 +35,7 @@ def resolve(
     devices: Sequence[Device] = (),
     wide: Collection[str] = (),
 ) -> BudgetResult:
-    """`devices` are those of a `fit` target, and `wide` the tensors with values beyond F16's range."""
+    """Return each tensor's options and their budget. `wide` names the tensors with values beyond F16's range."""
     with open_library(engine.layout) as library:
         tensors, known = tables.tensors(library, reference), tables.types(library)
         outline = tables.outline(library, reference)[0]
@@ -48,7 +48,7 @@ def resolve(
     parameters = outline.parameters
 
     def stored_bytes(tensor: StoredTensor, kind: str) -> int:
-        """Bits per weight count neither the header nor the padding."""
+        """Return the bytes that count towards the target. One in bits per weight leaves out the padding."""
         size_bytes = known[kind].bytes_for(tensor.elements)
         return size_bytes if target.bpw else padded(size_bytes)
 
@@ -109,7 +109,7 @@ def _recipe(engine: Engine, reference: Path, tensors: Sequence[StoredTensor], ki
 def _pinned(
     tensors: Sequence[StoredTensor], quantized: Collection[str], keep: Sequence[Keep], known: Mapping[str, TensorType]
 ) -> dict[str, str]:
-    """A pattern matches whole parts of a name, so `output` is not `attn_output`. The first that matches decides."""
+    """Return the types that `keep` sets. The first pattern to match whole parts of a tensor's name decides."""
     pinned: dict[str, str] = {}
     for entry in keep:
         matching = [tensor for tensor in tensors if fnmatchcase(f".{tensor.name}.", f"*.{entry.pattern}.*")]

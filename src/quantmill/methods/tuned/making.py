@@ -1,4 +1,4 @@
-"""Calibrating for a reference GGUF and writing a tuned one, with an engine for the header and the codebook types."""
+"""This module calibrates a model and writes tuned files, with an engine for the header and the codebook types."""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -25,8 +25,8 @@ def calibrate(
     trust_remote_code: bool = False,
     max_memory_bytes: int | None = None,
 ) -> CalibrateResult:
-    """`source` is the folder that `reference` was converted from."""
-    from quantmill.methods.tuned.calibration import Calibration  # `write` has no use for transformers
+    """Write the statistics of the GGUF `reference`, which was converted from the folder `source`, into `folder`."""
+    from quantmill.methods.tuned.calibration import Calibration  # `write` has no use for transformers.
     from quantmill.model.streamed import StreamedModel
 
     model = StreamedModel(source, trust_remote_code=trust_remote_code, device=usual_device(), exact=False)

@@ -1,4 +1,4 @@
-"""What a calibration leaves: for each part of the model, a JSON file of figures and a safetensors file of factors."""
+"""This module stores a calibration: a JSON file of figures and a safetensors file of factors for each block."""
 
 import json
 from collections.abc import Iterable, Mapping
@@ -19,21 +19,21 @@ _FIELDS = ("order", "strips", "spread", "diagonal")
 
 @dataclass(frozen=True)
 class Measurement:
-    """Of one tensor."""
+    """This is what calibration found out about one tensor."""
 
     part: str
-    inputs: str  # the tensor under whose name the factor of its inputs is stored
-    band: int | None  # the step of the factor of its outputs, if that is to be used
-    losses: dict[str, tuple[float, float]]  # by type, with plain and with compensated rounding
-    unreached: list[int]  # experts
-    active: float = 1.0  # the share of its matrices that a token passes through
+    inputs: str  # The factor of its inputs is stored under this tensor's name.
+    band: int | None  # This is the step of the factor of its outputs, if that is to be used.
+    losses: dict[str, tuple[float, float]]  # Each type has a loss with plain and one with compensated rounding.
+    unreached: list[int]  # No token reached these experts.
+    active: float = 1.0  # A token passes through this share of its matrices.
 
 
 @dataclass
 class Statistics:
     folder: Path
     tensors: dict[str, Measurement] = field(default_factory=dict)
-    folds: dict[str, list[str]] = field(default_factory=dict)  # from each producer to its consumers
+    folds: dict[str, list[str]] = field(default_factory=dict)  # This gives the consumers of each fold's producer.
 
     @staticmethod
     def load(folder: Path) -> "Statistics":
@@ -47,7 +47,7 @@ class Statistics:
         return statistics
 
     def save(self, part: str, factors: Mapping[str, "Factor"], scales: Mapping[str, "Tensor"]) -> None:
-        """`factors` are named `inputs/TENSOR` and `outputs/TENSOR`, and `scales` after their producer."""
+        """Write one part. Factors are named `inputs/TENSOR` or `outputs/TENSOR`, and scales after their producer."""
         from safetensors.torch import save_file
 
         arrays = {f"{name}/{key}": getattr(factor, key) for name, factor in factors.items() for key in _FIELDS}
@@ -67,7 +67,7 @@ class Statistics:
         return self._read(part, [f"scales/{producer}"], matrices, device)[0]
 
     def _read(self, part: str, names: Iterable[str], matrices: slice, device: str) -> list["Tensor"]:
-        """An array with one matrix serves them all."""
+        """Read the arrays of these matrices. An array that has only one matrix serves them all."""
         from safetensors import safe_open
 
         with safe_open(self.folder / f"{part}.safetensors", "pt") as file:

@@ -1,4 +1,4 @@
-"""The runtime seam on transformers."""
+"""This module turns tokens into logits with a transformers model."""
 
 import copy
 from collections.abc import Iterator, Sequence
@@ -11,18 +11,19 @@ from torch import Tensor
 
 from quantmill.runtimes.runtime import Logits, Piece, Runtime
 
-_BATCH_TOKENS = 512  # padding included
+_BATCH_TOKENS = 512  # This counts the padding too.
 _BATCH_CACHED_TOKENS = 16384
 _SHORT_SEGMENT_TOKENS = 64
 
-Segment = list[Tensor]  # the keys and values of each layer, [heads, tokens, width]; never changed, so forks share it
+# A segment has each layer's keys and values as [heads, tokens, width]. It never changes, so forks can share it.
+Segment = list[Tensor]
 
 
 @dataclass
 class _Sequence:
     tokens: list[int] = field(default_factory=list)
     segments: list[Segment] = field(default_factory=list)
-    state: Any = None  # in their place, the whole cache of a model with recurrent layers
+    state: Any = None  # A model with recurrent layers keeps its whole cache here, in place of segments.
 
 
 class TransformersRuntime(Runtime):
