@@ -12,7 +12,7 @@ from contextlib import suppress
 import psutil
 
 from quantmill.records.jobs import Manifest, Spec
-from quantmill.resources.requests import GPU_STEPS, Workstation
+from quantmill.resources.requests import Workstation
 from quantmill.resources.workloads import Workloads
 from quantmill.workflow import lifecycle
 
@@ -20,7 +20,7 @@ _SAMPLE_SECONDS = 0.2
 
 
 def peaks_of_run() -> dict[str, int]:
-    """By record: the resident bytes of a step and all that it starts."""
+    """Run the workflow, and return the peak resident bytes of each job and all that it starts, by its record."""
     run, peaks = psutil.Popen(lifecycle.command([], sys.argv[1:])), defaultdict[str, int](int)
     while run.poll() is None:
         with suppress(psutil.Error):  # a process has ended meanwhile
@@ -36,7 +36,7 @@ def peaks_of_run() -> dict[str, int]:
 def report(manifest: Manifest, peaks: Mapping[str, int]) -> None:
     machine, found = Workstation(Workloads(manifest), psutil.cpu_count() or 1, 0), defaultdict(list)
     for spec in manifest.jobs:
-        if spec.step in (*GPU_STEPS, "convert", "stock", "execute", "unpack", "existing") and spec.link.record in peaks:
+        if not spec.kind.local and spec.link.record in peaks:
             found[spec.step].append(
                 (int(machine.request(spec).resources["mem_mb"] or 0), peaks[spec.link.record] / 1e6)
             )

@@ -1,3 +1,4 @@
+import gc
 import json
 import os
 
@@ -22,6 +23,10 @@ hypothesis.settings.load_profile("seeded")
 
 def pytest_addoption(parser):
     parser.addoption("--engine", metavar="DIR", help="test on this llama.cpp build, in place of the default engine")
+
+
+def pytest_collection_finish():
+    gc.freeze()  # The garbage collector would otherwise visit all of torch and transformers again and again.
 
 
 @pytest.fixture(scope="session")

@@ -176,13 +176,14 @@ def test_an_edited_corpus_is_acted_on_only_by_a_real_run_and_also_in_a_restored_
 
 
 def test_damaged_results_are_named_and_made_again(first, project, monkeypatch):
-    os.truncate(project.folder / STOCK, 5000)
+    assert staleness.assess(manifest := plan_of(project, monkeypatch)).due == []  # This hashes the copied files.
+    os.truncate(STOCK, 5000)
     assert project.run("--until", "stock") == {"stock/tiny/Q8_0"}
     assert f"{STOCK} has changed since its job ran, so the job `stock tiny Q8_0` runs again" in project.output
     assert (project.folder / STOCK).read_bytes() == (first.folder / STOCK).read_bytes()
 
     # No job has read the new file. If Snakemake had touched it, the hash that its job noted would not be trusted.
-    manifest, hashed, sha256 = plan_of(project, monkeypatch), [], files.sha256
+    hashed, sha256 = [], files.sha256
     monkeypatch.setattr(files, "sha256", lambda path: hashed.append(path.stat().st_size) or sha256(path))
     staleness.assess(manifest)
     assert max(hashed) < 2**20 < Path(STOCK).stat().st_size
