@@ -21,7 +21,7 @@ def measure(model: Path, source: str | None) -> Speed:
     settings = models.Speed.model_validate({"prompt": 256, "generate": 32})
     with contextlib.redirect_stdout(io.StringIO()):
         engine = Engine(EngineRequest(config=config, identity=provision.local_identity(config)), os.cpu_count() or 1)
-        return sweep.measure(engine, model, settings)[0]
+        return sweep.measure(engine, model, settings).runs[0]
 
 
 def main() -> None:
