@@ -3,8 +3,8 @@
 python -m benchmarks.waiting torch
 python -m benchmarks.waiting llama.cpp --gguf FILE [--source LLAMA_CPP_SOURCE]
 
-The torch work is a transformer block's forward and backward pass, and the many small operations of rounding. The llama.cpp
-work is reading a prompt and generating, on the packaged engine unless a source is named. It takes about two minutes.
+The torch work is a transformer block's forward and backward pass, and the many small operations of rounding. The
+llama.cpp work is reading a prompt and generating, on the packaged engine unless a source is named.
 """
 
 import argparse

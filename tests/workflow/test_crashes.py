@@ -1,4 +1,4 @@
-"""Runs that are interrupted, killed or short of disk, and then repeated."""
+"""These tests interrupt a run, kill it or fill its disk, and then repeat it."""
 
 import os
 import shutil
@@ -88,13 +88,14 @@ def test_the_same_command_finishes_after_any_signal(undisturbed, project, tmp_pa
     run = start(project.folder / "results/failures/convert/tiny llama.json")
     os.killpg(run.pid, signal.SIGKILL)
     run.wait()
-    for stop, sent in [(os.killpg, signal.SIGKILL), (os.kill, signal.SIGKILL), (os.killpg, signal.SIGINT)]:
+    stops = [(os.killpg, signal.SIGKILL), (os.kill, signal.SIGKILL), (os.killpg, signal.SIGINT)]
+    for stop, sent in [*stops, (os.kill, signal.SIGTERM)]:
         run = start(stall)
-        assert (
-            "another run is at work" in subprocess.run(COMMAND, cwd=project.folder, capture_output=True).stderr.decode()
-        )
+        if (stop, sent) == stops[0]:
+            second = subprocess.run(COMMAND, cwd=project.folder, capture_output=True, text=True)
+            assert "another run is at work" in second.stderr
         stop(run.pid, sent)
-        assert run.wait() != 0
+        assert run.wait(300) == (-sent if sent == signal.SIGKILL else 128 + sent)
         wait_for(lambda: not is_running(stall.read_text().strip()))
     assert "convert/tiny llama" not in project.run()
     assert contents(project) == contents(undisturbed)

@@ -1,3 +1,4 @@
+import os
 import re
 import shutil
 import subprocess
@@ -6,14 +7,15 @@ import gguf
 import numpy as np
 import pytest
 
-from quantmill.config import matrix, models
+from quantmill.config import matrix, models, reading
 from quantmill.corpus.windows import Window
 from quantmill.errors import QuantmillError
 from quantmill.evaluate import verify
 from quantmill.methods import stock
 from quantmill.model import tokenizer
+from quantmill.plan import pinning
 from quantmill.records.results import EngineRequest
-from quantmill.runtimes.llamacpp import git, layout, provision, tools
+from quantmill.runtimes.llamacpp import conda, git, layout, provision, toolchain, tools
 from quantmill.runtimes.llamacpp.core import Offload
 from quantmill.runtimes.llamacpp.runtime import open_runtime
 from quantmill.system import devices
@@ -98,22 +100,71 @@ def test_a_cuda_build_without_a_gpu_is_made_for_any_card(tree, monkeypatch):
     assert (tree.parent / "builds").read_text() == "native=ON cuda=ON75-virtual;80-virtual\n"
 
 
-def test_a_git_ref_is_built_at_its_commit(tree):
-    def run(*words):
-        identity = ["-c", "user.name=test", "-c", "user.email=test@example.invalid"]
-        return subprocess.run(["git", *identity, *words], cwd=tree, check=True, capture_output=True, text=True).stdout
+def git_in(tree, *words):
+    command = ["git", "-c", "user.name=test", "-c", "user.email=test@example.invalid", *words]
+    return subprocess.run(command, cwd=tree, check=True, capture_output=True, text=True).stdout.strip()
 
+
+def test_a_git_ref_is_built_at_its_commit(tree):
     for words in (["init"], ["add", "."], ["commit", "-m", "one"], ["tag", "-a", "b1", "-m", "b1"]):
-        run(*words)
-    tagged = run("rev-parse", "HEAD").strip()
+        git_in(tree, *words)
+    tagged = git_in(tree, "rev-parse", "HEAD")
     (tree / layout.CONVERTER).write_text("# later")
     assert git.head(tree) == f"{tagged}-dirty"
-    run("commit", "-am", "two")
+    git_in(tree, "commit", "-am", "two")
 
     built = engine_for(git.resolve(str(tree), "b1"), git=str(tree), ref="b1", cuda=False)
     assert built.info.commit == tagged and built.layout.converter.read_text() == "# this tree's own"
     with pytest.raises(QuantmillError, match='no tag or branch "b2"'):
         git.resolve(str(tree), "b2")
+
+
+def test_latest_is_the_highest_release_and_stays_pinned_until_it_is_updated(tree, llama, tmp_path):
+    def release(tag):
+        git_in(tree, "commit", "--allow-empty", "-m", tag)
+        git_in(tree, "tag", "-a", tag, "-m", tag)
+        return git_in(tree, "rev-parse", "HEAD")
+
+    def pinned(**how):
+        config = reading.parse({"models": [str(llama)], "engine": {"git": str(tree), "ref": "latest"}})
+        return pinning.resolve(config, tmp_path / "lock.json", **how).engine
+
+    git_in(tree, "init")
+    git_in(tree, "add", ".")
+    release("bugfix")
+    with pytest.raises(QuantmillError, match="has no release tag"):
+        pinned()
+    newest, _, _ = map(release, ("b10000", "b9999", "b20000-test"))
+    assert pinned() == newest
+    newer = release("b10001")
+    assert pinned() == newest and pinned(update=True) == newer == pinned()
+    assert engine_for(newest, git=str(tree), ref="latest", cuda=False).version == "b10000"
+
+
+def test_only_the_tools_that_a_machine_lacks_are_installed(tmp_path, monkeypatch):
+    def have(name, script=""):
+        (tmp_path / name).touch()
+        replace(tmp_path / name, f"#!/bin/sh\n{script}")
+
+    def create(prefix, _channels, specs, *, cuda):
+        installed.append(" ".join(specs))
+        prefix.mkdir()
+
+    installed = []
+    monkeypatch.setattr(conda, "create", create)
+    monkeypatch.setattr(os, "environ", {"PATH": str(tmp_path), "QUANTMILL_CACHE": str(tmp_path / "cache")})
+    monkeypatch.setattr(toolchain, "_nvcc", lambda: None)
+    assert toolchain.provide(cuda=False) == toolchain.provide(cuda=False) and toolchain.git().endswith("/bin/git")
+    assert len(installed) == 2 and all(name in installed[0] for name in ("gxx", "sysroot_linux", "cmake", "ninja"))
+    have("make")
+    have("c++", "exit 1")
+    have("cmake", "echo cmake version 3.9.6")
+    assert toolchain.lacking(cuda=False) == ["compiler", "cmake"]
+    have("c++")
+    have("cmake", "echo cmake version 4.0.1")
+    assert toolchain.provide(cuda=False).options == {} and len(installed) == 2
+    assert toolchain.provide(cuda=True).options["CMAKE_CUDA_COMPILER"].startswith(str(tmp_path / "cache"))
+    assert "cuda-nvcc" in installed[2] and "gxx" in installed[2] and "cmake" not in installed[2]
 
 
 def test_a_partial_offload_is_passed_on_in_each_tools_spelling():
