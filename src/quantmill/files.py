@@ -43,7 +43,7 @@ def open_text(path: Path, encoding: str | None = None) -> Iterator[TextIO]:
             sample = raw.read(_SAMPLE_BYTES)
             encoding = encoding or ("utf-16" if sample[:2] in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE) else "utf-8")
             if "\0" in sample.decode(encoding, "replace") or sample.startswith(b"%PDF-"):
-                raise BinaryFileError(f"{path} is binary, and not {encoding.upper()} text; {fix}")
+                raise BinaryFileError(f"{path} is binary or has a NUL, so it is no {encoding.upper()} text; {fix}")
             raw.seek(0)
             file = io.TextIOWrapper(raw, "utf-8-sig" if encoding == "utf-8" else encoding)
             try:

@@ -18,29 +18,26 @@ class _Loader(yaml.SafeLoader):
 
     def __init__(self, text: str) -> None:
         super().__init__(text)
-        self._depth = self._values = 0
-        self._extents: dict[int, tuple[int, int]] = {}  # Each finished node has a count of values and a height.
+        self._depth = self._deepest = self._values = 0
+        self._extents: dict[Any, tuple[int, int]] = {}  # Each finished node has a count of values and a height.
 
     def compose_node(self, parent: Any, index: Any) -> Any:
         """Count a node against the limits. An alias counts as all that it stands for."""
-        event, before = self.peek_event(), self._values  # type: ignore[no-untyped-call]
-        self._depth += 1
-        self._check(0, event.start_mark)
+        event, before, deepest = self.peek_event(), self._values, self._deepest  # type: ignore[no-untyped-call]
+        self._deepest = self._depth = self._depth + 1
+        self._check(self._depth, event.start_mark)
         node = super().compose_node(parent, index)
-        if isinstance(event, yaml.AliasEvent):
-            if id(node) not in self._extents:
-                raise _problem("this alias stands for something that holds it", event.start_mark)
-            self._values += self._extents[id(node)][0]
-        else:
-            self._values += 1
-            self._extents[id(node)] = self._values - before, self._height(node)
-        self._check(self._extents[id(node)][1], event.start_mark)
+        if isinstance(event, yaml.AliasEvent) and node not in self._extents:
+            raise _problem("this alias stands for something that holds it", event.start_mark)
+        values, height = self._extents.setdefault(node, (self._values - before + 1, self._deepest - self._depth))
+        self._values, self._deepest = before + values, max(deepest, self._depth + height)
+        self._check(self._deepest, event.start_mark)
         self._depth -= 1
         return node
 
     def fetch_flow_collection_start(self, token_class: Any) -> None:
         """Check the depth early, because the scanner looks through a whole line of brackets in quadratic time."""
-        self._check(self.flow_level - self._depth, self.get_mark())
+        self._check(self.flow_level, self.get_mark())
         super().fetch_flow_collection_start(token_class)
 
     def scan_to_next_token(self) -> None:
@@ -59,14 +56,8 @@ class _Loader(yaml.SafeLoader):
             raise _problem("it has a no-break space, which must be a plain one or stand in quotes", token.end_mark)
         return token
 
-    def _height(self, node: Any) -> int:
-        inside = [value for _, value in node.value] if isinstance(node, yaml.MappingNode) else node.value
-        if isinstance(inside, str):
-            return 0
-        return 1 + max((self._extents[id(child)][1] for child in inside), default=0)
-
-    def _check(self, height: int, mark: Any) -> None:
-        if self._depth + height > MOST_DEPTH:
+    def _check(self, depth: int, mark: Any) -> None:
+        if depth > MOST_DEPTH:
             raise _problem(f"it is nested deeper than the limit of {MOST_DEPTH} levels", mark)
         if self._values > MOST_VALUES:
             raise _problem(f"with its aliases spelt out it has more than the limit of {MOST_VALUES} values", mark)

@@ -27,7 +27,9 @@ _LISTS, _SPLITS = ("data", "rows", "items", "records", "examples"), ("train", "t
 
 def read(path: Path, source: Source | None = None, splits: Sequence[str] = ("train",)) -> Rows:
     """Read a corpus's file, or without a `source` a task's. Of several named lists, the first of `splits` is read."""
-    if (suffix := files.suffix(path)) == ".parquet":
+    if (suffix := files.suffix(path)) not in SUFFIXES:
+        raise QuantmillError(f"{path} is not JSON, JSONL, CSV, TSV or Parquet; give it one of those suffixes")
+    if suffix == ".parquet":
         yield from _parquet(path)
         return
     with files.open_text(path, source.encoding if source else None) as file:
@@ -116,7 +118,7 @@ def _table(path: Path, file: TextIO, source: Source | None) -> Rows:
     spaced = f"{mark} " in "".join(top[start : start + 1])  # Otherwise a leading space belongs to the text.
     options: Any = {"skipinitialspace": spaced, "quoting": csv.QUOTE_NONE if quotes is False else csv.QUOTE_MINIMAL}
     reader = csv.reader(itertools.chain(top[start:], lines), delimiter=mark, strict=True, **options)
-    fix = "correct the quotes" + ", or set `quotes` to false if they are part of the text" * bool(source)
+    fix = "correct the quotes" + ", or set `quotes`: false if they are text, true if they enclose it" * bool(source)
     where, header = f"{path}, line {start + 1}", []
     try:
         for cells in reader:
@@ -125,9 +127,9 @@ def _table(path: Path, file: TextIO, source: Source | None) -> Rows:
                 raise QuantmillError(f'{where}: two columns are named "{max(names, key=names.count)}"; rename one')
             if "".join(cells[len(header) :]).strip():
                 raise QuantmillError(f"{where}: more cells than the header has; put quotes around the text")
-            tabs = [line.count("\t") for line in "\t".join(cells).split("\n")] if mark == "\t" and not quotes else []
-            if len(tabs) > 1 and min(tabs) == len(header) - 1 > 0:  # Many programs write TSV without quoting.
-                raise QuantmillError(f"{where}: a quoted cell holds lines that may be rows; {fix}, and else to true")
+            tabs = [line.count("\t") for line in "\t".join(cells).split("\n") if line] if mark == "\t" else []
+            if len(tabs) > 1 and min(tabs) == len(header) - 1 > 0 and not quotes:  # Much TSV has no quoting.
+                raise QuantmillError(f"{where}: a quoted cell holds lines that may be rows; {fix}")
             if "".join(cells).strip() and cells != header:
                 yield where, {name: cell for name, cell in itertools.zip_longest(header, cells) if (name or "").strip()}
             where = f"{path}, line {start + reader.line_num + 1}"

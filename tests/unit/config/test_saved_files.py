@@ -75,6 +75,7 @@ MANY = list(range(16, 1600, 16))
     [
         ("#" * 1_000_001, "limit of 1000000 characters"),
         ("models: " + "[" * 100_000, "limit of 32 levels"),
+        ("a: &a " + "[" * 20 + "]" * 20 + "\nb: " + "[" * 20 + "*a" + "]" * 20, "line 2: it is nested deeper"),
         (LAUGHS, "limit of 50000 values"),
         ("models: &m [*m]", "stands for something that holds it"),
         (f"models: [a/b]\nvariants: [{{method: adaptive, bpw: {[8] * 400}, group_size: {MANY}}}]", "limit of 1000"),
@@ -89,7 +90,7 @@ MANY = list(range(16, 1600, 16))
         ("models: [a/b]\ncorpora: {c: {sources: [{dataset: a, encoding: gbk}]}}", "does not apply to a dataset"),
         ("models: [{source: a/b, name: Zo\xeb}, {source: a/c, name: zoe\u0308}]", "name"),
     ],
-    ids=range(15),
+    ids=range(16),
 )
 def test_a_config_beyond_the_limits_or_in_doubt_is_refused(here, text, message):
     with pytest.raises(QuantmillError, match=re.escape(message)):

@@ -89,7 +89,7 @@ def test_every_file_format_gives_the_same_documents(here):
         ("a.csv", b'id,text\n1,a\n2,"open\n3,b\n', {}, "line 3: a cell opens with a quote"),
         ("a.csv", b'messages\n"[{""role"": "\n', {}, 'line 2: the conversation in "messages" is not valid JSON'),
         ("a.tsv", b'id\ttext\n1\t"Hello," she said.\n', {}, "line 2: a cell opens with a quote"),
-        ("a.tsv", b'id\ttext\n1\t"Open\n2\tshut"\n', {}, "line 2: a quoted cell holds lines that may be rows"),
+        ("a.tsv", b'id\ttext\n1\t"Open\n\n2\tshut"\n', {}, "line 2: a quoted cell holds lines that may be rows"),
         ("a.parquet", b"PAR1", {}, "not a whole Parquet file"),
     ],
     ids=lambda value: value[:30] if isinstance(value, str) else "",

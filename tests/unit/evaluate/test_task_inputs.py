@@ -26,6 +26,12 @@ def test_plain_choices_take_the_columns_of_their_dataset(tmp_path):
     assert adapted(items.write(tmp_path / "c.jsonl", [arc]), "allenai/ai2_arc") == [arc]
 
 
+def test_plain_choices_may_come_from_a_spreadsheet(tmp_path):
+    (tmp_path / "a.csv").write_text('Query,CHOICES,Gold\nWhy?,"[""a"", ""b""]",1E+00\n')
+    (arc,) = adapted(tmp_path / "a.csv", "allenai/ai2_arc")
+    assert arc == {"question": "Why?", "choices": {"text": ["a", "b"], "label": ["A", "B"]}, "answerKey": "B"}
+
+
 def test_a_spreadsheet_gives_the_same_items(tmp_path):
     with (tmp_path / "a.csv").open("w", encoding="utf-8-sig", newline="") as file:
         csv.writer(file).writerows([["question", "answer"], [" "], *(row.values() for row in items.sums(3))])

@@ -4,6 +4,7 @@ from contextlib import suppress
 from itertools import islice
 
 from quantmill.config.accuracy import Task
+from quantmill.corpus import rows
 from quantmill.errors import QuantmillError
 from quantmill.evaluate.tasks import index, local
 
@@ -16,6 +17,6 @@ def local_items(task: Task) -> int | None:
             return None
         lists = local.lists_for(min(definition.all("scored_splits"), default="test"), definition)
         members = sum(len(entry.datasets) for entry in definition.entries.values())
-        found = (row for path in dict.fromkeys(paths) for row in local.rows_of(path, lists))
+        found = (row for path in dict.fromkeys(paths) for row in rows.read(path, splits=lists))
         return sum(1 for _ in islice(found, task.limit and task.limit * max(members, 1))) or None
     return None

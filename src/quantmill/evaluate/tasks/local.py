@@ -1,6 +1,7 @@
 """This module reads a task's items from local files, into the columns that its lm-eval definition reads."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
+from contextlib import suppress
 from importlib.resources import files as package_files
 from pathlib import Path
 from typing import Any
@@ -8,7 +9,6 @@ from typing import Any
 from quantmill import files
 from quantmill.config.accuracy import EVALUATED, Task
 from quantmill.corpus import documents, local
-from quantmill.corpus.rows import SUFFIXES, Rows
 from quantmill.corpus.rows import read as read_rows
 from quantmill.errors import QuantmillError, suggestion
 from quantmill.evaluate.tasks.index import HUMANEVAL, MBPP, Definition
@@ -45,12 +45,13 @@ def lists_for(split: str, definition: Definition) -> tuple[str, ...]:
 def read(location: str, lists: Sequence[str] = (EVALUATED,), list_columns: Sequence[str] = ()) -> list[Row]:
     items = []
     for path in local.paths_of(location):
-        for where, row in rows_of(path, lists):
+        for where, row in read_rows(path, splits=lists):
             if not isinstance(row, dict):
                 raise QuantmillError(f'{where}: an item must have columns, as in {{"question": "..."}}; correct it')
             row = {str(column).strip(): value for column, value in row.items()}
             if files.suffix(path) in (".csv", ".tsv"):
-                row |= {name: documents.decoded(row[name]) for name in row.keys() & {*_LIST_COLUMNS, *list_columns}}
+                listed = [name for name in row if name.lower() in _LIST_COLUMNS or name in list_columns]
+                row |= {name: documents.decoded(row[name]) for name in listed}
             if any(str(value).strip() for value in row.values() if value is not None):
                 items.append({"_where": where} | row)
     if not items:
@@ -63,12 +64,6 @@ def read(location: str, lists: Sequence[str] = (EVALUATED,), list_columns: Seque
             fix = "fill it in, or remove the row if it holds units or totals"
             raise QuantmillError(f'{items[blank[0]]["_where"]}: "{column}" is empty, unlike the other items\'; {fix}')
     return items
-
-
-def rows_of(path: Path, lists: Sequence[str]) -> Rows:
-    if files.suffix(path) not in SUFFIXES:
-        raise QuantmillError(f"{path} is not JSON, JSONL, CSV, TSV or Parquet; give it one of those suffixes")
-    return read_rows(path, splits=lists)
 
 
 def adapt(rows: list[Row], dataset: str, subset: str | None, *, several: bool) -> list[Row]:
@@ -90,19 +85,22 @@ def adapt(rows: list[Row], dataset: str, subset: str | None, *, several: bool) -
     return adapted
 
 
-def _plain(row: Mapping[str, Any]) -> tuple[str, list[str], int]:
-    query, choices, gold = row["query"], row["choices"], row["gold"]
-    if not (isinstance(query, str) and isinstance(choices, list) and all(isinstance(c, str) and c for c in choices)):
-        raise ValueError("query must be a text, and choices a list of texts")
-    if (number := str(gold).strip().removesuffix(".0")) not in map(str, range(len(choices))):
-        raise ValueError(f"gold must count from 0 to {len(choices) - 1}, and is {gold!r}")
-    return query, choices, int(number)
+def _plain(row: Row) -> tuple[str, list[str], int] | None:
+    """Return the query, the choices and the right one's index, if the item has those columns in any letter case."""
+    if not (named := {column.lower(): value for column, value in row.items()}).keys() >= _PLAIN_COLUMNS:
+        return None
+    query, choices, gold = named["query"], named["choices"], named["gold"]
+    if not (isinstance(choices, list) and all(isinstance(text, str) and text for text in [query, *choices])):
+        raise ValueError('query must be a text, and choices a list of texts such as ["a", "b"]')
+    with suppress(ValueError):
+        return query, choices, range(len(choices)).index(float(str(gold)))  # type: ignore[arg-type]
+    raise ValueError(f"gold must count from 0 to {len(choices) - 1}, and is {gold!r}")
 
 
 def _arc(row: Row) -> Row:
-    if not row.keys() >= _PLAIN_COLUMNS:
+    if not (plain := _plain(row)):
         return row
-    query, choices, gold = _plain(row)
+    query, choices, gold = plain
     labels = [chr(ord("A") + index) for index in range(len(choices))]
     question = query.removeprefix("Question: ").removesuffix("\nAnswer:")
     return {"question": question, "choices": {"text": choices, "label": labels}, "answerKey": labels[gold]}
@@ -110,9 +108,9 @@ def _arc(row: Row) -> Row:
 
 def _hellaswag(row: Row) -> Row:
     """Set the query's unfinished last sentence apart again, because lm-eval capitalizes it."""
-    if not row.keys() >= _PLAIN_COLUMNS or "endings" in row:
+    if "endings" in row or not (plain := _plain(row)):
         return row
-    query, choices, gold = _plain(row)
+    query, choices, gold = plain
     activity, colon, context = query.partition(": ")
     if not colon:
         raise ValueError('query must start with the activity, as in "Baking: A man"')
