@@ -119,7 +119,7 @@ def _table(path: Path, file: TextIO, source: Source | None) -> Rows:
     options: Any = {"skipinitialspace": spaced, "quoting": csv.QUOTE_NONE if quotes is False else csv.QUOTE_MINIMAL}
     reader = csv.reader(itertools.chain(top[start:], lines), delimiter=mark, strict=True, **options)
     fix = "correct the quotes" + ", or set `quotes`: false if they are text, true if they enclose it" * bool(source)
-    where, header = f"{path}, line {start + 1}", []
+    where, header = f"{path}, line {start + 1}", list[str]()
     try:
         for cells in reader:
             header = header or cells
