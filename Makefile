@@ -12,14 +12,14 @@ demo: $(READY)
 setup: $(READY)
 
 # The two workers share cores, so idle threads must sleep and not spin.
-PYTEST := OMP_WAIT_POLICY=passive $(BIN)/python -m pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder
+PYTEST := OMP_WAIT_POLICY=passive $(BIN)/python -m pytest --numprocesses 2
 
-# The slowest files go first, so that neither worker is left with one at the end.
+# A file's tests share its runs, so they stay on one worker. The slowest files go first, so that none is left to the end.
 test: $(DEV)
-	$(PYTEST) tests/workflow tests/integration tests/compatibility tests/unit
+	$(PYTEST) --dist loadfile --no-loadscope-reorder tests/workflow tests/integration tests/compatibility tests/unit
 
 test-fast: $(DEV)
-	$(PYTEST) tests/unit tests/compatibility
+	$(PYTEST) --dist worksteal tests/unit tests/compatibility
 
 lint: $(DEV)
 	$(BIN)/ruff check .

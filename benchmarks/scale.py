@@ -53,7 +53,7 @@ def main() -> None:
     print(f"dry run of {len(manifest.jobs)} jobs: {time.perf_counter() - start:.1f} s")
 
     for link in (spec.link for spec in manifest.jobs if spec.step != "engine" and spec.step in records):
-        record = records[link.step] | {"fingerprint": link.fingerprint}
+        record = records[link.step] | {"fingerprint": link.fingerprint, "inputs": None, "checksum": None}
         record["result"] = record["result"] | ({"tensors_sha256": link.fingerprint} if link.step == "stock" else {})
         files.write_text(Path(link.record), json.dumps(record))
     start = time.perf_counter()
