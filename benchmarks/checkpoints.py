@@ -1,4 +1,4 @@
-"""Safetensors variants against their source and against the peers: KLD, size, time, peak memory and task scores.
+"""This compares safetensors variants with their source and with other tools, by KLD, size, time, memory and tasks.
 
 python -m benchmarks.checkpoints MODEL --data DIR --work DIR [--llmcompressor PYTHON] [--sinq PYTHON] [--only NAME ...]
 
@@ -83,7 +83,7 @@ def klds(folder: Path, expected: dict[str, list[tuple[list[int], torch.Tensor]]]
 
 
 def layer_bytes(folder: Path) -> int:
-    """Of all that the blocks' linear layers store."""
+    """Return the bytes of all that the blocks' linear layers store."""
     tensors = (item for path in folder.glob("*.safetensors") for item in load_file(path).items())
     return sum(tensor.nbytes for key, tensor in tensors if ".layers." in key and "norm" not in key)
 
@@ -106,7 +106,7 @@ def commands(args: argparse.Namespace, calibration: Path) -> dict[str, list[Any]
     work, shared = args.work, [args.model, "--data", args.data, "--work", args.work]
     found = {name: [sys.executable, "-m", "benchmarks.checkpoints", *shared, "--make", name] for name in VARIANTS}
     group = ["--group", args.group]
-    for dtype in ("bfloat16", "float32") if args.llmcompressor else ():  # the one is smaller, the other often faster
+    for dtype in ("bfloat16", "float32") if args.llmcompressor else ():  # One is smaller, the other faster.
         made, options = f"llm-compressor-{dtype}", [*group, "--windows", calibration, "--dtype", dtype]
         found[made] = [args.llmcompressor, PEERS, "gptq", args.model, work / made, *options]
     for bits in (4, 3) if args.sinq else ():

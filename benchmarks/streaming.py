@@ -1,4 +1,4 @@
-"""Peak memory and time of the block-by-block forward pass that proves a conversion, against the model's depth.
+"""This measures the peak memory and time of the block-by-block pass that proves a conversion, by the model's depth.
 
 python -m benchmarks.streaming [--device cuda] [--hidden 4096] [--layers 4 32]
 
@@ -21,7 +21,7 @@ from quantmill.model.streamed import StreamedModel
 
 
 def write_model(folder: Path, hidden: int, layers: int, vocabulary: int) -> int:
-    """One shard for each block, so that writing needs little memory too. Returns the bytes written."""
+    """Write a random Llama with one shard for each block, which needs little memory, and return its bytes."""
     config = transformers.LlamaConfig(
         architectures=["LlamaForCausalLM"],
         hidden_size=hidden,
@@ -51,14 +51,14 @@ def write_model(folder: Path, hidden: int, layers: int, vocabulary: int) -> int:
 
 
 def peak_bytes(device: str) -> int:
-    """Of this process so far."""
+    """Return the most memory that this process has had on the device so far."""
     if device == "cuda":
         return torch.cuda.max_memory_allocated()
     return 1024 * int(Path("/proc/self/status").read_text().partition("VmHWM:")[2].split()[0])
 
 
 def forward(folder: Path, device: str) -> tuple[float, int, int]:
-    """Seconds, peak resident bytes and peak GPU bytes. Run it in a fresh process."""
+    """Return the seconds, peak resident bytes and peak GPU bytes of one pass. Call this in a fresh process."""
     torch.zeros(1, device=device)
     start = time.perf_counter()
     StreamedModel(folder, device=device).logits(list(range(256)))

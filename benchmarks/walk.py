@@ -1,4 +1,4 @@
-"""Time and peak memory of calibrating and rounding a random model, against its depth and between devices.
+"""This measures the time and peak memory of calibrating and rounding a random model, by its depth and device.
 
 python -m benchmarks.walk [--device cuda cpu] [--hidden 4096] [--layers 32] [--windows 128] [--max-memory BYTES]
 
@@ -44,14 +44,14 @@ class Figures(NamedTuple):
     rounding_seconds: float
     walk_peak_bytes: int
     peak_bytes: int
-    predicted_kld: float  # with Q4_K throughout
+    predicted_kld: float  # This is for a file with Q4_K throughout.
 
 
 def matrices(folder: Path) -> list[StoredTensor]:
-    """The shards stand in for a reference GGUF."""
+    """Describe the matrices in the model's shards under GGUF names, so that they stand in for a reference GGUF."""
     found = []
     for path in sorted(folder.glob("*.safetensors")):
-        with path.open("rb") as file:  # model.folder reads these too, but needs more than torch
+        with path.open("rb") as file:  # model.folder reads these too, but needs more than torch.
             (length,) = struct.unpack("<Q", file.read(8))
             header = json.loads(file.read(length))
         for name, entry in header.items():
@@ -64,7 +64,7 @@ def matrices(folder: Path) -> list[StoredTensor]:
 
 
 def measure(folder: Path, device: str, arguments: argparse.Namespace) -> Figures:
-    """Run it in a fresh process."""
+    """Calibrate and round the model. Call this in a fresh process, whose peak memory it reports."""
     tensors, work = matrices(folder), folder / device
     names = {tensor.name for tensor in tensors}
     shape, generator = (arguments.windows, arguments.length), torch.Generator().manual_seed(0)

@@ -1,4 +1,4 @@
-"""Tiny models that are released already quantized."""
+"""This module makes tiny models that are released already quantized."""
 
 import torch
 
@@ -8,7 +8,7 @@ FP4 = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6, -0.0, -0.5, -1, -1.5, -2, -3, -4
 
 
 def gpt_oss(target, tokenizer, width=192):
-    """In MXFP4, with rows that divide into no block of 128 or 256, as the real one's."""
+    """Make a gpt-oss in MXFP4 whose rows, like the real one's, divide into no block of 128 or 256."""
     shape = {"hidden_size": width, "intermediate_size": width, "num_local_experts": 4, "num_experts_per_tok": 2}
     source = tiny.model(target, tokenizer, "gpt_oss", **shape, sliding_window=32, max_position_embeddings=131072)
     with tiny.edited_weights(source) as tensors:

@@ -1,5 +1,6 @@
-"""The steps behind a tuned variant, called directly."""
+"""This module calls the steps behind a tuned variant directly, without a workflow."""
 
+from functools import cached_property
 from pathlib import Path
 
 import numpy as np
@@ -46,8 +47,11 @@ class Tuner:
         return path, allocation
 
     def kld(self, path):
-        reference, variant = (self._log_probabilities(file) for file in (self.reference, path))
-        return float((reference.exp() * (reference - variant)).sum(-1).mean())
+        return float((self._expected.exp() * (self._expected - self._log_probabilities(path))).sum(-1).mean())
+
+    @cached_property
+    def _expected(self):
+        return self._log_probabilities(self.reference)
 
     def _log_probabilities(self, path):
         with open_runtime(self.engine, path, length=len(self.held_out[0].tokens)) as runtime:

@@ -21,6 +21,11 @@ class PartShapes(NamedTuple):
     parameters: int
     matrices: dict[str, Shape]
 
+    @property
+    def held_bytes(self) -> int:
+        """Estimate the weights in float32 with a copy in bfloat16, or the larger copy that stacking experts makes."""
+        return (7 if any(count > 1 for count, _, _ in self.matrices.values()) else 6) * self.parameters
+
 
 class ModelShapes(NamedTuple):
     outer: PartShapes  # Its only matrix is the head, unless that is tied to the embeddings.

@@ -1,5 +1,6 @@
 """This module runs a transformers model that holds one block at a time, so its memory does not grow with depth."""
 
+import mmap
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import partial
@@ -131,7 +132,9 @@ class StreamedModel:
         return sources
 
     def _load(self, block: str) -> None:
-        tensors = {key: _Unread(self.checkpoint, key) for key in self._stored.get(block, ())}
+        joined = {key for name in self.parameters(block) if len(keys := self.sources.get(name, ())) > 1 for key in keys}
+        mapped = joined if self.device == "cpu" else set()
+        tensors = {key: _Unread(self.checkpoint, key, mapped=key in mapped) for key in self._stored.get(block, ())}
         transforms: list[Any] = get_model_conversion_mapping(self.module)  # They hold state, so each load has its own.
         settings = LoadStateDictConfig(device_map={"": self.device}, dtype=torch.float32, weight_mapping=transforms)
         report, _ = loading.convert_and_load_state_dict_in_model(self.module, tensors, settings)
@@ -166,11 +169,16 @@ class StreamedModel:
 class _Unread:
     """This stands for a stored tensor, which is read only when transformers' loader indexes it."""
 
-    def __init__(self, checkpoint: Checkpoint, key: str) -> None:
-        self._read = partial(checkpoint.read, key)
+    def __init__(self, checkpoint: Checkpoint, key: str, *, mapped: bool) -> None:
+        self._read, self._mapped = partial(checkpoint.read, key), mapped
 
     def __getitem__(self, part: Any) -> Tensor:
-        return self._read()[part]
+        stored = self._read()[part]
+        if not self._mapped:
+            return stored
+        # Experts are freed once they are stacked. glibc would keep their memory, but a mapping goes back at once.
+        pages = mmap.mmap(-1, 4 * stored.numel(), flags=mmap.MAP_PRIVATE)
+        return torch.frombuffer(pages, dtype=torch.float32).view(stored.shape).copy_(stored)
 
 
 def _round_inputs(_module: nn.Module, inputs: tuple[Any, ...]) -> tuple[Any, ...]:

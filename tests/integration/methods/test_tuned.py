@@ -190,20 +190,19 @@ def test_a_tensor_with_unreached_experts_is_raised_if_the_rest_can_pay(engine, t
     assert allocate(free) == (free, [])
 
 
-@pytest.mark.parametrize("pooled", [False, True])
-def test_experts_that_are_never_reached_are_reported(engine, tmp_path, bpe, monkeypatch, pooled):
+def test_experts_that_are_never_reached_are_reported(engine, tmp_path, bpe, monkeypatch):
     source = tiny.roughen(tiny.model(tmp_path / "m", bpe, "gpt_oss", **ARCHITECTURES["gpt_oss"][0]))
     with tiny.edited_weights(source) as tensors:
         tensors["model.layers.1.mlp.router.bias"][2] = -1000
-    if pooled:
-        monkeypatch.setattr(shapes, "_MOST_EXPERT_ELEMENTS", 0)
     tuner = Tuner(engine, source, samples=16)
-    path, allocation = tuner.make(Target(match="Q4_K_M"))
-    unreached = {
-        name: choice.unreached_experts for name, choice in allocation.tensors.items() if choice.unreached_experts
-    }
-    assert unreached == {f"blk.1.ffn_{role}_exps.weight": [2] for role in ("gate", "up", "down")}
-    assert tuner.kld(path) < tuner.kld(stock_file(tuner, "Q4_K_M"))
+    stock_kld = tuner.kld(stock_file(tuner, "Q4_K_M"))
+    for folder, most_elements in {"separate": 2**28, "pooled": 0}.items():
+        monkeypatch.setattr(shapes, "_MOST_EXPERT_ELEMENTS", most_elements)
+        tuner.folder = tmp_path / folder
+        path, allocation = tuner.make(Target(match="Q4_K_M"))
+        unreached = {name: own for name, choice in allocation.tensors.items() if (own := choice.unreached_experts)}
+        assert unreached == {f"blk.1.ffn_{role}_exps.weight": [2] for role in ("gate", "up", "down")}
+        assert tuner.kld(path) < stock_kld
 
 
 def test_a_stopped_walk_resumes_holding_one_block_at_a_time(tuner, tmp_path, monkeypatch):
@@ -264,12 +263,13 @@ def test_each_device_predicts_what_the_usual_one_does(tuner, tmp_path, monkeypat
         assert usual.tensors[name].losses["Q4_K"] == pytest.approx(found.losses["Q4_K"], rel=0.3)
 
 
-def test_weights_that_are_not_finite_are_named(engine, tuner, tmp_path):
+def test_weights_that_are_not_finite_are_named(tuner, tmp_path, monkeypatch):
     source = shutil.copytree(tuner.source, tmp_path / "m")
     with tiny.edited_weights(source) as tensors:
         tensors["model.layers.1.mlp.up_proj.weight"][3, 5] = torch.inf
+    monkeypatch.setattr(tuner, "source", source)
     with pytest.raises(QuantmillError, match=r"layers\.1\.mlp\.up_proj\.weight holds NaN or infinite"):
-        Tuner(engine, source, samples=8).calibrate(tmp_path / "statistics")
+        tuner.calibrate(tmp_path / "statistics")
 
 
 def test_blocks_that_take_more_than_hidden_states_are_refused(llama):

@@ -20,12 +20,13 @@ def footprint(model: ModelShapes, scheme: Scheme, length: int, *, hessians: bool
     def part_bytes(part: PartShapes) -> int:
         own = dict(part.matrices)
         for name, (count, rows, columns) in part.matrices.items():  # transformers fuses these two for all experts.
-            if "_gate_exps" in name and own.pop(name.replace("_gate_", "_up_"), None):
+            if "_gate_exps" in name:
                 own[name] = (count, 2 * rows, columns)
+                own.pop(name.replace("_gate_", "_up_"), None)
         squares = sum((1 if pools_experts(name, shape) else shape[0]) * shape[2] ** 2 for name, shape in own.items())
         largest = max((columns**2 for _, _, columns in own.values()), default=0)
         copies = max(((2 * count + 24) * rows * columns for count, rows, columns in own.values()), default=0)
-        return 6 * part.parameters + copies + hessians * (3 * squares + 12 * largest)
+        return part.held_bytes + copies + hessians * (3 * squares + 12 * largest)
 
     weight_bytes = 4 * max(block.parameters for block in model.blocks)
     outer = model.outer._replace(matrices={}) if "lm_head" in scheme.keep else model.outer
@@ -34,6 +35,7 @@ def footprint(model: ModelShapes, scheme: Scheme, length: int, *, hessians: bool
     else:
         outer_extra = block_extra = min(_WAITING_BYTES, weight_bytes * len(model.blocks) // 2)
     outer_bytes, block_bytes = part_bytes(outer) + weight_bytes, max(map(part_bytes, model.blocks))
+    outer_bytes = max(outer_bytes, 4 * outer.parameters + max(block.held_bytes for block in model.blocks))
     return Footprint(
         outer_bytes + outer_extra, block_bytes + block_extra, token_bytes(model, length, eager=True), length
     )

@@ -35,12 +35,13 @@ def hessian_entries(matrices: Mapping[str, Shape], held_out_tokens: int) -> int:
 def calibration_footprint(model: ModelShapes, held_out_tokens: int, length: int, *, eager: bool) -> Footprint:
     """Count weights in float32 and bfloat16, two sets of moments and a factor, sketches, and copies of one Hessian."""
     block_bytes = max(
-        6 * (block.parameters + hessian_entries(block.matrices, held_out_tokens))
+        block.held_bytes
+        + 6 * hessian_entries(block.matrices, held_out_tokens)
         + 8 * sum(max(4096, 128 * count) * columns for count, _, columns in block.matrices.values())
         + 12 * max((columns**2 for _, _, columns in block.matrices.values()), default=0)
         for block in model.blocks
     )
-    outer_bytes = 6 * (model.outer.parameters + max(block.parameters for block in model.blocks))
+    outer_bytes = model.outer.held_bytes + max(block.held_bytes for block in model.blocks)
     outer_bytes += 24 * LOGIT_TOKENS * model.vocabulary
     return Footprint(outer_bytes, block_bytes, token_bytes(model, length, eager=eager), length)
 
