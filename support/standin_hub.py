@@ -1,4 +1,4 @@
-"""A stand-in for the Hugging Face Hub, on loopback: the few endpoints that reading and writing a repository need."""
+"""This stand-in for the Hugging Face Hub serves, on loopback, the endpoints that read and write a repository."""
 
 import base64
 import hashlib
@@ -15,24 +15,33 @@ LARGE = (".safetensors", ".bin", ".gguf")
 class Hub:
     def __init__(self):
         self.commits, self.heads, self.requests = {}, {}, []
-        self.token = None  # if set, every repository is private
-        self.stop_at_byte = None  # if set, weights are cut off there and the rest is refused
-        self.troubles = {}  # by the end of a path: what its next GETs meet, each a status or "cut"
-        self.gated = False
-        self.writer = None  # the token that may write
+        self.token = None  # If this is set, every repository is private.
+        self.stop_at_byte = None  # If this is set, weights are cut off there and the rest is refused.
+        self.troubles = {}  # The next GETs of a path with this ending meet these in turn, each a status or "cut".
+        self.trouble_headers = {}  # These are sent with such a status.
+        self.gated = False  # If this is set, the reader has no access: files are refused, and their hashes masked.
+        self.gates = {}  # This is the approval of each gated repository, "auto" or "manual".
+        self.settings_status = 200
+        self.xet = False  # If this is set, large files are announced as available through Xet.
+        self.writer = None  # This token may write.
         self.blobs, self.uploads, self.private = {}, [], {}
-        self.uploads_left = None  # if set, later ones are refused
+        self.upload_gates = []  # This is the gating that the repository had when each upload was asked for.
+        self.uploads_left = None  # If this is set, later uploads are refused.
 
     def push(self, repo, files):
         commit = hashlib.sha1(repr(sorted(files.items())).encode()).hexdigest()
         self.commits[repo, commit], self.heads[repo] = files, commit
         return commit
 
+    def push_folder(self, repo, folder):
+        inside = (path for path in folder.rglob("*") if path.is_file())
+        return self.push(repo, {str(path.relative_to(folder)): path.read_bytes() for path in inside})
+
     def files(self, repo):
         return self.commits[repo, self.heads[repo]]
 
     def fetched(self, suffix):
-        """The name and the first byte of each download."""
+        """List the name and the first byte of each download."""
         gets = [(path, start) for method, path, start in self.requests if method == "GET" and "/resolve/" in path]
         return [(path.rpartition("/")[2], start) for path, start in gets if path.endswith(suffix)]
 
@@ -48,10 +57,11 @@ def _git_id(data):
     return hashlib.sha1(b"blob %d\0" % len(data) + data).hexdigest()
 
 
-def _entry(name, data):
+def _entry(name, data, masked=False):
     entry = {"type": "file", "path": name, "size": len(data), "oid": _git_id(data)}
     if name.endswith(LARGE):
-        entry["lfs"] = {"oid": hashlib.sha256(data).hexdigest(), "size": len(data), "pointerSize": 130}
+        digest = "*" * 64 if masked else hashlib.sha256(data).hexdigest()
+        entry["lfs"] = {"oid": digest, "size": len(data), "pointerSize": 130}
     return entry
 
 
@@ -77,27 +87,31 @@ class _Handler(BaseHTTPRequestHandler):
         repo, action, revision, name = route.groups() if route else [None] * 4
         if repo not in hub.heads or (hub.token and self.headers.get("Authorization") != f"Bearer {hub.token}"):
             return self.reply(404, X_Error_Code="RepoNotFound")
-        if hub.gated:
+        if hub.gated and action == "resolve":
             return self.reply(403, X_Error_Code="GatedRepo")
         waiting = (left for end, left in hub.troubles.items() if left and self.command == "GET" and path.endswith(end))
         if (trouble := next(waiting, [None]).pop(0)) not in (None, "cut"):
-            return self.reply(trouble)
+            return self.reply(trouble, **hub.trouble_headers)
         commit = hub.heads[repo] if revision in (None, "main") else revision
         if (repo, commit) not in hub.commits:
             return self.reply(404, X_Error_Code="RevisionNotFound")
         files = hub.commits[repo, commit]
         if action in (None, "revision"):
-            return self.reply(200, {"id": repo, "sha": commit, "siblings": [{"rfilename": file} for file in files]})
+            info = {"id": repo, "sha": commit, "gated": hub.gates.get(repo, False)}
+            return self.reply(200, info | {"siblings": [{"rfilename": file} for file in files]})
         if action == "paths-info":
             return self.reply(200, [_entry(file, data) for file, data in files.items() if file in posted])
         if action == "tree" and not name:
-            return self.reply(200, [_entry(*file) for file in files.items()])
+            deep = "recursive=true" in self.path.lower()
+            return self.reply(200, [_entry(*file, hub.gated) for file in files.items() if deep or "/" not in file[0]])
         if name not in files:
             return self.reply(404, X_Error_Code="EntryNotFound", X_Repo_Commit=commit)
 
         entry, start = _entry(name, files[name]), int(first)
         body = files[name][start : int(last) + 1 if last else None]
         headers = {"ETag": f'"{entry.get("lfs", entry)["oid"]}"', "X_Repo_Commit": commit}
+        if hub.xet and "lfs" in entry:
+            headers |= {"X_Xet_Hash": entry["lfs"]["oid"][::-1], "X_Xet_Refresh_Route": f"{hub.url}/xet"}
         if "Range" in self.headers:
             headers["Content_Range"] = f"bytes {start}-{start + len(body) - 1}/{entry['size']}"
         if trouble:
@@ -110,6 +124,11 @@ class _Handler(BaseHTTPRequestHandler):
 
     def do_PUT(self):
         hub, data = self.server.hub, self.rfile.read(int(self.headers["Content-Length"]))
+        if settings := re.fullmatch(r"/api/models/(.+)/settings", self.path):
+            status = hub.settings_status if self.headers.get("Authorization") == f"Bearer {hub.writer}" else 403
+            if status == 200:
+                hub.gates[settings[1]] = json.loads(data)["gated"]
+            return self.reply(status, {})
         if hub.uploads_left is not None and len(hub.uploads) >= hub.uploads_left:
             return self.reply(400)
         hub.uploads.append(digest := hashlib.sha256(data).hexdigest())
@@ -133,6 +152,7 @@ class _Handler(BaseHTTPRequestHandler):
                 hub.private[repo] = asked.get("private") or asked.get("visibility") == "private"
             return self.reply(200, {"url": f"{hub.url}/{repo}"})
         if path.endswith("/objects/batch"):
+            hub.upload_gates.append(hub.gates.get(path[1:].partition(".git/")[0], False))
             put = {"actions": {"upload": {"href": f"{hub.url}/upload?signature=secret"}}}
             asked = json.loads(body)["objects"]
             return self.reply(200, {"objects": [o | ({} if o["oid"] in hub.blobs else put) for o in asked]})

@@ -1,10 +1,11 @@
-"""The fit of each file on the config's hardware, and which file to run there."""
+"""This module fits each file to the config's hardware, and recommends the file to run there."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from statistics import fmean
 
 from quantmill import paths
+from quantmill.catalog import flags
 from quantmill.config import hardware, models
 from quantmill.fit import advice, anatomy, memory
 from quantmill.fit.advice import Candidate
@@ -16,19 +17,19 @@ from quantmill.records.results import FileResult
 from quantmill.registry.method import GGUF
 
 _USUAL_CONTEXT = 8192
-_CLOSE_KLD = 0.01  # a variant nearer than this is preferred to the reference, which is slower
+_CLOSE_KLD = 0.01  # A variant nearer than this is preferred to the reference, which is slower.
 
 
 @dataclass(frozen=True)
 class Offer:
-    """The files of one model."""
+    """These are the files of one model that can be run."""
 
     outline: Outline
     anatomy: anatomy.Anatomy
     candidates: dict[str, Candidate]
     tensor_types: dict[str, dict[str, str]]
-    ranking: list[str]  # of the rows that are ok and not rejected, best first
-    served: dict[str, Candidate] = field(default_factory=dict)  # for vLLM, in the same order
+    ranking: list[str]  # These are the GGUF rows that are ok and not rejected, best first.
+    served: dict[str, Candidate] = field(default_factory=dict)  # vLLM loads these, which are also best first.
 
 
 def offers(manifest: Manifest, catalog: Catalog) -> dict[str, Offer]:
@@ -38,9 +39,10 @@ def offers(manifest: Manifest, catalog: Catalog) -> dict[str, Offer]:
             own = {other.name: other for other in catalog.variants if other.model == row.model}
             ranked = [own[name] for name in ranking(list(own.values()))]
             served = {
-                other.name: Candidate(other.name, other.path, anatomy.checkpoint_sizes(outline, 0, other.bytes or 0))
+                other.name: _served(outline, other)
                 for other in ranked
-                if other.path and other.quantization and other.quantization.layout == "compressed-tensors"
+                if other.quantization and other.quantization.layout == "compressed-tensors" and other.path
+                if not any(flag.code == flags.NO_VLLM for flag in other.flags)
             }
             ggufs = [other.name for other in ranked if other.format == GGUF]
             found[row.model] = Offer(outline, anatomy.anatomy(outline), {}, {}, ggufs, served)
@@ -49,15 +51,21 @@ def offers(manifest: Manifest, catalog: Catalog) -> dict[str, Offer]:
             if entry.format != GGUF:
                 continue
             if any(tensor.name not in kinds for tensor in offer.outline.tensors if tensor.is_matrix):
-                offer.ranking[:] = [name for name in offer.ranking if name != entry.name]  # from another converter
+                offer.ranking[:] = [name for name in offer.ranking if name != entry.name]  # Another converter made it.
                 continue
             sizes = anatomy.gguf_sizes(offer.outline, kinds, entry.bytes)
             offer.candidates[entry.name] = Candidate(entry.name, entry.path, sizes, advice.timings(entry.speed, table))
     return found
 
 
+def _served(outline: Outline, entry: Entry) -> Candidate:
+    group_size = (entry.quantization and entry.quantization.group_size) or 1
+    sizes = replace(anatomy.checkpoint_sizes(outline, 0, entry.bytes or 0), group_size=group_size)
+    return Candidate(entry.name, str(entry.path), sizes)
+
+
 def ranking(entries: Sequence[Entry]) -> list[str]:
-    """By KLD. Where none is measured, each bit less is taken to make it four times as large."""
+    """Order the usable rows by KLD. Where none is measured, each bit less is taken to make it four times as large."""
 
     def loss(entry: Entry) -> tuple[float, int]:
         klds = [found.kld for found in entry.divergence.values()] or [4 ** (4 - (entry.bpw or 0))]
@@ -85,8 +93,9 @@ def annotate(catalog: Catalog, manifest: Manifest, offered: Mapping[str, Offer])
                 update={"fit": [advice.assess(offer.anatomy, candidate, setup) for setup in setups[entry.model]]}
             )
         elif offer and (candidate := offer.served.get(entry.name)):
-            usable = (replace(setup, engine=VLLM) for setup in setups[entry.model])
-            found = [advice.assess(offer.anatomy, candidate, s) for s in usable if not s.problem(offer.anatomy)]
+            asked = (replace(setup, engine=VLLM) for setup in setups[entry.model])
+            usable = (setup for setup in asked if not setup.problem(offer.anatomy, candidate.sizes))
+            found = [advice.assess(offer.anatomy, candidate, setup) for setup in usable]
             entry = entry.model_copy(update={"fit": found})
         entries.append(entry)
     recommendations = [

@@ -1,15 +1,17 @@
-"""What a reader should know about a file before choosing it."""
+"""Flags tell a reader what they should know about a file before choosing it."""
 
 from collections.abc import Iterator, Mapping
 
 from quantmill import text
 from quantmill.config.gguf_types import BLIND_BITS, FLOAT_TYPES
+from quantmill.fit import vllm
 from quantmill.records.catalog import Flag
 from quantmill.records.jobs import Row
 from quantmill.records.lock import ModelPin
 from quantmill.records.results import AllocateResult, Divergence, FileResult, ParityResult
 
-_SAME_SIZE = 0.995  # of a source's files, which also hold headers
+NO_VLLM = "no-vllm"
+_SAME_SIZE = 0.995  # A source's tensors take about this share of its files, which also hold headers.
 
 
 def _tuning_flags(found: AllocateResult) -> list[Flag]:
@@ -60,7 +62,7 @@ def of_file(row: Row, file: FileResult, twins: list[str]) -> list[Flag]:
 def of_origin(
     row: Row, file: FileResult, pin: ModelPin, reference: FileResult | None, divergence: Mapping[str, Divergence]
 ) -> Iterator[Flag]:
-    """From its source, and from how a safetensors variant was made."""
+    """Yield the flags that come from a file's source, and from how a safetensors variant was made."""
     source_bytes = pin.weight_bytes
     kind = reference.type if pin.is_gguf and reference and reference.type not in FLOAT_TYPES else pin.shape.quantization
     same = reference.bpw if pin.is_gguf and reference else _SAME_SIZE * 8 * source_bytes / file.parameters
@@ -78,6 +80,10 @@ def of_origin(
         if made.unseen:
             message = f"calibration never reached {len(made.unseen)} matrices, such as {made.unseen[0]}"
             yield Flag(code="unreached", message=f"{message}, so they are rounded plainly; use more or wider text")
+    if made and made.layout == "compressed-tensors" and row.variant and row.variant.scheme:
+        has_experts = bool(reference and any("_exps." in name for name in reference.tensor_types))
+        if why := vllm.refusal(row.variant.scheme, file.tensor_types, has_experts=has_experts):
+            yield Flag(code=NO_VLLM, message=f"vLLM would not load it, as {why}")
     budget = row.variant.scheme.kld if row.variant and row.variant.scheme else None
     for corpus, found in divergence.items():
         if budget and found.kld > budget:

@@ -1,4 +1,4 @@
-"""index.html: one page that needs no server and no network. Its template, style and scripts are in assets/."""
+"""This module renders index.html, which needs no server or network. Its template, style and scripts are in assets/."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict
@@ -13,8 +13,9 @@ from quantmill.catalog import fits, markdown
 from quantmill.catalog.fits import Offer
 from quantmill.config import hardware, models
 from quantmill.fit import anatomy, speed
-from quantmill.fit.setup import CACHES
+from quantmill.fit.setup import CACHES, is_too_old_for_vllm
 from quantmill.records.catalog import Catalog, Entry, ModelEntry
+from quantmill.records.lock import GGUF_SHAPE
 
 _MATRICES = ("proj", "proj.weight", "linear.weight", "lm_head.weight")
 
@@ -29,7 +30,9 @@ def render(catalog: Catalog, offers: Mapping[str, Offer], shown: models.Catalog,
     rows = {model.name: [entry for entry in catalog.variants if entry.model == model.name] for model in catalog.models}
     data = {
         "models": [_model(model, rows[model.name], offers.get(model.name)) for model in catalog.models],
-        "devices": [asdict(device) | {"name": device.name} for device in table],
+        "devices": [
+            asdict(each) | {"name": each.name, "too_old_for_vllm": is_too_old_for_vllm(each)} for each in table
+        ],
         "host": asdict(hardware.HOST),
         "machines": [[device.name for device in machine] for machine in machines],
         "contexts": fits.contexts(shown, offers.get(catalog.models[0].name)),
@@ -72,14 +75,14 @@ def _model(model: ModelEntry, entries: Sequence[Entry], offer: Offer | None) -> 
         "served": [[name, asdict(candidate.sizes)] for name, candidate in offer.served.items()],
         "anatomy": asdict(offer.anatomy),
         "ranking": offer.ranking,
-        "safetensors": asdict(anatomy.safetensors_sizes(outline, "BF16")),
+        "safetensors": None if model.shape == GGUF_SHAPE else asdict(anatomy.safetensors_sizes(outline, "BF16")),
         "tensors": [tensor.name.removesuffix(".weight") for tensor in matrices],
         "kinds": [[kind, 8 * block_bytes / weights] for kind, (weights, block_bytes) in outline.block_sizes.items()],
     }
 
 
 def _dominated_by(entry: Entry, entries: Sequence[Entry]) -> dict[str, str]:
-    """For each corpus, the closest variant that is no larger and no further from the reference, and differs."""
+    """Name, for each corpus, the closest other variant that is neither larger nor further from the reference."""
     found = {}
     for corpus, ours in entry.divergence.items():
         points = [(e.divergence[corpus].kld, e.bytes, e.name) for e in entries if corpus in e.divergence and e.bytes]

@@ -62,6 +62,11 @@ def _answer(question: Question, table: Sequence[hardware.Device], sizer: Sizer) 
         asked = own
     else:
         asked = build([kind.upper() for kind in question.quants] or (_USUAL_SAFETENSORS if safetensors else _USUAL))
+    refused = {candidate.name: why for candidate in asked if (why := setup.problem(model, candidate.sizes))}
+    if len(refused) == len(asked):
+        setup.check(model, asked[0].sizes)
+    notes += [f"{kind} is left out, as {why}" for kind, why in refused.items()]
+    asked = [candidate for candidate in asked if candidate.name not in refused]
     chosen: list[tuple[str | None, Candidate, Setup]] = [(None, candidate, setup) for candidate in asked]
     if not any(memory.fits(model, candidate.sizes, setup) for candidate in asked):
         smallest = min(asked, key=lambda candidate: candidate.sizes.file_bytes)

@@ -104,9 +104,6 @@ def token_mismatch(source: tokenizer.Tokenizer, runtime: LlamaRuntime) -> str | 
 
 
 def _likely_cause(config: Mapping[str, Any], *, from_the_start: bool) -> str:
-    rope = config.get("rope_parameters") or config.get("rope_scaling") or {}
-    if config.get("model_type") == "deepseek_v3" and "scoring_func" not in config:
-        return 'config.json has no scoring_func, so experts are routed by softmax; add "scoring_func": "sigmoid" to it'
     if config.get("model_type") in ("qwen3_moe", "qwen3_next") and not config.get("norm_topk_prob"):
         return "norm_topk_prob is off in config.json, but llama.cpp always normalizes this model's expert weights"
     # The first token attends to itself alone, so nothing about positions can affect it.
@@ -117,9 +114,6 @@ def _likely_cause(config: Mapping[str, Any], *, from_the_start: bool) -> str:
         )
     if (scalar := config.get("query_pre_attn_scalar")) not in (None, config.get("head_dim")):
         return f"query_pre_attn_scalar is {scalar} in config.json, but llama.cpp takes that scale from the shape"
-    key = "original_max_position_embeddings"
-    if key in rope and key not in config:
-        return f'the converter missed the rope scaling; add "{key}": {rope[key]} to the top level of config.json'
     return (
         "the first token agrees and later ones do not, so the rope or attention settings in config.json were "
         "converted wrongly; try a newer engine"

@@ -1,1 +1,1 @@
-"""Whether a file fits some hardware, and how fast it runs there. catalog/assets/model.js repeats the arithmetic."""
+"""This package estimates whether and how fast a file runs on some hardware. catalog/assets/model.js repeats it."""

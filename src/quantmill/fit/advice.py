@@ -1,4 +1,4 @@
-"""The verdict on a file with its speeds and launch command, and the nearest thing that fits when it does not."""
+"""This module gives a file its verdict, speeds and launch command, and finds what would fit if it does not."""
 
 import shlex
 from collections.abc import Iterable, Iterator, Sequence
@@ -15,10 +15,11 @@ from quantmill.records.fit import DeviceUse, Fit
 from quantmill.records.results import Speed
 
 _MOST_CARDS = 8
+_PROMPT_CACHE_MIB = 8192  # llama-server keeps this much of earlier conversations in RAM, unless it is told otherwise.
 
 
 class Timing(NamedTuple):
-    """A measurement with the whole model on devices that the table has."""
+    """This is a measured speed, with the whole model on devices that the hardware table has."""
 
     devices: tuple[str, ...]
     cache_type: str
@@ -30,7 +31,7 @@ class Timing(NamedTuple):
 @dataclass(frozen=True)
 class Candidate:
     name: str
-    path: str  # as a command names it
+    path: str  # A launch command names the file by this.
     sizes: Sizes
     timings: Sequence[Timing] = ()
 
@@ -48,13 +49,13 @@ def timings(runs: Iterable[Speed], table: Sequence[Device]) -> list[Timing]:
             try:
                 names = tuple(hardware.find(name, table).name for name in run.hardware.gpus or [run.hardware.cpu])
             except QuantmillError:
-                continue  # there is no estimate for it to replace
+                continue  # An unknown device has no estimate for the measurement to replace.
             found.append(Timing(names, run.settings.cache_type or "f16", run.depth, run.decode_tps, run.prefill_tps))
     return found
 
 
 def assess(model: Anatomy, candidate: Candidate, setup: Setup) -> Fit:
-    setup.check(model)
+    setup.check(model, candidate.sizes)
     sizes, shares = candidate.sizes, memory.place(model, candidate.sizes, setup)
     kv_bytes, recurrent_bytes = sum(memory.kv_bytes(model, setup)), memory.recurrent_bytes(model, setup)
     estimator = speed.Estimator(model, sizes, setup, shares)
@@ -93,7 +94,7 @@ def assess(model: Anatomy, candidate: Candidate, setup: Setup) -> Fit:
 
 
 def _anchor(estimator: speed.Estimator, candidate: Candidate, setup: Setup) -> tuple[float, float, Any]:
-    """What turns the estimates into the measurement on these devices that is nearest in depth, then fastest."""
+    """Return the factors that turn the estimates into the measurement on these devices that is nearest in depth."""
     wanted = (tuple(device.name for device in setup.devices), setup.cache_type)
     plain = setup == Setup(setup.devices, setup.context, cache_type=setup.cache_type)
     if not (found := [timing for timing in candidate.timings if plain and timing[:2] == wanted]):
@@ -109,7 +110,7 @@ def _anchor(estimator: speed.Estimator, candidate: Candidate, setup: Setup) -> t
 def latency(
     model: Anatomy, candidate: Candidate, setup: Setup, prompt: int, answer: int, reader: Setup | None = None
 ) -> tuple[float, float]:
-    """Seconds to the first token and to the last. A `reader` does the prefill, and then sends the cache over."""
+    """Return the seconds to the first token and to the last. A `reader` does the prefill and sends the cache over."""
     seconds = []
     for own in (reader or setup, setup):
         estimator = speed.Estimator(model, candidate.sizes, own, memory.place(model, candidate.sizes, own))
@@ -124,7 +125,7 @@ def latency(
 
 
 def command(path: str, setup: Setup, shares: Sequence[memory.Share]) -> str:
-    """It fixes all that the estimate assumes, since llama-server would choose some of it anew."""
+    """Return the launch command. It sets all that the estimate assumes, as llama-server would choose some anew."""
     several, quantized = len(setup.devices) > 1, setup.cache_type != "f16"
     words: list[object]
     if setup.engine == VLLM:
@@ -138,13 +139,16 @@ def command(path: str, setup: Setup, shares: Sequence[memory.Share]) -> str:
         words += ["-ts", ",".join(str(len(share.layers)) for share in shares[:-1])] * several
         words += ["-ctk", setup.cache_type, "-ctv", setup.cache_type] * quantized
         words += ["--n-cpu-moe", setup.cpu_experts] * bool(setup.cpu_experts)
+        if setup.devices[0].unified:  # There the prompt cache shares the model's memory, so it gets what is left.
+            spare_mib = (setup.devices[0].capacity_bytes - shares[0].total_bytes[1]) // 2**20
+            words += ["--cache-ram", max(0, min(spare_mib, _PROMPT_CACHE_MIB))]
     return shlex.join(map(str, words))
 
 
 def suggestions(
     model: Anatomy, candidate: Candidate, setup: Setup, smaller: Iterable[Candidate], table: Sequence[Device]
 ) -> Iterator[Suggestion]:
-    """For each thing that can be changed, the least change that makes it fit."""
+    """Yield, for each thing that can be changed, the least change that makes the model fit."""
 
     def fits(**changes: Any) -> bool:
         return memory.fits(model, candidate.sizes, replace(setup, **changes))

@@ -1,8 +1,9 @@
-"""What decides a model's memory and speed, layer by layer, and the bytes that one of its files gives each layer."""
+"""This module describes a model layer by layer: what decides its memory and speed, and its bytes in a given file."""
 
+import math
 from collections import defaultdict
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from quantmill.errors import QuantmillError
 from quantmill.fit.architectures import FAMILIES
@@ -18,42 +19,45 @@ _VOUCHED = {family.architecture for family in FAMILIES.values()} | {
 _FULL_EVERY = {"gemma2": 2, "gemma3": 6, "gemma3n": 5, "gpt-oss": 2, "cohere2": 4, "olmo2": 4, "llama4": 4}
 _DEFAULT_WINDOWS = {"gemma2": 4096, "llama4": 8192}
 _LOOKED_UP = ("token_embd.weight", "per_layer_token_embd.weight", "position_embd.weight")
+_SLICED_BY_COLUMN = ("attn_output", "ffn_down", "ffn_down_exps", "ffn_down_shexp", "ssm_out")
 
 
 @dataclass(frozen=True)
 class Layer:
-    weights: int = 0  # without the experts
+    weights: int = 0  # These are the weights outside the experts.
     expert_weights: int = 0
     heads: int = 0
     kv_heads: int = 0
-    kv_width: int = 0  # values that attention reads for each token
-    cached: bool = False  # or else it reads another layer's cache
-    attention_width: int = 0  # products for each pair of tokens
-    window: int = 0  # 0 for the whole context
-    state_bytes: int = 0  # for each sequence
+    kv_width: int = 0  # Attention reads this many values for each token.
+    cached: bool = False  # Otherwise the layer reads another layer's cache.
+    attention_width: int = 0  # Attention makes this many products for each pair of tokens.
+    window: int = 0  # With 0, the layer attends to the whole context.
+    state_bytes: int = 0  # Each sequence has this much recurrent state.
 
 
 @dataclass(frozen=True, eq=False)
 class Anatomy:
     architecture: str
     vouched: bool
-    layers: tuple[Layer, ...]  # the head is the last
+    layers: tuple[Layer, ...]  # The head is the last.
     hidden: int
-    widest: int  # of what a token becomes inside a layer
+    widest: int  # This is the width of a token's largest activation inside a layer.
     vocabulary: int
-    native_context: int  # 0 if unknown
+    native_context: int  # This is 0 if it is unknown.
     experts: int
     active_experts: int
-    quantizable_cache: bool  # heads divide into blocks of 32
+    quantizable_cache: bool  # Its heads divide into blocks of 32.
+    sliced_columns: int  # This is the largest divisor of the columns of all matrices that vLLM slices by column.
 
 
 @dataclass(frozen=True, eq=False)
 class Sizes:
     file_bytes: int
-    lookup_bytes: int  # the embeddings, of which a token reads one row
-    shared_bytes: int  # what the head has in common with them
-    layer_bytes: tuple[int, ...]  # without the experts; the head is the last
+    lookup_bytes: int  # These are the embeddings, of which a token reads one row.
+    shared_bytes: int  # The head has this much in common with the embeddings.
+    layer_bytes: tuple[int, ...]  # These leave out the experts, and the head is the last.
     expert_bytes: tuple[int, ...]
+    group_size: int = 1  # In a safetensors file, this many columns share a scale.
 
 
 def anatomy(outline: Outline) -> Anatomy:
@@ -113,11 +117,14 @@ def anatomy(outline: Outline) -> Anatomy:
         experts=number("expert_count"),
         active_experts=active,
         quantizable_cache=all(size % 32 == 0 for size in head_sizes),
+        sliced_columns=math.gcd(
+            *(t.shape[0] for t in outline.tensors if t.name.removesuffix(".weight").endswith(_SLICED_BY_COLUMN))
+        ),
     )
 
 
 def sizes(outline: Outline, tensor_bytes: Mapping[str, int], file_bytes: int) -> Sizes:
-    """Prediction layers are in the file and are not loaded."""
+    """Add up the tensors' bytes by layer. Multi-token prediction layers are in the file, but are not loaded."""
     count = outline.number("block_count")
     dense, experts, lookup_bytes = [0] * (count + 1), [0] * (count + 1), 0
     for tensor in outline.tensors:
@@ -133,35 +140,37 @@ def sizes(outline: Outline, tensor_bytes: Mapping[str, int], file_bytes: int) ->
 
 
 def not_loaded(outline: Outline, *, unified: bool) -> set[str]:
-    """The tensors that take none of a GPU's memory: prediction layers, and embeddings that are not the head as well."""
+    """Name the tensors that take no GPU memory: prediction layers, and embeddings that are not the head as well."""
     names = {tensor.name for tensor in outline.tensors}
     looked_up = () if unified else _LOOKED_UP if "output.weight" in names else _LOOKED_UP[1:]
     return {t.name for t in outline.tensors if t.name in looked_up or (t.layer or 0) >= outline.loaded_layers}
 
 
 def gguf_sizes(outline: Outline, kinds: Mapping[str, str] | None = None, file_bytes: int | None = None) -> Sizes:
-    """Of the GGUF whose tensors have these types."""
+    """Return the sizes of the GGUF whose tensors have these types."""
     tensor_bytes = outline.tensor_bytes(kinds)
     return sizes(outline, tensor_bytes, file_bytes or outline.header_bytes + sum(tensor_bytes.values()))
 
 
-# The bits of a block's matrices. INT4 has a 16-bit scale for each group of 128.
+# These are the bits of a block's matrices. INT4 has a 16-bit scale for each group of 128.
 SAFETENSORS_BITS = {"BF16": 16.0, "F16": 16.0, "FP8": 8.0, "INT8": 8.0, "INT4": 4.125}
 
 
 def safetensors_sizes(outline: Outline, kind: str) -> Sizes:
-    """Everything else has 16 bits. What the source has in fewer bits stays so."""
+    """Return the sizes of a checkpoint with blocks of this type and 16 bits elsewhere. MXFP4 tensors stay as they are."""
     stored, tensor_bytes = outline.tensor_bytes(), {}
     for tensor in outline.tensors:
         bits = SAFETENSORS_BITS[kind] if tensor.layer is not None and tensor.is_matrix else 16
         tensor_bytes[tensor.name] = int(tensor.elements * bits / 8)
         if tensor.kind == "MXFP4":
             tensor_bytes[tensor.name] = min(tensor_bytes[tensor.name], stored[tensor.name])
-    return sizes(outline, tensor_bytes, sum(tensor_bytes.values()))
+    columns = math.gcd(*(t.shape[0] for t in outline.tensors if t.layer is not None and t.is_matrix))
+    group_size = math.gcd(columns, 128) if kind == "INT4" else 1
+    return replace(sizes(outline, tensor_bytes, sum(tensor_bytes.values())), group_size=group_size)
 
 
 def checkpoint_sizes(outline: Outline, bits: float = 0, file_bytes: int = 0) -> Sizes:
-    """Of a safetensors variant whose blocks' matrices have these `bits`, or those that give it this size."""
+    """Return the sizes of a safetensors variant, given either the `bits` of its blocks' matrices or its whole size."""
     quantized = {
         tensor.name: tensor.elements for tensor in outline.tensors if tensor.layer is not None and tensor.is_matrix
     }

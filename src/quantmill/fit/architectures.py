@@ -1,4 +1,4 @@
-"""From a config.json to the outline of the GGUF that it converts to, without transformers, which is slow to import."""
+"""This module outlines the GGUF that a config.json converts to, without transformers, which is slow to import."""
 
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
@@ -11,7 +11,7 @@ _NORMS_AROUND = ("attn", "post_attention", "ffn", "post_ffw")
 
 
 def _llama(model: Blueprint) -> None:
-    """And the many that differ from it in a bias, a norm or their experts."""
+    """Lay out Llama, or one of the many models that differ from it in a bias, a norm or their experts."""
     config, name = model.config, model.architecture
     bias = bool(config.get("attention_bias", name in ("qwen2", "qwen2moe")))
     norms = {"seed_oss": ["attn", "post_attention"], "cohere2": ["attn"], "command-r": ["attn"]}
@@ -28,7 +28,7 @@ def _llama(model: Blueprint) -> None:
             model.norms(layer, "attn_k", width=model.kv_heads * model.head)
         _feed_forward(model, layer)
         if name == "minimax-m2":
-            model.metadata["expert_gating_func"] = 2  # a sigmoid
+            model.metadata["expert_gating_func"] = 2  # This number stands for a sigmoid.
             model.add(layer, "exp_probs_b.bias", model.expert_count)
 
 
@@ -87,7 +87,7 @@ def _gemma4(model: Blueprint) -> None:
     kinds = model.per_layer("layer_types")
     sliding = [kinds[i] == "sliding_attention" if kinds else (i + 1) % 6 > 0 for i in range(model.depth)]
     wide, few = model.number("global_head_dim"), model.number("num_global_key_value_heads", default=model.kv_heads)
-    match list((model.config.get("per_layer_config") or {}).values()):  # as transformers 5 saves those two
+    match list((model.config.get("per_layer_config") or {}).values()):  # transformers 5 saves those two here.
         case [{"head_dim": int(wide)} as first, *_]:
             few = first.get("num_key_value_heads", model.kv_heads)
     shared, extra = (model.number(key, default=0) for key in ("num_kv_shared_layers", "hidden_size_per_layer_input"))
@@ -133,7 +133,7 @@ _GEMMA_EXPERT_NORMS = ("pre_ffw_norm_2", "post_ffw_norm_1", "post_ffw_norm_2")
 
 
 def _deepseek(model: Blueprint) -> None:
-    """And GLM's models with experts, of which the later ones share its attention."""
+    """Lay out DeepSeek, or one of GLM's models with experts, of which the later ones share its attention."""
     config, name = model.config, model.architecture
     dense, shared = (model.number(key, default=0) for key in ("first_k_dense_replace", "n_shared_experts"))
     model.metadata |= {"leading_dense_block_count": dense, "expert_shared_count": shared}
@@ -196,7 +196,7 @@ def _qwen_hybrid(model: Blueprint) -> None:
 
 
 def _granite_hybrid(model: Blueprint) -> None:
-    """One with no Mamba layers converts to plain Granite."""
+    """Lay out a hybrid Granite. One with no Mamba layers converts to plain Granite."""
     recurrent = [
         "mamba" in kind or "linear" in kind for kind in model.per_layer("layer_types") or ["mamba"] * model.depth
     ]
@@ -250,7 +250,7 @@ def _nemotron(model: Blueprint) -> None:
 
 
 def _unknown(model: Blueprint) -> None:
-    """As if it were Llama, with the experts that its config mentions."""
+    """Lay out an unknown model as if it were Llama, with the experts that its config mentions."""
     for layer in range(model.depth):
         model.norms(layer, "attn", "ffn")
         model.attention(layer)
@@ -260,9 +260,9 @@ def _unknown(model: Blueprint) -> None:
 
 
 class _Family(NamedTuple):
-    architecture: str  # llama.cpp's name for it
+    architecture: str  # This is llama.cpp's name for the family.
     build: Callable[[Blueprint], None]
-    defaults: Mapping[str, Any] = {}  # transformers' own, for what published configs leave out
+    defaults: Mapping[str, Any] = {}  # transformers fills these in where published configs leave them out.
 
 
 _TIED = {"tie_word_embeddings": True}
@@ -304,7 +304,7 @@ FAMILIES = {
 
 
 def outline(config: Mapping[str, Any], float_type: str = "BF16", *, prediction_layers: bool = False) -> Outline:
-    """`config` is that of the language model alone."""
+    """Return the outline of a model's GGUF, given the config of its language model alone."""
     model_type = str(config.get("model_type")).removesuffix("_text")
     family = FAMILIES.get(model_type, _Family("llama", _unknown))
     try:

@@ -1,4 +1,4 @@
-"""The parts that architectures are made of, each as the tensors and keys that the converter gives it."""
+"""This module lays out the parts of architectures, each as the tensors and keys that the converter gives it."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -6,12 +6,12 @@ from typing import Any
 from quantmill.errors import QuantmillError
 from quantmill.records.outline import Tensor, Value
 
-_MOST_LAYERS = 512  # in llama.cpp
+_MOST_LAYERS = 512  # llama.cpp allows no more.
 
 
 class Blueprint:
     def __init__(self, config: Mapping[str, Any], architecture: str, float_type: str, prediction_layers: bool) -> None:
-        """`prediction_layers` says whether the converter keeps those of the models that older ones strip."""
+        """Set `prediction_layers` if the converter keeps the multi-token prediction layers that older ones strip."""
         self.config, self.architecture, self.keeps_prediction = config, architecture, prediction_layers
         self.tensors: list[Tensor] = []
         self._float_type = float_type
@@ -45,7 +45,7 @@ class Blueprint:
             self.add(None, "output.weight", self.hidden, self.vocabulary)
 
     def number(self, *keys: str, default: int | None = None) -> int:
-        """The first of these keys that the config sets. Without a default it must be set, and above zero."""
+        """Return the first of these keys that the config sets. Without a default, one must be set and above zero."""
         for key in keys:
             value = self.config.get(key)
             if value is None or (value == 0 and default is not None):
@@ -85,7 +85,7 @@ class Blueprint:
         self.linear(layer, "attn_output", self.heads * self.head, self.hidden, bias=output_bias)
 
     def latent_attention(self, layer: int) -> None:
-        """The cache holds one compressed key, which serves as the value too."""
+        """Add latent attention, whose cache holds one compressed key, which serves as the value too."""
         rank, query_rank = self.number("kv_lora_rank"), self.number("q_lora_rank", default=0)
         plain, rotary, value = (self.number(f"{key}_head_dim") for key in ("qk_nope", "qk_rope", "v"))
         self.metadata |= {
@@ -111,7 +111,7 @@ class Blueprint:
         self.linear(layer, "attn_output", self.heads * value, self.hidden)
 
     def mlp(self, layer: int, width: int | None = None, *, shared: bool = False, gate: str | None = "own") -> None:
-        """The gate is a matrix of its `own`, or `fused` with the up projection, or there is none."""
+        """Add a feed-forward part. Its gate is a matrix of its `own`, is `fused` with the up projection, or is absent."""
         width, suffix = width or self.ffn, "_shexp" if shared else ""
         if shared:
             self.metadata["expert_shared_feed_forward_length"] = width
@@ -142,7 +142,7 @@ class Blueprint:
         self.add(layer, "ffn_down_exps.weight", width, inputs, count, kind=kind)
 
     def state_space(self, layer: int, *, kernel: int, heads: int, inner: int, groups: int, state: int) -> int:
-        """What Mamba 2 and gated DeltaNet have in common. Returns the channels of the convolution."""
+        """Add what Mamba 2 and gated DeltaNet have in common, and return the channels of the convolution."""
         sizes = {"conv_kernel": kernel, "inner_size": inner, "state_size": state, "time_step_rank": heads}
         self.metadata |= {f"ssm.{key}": size for key, size in (sizes | {"group_count": groups}).items()}
         self.add(layer, "ssm_conv1d.weight", kernel, channels := inner + 2 * groups * state)
@@ -159,7 +159,7 @@ class Blueprint:
             self.add(layer, name, 1, heads)
 
     def prediction_layers(self, count: int, *, own_head: bool = False) -> range:
-        """Layers for speculative decoding, which are stored and not loaded. The caller adds their blocks."""
+        """Add the layers for speculative decoding, which are stored and not loaded. The caller adds their blocks."""
         if count:
             self.metadata |= {"block_count": self.depth + count, "nextn_predict_layers": count}
         for layer in (layers := range(self.depth, self.depth + count)):

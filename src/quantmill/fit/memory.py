@@ -1,4 +1,4 @@
-"""Where an engine puts a model, how much each device then holds, and whether that fits."""
+"""This module finds where an engine puts a model, how much each device then holds, and whether that fits."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
@@ -12,24 +12,24 @@ from quantmill.records.fit import Verdict
 
 Range = tuple[int, int]
 
-CONTEXT_STEP = 256  # llama.cpp rounds each sequence's cache up to this
+CONTEXT_STEP = 256  # llama.cpp rounds each sequence's cache up to a multiple of this.
 _MIB = 2**20
 _HEADROOM = 0.85
-_POOL_BYTES = 256 * _MIB  # what a backend allocates outside the buffers that it logs
+_POOL_BYTES = 256 * _MIB  # A backend allocates about this much outside the buffers that it logs.
 _PIPELINE_COPIES = 4
 _VLLM_SHARE, _VLLM_BATCH, _VLLM_BLOCK = 0.9, 2048, 16
-_VLLM_OVERHEAD_BYTES = (256 * _MIB, 2048 * _MIB)  # CUDA graphs and NCCL
+_VLLM_OVERHEAD_BYTES = (256 * _MIB, 2048 * _MIB)  # CUDA graphs and NCCL take this much.
 
 
 @dataclass(frozen=True)
 class Share:
-    """What one device holds."""
+    """This is the part of a running model that one device holds."""
 
     device: Device
-    capacity_bytes: int | None  # None for the host's memory, which is taken to suffice
+    capacity_bytes: int | None  # This is None for the host's memory, which is taken to suffice.
     layers: range
     weight_bytes: int
-    cache_bytes: int  # with recurrent state
+    cache_bytes: int  # This includes the recurrent state.
     working_bytes: Range
 
     @property
@@ -39,7 +39,7 @@ class Share:
 
 
 def cells(layer: Layer, setup: Setup) -> int:
-    """Tokens that a layer keeps room for, in one sequence. A window also holds the batch that is being read."""
+    """Return the tokens of one sequence that a layer has room for. A window also holds the batch that is being read."""
     step, batch = (_VLLM_BLOCK, _VLLM_BATCH) if setup.engine == VLLM else (CONTEXT_STEP, setup.micro_batch)
     tokens = min(setup.context, layer.window + batch) if layer.window else setup.context
     return -(-tokens // step) * step
@@ -47,7 +47,7 @@ def cells(layer: Layer, setup: Setup) -> int:
 
 @lru_cache(maxsize=1024)
 def kv_bytes(model: Anatomy, setup: Setup) -> tuple[int, ...]:
-    """Of each layer, for all sequences."""
+    """Return the bytes of each layer's KV cache, for all sequences together."""
     bits = setup.cache_bits * setup.sequences
     return tuple(int(layer.cached * layer.kv_width * cells(layer, setup) * bits / 8) for layer in model.layers)
 
@@ -57,14 +57,14 @@ def recurrent_bytes(model: Anatomy, setup: Setup) -> int:
 
 
 def _cache_bytes(model: Anatomy, setup: Setup) -> list[int]:
-    """Of each layer, with its recurrent state."""
+    """Return the bytes of each layer's KV cache and recurrent state."""
     pairs = zip(kv_bytes(model, setup), model.layers, strict=True)
     return [kv + setup.sequences * layer.state_bytes for kv, layer in pairs]
 
 
 @lru_cache(maxsize=1024)
 def _compute_bytes(model: Anatomy, setup: Setup, *, head: bool) -> Range:
-    """A device's compute buffer. Builds differ most in whether they keep room for a whole batch's logits."""
+    """Return the range of a device's compute buffer. Builds differ most in the room that they keep for logits."""
     batch, full = setup.micro_batch, cells(Layer(), setup)
     mask_bytes, attention_bytes = batch * full * 2, 0
     for layer in set(model.layers):
@@ -85,7 +85,7 @@ def working_bytes(model: Anatomy, setup: Setup, *, head: bool, staged_bytes: int
 
 
 def place(model: Anatomy, sizes: Sizes, setup: Setup) -> list[Share]:
-    """One share for each device, and last the host's unless memory is unified."""
+    """Return one share for each device, and last the host's unless memory is unified."""
     if setup.engine == VLLM:
         return _tensor_parallel(model, sizes, setup)
     count, devices = len(model.layers), setup.devices
@@ -119,7 +119,7 @@ def place(model: Anatomy, sizes: Sizes, setup: Setup) -> list[Share]:
 
 
 def _split(totals: Sequence[int], first: int, capacities: Sequence[int], working: Sequence[int]) -> list[range]:
-    """Runs of layers, from `first` on, that leave the fullest device as empty as can be. The last has the head."""
+    """Divide the layers from `first` on so that the fullest device is as empty as can be. The last gets the head."""
     before = [0, *accumulate(totals)]
 
     def spans(load: float) -> list[range]:
@@ -141,7 +141,7 @@ def _split(totals: Sequence[int], first: int, capacities: Sequence[int], working
 
 
 def _tensor_parallel(model: Anatomy, sizes: Sizes, setup: Setup) -> list[Share]:
-    """Each GPU has a slice of every layer. A layer with fewer KV heads than there are GPUs has its cache copied."""
+    """Give each GPU a slice of every layer. A layer with fewer KV heads than there are GPUs has its cache copied."""
     count = len(setup.devices)
     weight_bytes = sum(sizes.layer_bytes) + sum(sizes.expert_bytes) + sizes.lookup_bytes - sizes.shared_bytes
     caches = zip(kv_bytes(model, setup), model.layers, strict=True)
@@ -166,18 +166,18 @@ def _tensor_parallel(model: Anatomy, sizes: Sizes, setup: Setup) -> list[Share]:
 
 
 def verdict(shares: Sequence[Share]) -> Verdict:
-    """Of the fullest device."""
+    """Return the verdict on the fullest device."""
     low, high = (max(s.total_bytes[end] / s.capacity_bytes for s in shares if s.capacity_bytes) for end in (0, 1))
     return "headroom" if high <= _HEADROOM else "fits" if high <= 1 else "tight" if low <= 1 else "does not fit"
 
 
 def fits(model: Anatomy, sizes: Sizes, setup: Setup) -> bool:
-    """Wherever in its range the working memory lies."""
-    return setup.problem(model) is None and verdict(place(model, sizes, setup)) in ("headroom", "fits")
+    """Say whether the engine runs the file like this, and has room even at the high end of its working memory."""
+    return setup.problem(model, sizes) is None and verdict(place(model, sizes, setup)) in ("headroom", "fits")
 
 
 def most(limit: int, works: Callable[[int], bool]) -> int:
-    """The highest number up to `limit` that works, or 0."""
+    """Return the highest number up to `limit` that works, or 0 if none does."""
     low, high = 0, limit
     while low < high:
         middle = (low + high + 1) // 2
@@ -186,14 +186,14 @@ def most(limit: int, works: Callable[[int], bool]) -> int:
 
 
 def longest_context(model: Anatomy, sizes: Sizes, setup: Setup) -> int:
-    """It looks no further than the model's own context, or the one asked for if that is longer."""
+    """Return the longest context that fits, up to the model's own, or up to the one asked for if that is longer."""
     limit = max(model.native_context, setup.context)
     steps = most(-(-limit // CONTEXT_STEP), lambda n: fits(model, sizes, replace(setup, context=n * CONTEXT_STEP)))
     return min(limit, steps * CONTEXT_STEP)
 
 
 def room_for_weights(model: Anatomy, setup: Setup, largest: Sizes) -> int:
-    """The bytes of weights that surely fit on the devices, if no layer is larger than in `largest`."""
+    """Return the bytes of weights that surely fit on the devices, if no layer is larger than in `largest`."""
     caches = _cache_bytes(model, setup)
     # A layer is not divided, so up to one layer's room goes unused on all devices but one.
     unused_bytes = max(map(sum, zip(caches[:-1], largest.layer_bytes, largest.expert_bytes, strict=False)))

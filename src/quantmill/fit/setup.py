@@ -1,5 +1,7 @@
-"""The question that the fit model answers: on what, and for how much."""
+"""A setup says how a model is to be run: on which devices and engine, and for how many tokens."""
 
+import math
+import re
 from collections.abc import Iterable
 from dataclasses import dataclass
 
@@ -7,21 +9,27 @@ from quantmill.config.gguf_types import CACHE_BITS
 from quantmill.config.hardware import Device
 from quantmill.config.variants import FitTarget
 from quantmill.errors import QuantmillError
-from quantmill.fit.anatomy import Anatomy
+from quantmill.fit.anatomy import Anatomy, Sizes
 
 LLAMA_CPP, VLLM = "llama.cpp", "vllm"
 CACHES = {LLAMA_CPP: CACHE_BITS, VLLM: {"f16": 16.0, "bf16": 16.0, "fp8": 8.0}}
+_BEFORE_TURING = re.compile(r"\b([KMP]\d{1,4}|G?V100S?|GP100|GTX ?(9|10)\d0|Titan (V|Xp?))\b", re.IGNORECASE)
+
+
+def is_too_old_for_vllm(device: Device) -> bool:
+    """Say whether a device's name is that of an NVIDIA card with a compute capability below 7.5."""
+    return device.backend == "CUDA" and bool(_BEFORE_TURING.search(device.model))
 
 
 @dataclass(frozen=True)
 class Setup:
     devices: tuple[Device, ...]
-    context: int  # tokens of each sequence
+    context: int  # Each sequence has this many tokens.
     sequences: int = 1
     cache_type: str = "f16"
     engine: str = LLAMA_CPP
-    gpu_layers: int | None = None  # as llama.cpp counts them: from the last, and the head is one
-    cpu_experts: int = 0  # layers, from the first
+    gpu_layers: int | None = None  # llama.cpp counts these from the last layer, and the head is one.
+    cpu_experts: int = 0  # The experts of this many layers, from the first on, stay on the CPU.
     micro_batch: int = 512
     flash_attention: bool = True
 
@@ -33,23 +41,40 @@ class Setup:
     def cache_bits(self) -> float:
         return CACHES[self.engine][self.cache_type]
 
-    def check(self, model: Anatomy) -> None:
-        if problem := self.problem(model):
+    def check(self, model: Anatomy, sizes: Sizes | None = None) -> None:
+        if problem := self.problem(model, sizes):
             raise QuantmillError(problem)
 
-    def problem(self, model: Anatomy) -> str | None:
-        """Why the engine would not start like this."""
-        offloads, count = self.gpu_layers is not None or self.cpu_experts, len(self.devices)
+    def problem(self, model: Anatomy, sizes: Sizes | None = None) -> str | None:
+        """Say why the engine would not run the model like this, or would not run its file with these `sizes`."""
+        offloads = self.gpu_layers is not None or self.cpu_experts
         if self.cache_type not in CACHES[self.engine]:
             return f"{self.engine} has no {self.cache_type} cache; choose from {', '.join(CACHES[self.engine])}"
         if self.cache_bits < 16 and self.engine == LLAMA_CPP and not model.quantizable_cache:
             return f"this model's heads do not divide into the blocks of a {self.cache_type} cache; use f16"
+        if self.cache_type == "iq4_nl" and self.devices[0].backend != "CPU":
+            return "with an iq4_nl cache, llama.cpp computes attention on the CPU; use q4_0, which has the same size"
         if self.cpu_experts and not model.experts:
             return "this model has no experts to keep on the CPU; keep whole layers there"
         if offloads and (self.engine == VLLM or self.devices[0].unified):
             return "only llama.cpp on a GPU with its own memory can keep a part on the CPU; put it all on the GPU"
-        if self.engine == VLLM and self.devices[0].backend in ("Metal", "CPU"):
+        return self._vllm_problem(model, sizes.group_size if sizes else 1) if self.engine == VLLM else None
+
+    def _vllm_problem(self, model: Anatomy, group_size: int) -> str | None:
+        count = len(self.devices)
+        if self.devices[0].backend in ("Metal", "CPU"):
             return f"vLLM is not modelled on {self.devices[0].name}; choose llama.cpp"
-        if self.engine == VLLM and any(layer.heads % count for layer in model.layers):
+        if old := next(filter(is_too_old_for_vllm, self.devices), None):
+            return f"vLLM needs a compute capability of 7.5, which {old.name} lacks; choose llama.cpp"
+        if len({device.backend for device in self.devices}) > 1:
+            return "vLLM cannot use GPUs of different makers together; choose those of one"
+        # The KV heads are either divided between the GPUs or copied to equally many.
+        if any(each.heads % count or (each.kv_heads % count and count % each.kv_heads) for each in model.layers):
             return f"vLLM cannot share this model's heads between {count} GPUs; choose another number of them"
+        if model.sliced_columns % count:
+            return f"vLLM cannot share this model's matrices between {count} GPUs; choose another number of them"
+        if count > 1 and model.sliced_columns % (count * group_size):
+            smaller = math.gcd(model.sliced_columns // count, group_size)
+            fix = f", or quantize with `group_size: {smaller}`" * (smaller >= 32)
+            return f"vLLM cannot share groups of {group_size} between {count} GPUs; choose another number of them{fix}"
         return None

@@ -1,4 +1,4 @@
-"""Tokens per second, from the bytes that must be read and the products that must be made.
+"""This module estimates tokens per second from the bytes that must be read and the products that must be made.
 
 Each kind of work is timed at the device's nominal rate, and multiplied by what its backend really takes.
 `python -m benchmarks.speed_model` fits those costs to published measurements.
@@ -14,21 +14,21 @@ from quantmill.fit.setup import VLLM, Setup
 
 
 class Decode(NamedTuple):
-    weights: float  # reading them
-    products: float  # with them
-    cache: float  # reading it
-    attention: float  # its products
-    layers: float  # a fixed 10 microseconds each
-    hbm: float  # reading the weights again, since one sequence cannot keep such wide memory busy
-    unfused: float  # reading the cache again without flash attention
+    weights: float  # This is the time to read the weights.
+    products: float  # This is the time to multiply with them.
+    cache: float  # This is the time to read the cache.
+    attention: float  # This is the time of attention's products.
+    layers: float  # Each layer takes a fixed 10 microseconds.
+    hbm: float  # The weights count again on HBM, since one sequence cannot keep such wide memory busy.
+    unfused: float  # The cache is read again without flash attention.
 
 
 class Prefill(NamedTuple):
-    weights: float  # reading them, once for a batch
+    weights: float  # The weights are read once for each batch.
     products: float
-    activations: float  # reading a token's widest activation, once for a layer
+    activations: float  # A token's widest activation is read once for each layer.
     attention: float
-    unfused: float  # writing the attention scores without flash attention
+    unfused: float  # The attention scores are written out without flash attention.
 
 
 class Costs(NamedTuple):
@@ -40,22 +40,22 @@ COSTS = {
     "CUDA": Costs(Decode(1.12, 1.23, 1.17, 11.6, 6.5, 0.814, 3.1), Prefill(1.27, 2.2, 8.68, 2.78, 6.35)),
     "Metal": Costs(Decode(1.05, 1.08, 1.0, 11.7, 14.7, 0.815, 5.88), Prefill(1.41, 1.36, 6.64, 2.09, 4.71)),
     "ROCm": Costs(Decode(1.13, 1.15, 1.05, 11.6, 8.8, 0.815, 3.77), Prefill(2.29, 2.5, 8.43, 2.36, 4.57)),
-    # Assumed, as nothing published here covers a CPU.
+    # These are assumed, as none of the published measurements covers a CPU.
     "CPU": Costs(Decode(1.4, 1, 1.5, 4, 3, 0, 0), Prefill(1.4, 1.5, 4, 4, 4)),
 }
-OVERLAP = 0.83  # of the time that GPUs could save by working on a prompt's batches at once
-LINK_BYTES_PER_SECOND = 25e9  # PCIe 4.0 x16
+OVERLAP = 0.83  # GPUs save this share of what they could by working on a prompt's batches at once.
+LINK_BYTES_PER_SECOND = 25e9  # This is the rate of PCIe 4.0 x16.
 _LAYER_SECONDS = 1e-5
-_ALL_REDUCE_SECONDS = 4e-5  # for each layer that GPUs share
-_DEPTHS = 8  # at which a request is sampled
+_ALL_REDUCE_SECONDS = 4e-5  # Each layer that GPUs share takes this much longer.
+_DEPTHS = 8  # A request's speed is sampled at this many depths.
 
 
 class Load(NamedTuple):
-    """What one device does for a step. Experts count as far as the step's tokens use them."""
+    """This is what one device does for a step. Experts count as far as the step's tokens use them."""
 
     device: Device
     weight_bytes: float
-    borrowed_bytes: float  # read from the host's memory
+    borrowed_bytes: float  # These are read from the host's memory.
     weights: float
     layers: float
     cache_bytes: float
@@ -66,7 +66,7 @@ class Load(NamedTuple):
 def loads(
     model: Anatomy, sizes: Sizes, setup: Setup, shares: Sequence[Share], depth: float, tokens: int, *, borrow: bool
 ) -> list[Load]:
-    """For a step of so many tokens. With `borrow`, the first GPU does the host's work, as it does for a prompt."""
+    """Return each device's load for a step of `tokens`. With `borrow`, the first GPU does the host's work."""
     active = model.active_experts / model.experts if model.experts else 0
     touched = 1 - (1 - active) ** tokens
     part = 1 / len(setup.devices) if setup.engine == VLLM else 1
@@ -97,7 +97,7 @@ def loads(
 
 
 def decode_work(load: Load, setup: Setup) -> Decode:
-    """Seconds at nominal rates for one token of every sequence."""
+    """Return the seconds at nominal rates for one token of every sequence."""
     bandwidth, rate, count = load.device.bandwidth_gbs * 1e9, load.device.tflops * 1e12, setup.sequences
     cache = count * load.cache_bytes / bandwidth
     return Decode(
@@ -112,7 +112,7 @@ def decode_work(load: Load, setup: Setup) -> Decode:
 
 
 def prefill_work(load: Load, model: Anatomy, setup: Setup, batch: int) -> Prefill:
-    """Seconds at nominal rates for one token of a batch."""
+    """Return the seconds at nominal rates for one token of a batch."""
     bandwidth, rate = load.device.bandwidth_gbs * 1e9, load.device.tflops * 1e12
     return Prefill(
         load.weight_bytes / bandwidth / batch,
@@ -124,7 +124,7 @@ def prefill_work(load: Load, model: Anatomy, setup: Setup, batch: int) -> Prefil
 
 
 def pipelined(seconds: Sequence[float], batches: float, overlap: float) -> float:
-    """GPUs take turns with one batch, and work at once on several."""
+    """Return the time of GPUs that take turns with one batch, and work at once on several."""
     return sum(seconds) - overlap * (1 - 1 / batches) * (sum(seconds) - max(seconds))
 
 
@@ -135,7 +135,7 @@ class Estimator:
         self._model, self._sizes, self._setup, self._shares, self._costs = model, sizes, setup, shares, costs
 
     def decode_tps(self, depth: float) -> float:
-        """Of each sequence, while all of them generate."""
+        """Return the speed of each sequence, while all of them generate."""
         seconds = [
             _dot(decode_work(load, self._setup), self._costs[load.device.backend].decode)
             for load in self._loads(depth, self._setup.sequences, borrow=False)
@@ -144,13 +144,13 @@ class Estimator:
         return 1 / (max(seconds) + shared if self._setup.engine == VLLM else sum(seconds))
 
     def ceiling_tps(self, depth: float) -> float:
-        """If decoding took only the time to read weights and cache at the full bandwidth."""
+        """Return the speed if decoding took only the time to read weights and cache at the full bandwidth."""
         works = [decode_work(load, self._setup) for load in self._loads(depth, self._setup.sequences, borrow=False)]
         seconds = [work.weights + work.cache for work in works]
         return 1 / (max(seconds) if self._setup.engine == VLLM else sum(seconds))
 
     def prefill_tps(self, depth: float, prompt: int = 512) -> float:
-        """For a prompt whose tokens lie at this depth."""
+        """Return the speed of reading a prompt whose tokens lie at this depth."""
         batch = min(prompt, self._setup.micro_batch)
         seconds = [
             _dot(prefill_work(load, self._model, self._setup, batch), self._costs[load.device.backend].prefill)

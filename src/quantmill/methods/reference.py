@@ -1,4 +1,4 @@
-"""The unquantized GGUF that variants are made from: one file, which ends a turn where its chat template does."""
+"""This module makes the GGUF that variants come from a single file, which ends a turn where its template does."""
 
 from pathlib import Path
 
@@ -26,7 +26,7 @@ def check_source(engine: Engine, source: Path) -> None:
 
 
 def settle(engine: Engine, source: Path, target: Path, tokenizer: Tokenizer) -> list[str]:
-    """Returns what was repaired. `target` may be `source`, and is a link to it if nothing has to change."""
+    """Write the reference and return its repairs. `target` may be `source`, and links to it if nothing changes."""
     with open_library(engine.layout) as library:
         values, repairs = _repairs(library, source, tokenizer)
         if values or rewriting.is_split(library, source):

@@ -1,4 +1,4 @@
-"""The tensors of a model's folder, each read when it is asked for. Quantized ones are unpacked."""
+"""This module reads the tensors of a model's folder one at a time, and unpacks the quantized ones."""
 
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
@@ -17,7 +17,7 @@ _Reader = Callable[[], Tensor]
 
 
 class Checkpoint:
-    """`keys` are those that the model would have unquantized."""
+    """These are a model's stored tensors, under the `keys` that they would have unquantized and without wrappers."""
 
     def __init__(self, folder: Path) -> None:
         self.folder, self._readers = folder, dict[str, _Reader]()
@@ -27,19 +27,20 @@ class Checkpoint:
         )
         for path in sorted(folder.glob("*.safetensors")):
             self._readers |= {key: partial(_read, path, key) for key in weight_files.safetensors_header(path)}
-        for path in sorted(folder.glob("*.bin")):  # a pickle is loaded without running its code
+        for path in sorted(folder.glob("*.bin")):  # A pickle is loaded without running its code.
             self._readers |= {key: partial(_read_pickled, path, key) for key in _pickled(path)}
+        self._readers = {own: self._readers[key] for key, own in weight_files.unwrapped(self._readers).items()}
         settings = model_files.quantization(model_files.read_json(folder / "config.json"))
         if method := settings.get("quant_method"):
             {"mxfp4": self._mxfp4, "fp8": self._fp8, sinq.METHOD: self._sinq}.get(method, self._compressed)(settings)
         self.keys = sorted(self._readers)
 
     def read(self, key: str) -> Tensor:
-        """As it is stored, or without loss if it is unpacked."""
+        """Return a tensor as it is stored, or unpacked without loss if it is quantized."""
         return self._readers[key]()
 
     def plain(self, key: str) -> Tensor:
-        """As an unquantized checkpoint would store it."""
+        """Return a tensor as an unquantized checkpoint would store it."""
         return self.read(key).to(self.dtype) if key in self._unpacked else self.read(key)
 
     def _stems(self, suffix: str) -> list[str]:

@@ -1,4 +1,4 @@
-"""Which of a model's files to use, and whether it is a kind of model that can be used at all."""
+"""This module chooses which of a model's files to use, and refuses the kinds of model that cannot be used."""
 
 import re
 from collections.abc import Callable, Collection, Mapping
@@ -10,6 +10,7 @@ from quantmill.config.gguf_types import shard_names
 from quantmill.errors import QuantmillError
 from quantmill.model import folder, weight_files
 from quantmill.records.lock import GGUF_SHAPE, ModelPin, PinnedFile, Shape
+from quantmill.system import hub
 
 _READABLE = ("mxfp4", "fp8", "compressed-tensors")
 _SMALL_SUFFIXES = (".json", ".txt", ".model", ".jinja", ".tiktoken", ".py")
@@ -26,7 +27,7 @@ _TOWERS = {"vision_config": "vision", "visual": "vision", "audio_config": "audio
 
 
 def check_listing(source: str, names: Collection[str]) -> None:
-    """Adapters and GGUFs often come with a copy of their model's config.json, but without its weights."""
+    """Refuse a folder that is no model. Adapters and GGUFs often come with their model's config.json, but no weights."""
     lacking = "config.json" if "config.json" not in names else "weights in the transformers format"
     if "config.json" in names and any(_WEIGHTS.fullmatch(name) for name in names):
         return
@@ -39,14 +40,14 @@ def check_listing(source: str, names: Collection[str]) -> None:
     elif ggufs := sorted(name for name in names if name.endswith(".gguf") and "mmproj" not in name):
         fix = f"name one of its GGUF files, such as {source.rstrip('/')}/{ggufs[0]}"
     elif "config.json" in names:
-        return  # `choose_files` says which files it looked for
+        return  # `choose_files` says which files it looked for.
     else:
         fix = "name a model in the transformers format"
     raise QuantmillError(f"{source} has no {lacking}; {fix}")
 
 
 def choose_files(source: str, names: Collection[str], locate: Callable[[str], Path]) -> list[str]:
-    """One set of weights, and the small files that describe it."""
+    """Return the names of one set of weights, and of the small files that describe it."""
     weights = _weights(source, names, locate)
     if not any(name.endswith(_TOKENIZER_FILES) for name in names):
         raise QuantmillError(f"{source} has no tokenizer.json or tokenizer.model; add the model's tokenizer files")
@@ -75,7 +76,7 @@ def _weights(source: str, names: Collection[str], locate: Callable[[str], Path])
 
 
 def read_shape(source: str, top: dict[str, Any]) -> Shape:
-    """From its config.json."""
+    """Return a model's architecture and sizes, from the content of its config.json."""
     config = folder.text_config(top)
     towers = sorted({kind for key, kind in _TOWERS.items() if top.get(key)})
     if not (top.get("architectures") and isinstance(top["architectures"], list)):
@@ -114,15 +115,16 @@ def pin_local(source: str) -> ModelPin:
     root = Path(source).expanduser()
     if root.is_file() and root.suffix == ".gguf":
         weight_files.check([root])
-        return ModelPin(source=source, commit=None, files=_hashed([root]), shape=GGUF_SHAPE)
+        return ModelPin(source=source, commit=None, files=_hashed(root.parent, [root]), shape=GGUF_SHAPE)
     if not root.is_dir():
         raise QuantmillError(
             f"{source} is not a folder; name the one with config.json, or a GGUF file. "
             f"Relative paths start from {Path.cwd()}"
         )
-    if broken := next((path for path in sorted(root.iterdir()) if _is_needed(path.name) and not path.exists()), None):
+    inside = [*root.iterdir(), *root.glob(f"{hub.NAMED_TEMPLATES}/*.jinja")]
+    if broken := next((path for path in sorted(inside) if _is_needed(path.name) and not path.exists()), None):
         raise QuantmillError(f"{broken} is a link to nothing; copy the folder with `cp -L`, or download it again")
-    names = [path.name for path in root.iterdir() if path.is_file() and not path.name.startswith(".")]
+    names = [str(path.relative_to(root)) for path in inside if path.is_file() and not path.name.startswith(".")]
     if "config.json" not in names:
         names += [str(path.relative_to(root)) for depth in (1, 2) for path in root.glob("*/" * depth + "config.json")]
     check_listing(source, names)
@@ -132,13 +134,15 @@ def pin_local(source: str) -> ModelPin:
     own_code = any("auto_map" in folder.read_json(path) for path in configs)
     chosen = [root / name for name in choose_files(source, names, root.joinpath) if own_code or _is_needed(name)]
     weight_files.check(path for path in chosen if path.suffix in (".safetensors", ".bin"))
-    return ModelPin(source=source, commit=None, files=_hashed(chosen), shape=shape)
+    return ModelPin(source=source, commit=None, files=_hashed(root, chosen), shape=shape)
 
 
 def _is_needed(name: str) -> bool:
     return bool(_OF_THE_MODEL.fullmatch(name))
 
 
-def _hashed(paths: list[Path]) -> dict[str, PinnedFile]:
+def _hashed(root: Path, paths: list[Path]) -> dict[str, PinnedFile]:
     hashed = zip(paths, files.digests(paths), strict=True)
-    return {path.name: PinnedFile(bytes=path.stat().st_size, sha256=digest) for path, digest in hashed}
+    return {
+        str(path.relative_to(root)): PinnedFile(bytes=path.stat().st_size, sha256=digest) for path, digest in hashed
+    }

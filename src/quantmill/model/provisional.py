@@ -1,4 +1,4 @@
-"""A model known by its config.json alone, which is enough to plan with."""
+"""This module pins a model that is known by its config.json alone, which is enough to plan with."""
 
 import json
 from pathlib import Path
@@ -14,7 +14,7 @@ _BITS = {"mxfp4": 4.25, "fp8": 8}
 
 
 def lone_config(source: str) -> Path | None:
-    """The JSON file that is named, or that of a folder with no trace of weights."""
+    """Return the JSON file that a source names, or the config.json of a folder with no trace of weights."""
     path = Path(source).expanduser()
     if path.suffix == ".json" and path.is_file():
         return path

@@ -1,4 +1,4 @@
-"""Writing a model's folder, a shard at a time."""
+"""This module writes a model's folder, a shard at a time."""
 
 import json
 import shutil
@@ -13,13 +13,13 @@ from quantmill.model.checkpoint import Checkpoint
 from quantmill.model.folder import read_json
 from quantmill.records.lock import WEIGHT_SUFFIXES
 
-_SHARD_BYTES = 2**29  # they wait in memory
+_SHARD_BYTES = 2**29  # A shard's tensors wait in memory until it is full.
 _LEFT_OUT = (*WEIGHT_SUFFIXES, ".index.json", "README.md", "recipe.yaml")
 
 
 def small_files(source: Path) -> list[Path]:
-    """The config, the tokenizer, the chat template and the generation settings."""
-    return sorted(path for path in source.iterdir() if not path.name.endswith(_LEFT_OUT))
+    """List the files of a model's config, its tokenizer, its chat templates and its generation settings."""
+    return sorted(path for path in source.rglob("*") if path.is_file() and not path.name.endswith(_LEFT_OUT))
 
 
 class Shards:
@@ -46,7 +46,8 @@ class Shards:
         index = {"metadata": {"total_size": sum(self.sizes.values())}, "weight_map": places}
         (self.folder / "model.safetensors.index.json").write_text(json.dumps(index, indent=1, sort_keys=True))
         for path in small_files(source):
-            shutil.copyfile(path, self.folder / path.name)
+            (copy := self.folder / path.relative_to(source)).parent.mkdir(exist_ok=True)
+            shutil.copyfile(path, copy)
         config = read_json(source / "config.json")
         for part in (config, config.get("text_config") or {}):
             part.pop("quantization_config", None)
@@ -57,11 +58,12 @@ class Shards:
         if self._waiting:
             self._written.append(list(self._waiting))
             save_file(self._waiting, path := self.folder / str(len(self._written)), {"format": "pt"})
-            path.chmod(self.folder.stat().st_mode & 0o666)  # safetensors leaves a file to its owner alone
+            path.chmod(self.folder.stat().st_mode & 0o666)  # safetensors lets only the owner read a file.
             self._waiting = {}
 
 
 def write_unpacked(source: Path, target: Path) -> None:
+    """Copy a model's folder with its tensors unquantized, and under their plain names."""
     checkpoint, shards = Checkpoint(source), Shards(target)
     for key in checkpoint.keys:
         shards.add(key, checkpoint.plain(key))

@@ -1,4 +1,4 @@
-"""The tensors of a GGUF file: their types, and where they lie."""
+"""These classes describe the tensors of a GGUF file: their types, and where they lie."""
 
 from dataclasses import dataclass
 from pathlib import Path
@@ -8,17 +8,17 @@ from quantmill.errors import QuantmillError
 
 EMBEDDINGS, HEAD = "token_embd.weight", "output.weight"
 
-_ALIGNMENT = 32  # the default of GGUF, which converters keep
+_ALIGNMENT = 32  # This is GGUF's default, which converters keep.
 
 
 def padded(size_bytes: int) -> int:
-    """What a tensor takes up in the file."""
+    """Return the bytes that a tensor of this size takes up in the file, with its padding."""
     return size_bytes + -size_bytes % _ALIGNMENT
 
 
 class TensorType(NamedTuple):
     number: int
-    block: int  # weights
+    block: int  # A block holds this many weights.
     block_bytes: int
 
     def bytes_for(self, elements: int) -> int:
@@ -30,7 +30,7 @@ class StoredTensor:
     path: Path
     name: str
     kind: str
-    matrices: int  # one for each expert
+    matrices: int  # A tensor of experts has one for each, and any other has one.
     rows: int
     columns: int
     offset: int
@@ -45,7 +45,7 @@ class StoredTensor:
         return self.size_bytes // (self.matrices * self.rows)
 
     def read_bytes(self, first_row: int, rows: int) -> bytearray:
-        """Rows are counted through all the matrices."""
+        """Return the stored bytes of some rows, which are counted through all of the tensor's matrices."""
         data = bytearray(rows * self.row_bytes)
         with self.path.open("rb") as file:
             file.seek(self.offset + first_row * self.row_bytes)

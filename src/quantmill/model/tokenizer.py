@@ -1,4 +1,4 @@
-"""A model's own tokenizer and chat template."""
+"""This module wraps a model's own tokenizer and chat template."""
 
 from collections.abc import Mapping, Sequence
 from datetime import datetime
@@ -29,16 +29,16 @@ class RejectedConversationError(QuantmillError):
 
 
 class Tokenizer:
-    """`bos` is the token that the tokenizer puts before any text, if it does. Only `with_special` returns it there."""
+    """This encodes text and conversations. `bos` is the token that the model puts before any text, if it has one."""
 
     def __init__(self, tokenizer: Any) -> None:
         self._tokenizer = tokenizer
         whole, bare = tokenizer.encode("a"), tokenizer.encode("a", add_special_tokens=False)
         self.bos: int | None = whole[0] if whole[0] != bare[0] else None
-        self._appends_eos = whole[-1] == tokenizer.eos_token_id != bare[-1]  # left over from fine-tuning
+        self._appends_eos = whole[-1] == tokenizer.eos_token_id != bare[-1]  # Fine-tuning leaves this on.
         self.has_template = bool(tokenizer.chat_template)
         self.declared_bos: int | None = tokenizer.bos_token_id
-        self.context: int = getattr(tokenizer, "context", 0)  # which only a GGUF's has
+        self.context: int = getattr(tokenizer, "context", 0)  # Only a GGUF's tokenizer knows this.
         self.eos: int | None = tokenizer.eos_token_id
 
     @cached_property
@@ -46,7 +46,7 @@ class Tokenizer:
         return int(max(self._tokenizer.get_vocab().values())) + 1
 
     def encode(self, text: str, *, special: bool) -> list[int]:
-        """With `special`, the tokenizer adds its BOS, unless the text starts with that."""
+        """Return the tokens of a text. With `special`, BOS is added unless the text starts with it."""
         added = special and not (self.bos is not None and text.startswith(self.decode([self.bos]).strip()))
         if added:
             return self.with_special(text)
@@ -57,7 +57,7 @@ class Tokenizer:
         return tokens[:-1] if self._appends_eos else tokens
 
     def text(self, text: str) -> list[int]:
-        """Plain text, in which something that looks like a special token is just text."""
+        """Return the tokens of plain text, in which something that looks like a special token is just text."""
         return list(self._tokenizer.encode(text, add_special_tokens=False, split_special_tokens=True, verbose=False))
 
     def render(self, messages: Messages, *, tools: Any = None, prompt: bool = False, **options: Any) -> str:
@@ -76,7 +76,7 @@ class Tokenizer:
 
     def conversation(self, messages: Messages, *, tools: Any = None, prompt: bool = False) -> list[int]:
         rendered = self.render(messages, tools=tools, prompt=prompt)
-        for turn in messages:  # many templates pass over a role that they do not know
+        for turn in messages:  # Many templates pass over a role that they do not know.
             if turn["role"] not in _USUAL_ROLES and turn["content"].strip() not in rendered:
                 raise RejectedConversationError(f'it drops turns of the role "{turn["role"]}"')
         tokens: list[int] = self._tokenizer.encode(rendered, add_special_tokens=False, verbose=False)
@@ -85,7 +85,7 @@ class Tokenizer:
         return tokens
 
     def template_tokens(self) -> list[list[int]]:
-        """What the template makes of next to nothing: its default system prompt and its markers."""
+        """Return the tokens of nearly empty conversations, which are the default system prompt and the markers."""
         turns = [{"role": "user", "content": "?"}, {"role": "assistant", "content": "!"}]
         try:
             return [self.conversation(turns), self.conversation(turns[:1], prompt=True)] if self.has_template else []
@@ -93,7 +93,7 @@ class Tokenizer:
             return []
 
     def turn_ends(self) -> list[int]:
-        """The special tokens that follow an answer. Generation must stop at one of them."""
+        """Return the special tokens that follow an answer. Generation must stop at one of them."""
         turns = [{"role": role, "content": content} for role, content in _EXCHANGE]
         try:
             last, inner = (self.render(turns[:count]) for count in (2, 3)) if self.has_template else ("", "")
@@ -124,7 +124,7 @@ def load(model: WeightsResult, name: str) -> Tokenizer:
     with folder.view(model, name, weights=False) as files:
         try:
             return Tokenizer(AutoTokenizer.from_pretrained(files, trust_remote_code=model.trust_remote_code))
-        except Exception as error:  # tokenizers raises plain Exception
+        except Exception as error:  # The tokenizers library raises a plain Exception.
             raise QuantmillError(
                 f"transformers cannot load the tokenizer of {name} ({one_line(error)}); "
                 f"{folder.remote_code_advice(model)}"

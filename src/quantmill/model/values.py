@@ -1,4 +1,4 @@
-"""The values of a GGUF's unquantized tensors, in torch."""
+"""This module reads the values of a GGUF's unquantized tensors into torch."""
 
 import torch
 
@@ -8,6 +8,6 @@ FLOATS = {"F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
 
 
 def read_rows(tensor: StoredTensor, first_row: int, rows: int, device: torch.device | str) -> torch.Tensor:
-    """In float32."""
+    """Return some rows of an unquantized tensor in float32."""
     values = torch.frombuffer(tensor.read_bytes(first_row, rows), dtype=FLOATS[tensor.kind])
     return values.view(rows, -1).to(device).float()

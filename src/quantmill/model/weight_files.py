@@ -1,4 +1,4 @@
-"""What a weight file holds, read without torch and without running any of it."""
+"""This module finds out what a weight file holds, without torch and without running any of it."""
 
 import json
 import math
@@ -7,7 +7,7 @@ import re
 import struct
 import zipfile
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +17,9 @@ _TENSOR_PARTS = re.compile(
     r"collections OrderedDict|torch \w+|torch\.(_utils|_tensor|storage) (_rebuild_\w+|\w+Storage)"
 )
 _STORAGES = {"torch HalfStorage": "F16", "torch BFloat16Storage": "BF16", "torch FloatStorage": "F32"}
+# torch.compile, activation checkpointing and FSDP can wrap any module. The others wrap only the whole model.
+_INNER_WRAPPER = re.compile(r"(?<![^.])_(orig_mod|(checkpoint|fsdp|offload)_wrapped_module|(fpw|forward)_module)\.")
+_OUTER_WRAPPERS = re.compile(r"^(module\.|base_model\.model\.|pretrained_model\.)+")
 
 
 def check(paths: Iterable[Path]) -> None:
@@ -25,7 +28,7 @@ def check(paths: Iterable[Path]) -> None:
 
 
 def safetensors_header(path: Path) -> dict[str, Any]:
-    """The tensors of a file, after checking that all their bytes are there."""
+    """Return the description of each tensor in a file, after checking that all their bytes are there."""
     size_bytes = path.stat().st_size
     try:
         with path.open("rb") as file:
@@ -40,23 +43,53 @@ def safetensors_header(path: Path) -> dict[str, Any]:
     return tensors
 
 
+def unwrapped(names: Collection[str]) -> dict[str, str]:
+    """Map each stored name of a tensor to the name that it has without the wrappers of a training run."""
+    plain = {name: _OUTER_WRAPPERS.sub("", _INNER_WRAPPER.sub("", name)) for name in names}
+    if not any(".lora_" in name for name in names):  # Beside an adapter, `base_layer` is only a part of the weight.
+        plain = {name: own.replace(".base_layer.", ".") for name, own in plain.items()}
+    # Lightning saves the module that has the model as its attribute `model`.
+    if all(own.startswith("model.") for own in plain.values()) and any(
+        own.startswith(("model.model.", "model.lm_head.")) for own in plain.values()
+    ):
+        plain = {name: own.removeprefix("model.") for name, own in plain.items()}
+    if twice := [own for own, count in Counter(plain.values()).items() if count > 1]:
+        both = " and ".join(name for name, own in plain.items() if own == twice[0])
+        raise QuantmillError(f"the weights hold {both}, which are the same tensor; keep only the one that was trained")
+    return plain
+
+
+def wrapped_name(folder: Path) -> str | None:
+    """Return the name of a tensor in a model's folder that has a wrapper's prefix, if there is one."""
+    names = [name for path in sorted(folder.glob("*.safetensors")) for name in safetensors_header(path)]
+    for path in sorted(folder.glob("*.bin")):
+        texts = (argument for code, argument in _pickle_of(path) if "UNICODE" in code)
+        names += dict.fromkeys(text for text in texts if text.endswith((".weight", ".bias")))
+    return next((name for name, own in unwrapped(names).items() if name != own), None)
+
+
 def _check_gguf(path: Path) -> None:
     with path.open("rb") as file:
         if file.read(4) != b"GGUF":
             raise _not_whole(path, "GGUF")
 
 
-def _pickled_types(path: Path) -> set[str]:
-    """Every loader uses `weights_only`. This says beforehand which file it would refuse, and why."""
+def _pickle_of(path: Path) -> list[tuple[str, str]]:
+    """Return the instructions of a PyTorch file's pickle, each with its argument."""
     with path.open("rb") as file:
         if file.read(1) == b"\x80":
             raise QuantmillError(f"{path} is a bare pickle, as torch wrote before 1.6; save the model as safetensors")
     try:
         with zipfile.ZipFile(path) as archive:
             pickle = archive.read(next(name for name in archive.namelist() if name.endswith("data.pkl")))
-        named = {str(argument) for code, argument, _ in pickletools.genops(pickle) if code.name == "GLOBAL"}
+        return [(code.name, str(argument)) for code, argument, _ in pickletools.genops(pickle)]
     except (zipfile.BadZipFile, StopIteration, ValueError) as error:
         raise _not_whole(path, "PyTorch") from error
+
+
+def _pickled_types(path: Path) -> set[str]:
+    """Return the types of a PyTorch file's tensors. A file that `weights_only` would refuse is refused with the cause."""
+    named = {argument for code, argument in _pickle_of(path) if code == "GLOBAL"}
     if code := sorted(name.replace(" ", ".") for name in named if not _TENSOR_PARTS.fullmatch(name)):
         raise QuantmillError(
             f"{path} holds more than tensors: loading it would run {code[0]}; name a release with safetensors"
@@ -69,13 +102,13 @@ def _not_whole(path: Path, kind: str) -> QuantmillError:
 
 
 def lossless_type(folder: Path) -> str:
-    """The GGUF type that holds the unquantized weights exactly, but for a few in F32, as norms and routers may be."""
+    """Return the GGUF type that holds the unquantized weights exactly. Norms and routers stay in F32 with any type."""
     elements: Counter[str] = Counter()
     for path in folder.glob("*.safetensors"):
         for name, tensor in safetensors_header(path).items():
             if tensor["dtype"] in ("BF16", "F16", "F32", "F64") and "scale" not in name and len(tensor["shape"]) > 1:
                 elements[tensor["dtype"]] += math.prod(tensor["shape"])
-    for path in folder.glob("*.bin"):  # only the size of the whole file is known
+    for path in folder.glob("*.bin"):  # Only the size of the whole file is known.
         for kind in (kinds := _pickled_types(path)) - {"F32"} or kinds:
             elements[kind] += path.stat().st_size
     usual = max(elements, key=elements.__getitem__, default="BF16")

@@ -12,6 +12,7 @@ from pathlib import Path
 from quantmill import files, paths
 from quantmill.records import integrity
 from quantmill.records.jobs import Link, Manifest, Spec
+from quantmill.records.lock import ModelPin
 from quantmill.system import hub
 
 
@@ -76,14 +77,16 @@ def verify(manifest: Manifest) -> None:
     """Hash every result again, so that `assess` also finds a change that left a file's size and times as they were."""
     for spec in manifest.jobs:
         files.digests(integrity.files_of(spec.link), again=True)
+    for pin in (pin for pin in manifest.pins.values() if pin.commit):
+        hub.unsound(pin, pin.weight_files, again=True)
 
 
 def _is_cached(manifest: Manifest, child: Spec, parent: Link, role: str) -> bool:
     """Say whether the Hugging Face cache still has the weights that a job reads from its parent, if it reads any."""
-    if not (parent.kind.downloads and role == "weights" and child.kind.reads_weights):
+    if not (parent.kind.downloads and child.kind.reads_weights and role in ("weights", "download")):
         return True
-    pin = manifest.pins[parent.key["model"]]
-    return not (pin.commit and hub.absent(pin, pin.weight_files))
+    pin = manifest.pins[parent.key["model"]] if role == "weights" else parent.load(ModelPin)
+    return not (pin.commit and hub.unsound(pin, pin.weight_files))
 
 
 def _set_aside(job: Link) -> None:

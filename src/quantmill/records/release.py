@@ -1,4 +1,4 @@
-"""release.json, which a published catalog holds. Fields may be added with a default, never renamed or removed."""
+"""This is the form of a published release.json. Fields may be added with a default, but never renamed or removed."""
 
 from pathlib import Path
 from typing import Any
@@ -9,19 +9,19 @@ from quantmill.schema import Strict
 
 FORMAT_VERSION = 1
 
-# In the catalog's folder.
+# These files and folders are in the catalog's own folder.
 INDEX, RECORDS, CONFIG, CORPORA, SPEEDS = "release.json", "records.jsonl", "config.yaml", "corpora", "speeds"
-SUMS = "SHA256SUMS"  # in every folder
+SUMS = "SHA256SUMS"  # Every folder has this file.
 
 
 class Repo(Strict):
     name: str
     model: str
     method: str
-    files: dict[str, list[str]]  # by variant
+    files: dict[str, list[str]]  # These are the file names of each variant.
     imatrices: list[str]
-    licences: list[str]  # the source's files
-    front_matter: dict[str, Any]  # what is taken over from the source's card
+    licences: list[str]  # These files are copied from the source.
+    front_matter: dict[str, Any]  # These keys are taken over from the source's card.
 
 
 class Release(Strict):
@@ -30,8 +30,8 @@ class Release(Strict):
     catalog: str
     private: bool
     repos: list[Repo]
-    inputs: list[str]  # the local files and folders that a rebuild needs, by their names in the published config
-    corpora: list[str]  # whose text it carries
+    inputs: list[str]  # A rebuild needs these local files and folders, named as in the published config.
+    corpora: list[str]  # The release carries the text of these.
     libraries: dict[str, str]
     warnings: list[str]
 

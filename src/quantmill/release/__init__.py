@@ -1,1 +1,1 @@
-"""The folders that are published, and their way to the Hub."""
+"""This package lays out the folders that are published, and uploads them to the Hub."""

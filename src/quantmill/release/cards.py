@@ -1,4 +1,4 @@
-"""Model cards, from the catalog and the release's index alone."""
+"""This module writes the model cards, from the catalog and the release's index alone."""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -51,6 +51,9 @@ def _fields(catalog: Catalog, release: Release, repo: Repo, entries: Sequence[En
         "quantized_by": release.owner,
         "tags": ["quantmill", "gguf" if is_gguf else repo.method],
     }
+    is_sinq = any(entry.quantization and entry.quantization.layout == "sinq" for entry in own)
+    if not (is_gguf or is_sinq):  # The Hub does not infer this from config.json.
+        front["library_name"] = "transformers"
     if model.shape.towers:
         front["pipeline_tag"] = "text-generation"
     source = text.escape(model.name)
@@ -79,7 +82,7 @@ def _fields(catalog: Catalog, release: Release, repo: Repo, entries: Sequence[En
         "licence": f"The source's licence applies: {', '.join(terms)}." if terms else "The source names no licence.",
         "towers": " and ".join(model.shape.towers),
         "is_gguf": is_gguf,
-        "is_sinq": any(entry.quantization and entry.quantization.layout == "sinq" for entry in own),
+        "is_sinq": is_sinq,
         "file_table": text.table([["Variant", "File", "Tag", "Size", "Shards"], *rows], (0, 1, 2)),  # type: ignore[list-item]
         "choices": _choices(own),
         "example": _middle(unsplit or described),

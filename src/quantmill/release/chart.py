@@ -1,4 +1,4 @@
-"""KLD against size as an SVG, since a model card runs no scripts."""
+"""This module lays out the chart of KLD against size. It becomes an SVG, since a model card runs no scripts."""
 
 import math
 from collections.abc import Collection, Sequence
@@ -11,7 +11,7 @@ _LEFT, _RIGHT, _TOP, _BOTTOM = 70, 610, 20, 330
 
 
 def layout(entries: Sequence[Entry], own: Collection[str]) -> dict[str, Any] | None:
-    """What assets/chart.svg.jinja draws: the first corpus, on a logarithmic scale."""
+    """Return what assets/chart.svg.jinja draws, which is the KLD on the first corpus, on a logarithmic scale."""
     corpus = next((name for entry in entries for name in entry.divergence), "")
     found = [(e.name, e.bytes or 0, e.divergence[corpus].kld) for e in entries if corpus in e.divergence]
     points = [(name, size, math.log10(kld)) for name, size, kld in found if kld > 0]

@@ -1,4 +1,4 @@
-"""How a rebuilt catalog differs from the published one, and which inputs can be the cause."""
+"""This module says how a rebuilt catalog differs from the published one, and which inputs can be the cause."""
 
 import math
 from collections.abc import Iterator, Mapping
@@ -23,7 +23,7 @@ class Verdict(NamedTuple):
     name: str
     outcome: str
     differences: list[str]
-    changed: list[str]  # inputs
+    changed: list[str]  # These inputs are not the published ones.
 
 
 def compare(old: Side, new: Side) -> Iterator[Verdict]:

@@ -1,4 +1,4 @@
-"""Laying out a release: a folder for each repository. Weights are linked, and only shards take space."""
+"""This module lays out a release, with a folder for each repository. Weights are linked, so only shards take space."""
 
 import contextlib
 import json
@@ -33,17 +33,17 @@ _LONGEST_NAME = 96
 
 
 def libraries() -> dict[str, str]:
-    """Those whose versions can change a file."""
+    """Return the versions of the libraries that can change a file's bytes."""
     return {name: version(name) for name in ("quantmill", "torch", "transformers", "numpy", "gguf")}
 
 
 def inputs_note(catalog: Path) -> Path:
-    """Where this machine keeps the paths that a catalog of its own does not show."""
+    """Return the file in which this machine notes the local paths that a published catalog leaves out."""
     return files.cache_dir() / "releases" / f"{files.sha256(catalog / RECORDS)[:32]}.json"
 
 
 def write(manifest: Manifest, engine: Engine, top: Path) -> Release:
-    """`top` is as deep under the run's directory as the release will be, so its relative links hold."""
+    """Write the release into `top`, which must lie as deep as its final place, so that its relative links hold."""
     config, catalog = manifest.parsed_config(), Catalog.load(Path(paths.CATALOG_JSON))
     assert config.publish
     settings = config.publish
@@ -100,13 +100,14 @@ def _write_repo(manifest: Manifest, engine: Engine, settings: Publish, entries: 
     model, most_bytes, placed = entries[0].model, parse_bytes(settings.shard_size), {}
 
     def link(target: Path, name: str) -> str:
-        (folder / name).symlink_to(os.path.relpath(target.absolute(), folder))
+        (place := folder / name).parent.mkdir(exist_ok=True)
+        place.symlink_to(os.path.relpath(target.absolute(), place.parent))
         return name
 
     for entry in entries:
         path, stem = Path(str(entry.path)), names.stem(entry)
         if entry.format != GGUF:
-            placed[entry.name] = [link(file, file.name) for file in files.walk(path)]
+            placed[entry.name] = [link(file, str(file.relative_to(path))) for file in files.walk(path)]
         elif (entry.bytes or 0) > most_bytes and len(shards := _shards(engine, entry, most_bytes)) > 1:
             placed[entry.name] = [link(shard, stem + shard.name.removeprefix("shard")) for shard in shards]
         else:
@@ -134,7 +135,7 @@ def _write_repo(manifest: Manifest, engine: Engine, settings: Publish, entries: 
 
 
 def _shards(engine: Engine, entry: Entry, most_bytes: int) -> list[Path]:
-    """They are kept for the next release of the same file."""
+    """Split a GGUF into shards, which are kept for the next release of the same file."""
     folder = Path(paths.SHARDS) / f"{str(entry.sha256)[:16]}-{most_bytes}"
     if not folder.exists():
         with files.staged(folder) as part:
@@ -144,7 +145,7 @@ def _shards(engine: Engine, entry: Entry, most_bytes: int) -> list[Path]:
 
 
 def _write_catalog(manifest: Manifest, release: Release, renamed: portable.Portable, folder: Path) -> Catalog:
-    """Its site is rendered from the published records, which proves that they are enough."""
+    """Write the catalog's folder. Its site is rendered from the published records, which proves that they suffice."""
     exported = renamed.export(manifest, folder / RECORDS)
     files.write_text(folder / INDEX, release.model_dump_json(indent=1) + "\n")
     files.write_text(
@@ -171,7 +172,7 @@ def _write_catalog(manifest: Manifest, release: Release, renamed: portable.Porta
 
 
 def _check_no_paths(top: Path) -> None:
-    """Corpora are the user's own words, and the chart library is not ours."""
+    """Refuse a release that shows a local path. Corpora, vocabularies and the chart library may hold any text."""
     places = (Path.cwd(), Path.home(), files.cache_dir(), Path(constants.HF_HUB_CACHE))
     for path in files.walk(top):
         ours = (

@@ -1,9 +1,11 @@
-"""What a release takes over from its source: the licence's files, and some keys of the card."""
+"""A release takes over its source's licence files, some keys of its card, and its gating."""
 
 import re
+from collections.abc import Collection
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
+from quantmill.errors import QuantmillError
 from quantmill.model import folder
 from quantmill.records.lock import ModelPin
 from quantmill.system import hub
@@ -14,11 +16,30 @@ _KEYS = re.compile(r"license(_name|_link)?|language|pipeline_tag|extra_gated_\w+
 
 
 def read(pin: ModelPin) -> tuple[dict[str, Any], list[Path]]:
+    """Return the keys that are taken over from the source's card, and the source's licence files."""
     if pin.commit:
         found = hub.files_named(pin, _WANTED)
-    else:  # what lies beside a lone GGUF need not be about it
+    else:  # The files beside a lone GGUF need not be about it.
         inside = [] if pin.is_gguf else sorted(Path(pin.source).expanduser().iterdir())
         found = [path for path in inside if _WANTED.fullmatch(path.name) and path.is_file()]
     card = next((path for path in found if path.name == _CARD), None)
     keys = folder.front_matter(card) if card else {}
     return {key: value for key, value in keys.items() if _KEYS.fullmatch(key)}, [path for path in found if path != card]
+
+
+def gating(pin: ModelPin, card_keys: Collection[str]) -> Literal["auto", "manual", False]:
+    """Return the approval that a release of this model needs, or False if it may be open to all.
+
+    Gating is a setting of the source's repository, so the Hub is asked. Terms in the source's card also count. A local
+    folder does not say how its publisher approves requests, so its terms get the stricter kind.
+    """
+    has_terms = any(key.startswith("extra_gated_") for key in card_keys)
+    if not pin.commit:
+        return "manual" if has_terms else False
+    try:
+        with hub.explained(pin.source, "main"):
+            return hub.gating(pin.source) or ("auto" if has_terms else False)
+    except QuantmillError as error:
+        raise QuantmillError(
+            f"nothing is published until it is known whether {pin.source} is gated: {error}"
+        ) from error

@@ -1,4 +1,4 @@
-"""A plan and its records without this machine's paths, in one file: the plan, then a line for each job."""
+"""This module exports a plan and its records without local paths. The file has the plan, then a line for each job."""
 
 import re
 from collections.abc import Iterator
@@ -25,7 +25,7 @@ def _of_corpora(config: Config, names: list[str]) -> Iterator[str]:
 
 
 def local_inputs(config: Config, corpora: list[str]) -> list[str]:
-    """The paths in a config, but of its corpora only these."""
+    """List the local paths that a config names. Of its corpora, only the given ones count."""
     engine, sources = config.engine, [variant.source for variant in expansion.variants(config)]
     named = [name for name in (*(model.source for model in config.models), *sources) if name and _is_local(name)]
     named += [path for task in config.evaluate.tasks for path in (*task.data.values(), task.include) if path]
@@ -40,7 +40,7 @@ def located(path: str) -> Path:
 
 
 class Portable:
-    """A path that leaves the run's directory becomes inputs/NAME. Fingerprints cover paths, so they change too."""
+    """This renames each path that leaves the run's directory to inputs/NAME, and the fingerprints that cover it."""
 
     def __init__(self, config: Config) -> None:
         self.names: dict[str, str] = {}
@@ -56,7 +56,7 @@ class Portable:
         self._parts = {str(located(path)): name for path, name in self._whole.items()} | self.names
         self._parts[f"{Path.cwd()}/"] = ""
         if config.engine.git and (bare := re.sub(r"(?<=://)[^/@]*@", "", config.engine.git)) != config.engine.git:
-            self._parts[config.engine.git] = bare  # it may hold a password
+            self._parts[config.engine.git] = bare  # The address may hold a password.
         self._pattern = re.compile("|".join(map(re.escape, sorted(self._parts, key=len, reverse=True))))
 
     def __call__(self, value: Any) -> Any:
@@ -92,7 +92,7 @@ def read_plan(path: Path) -> Manifest:
 
 
 def unpack(path: Path) -> Manifest:
-    """Write its records under the current directory."""
+    """Write the records of an exported plan under the current directory, and return the plan."""
     manifest = read_plan(path)
     with files.open_text(path) as file:
         file.readline()

@@ -1,4 +1,4 @@
-"""SHA256SUMS, as `sha256sum --check` reads it."""
+"""This module writes and checks SHA256SUMS, in the form that `sha256sum --check` reads."""
 
 from pathlib import Path
 
@@ -18,7 +18,7 @@ def read(path: Path) -> dict[str, str]:
 
 
 def verified(folder: Path, fix: str) -> dict[str, str]:
-    """The hash of each of the folder's files, the list itself last."""
+    """Check a folder against its list, and return the hash of each file, with that of the list itself last."""
     listed = read(folder / SUMS)
     for name, digest in listed.items():
         path = folder / name

@@ -50,22 +50,27 @@ def fetch(job: Job) -> WeightsResult:
 
 def convert(job: Job) -> FileResult:
     """Convert a model to a GGUF without loss. A source that is one already is linked, or joined from its shards."""
-    model = job.result("weights", WeightsResult)
+    model, repairs = job.result("weights", WeightsResult), list[str]()
     with job.output() as path:
         if model.pin.is_gguf:
             source, kind = folder.gguf_of(model.pin), None
             reference.check_source(job.engine, source)
         else:
-            source, kind = path, _convert(job, model, path)
+            source, kind = path, _convert(job, model, path, repairs)
         with source_tokenizer(job) as tokenizer:
-            repairs = reference.settle(job.engine, source, path, tokenizer)
+            repairs += reference.settle(job.engine, source, path, tokenizer)
         return verify.read_back(job.engine, path, kind, recipe=bool(kind)).model_copy(update={"repairs": repairs})
 
 
-def _convert(job: Job, model: WeightsResult, path: Path) -> str:
-    with folder.view(model, job.spec.key["model"], weights=True) as source:
+def _convert(job: Job, model: WeightsResult, path: Path, repairs: list[str]) -> str:
+    """Run the converter, add what was mended for it to `repairs`, and return the file's type."""
+    with folder.view(model, job.spec.key["model"], weights=True, repairs=repairs) as source:
+        repairs += converter.rope_repairs(source)
+        if wrapped := weight_files.wrapped_name(source):
+            repairs.append(f"its tensors are named after a trainer's wrappers, as in {wrapped}, and are renamed")
         try:
-            if model.pin.shape.quantization != "compressed-tensors":  # converters read only some of its forms
+            # Converters know no wrappers, and only some forms of compressed-tensors, so they get a plain copy.
+            if not wrapped and model.pin.shape.quantization != "compressed-tensors":
                 return converter.convert(job.engine, source, path)
             from quantmill.model import shards
 
@@ -90,9 +95,17 @@ def prove(job: Job) -> ParityResult:
     """Prove the conversion against transformers."""
     from quantmill.evaluate import parity
 
-    name = job.spec.key["model"]
-    result = parity.check(job.engine, job.file("reference"), job.result("weights", WeightsResult), name)
+    name, model = job.spec.key["model"], job.result("weights", WeightsResult)
+    result = parity.check(job.engine, job.file("reference"), model, name)
     if result.mismatch and not job.spec.settings["allow_mismatch"]:
+        repairs: list[str] = []
+        with folder.view(model, name, weights=False, repairs=repairs) as source:
+            repairs += converter.rope_repairs(source)
+        if lacking := [each for each in repairs if each not in job.result("reference", FileResult).repairs]:
+            raise QuantmillError(
+                f"an earlier quantmill converted {name} without a repair that it needs ({lacking[0]}); "
+                f"delete {job.file('reference')} and run again"
+            )
         raise QuantmillError(
             f"the GGUF is not the same model as {name}: {result.mismatch}. "
             "To measure it regardless, set `allow_mismatch: true` on the model"

@@ -1,4 +1,4 @@
-"""The Hugging Face Hub: resolving revisions, and filling the Hugging Face cache."""
+"""This module resolves revisions on the Hugging Face Hub, and keeps pinned files sound in the Hugging Face cache."""
 
 import re
 import sys
@@ -7,21 +7,26 @@ from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor, as_completed
 from contextlib import contextmanager
 from pathlib import Path
-from typing import ParamSpec, TypeVar
+from typing import Literal, ParamSpec, TypeVar
 
 import huggingface_hub as hf
-from filelock import FileLock
 from huggingface_hub import constants, errors
-from huggingface_hub.file_download import http_get, repo_folder_name
-from huggingface_hub.utils import build_hf_headers  # type: ignore[attr-defined]
+from huggingface_hub.file_download import http_get, is_xet_available, repo_folder_name  # type: ignore[attr-defined]
+from huggingface_hub.utils import build_hf_headers, parse_ratelimit_headers  # type: ignore[attr-defined]
 
 from quantmill import files
 from quantmill.errors import QuantmillError, one_line
 from quantmill.records.lock import ModelPin, PinnedFile
+from quantmill.schema import fingerprint
+from quantmill.system import locks
+
+NAMED_TEMPLATES = "additional_chat_templates"  # This is the only subfolder that belongs to a model.
+RATE_LIMITED = "the Hub limits how often it may be asked, and that limit is reached"
 
 _PARALLEL_DOWNLOADS = 4
 _WAITS_SECONDS = (1, 2, 4, 8, 16, 32)
-_LONGEST_WAIT_SECONDS = 300
+_LONGEST_WAIT_SECONDS = 301  # The Hub counts requests in windows of five minutes.
+_SHA256 = re.compile(r"[0-9a-f]{64}")
 
 _Arguments = ParamSpec("_Arguments")
 _Answer = TypeVar("_Answer")
@@ -32,7 +37,7 @@ class NoConfigError(QuantmillError):
 
 
 def retried(call: Callable[_Arguments, _Answer], *args: _Arguments.args, **kwargs: _Arguments.kwargs) -> _Answer:
-    """The client itself tries again after a lost connection, but after few of the Hub's passing errors."""
+    """Repeat a call after the Hub's passing errors. Its client does that only for downloads and listings."""
     for seconds in _WAITS_SECONDS:
         try:
             return call(*args, **kwargs)
@@ -40,7 +45,9 @@ def retried(call: Callable[_Arguments, _Answer], *args: _Arguments.args, **kwarg
             status, asked = error.response.status_code, error.response.headers.get("Retry-After", "")
             if status != 429 and status < 500:
                 raise
-            wait = min(max(seconds, int(asked) if asked.isdecimal() else 0), _LONGEST_WAIT_SECONDS)
+            limit = parse_ratelimit_headers(error.response.headers)
+            reset = limit.reset_in_seconds + 1 if limit and not limit.remaining else 0
+            wait = min(max(seconds, reset, int(asked) if asked.isdecimal() else 0), _LONGEST_WAIT_SECONDS)
             print(f"The Hub answered {status}; trying again in {wait} s", file=sys.stderr)
             time.sleep(wait)
     return call(*args, **kwargs)
@@ -54,16 +61,20 @@ def explained(repo: str, revision: str) -> Iterator[None]:
     except QuantmillError:
         raise
     except errors.GatedRepoError as error:
-        raise QuantmillError(f"{repo} is gated; accept its terms on the Hub and set HF_TOKEN") from error
+        raise _gated(repo) from error
     except errors.RevisionNotFoundError as error:
         raise QuantmillError(f'{repo} has no revision "{revision}"; name a branch, tag or commit of it') from error
-    except Exception as error:  # the client lets those of its HTTP library through
+    except Exception as error:  # The client lets the errors of its HTTP library through.
         if constants.HF_HUB_OFFLINE:
             raise QuantmillError(
                 f"{repo} at {revision} is not all in the Hugging Face cache, and offline mode is on; "
                 "unset HF_HUB_OFFLINE for one run"
             ) from error
         status = getattr(getattr(error, "response", None), "status_code", None)
+        if status == 429:
+            raise QuantmillError(
+                f"cannot fetch {repo}, as {RATE_LIMITED}; set HF_TOKEN for a higher one, or run again in five minutes"
+            ) from error
         if isinstance(error, errors.RepositoryNotFoundError | errors.HFValidationError) or status in (401, 403, 404):
             name = repo if revision == "main" else f"{repo}@{revision}"
             raise QuantmillError(
@@ -73,6 +84,15 @@ def explained(repo: str, revision: str) -> Iterator[None]:
         raise QuantmillError(
             f"cannot fetch {repo} ({one_line(error)}); check the network and the disk, then run again to resume"
         ) from error
+
+
+def _gated(repo: str) -> QuantmillError:
+    return QuantmillError(f"{repo} is gated; accept its terms on the Hub and set HF_TOKEN")
+
+
+def gating(repo: str) -> Literal["auto", "manual", False]:
+    """Return how a repository approves those who accept its terms, or False if it is open to all."""
+    return retried(hf.model_info, repo).gated or False
 
 
 def config_file(repo: str, revision: str) -> Path:
@@ -87,25 +107,36 @@ def config_file(repo: str, revision: str) -> Path:
 
 
 def model_listing(repo: str, revision: str) -> tuple[str, dict[str, PinnedFile]]:
-    """The commit that `revision` names, and the files at the top of the repository."""
+    """Return the commit that `revision` names, with the repository's top-level files and its named chat templates."""
     try:
         snapshot = config_file(repo, revision).parent
-    except NoConfigError:  # what it has in its place decides the advice
+    except NoConfigError:  # The advice depends on which files the repository has instead.
         with explained(repo, revision):
             commit = str(retried(hf.model_info, repo, revision=revision).sha)
             return commit, _listing(repo, commit)
     with explained(repo, revision):
         if constants.HF_HUB_OFFLINE:
-            cached = (path for path in snapshot.iterdir() if path.is_file())
-            return snapshot.name, {path.name: PinnedFile(bytes=path.stat().st_size, sha256=None) for path in cached}
-        return snapshot.name, _listing(repo, snapshot.name)
+            sizes = {str(path.relative_to(snapshot)): path.stat().st_size for path in files.walk(snapshot)}
+            found = {name: PinnedFile(bytes=size, sha256=None) for name, size in sizes.items()}
+        else:
+            found = _listing(repo, snapshot.name, recursive=True)
+    own = {name: file for name, file in found.items() if name.rpartition("/")[0] in ("", NAMED_TEMPLATES)}
+    return snapshot.name, _unmasked(repo, own)
 
 
 def gguf_listing(repo: str, revision: str) -> tuple[str, dict[str, PinnedFile]]:
-    """Likewise, for a repository that may have no config.json and may keep its files in folders."""
+    """Return the commit that `revision` names, with the GGUF files in all of the repository's folders."""
     with explained(repo, revision):
         commit = str(retried(hf.model_info, repo, revision=revision).sha)
-        return commit, {n: file for n, file in _listing(repo, commit, recursive=True).items() if n.endswith(".gguf")}
+        found = _listing(repo, commit, recursive=True)
+    return commit, _unmasked(repo, {name: file for name, file in found.items() if name.endswith(".gguf")})
+
+
+def _unmasked(repo: str, listing: dict[str, PinnedFile]) -> dict[str, PinnedFile]:
+    """Refuse a listing with asterisks for hashes, which is what a gated repository shows to those without access."""
+    if any(file.sha256 and not _SHA256.fullmatch(file.sha256) for file in listing.values()):
+        raise _gated(repo)
+    return listing
 
 
 def _listing(repo: str, commit: str, *, recursive: bool = False) -> dict[str, PinnedFile]:
@@ -127,7 +158,7 @@ def small_file(repo: str, commit: str, name: str) -> Path:
 
 
 def files_named(pin: ModelPin, pattern: re.Pattern[str]) -> list[Path]:
-    """From the top of a model's repository, pinned or not. Offline, those that the cache has."""
+    """Fetch the matching top-level files of a model's repository, pinned or not. Offline, return the cached ones."""
     commit = str(pin.commit)
     with explained(pin.source, commit):
         snapshot = _cached(pin) / "snapshots" / commit
@@ -136,7 +167,7 @@ def files_named(pin: ModelPin, pattern: re.Pattern[str]) -> list[Path]:
 
 
 def whole(repo: str, revision: str, *, needing: str) -> Path:
-    """All of a repository, if it has this file."""
+    """Fetch all of a repository, provided that it has the file `needing`."""
     with explained(repo, revision):
         commit = str(retried(hf.model_info, repo, revision=revision).sha)
         if needing not in _listing(repo, commit):
@@ -145,13 +176,39 @@ def whole(repo: str, revision: str, *, needing: str) -> Path:
 
 
 def absent(pin: ModelPin, names: Sequence[str]) -> list[str]:
-    cached = {name: hf.try_to_load_from_cache(pin.source, name, revision=pin.commit) for name in names}
-    return [name for name, path in cached.items() if not isinstance(path, str)]
+    """List those of a pin's files that the cache lacks. This reads none of them."""
+    return [name for name in names if not _place(pin, name).is_file()]
+
+
+def unsound(pin: ModelPin, names: Sequence[str], *, again: bool = False) -> list[str]:
+    """List those of a pin's files that the cache lacks, and the large ones that it has with another size or hash.
+
+    A file is hashed only if its size or times have changed since the last time, or if `again` is set.
+    """
+    wrong, places = set(absent(pin, names)), {name: _place(pin, name) for name in names}
+    large = [name for name in names if name not in wrong and (pin.files[name].sha256 or name in pin.weight_files)]
+    wrong |= {name for name in large if places[name].stat().st_size != pin.files[name].bytes}
+    hashes = {name: sha256 for name in large if name not in wrong and (sha256 := _expected_hash(pin, name))}
+    found = files.digests([places[name] for name in hashes], again=again)
+    wrong |= {name for name, digest in zip(hashes, found, strict=True) if digest != hashes[name]}
+    return [name for name in names if name in wrong]
+
+
+def _expected_hash(pin: ModelPin, name: str) -> str | None:
+    """Return a file's SHA-256. If it was pinned offline or without access, the name of its blob in the cache says."""
+    place = _place(pin, name)
+    known = (pin.files[name].sha256, place.is_symlink() and place.readlink().name)
+    return next((word for word in known if word and _SHA256.fullmatch(word)), None)
 
 
 def download(pin: ModelPin, names: Sequence[str]) -> Path:
-    """Bring files of a pinned model into the cache, and return the folder that has them."""
-    commit, wanted = str(pin.commit), absent(pin, names)
+    """Bring files of a pinned model into the cache, in place of damaged ones too, and return their folder."""
+    commit, wanted = str(pin.commit), unsound(pin, names)
+    for place in filter(Path.is_file, (_place(pin, name) for name in wanted)):
+        damage = f"{place} is not the file that was pinned, as it was cut or overwritten"
+        if constants.HF_HUB_OFFLINE:
+            raise QuantmillError(f"{damage}, and offline mode is on; unset HF_HUB_OFFLINE for one run")
+        print(f"warning: {damage}, so it is fetched again", file=sys.stderr)
     size_bytes = sum(pin.files[name].bytes for name in wanted)
     report = any(name in pin.weight_files for name in wanted) and not constants.HF_HUB_OFFLINE
     if report:
@@ -173,36 +230,66 @@ def _cached(pin: ModelPin) -> Path:
     return Path(constants.HF_HUB_CACHE) / repo_folder_name(repo_id=pin.source, repo_type="model")
 
 
+def _place(pin: ModelPin, name: str) -> Path:
+    return _cached(pin) / "snapshots" / str(pin.commit) / name
+
+
 def _download_file(pin: ModelPin, name: str) -> str:
-    file = pin.files[name]
-    if file.sha256 and file.bytes <= constants.MAX_HTTP_DOWNLOAD_SIZE and not constants.HF_HUB_OFFLINE:
-        retried(_resume_blob, pin, name, file.sha256)
-    retried(hf.hf_hub_download, pin.source, name, revision=pin.commit)
-    return name
+    """Fetch one file, through Xet where the Hub offers that.
+
+    Xet transfers chunks in parallel, but starts an interrupted file from nothing. So once an attempt has left its
+    partial file behind, the next ones use a single HTTP stream, which can be resumed.
+    """
+    file, sha256 = pin.files[name], _expected_hash(pin, name)
+    identity = sha256 or fingerprint([pin.source, pin.commit, name])
+    part = _cached(pin) / "blobs" / f"{identity}.quantmill.incomplete"
+    with locks.acquire(files.cache_dir() / "downloads" / f"{identity}.lock"):
+        if not unsound(pin, [name]):  # Another run has fetched it meanwhile.
+            return name
+        _place(pin, name).unlink(missing_ok=True)
+        if sha256 and file.bytes <= constants.MAX_HTTP_DOWNLOAD_SIZE and not constants.HF_HUB_OFFLINE:
+            part.parent.mkdir(parents=True, exist_ok=True)
+            if part.exists() or not _offers_xet(pin, name):
+                retried(_resume_blob, pin, name, part, sha256)
+            else:
+                part.touch()
+        for afresh in (False, True):  # The client first links to any blob that it has, even a damaged one.
+            retried(hf.hf_hub_download, pin.source, name, revision=pin.commit, force_download=afresh)
+            if not unsound(pin, [name]):
+                part.unlink(missing_ok=True)
+                return name
+    raise _wrong_hash(pin, name)
 
 
-def _resume_blob(pin: ModelPin, name: str, sha256: str) -> None:
-    """Put a large file where the client will find it. The client itself starts an interrupted file from nothing."""
-    blob = _cached(pin) / "blobs" / sha256
-    part, size_bytes = blob.with_suffix(".quantmill.incomplete"), pin.files[name].bytes
-    lock = files.cache_dir() / "downloads" / f"{sha256}.lock"
-    for folder in (blob.parent, lock.parent):
-        folder.mkdir(parents=True, exist_ok=True)
-    with FileLock(lock):
-        if blob.exists():
-            return
-        with part.open("r+b" if part.exists() else "wb") as file:
-            if file.seek(0, 2) > size_bytes:
-                file.truncate(file.seek(0))
-            http_get(
-                hf.hf_hub_url(pin.source, name, revision=pin.commit),
-                file,
-                resume_size=file.tell(),
-                headers=build_hf_headers(),
-                expected_size=size_bytes,
-                displayed_filename=name,
-            )
-        if files.sha256(part) != sha256:
-            part.unlink()
-            raise QuantmillError(f"{name} of {pin.source} arrived with the wrong hash; run again to fetch it afresh")
-        part.replace(blob)
+def _offers_xet(pin: ModelPin, name: str) -> bool:
+    address = hf.hf_hub_url(pin.source, name, revision=pin.commit)
+    return is_xet_available() and retried(hf.get_hf_file_metadata, address).xet_file_data is not None
+
+
+def _resume_blob(pin: ModelPin, name: str, part: Path, sha256: str) -> None:
+    """Complete a partial file over HTTP, and put it where the client will find it."""
+    blob, size_bytes = part.with_name(sha256), pin.files[name].bytes
+    if blob.is_file() and blob.stat().st_size == size_bytes and files.digests([blob]) == [sha256]:
+        return
+    with part.open("r+b" if part.exists() else "wb") as file:
+        if file.seek(0, 2) > size_bytes:
+            file.truncate(file.seek(0))
+        http_get(
+            hf.hf_hub_url(pin.source, name, revision=pin.commit),
+            file,
+            resume_size=file.tell(),
+            headers=build_hf_headers(),
+            expected_size=size_bytes,
+            displayed_filename=name,
+        )
+    if files.sha256(part) != sha256:
+        part.unlink()
+        raise _wrong_hash(pin, name)
+    files.remember(part.replace(blob), sha256)
+
+
+def _wrong_hash(pin: ModelPin, name: str) -> QuantmillError:
+    return QuantmillError(
+        f"{name} of {pin.source} arrived with another size or hash than was pinned; run again to fetch it afresh, "
+        "and if that fails too, pin it anew with `quantmill lock --update`"
+    )

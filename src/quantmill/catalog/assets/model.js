@@ -1,4 +1,4 @@
-// The fit model of quantmill/fit, function for function. tests/test_site.py holds the two to the same figures.
+// This repeats the fit model of quantmill/fit, function for function. test_site.py holds the two to the same figures.
 const Model = (() => {
   const MIB = 2 ** 20, GIB = 2 ** 30, BATCH = 512, STEP = 256, LINK = 25e9;
   const sum = (values) => values.reduce((total, value) => total + value, 0);
@@ -19,16 +19,26 @@ const Model = (() => {
     return alike ? `${devices.length}x ${devices[0].name}` : devices.map((device) => device.name).join(" + ");
   }
 
-  function problem(model, setup) {
+  function problem(model, setup, sizes) {
     const { devices } = setup, offloads = setup.gpuLayers !== null || setup.cpuExperts > 0;
     if (devices.some((device) => capacity(device) <= 0)) return "That leaves a device no memory beyond its reserve.";
     if (devices.length > 1 && devices.some((device) => device.unified)) return "A device with unified memory works alone.";
     if (cacheBits(setup) === undefined) return `${setup.engine} has no ${setup.cache} cache.`;
     if (cacheBits(setup) < 16 && !isVllm(setup) && !model.quantizable_cache) return "This model's heads do not divide into the blocks of a quantized cache.";
+    if (setup.cache === "iq4_nl" && devices[0].backend !== "CPU") return "With an iq4_nl cache, llama.cpp computes attention on the CPU. A q4_0 cache has the same size.";
     if (setup.cpuExperts && !model.experts) return "This model has no experts to keep on the CPU.";
     if (offloads && (isVllm(setup) || devices[0].unified)) return "Only llama.cpp on a GPU with its own memory can keep a part on the CPU.";
-    if (isVllm(setup) && ["Metal", "CPU"].includes(devices[0].backend)) return `vLLM is not modelled on ${devices[0].name}.`;
-    if (isVllm(setup) && model.layers.some((layer) => layer.heads % devices.length)) return `vLLM cannot share this model's heads between ${devices.length} GPUs.`;
+    return isVllm(setup) ? vllmProblem(model, devices, sizes?.group_size ?? 1) : null;
+  }
+
+  function vllmProblem(model, devices, group) {
+    const count = devices.length, old = devices.find((device) => device.too_old_for_vllm);
+    if (["Metal", "CPU"].includes(devices[0].backend)) return `vLLM is not modelled on ${devices[0].name}.`;
+    if (old) return `vLLM needs a compute capability of 7.5, which ${old.name} lacks.`;
+    if (devices.some((device) => device.backend !== devices[0].backend)) return "vLLM cannot use GPUs of different makers together.";
+    if (model.layers.some((layer) => layer.heads % count || (layer.kv_heads % count && count % layer.kv_heads))) return `vLLM cannot share this model's heads between ${count} GPUs.`;
+    if (model.sliced_columns % count) return `vLLM cannot share this model's matrices between ${count} GPUs.`;
+    if (count > 1 && model.sliced_columns % (count * group)) return `vLLM cannot share this file's groups of ${group} between ${count} GPUs.`;
     return null;
   }
 
@@ -120,7 +130,7 @@ const Model = (() => {
     return high <= 0.85 ? "headroom" : high <= 1 ? "fits" : low <= 1 ? "tight" : "does not fit";
   }
 
-  const fits = (model, sizes, setup) => !problem(model, setup) && ["headroom", "fits"].includes(verdict(place(model, sizes, setup)));
+  const fits = (model, sizes, setup) => !problem(model, setup, sizes) && ["headroom", "fits"].includes(verdict(place(model, sizes, setup)));
 
   function most(limit, works) {
     let low = 0, high = limit;
@@ -207,6 +217,8 @@ const Model = (() => {
       if (several) words.push("-ts", shares.slice(0, -1).map(({ span }) => span[1] - span[0]).join());
       if (setup.cache !== "f16") words.push("-ctk", setup.cache, "-ctv", setup.cache);
       if (setup.cpuExperts) words.push("--n-cpu-moe", setup.cpuExperts);
+      const [{ capacity: room, weights, cache, working }] = shares;
+      if (setup.devices[0].unified) words.push("--cache-ram", Math.max(0, Math.min(Math.floor((room - weights - cache - working[1]) / MIB), 8192)));
     }
     return words.map(String).map(quote).join(" ");
   }

@@ -13,26 +13,27 @@
     return make("span", { className: "estimate", title }, `${Words.rate(speeds[test])} t/s`);
   }
 
-  // The files that the chosen engine can run, best first. vLLM takes the source's own weights, and compressed-tensors variants.
+  // Return the files that the chosen engine can run, best first. vLLM takes the source's own weights, and compressed-tensors variants.
   function offered({ model, setup }) {
     if (!model.anatomy) return [];
     if (setup.engine !== "vllm") return model.ranking.map((name) => model.variants.find((variant) => variant.name === name));
     const served = model.served.map(([name, sizes]) => ({ ...model.variants.find((variant) => variant.name === name), sizes, timings: [] }));
-    return [{ name: "the source's safetensors", path: model.source, sizes: model.safetensors, timings: [], divergence: {}, flags: [], isSource: true }, ...served];
+    return [{ name: "the source's safetensors", path: model.source, sizes: model.safetensors, timings: [], divergence: {}, flags: [], isSource: true }, ...served].filter(({ sizes }) => sizes);
   }
 
   const onEngine = (model, variant) => (state.setup.engine === "vllm" ? offered({ ...state, model }).find(({ name }) => name === variant?.name) : variant);
 
   function recommend() {
     const { model, setup } = state, ranked = offered(state), where = `${Model.describe(setup.devices)} with ${Words.count(setup.context)} tokens`;
-    if (!ranked.length) return { reason: "This model has no finished file that passes its gates. The table below says why." };
+    if (!ranked.length) return { reason: `This model has no finished file for ${setup.engine} that passes its gates. The table below says why.` };
     if (Model.problem(model.anatomy, setup)) return { reason: Model.problem(model.anatomy, setup) };
     const variant = ranked.find((other) => Model.fits(model.anatomy, other.sizes, setup));
     if (variant) {
       const better = ranked[ranked.indexOf(variant) - 1], quantized = variant.method !== "reference" ? " quantized" : "";
       const rank = Object.keys(variant.divergence).length ? `Of the${quantized} files that fit ${where}, it is the closest to the original.` : `It is the largest${quantized} file that fits ${where}.`;
       const reason = variant.isSource ? `vLLM serves the original weights, and they fit ${where}.` : rank;
-      return { variant, setup, reason: reason + (better ? ` The next better one, ${better.name}, needs more memory.` : "") };
+      const lack = better && (Model.problem(model.anatomy, setup, better.sizes) ? "does not run on these GPUs" : "needs more memory");
+      return { variant, setup, reason: reason + (better ? ` The next better one, ${better.name}, ${lack}.` : "") };
     }
     const smallest = ranked.reduce((a, b) => (b.sizes.file_bytes < a.sizes.file_bytes ? b : a));
     const [nearest] = Model.suggestions(model.anatomy, smallest, setup, []);
@@ -100,7 +101,7 @@
     for (const row of $("variants").tBodies[0].rows) {
       const model = DATA.models[row.dataset.model], variant = model.variants[row.dataset.variant], found = variant.divergence[corpus];
       if ((row.hidden = $("only").checked && model !== state.model)) continue;
-      const file = onEngine(model, variant), fit = file?.sizes && !Model.problem(model.anatomy, setup) ? Model.assess(model.anatomy, file, setup) : null;
+      const file = onEngine(model, variant), fit = file?.sizes && !Model.problem(model.anatomy, setup, file.sizes) ? Model.assess(model.anatomy, file, setup) : null;
       const set = (name, value, ...content) => {
         const cell = row.querySelector(`[data-column=${name}]`);
         cell.dataset.value = value ?? "";
@@ -129,7 +130,7 @@
   function showCalculator(variant) {
     const { model, setup } = state, files = setup.engine === "vllm" ? offered(state) : model.variants;
     options($("variant"), files.map(({ name }) => name), variant.name);
-    const problem = variant.sizes ? Model.problem(model.anatomy, setup) : variant.quantization ? "llama.cpp does not run safetensors." : "This variant has no file.";
+    const problem = !files.length ? "vLLM runs none of this model's files." : variant.sizes ? Model.problem(model.anatomy, setup, variant.sizes) : variant.quantization ? "llama.cpp does not run safetensors." : "This variant has no file.";
     fill("problem", problem ?? "");
     if (($("result").hidden = Boolean(problem))) return;
     const fit = Model.assess(model.anatomy, variant, setup), longest = Model.longestContext(model.anatomy, variant.sizes, setup);

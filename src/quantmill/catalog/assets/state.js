@@ -1,4 +1,4 @@
-// What the reader has chosen. It lives in the address, so a link shares it.
+// This holds what the reader has chosen. It lives in the address, so a link shares it.
 const State = (() => {
   const LIMITS = { context: [1, 2 ** 26], sequences: [1, 4096], cpu_experts: [0, 4096], gpu_layers: [0, 4096] };
   const own = (device) => device.model.replace(/ *\d+(\.\d+)? ?Gi?B\b/i, "");
@@ -14,7 +14,7 @@ const State = (() => {
     return DATA.devices.find((other) => other.name === name) ?? (alike[0] && withMemory(alike[0], Number(gib)));
   }
 
-  // Returns the choices, and which parts of the link were of no use.
+  // Return the choices, and which parts of the link were of no use.
   function read(hash) {
     const link = new URLSearchParams(hash.slice(1)), ignored = [];
     const chosen = (key, find, fallback) => {

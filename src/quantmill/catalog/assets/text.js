@@ -1,4 +1,4 @@
-// Figures in the words of quantmill/text.py, and elements that hold user text only as text.
+// This file words figures as quantmill/text.py does, and makes elements that hold user text only as text.
 const Words = {
   size: (bytes) => (bytes >= 1e9 ? `${(bytes / 1e9).toFixed(2)} GB` : `${(bytes / 1e6).toFixed(1)} MB`),
   memory: (...sizes) => `${sizes.map((bytes) => (bytes / 2 ** 30).toFixed(Math.max(...sizes) >= 10 * 2 ** 30 ? 1 : 2)).join("–")} GiB`,

@@ -16,11 +16,11 @@ def describe(builder: Builder, built: Built, folder: Path, predicted_kld: float 
     scheme, module, dtype = builder.scheme, builder.model.module, builder.model.checkpoint.dtype
     quantized = {m.name: f"{method_of(scheme).type_label}{grid.bits}" for m, grid in built.writer.grids.items()}
     plain = {"torch.bfloat16": "BF16", "torch.float16": "F16"}.get(str(dtype), "F32")
-    hashes = {path.name: files.sha256(path) for path in sorted(folder.iterdir())}
+    hashes = {str(path.relative_to(folder)): files.sha256(path) for path in files.walk(folder)}
     parameters = module.num_parameters()
     return FileResult(
         type=" + ".join(sorted(set(quantized.values()))),
-        bytes=sum(path.stat().st_size for path in folder.iterdir()),
+        bytes=files.size_bytes(folder),
         sha256=fingerprint(hashes),
         tensors_sha256=fingerprint([scheme.activations, [v for k, v in hashes.items() if k.endswith(".safetensors")]]),
         parameters=parameters,

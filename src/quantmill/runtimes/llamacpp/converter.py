@@ -1,28 +1,42 @@
-"""Running an engine's convert_hf_to_gguf.py."""
+"""This module runs an engine's convert_hf_to_gguf.py, and explains the models that it refuses."""
 
+import json
 import os
+import re
 import sys
 import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 from quantmill.errors import QuantmillError
-from quantmill.model import folder, weight_files
+from quantmill.model import folder, mending, weight_files
 from quantmill.runtimes.llamacpp import process
 from quantmill.runtimes.llamacpp.core import Engine
 
-_NEWER_ENGINE = "build a newer llama.cpp with `engine: {git: https://github.com/ggml-org/llama.cpp, ref: master}`"
+_NEWEST = "`engine: {git: https://github.com/ggml-org/llama.cpp, ref: master}`"
+# No advice here has transformers load and save the model, as it fills any tensor that it does not find at random.
 _UNSUPPORTED = {
-    "is not supported": ("this model's architecture", _NEWER_ENGINE),
+    "is not supported": ("this model's architecture", "{newer}"),
     "pre-tokenizer was not recognized": (
         "this model's tokenizer",
-        f"{_NEWER_ENGINE}; or name a converter that knows it with `engine: {{path: DIR, converter: FILE}}`; or, for a "
-        "fine-tune, use its base model's tokenizer.json; or name a GGUF of the model as the source",
+        "{newer}; or name a converter that knows it with `engine: {path: DIR, converter: FILE}`; or, for a fine-tune "
+        "that was trained with its base model's tokenizer, use that tokenizer.json; or name a GGUF of the model as "
+        "the source",
     ),
     "< vocab_size": (
         "what to do with a tokenizer that has more tokens than the model",
-        "call `resize_token_embeddings` and save the model again, or remove the added tokens",
+        "the model cannot have been trained on the extra ones, so use the tokenizer files from before they were added",
     ),
-    "Can not map tensor": ("a tensor", f"load and save the model with transformers to shed it, or {_NEWER_ENGINE}"),
+    r"Can not map tensor '\S*\.(lora_|base_layer\.)": (
+        "the tensors of a LoRA adapter that is not merged",
+        "save the model from its trainer again after peft's `merge_and_unload`; deleting them would undo the training",
+    ),
+    "Can not map tensor": (
+        "a tensor",
+        "if it is no part of the language model, as a value head is not, delete it from a copy of the weights; if "
+        "every name has the same extra prefix, remove that in a copy; otherwise {newer}",
+    ),
 }
 
 
@@ -41,23 +55,59 @@ def convert(engine: Engine, source: Path, output: Path) -> str:
 
 
 def keeps_prediction(engine: Engine) -> bool:
-    """Converters that have this flag expect multi-token prediction layers unless it is given. Older ones drop them."""
+    """Say whether the converter expects multi-token prediction layers unless told otherwise. Older ones drop them."""
     return b'"--no-mtp"' in engine.layout.converter.read_bytes()
+
+
+def rope_repairs(source: Path) -> list[str]:
+    """Describe what `convert` mends in the settings of a model's rotary embedding."""
+    keys = " and ".join(mending.moved_rope_keys(folder.text_config(folder.read_json(source / "config.json"))))
+    return [f"some converters would miss settings of its rotary embedding, so they are given {keys}"] * bool(keys)
+
+
+@contextmanager
+def _with_rope_keys(source: Path) -> Iterator[Path]:
+    """Yield the model's folder, or a folder of links to it whose config.json has the keys that converters miss."""
+    config = folder.read_json(source / "config.json")
+    if not (moved := mending.moved_rope_keys(folder.text_config(config))):
+        yield source
+        return
+    # transformers would move the keys again. It leaves `llm_config` alone, and converters lay that over the rest.
+    section = "text_config" if config.get("text_config") else "llm_config"
+    with tempfile.TemporaryDirectory() as scratch:
+        (shown := Path(scratch) / source.name).mkdir()
+        for path in (path for path in source.absolute().iterdir() if path.name != "config.json"):
+            (shown / path.name).symlink_to(path)
+        (shown / "config.json").write_text(json.dumps(config | {section: (config.get(section) or {}) | moved}))
+        yield shown
+
+
+def newer_engine(engine: Engine) -> str:
+    """Advise on getting a llama.cpp that is newer than this engine."""
+    if engine.info.origin == "git":
+        return (
+            f"move to a newer llama.cpp with `quantmill lock --update`, which also renews the models' pins; if the "
+            f"engine's `ref` is a tag or a commit, first change it, as in {_NEWEST}"
+        )
+    return f"build a newer llama.cpp by putting {_NEWEST} in the config, in place of any other `engine`"
 
 
 def _run(engine: Engine, source: Path, output: Path, *options: str) -> None:
     # A source tree's converter needs that tree's gguf-py, which NO_LOCAL_GGUF would hide.
     env = {name: value for name, value in os.environ.items() if name != "NO_LOCAL_GGUF"}
     env |= {"HF_HUB_OFFLINE": "1", "OMP_NUM_THREADS": str(engine.threads), "PYTHONDONTWRITEBYTECODE": "1"}
-    command = [sys.executable, engine.layout.converter, source, "--outfile", output, *options]
-    try:
-        process.run(command, env=env, name=engine.layout.converter.name)
-    except QuantmillError as error:
-        for symptom, (what, fix) in _UNSUPPORTED.items():
-            if symptom in str(error):
-                message = f"llama.cpp {engine.info.version} does not know {what} ({error}); {fix}"
-                raise UnsupportedModelError(message) from error
-        raise
+    env["PYTHONHASHSEED"] = "0"  # The names of chat templates are written in the order of a set.
+    with _with_rope_keys(source) as shown:
+        command = [sys.executable, engine.layout.converter, shown, "--outfile", output, *options]
+        try:
+            process.run(command, env=env, name=engine.layout.converter.name)
+        except QuantmillError as error:
+            for symptom, (what, fix) in _UNSUPPORTED.items():
+                if re.search(symptom, str(error)):
+                    advice = fix.replace("{newer}", newer_engine(engine))
+                    message = f"llama.cpp {engine.info.version} does not know {what} ({error}); {advice}"
+                    raise UnsupportedModelError(message) from error
+            raise
 
 
 def check_support(engine: Engine, source: Path) -> None:

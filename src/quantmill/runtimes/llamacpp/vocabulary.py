@@ -31,8 +31,8 @@ class GgufVocabulary:
     def decode(self, tokens: Sequence[int], skip_special_tokens: bool = False, **_options: Any) -> str:
         return str(self._library.call("detokenize", list(tokens), not skip_special_tokens))
 
-    def get_chat_template(self, **_options: Any) -> str:
-        return str(self.chat_template)
+    def get_chat_template(self, tools: Any = None) -> str:
+        return str((tools is not None and self._library.call("named_template", "tool_use")) or self.chat_template)
 
     def apply_chat_template(self, messages: Any, tokenize: bool, **options: Any) -> str:
         from transformers.utils.chat_template_utils import render_jinja_template

@@ -132,6 +132,11 @@ class Llama(Ggml):
         template = self.c.llama_model_chat_template(self.model, None)
         return None if bos < 0 else bos, None if eos < 0 else eos, int(context or 0), template and template.decode()
 
+    def named_template(self, name: str) -> str | None:
+        """Return the loaded model's chat template of this name, if it has one."""
+        template = self.c.llama_model_chat_template(self.model, name.encode())
+        return template.decode() if template else None
+
     def _metadata(self, key: str) -> str:
         value = ctypes.create_string_buffer(256)
         self.c.llama_model_meta_val_str(self.model, key.encode(), value, len(value))

@@ -10,6 +10,7 @@ import transformers
 
 from quantmill.errors import QuantmillError, one_line
 from quantmill.formats import sinq
+from quantmill.model import weight_files
 from quantmill.model.checkpoint import Checkpoint
 from quantmill.model.streamed import empty_model
 from quantmill.records.results import EngineInfo
@@ -21,8 +22,8 @@ def load(source: str | os.PathLike[str], *, dtype: Any = "auto", trust_remote_co
     transformers.logging.disable_progress_bar()
     options = {"dtype": dtype, "device_map": "auto" if torch.cuda.is_available() else None, "output_loading_info": True}
     try:
-        if (Path(source) / sinq.SIDECAR).exists():
-            module, report = _load_sinq(Path(source), trust_remote_code, options)
+        if (Path(source) / sinq.SIDECAR).exists() or weight_files.wrapped_name(Path(source)):
+            module, report = _load_from_checkpoint(Path(source), trust_remote_code, options)
         else:
             automatic: Any = transformers.AutoModelForCausalLM
             module, report = automatic.from_pretrained(source, trust_remote_code=trust_remote_code, **options)
@@ -33,10 +34,10 @@ def load(source: str | os.PathLike[str], *, dtype: Any = "auto", trust_remote_co
     return module.eval()
 
 
-def _load_sinq(folder: Path, trust_remote_code: bool, options: dict[str, Any]) -> Any:
+def _load_from_checkpoint(folder: Path, trust_remote_code: bool, options: dict[str, Any]) -> Any:
     checkpoint, empty = Checkpoint(folder), empty_model(folder, trust_remote_code, None)
     config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=trust_remote_code)
-    del config.quantization_config
+    vars(config).pop("quantization_config", None)
     read = checkpoint.read if options["dtype"] in ("float32", torch.float32) else checkpoint.plain
     derived = sinq.derived_buffers(empty)
     tensors = {key: read(key) for key in checkpoint.keys if key not in derived}

@@ -1,0 +1,65 @@
+"""This module knows the faults that trainers leave in a model's small files, and how to mend each.
+
+Nothing here changes the user's files. Each repair is described by a sentence for the catalog's `repaired` flag.
+"""
+
+from collections.abc import Mapping
+from typing import Any
+
+Settings = dict[str, Any]
+
+_SPECIAL_TOKENS = ("bos", "eos", "unk", "sep", "pad", "cls", "mask", "eot", "eom")
+_USUAL_TRAINED_CONTEXT = 8192  # Converters assume this for Llama 3's rope scaling.
+# transformers always routes these models' experts by a sigmoid, and so saves no key for it. Engines assume softmax.
+_SIGMOID_ROUTERS = ("deepseek_v3",)
+
+
+def mend_config(config: Settings, vocab_size: int | None) -> list[str]:
+    """Mend the content of a config.json or generation_config.json in place, and return the repairs."""
+    repairs = []
+    for part in filter(None, (config, config.get("text_config"))):
+        for key in (f"{token}_token_id" for token in _SPECIAL_TOKENS):
+            ids = part[key] if isinstance(part.get(key), list) else [part.get(key)]
+            # Only the padding token is looked up in the embeddings, so only it must lie within them.
+            limit = vocab_size if key == "pad_token_id" else None
+            if wrong := [n for n in ids if isinstance(n, int) and (n < 0 or (limit and n >= limit))]:
+                part[key] = [n for n in ids if n not in wrong] or None
+                repairs.append(f"its {key} of {wrong[0]} is no token of the model, and is left out")
+        if part.get("model_type") in _SIGMOID_ROUTERS and "scoring_func" not in part:
+            part["scoring_func"] = "sigmoid"
+            repairs.append("its config.json does not say that experts are routed by a sigmoid, which is added")
+    return repairs
+
+
+def moved_rope_keys(config: Mapping[str, Any]) -> Settings:
+    """Return the settings of the rotary embedding that a converter needs, under the keys of transformers 4.
+
+    Converters read a config through transformers 5, which moves these into `rope_parameters` however they were saved.
+    """
+    rope, trained = (
+        config.get("rope_parameters") or config.get("rope_scaling") or {},
+        "original_max_position_embeddings",
+    )
+    kind, moved = rope.get("rope_type") or rope.get("type"), {}
+    if "long_factor" in rope:
+        moved["rope_scaling"] = {"rope_type": "longrope" if kind in ("su", "yarn") else kind} | {
+            key: rope[key] for key in ("long_factor", "short_factor") if key in rope
+        }
+    if trained in rope and trained not in config:
+        if "long_factor" in rope or (kind == "llama3" and rope[trained] != _USUAL_TRAINED_CONTEXT):
+            moved[trained] = rope[trained]
+    return moved
+
+
+def named_templates(stored: Any) -> dict[str, str]:
+    """Return the chat templates in a `chat_template` key by name. It may hold a text, a mapping or a list."""
+    if isinstance(stored, list):
+        return {entry["name"]: entry["template"] for entry in stored}
+    return dict(stored) if isinstance(stored, dict) else {"default": stored} if stored else {}
+
+
+def template_key(templates: Mapping[str, str]) -> Any:
+    """Return the `chat_template` key for these templates, in a form that converters and transformers both read."""
+    if list(templates) == ["default"]:
+        return templates["default"]
+    return [{"name": name, "template": template} for name, template in templates.items()]
