@@ -9,6 +9,8 @@ from contextlib import contextmanager
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import unquote, urlsplit
 
+from huggingface_hub import constants, hf_api
+
 LARGE = (".safetensors", ".bin", ".gguf")
 
 
@@ -25,7 +27,7 @@ class Hub:
         self.xet = False  # If this is set, large files are announced as available through Xet.
         self.writer = None  # This token may write.
         self.blobs, self.uploads, self.private = {}, [], {}
-        self.upload_gates = []  # This is the gating that the repository had when each upload was asked for.
+        self.history = []  # Each request to upload or commit adds its kind, its repository and the gating then.
         self.uploads_left = None  # If this is set, later uploads are refused.
 
     def push(self, repo, files):
@@ -51,6 +53,17 @@ class Hub:
             "HF_HUB_DISABLE_XET": "1",
             "HF_TOKEN": "",
         }
+
+    def receive(self, monkeypatch, folder):
+        """Point this process's Hub client here, with caches of its own in `folder`."""
+        for name, value in (self.environment(folder) | {"QUANTMILL_CACHE": str(folder / "cache")}).items():
+            monkeypatch.setenv(name, value)
+        template = self.url + "/{repo_id}/resolve/{revision}/{filename}"
+        settings = {"ENDPOINT": self.url, "HUGGINGFACE_CO_URL_TEMPLATE": template, "HF_HUB_DISABLE_XET": True}
+        settings |= {"HF_HUB_CACHE": str(folder / "hf/hub"), "HF_TOKEN_PATH": str(folder / "hf/token")}
+        for name, value in settings.items():
+            monkeypatch.setattr(constants, name, value)
+        monkeypatch.setattr(hf_api.api, "endpoint", self.url)
 
 
 def _git_id(data):
@@ -152,7 +165,8 @@ class _Handler(BaseHTTPRequestHandler):
                 hub.private[repo] = asked.get("private") or asked.get("visibility") == "private"
             return self.reply(200, {"url": f"{hub.url}/{repo}"})
         if path.endswith("/objects/batch"):
-            hub.upload_gates.append(hub.gates.get(path[1:].partition(".git/")[0], False))
+            repo = path[1:].partition(".git/")[0]
+            hub.history.append(("upload", repo, hub.gates.get(repo, False)))
             put = {"actions": {"upload": {"href": f"{hub.url}/upload?signature=secret"}}}
             asked = json.loads(body)["objects"]
             return self.reply(200, {"objects": [o | ({} if o["oid"] in hub.blobs else put) for o in asked]})
@@ -161,6 +175,7 @@ class _Handler(BaseHTTPRequestHandler):
             listed = [{"path": name, "uploadMode": mode, "shouldIgnore": False} for name, mode in modes.items()]
             return self.reply(200, {"files": listed})
         repo = re.fullmatch(r"/api/models/(.+)/commit/main", path)[1]
+        hub.history.append(("commit", repo, hub.gates.get(repo, False)))
         files = dict(hub.commits[repo, hub.heads[repo]])
         for kind, value in (json.loads(line).values() for line in body.splitlines()):
             if kind == "deletedFile":

@@ -12,8 +12,8 @@ from huggingface_hub import ModelCard
 from transformers import AutoModelForCausalLM
 
 from quantmill.release import names, sums
-from support import standin_hub, tiny
-from support.project import BIN, Project
+from support import standin_hub, tiny, warm
+from support.project import BIN, QuickProject
 
 TOKEN = "hf_NotToBeShown"
 CARD = b"---\nlicense: apache-2.0\nlanguage:\n- no\nextra_gated_prompt: Be kind\ntags: [x]\n---\n# Tiny\n"
@@ -49,7 +49,7 @@ def made(tmp_path_factory, hub, engine, llama):
         "engine": {"path": str(engine.layout.tools.parent)},
         "publish": {"owner": "me", "withhold": "secret", "private": True, "shard_size": "1MB"},
     }
-    project = Project(top / "run", config, hub.environment(top) | {"HF_TOKEN": TOKEN})
+    project = QuickProject(top / "run", config, hub.environment(top) | {"HF_TOKEN": TOKEN})
     project.run()
     return project
 
@@ -57,12 +57,12 @@ def made(tmp_path_factory, hub, engine, llama):
 @pytest.fixture
 def project(made, tmp_path):
     shutil.copytree(made.folder, tmp_path / "run", symlinks=True)
-    return Project(tmp_path / "run", json.loads(json.dumps(made.config)), dict(made.env))
+    return QuickProject(tmp_path / "run", json.loads(json.dumps(made.config)), dict(made.env))
 
 
 def reproduce(folder, env, *words, status=0):
     folder.mkdir(exist_ok=True)
-    command = [BIN / "quantmill", "reproduce", *words]
+    command = [warm.python(), BIN / "quantmill", "reproduce", *words]
     done = subprocess.run(command, cwd=folder, env=os.environ | env, capture_output=True, text=True)
     assert done.returncode == status and "Traceback" not in done.stderr, done.stdout + done.stderr
     return done.stdout + done.stderr
@@ -120,13 +120,15 @@ def test_a_safetensors_variant_is_a_repository_that_transformers_loads(project):
     subprocess.run(["sha256sum", "--check", "--strict", "SHA256SUMS"], cwd=folder, check=True)
     card = ModelCard.load(folder / "README.md")
     assert card.data.tags == ["quantmill", "int8"] and 'from_pretrained("me/tiny-int8")' in card.text
+    assert card.data.library_name == "transformers"
 
 
 def test_only_a_tag_that_leads_to_one_file_is_advertised():
     files = {name: [f"m-{name}.gguf"] for name in ("Q2_K", "Q2_K_S", "F16", "BF16", "Q4_K_M", "Q4_K_M-code", "3.5bpw")}
     files["Q8_0"] = [f"m-Q8_0-0000{index}-of-00002.gguf" for index in (1, 2)]
     assert {name for name in files if names.tag(name, files)} == {"Q2_K", "Q2_K_S", "BF16", "Q8_0"}
-    assert names.tag("Q8_0", {"Q8_0": ["my-mtp-model-Q8_0.gguf"]}) is None
+    for word in ("mtp", "dflash", "eagle3", "dspark"):
+        assert names.tag("Q8_0", {"Q8_0": [f"my-{word}-model-Q8_0.gguf"]}) is None
 
 
 def test_publishing_asks_first_resumes_and_sends_only_changes(project, hub):
@@ -147,6 +149,7 @@ def test_publishing_asks_first_resumes_and_sends_only_changes(project, hub):
     hub.uploads_left = None
     assert "us/tiny-GGUF: 1 files unchanged" in publish("--yes")
     assert len(hub.uploads) == len(set(hub.uploads)) and hub.private["us/tiny-GGUF"]
+    assert hub.gates["us/tiny-tuned-GGUF"] == "auto" and hub.gates["us/tiny-GGUF"] == "manual"
     for folder in (path for path in (project.folder / "results/release").iterdir() if path.is_dir()):
         ours = {str(path.relative_to(folder)): path.read_bytes() for path in folder.rglob("*") if path.is_file()}
         assert ours.items() <= hub.files(f"us/{folder.name}").items()
@@ -173,7 +176,8 @@ def test_a_published_catalog_is_made_again_byte_for_byte(made, tmp_path, engine)
 
     (text := tmp_path / "mine.txt").write_text("the the the\n\n".join(map(str, range(3000))))
     inputs = ["--input", f"inputs/secret.txt={text}", "--input", f"inputs/{tree.name}={tree}"]
-    found = verdicts(reproduce(again, elsewhere, "me/quantmill-catalog", *inputs, status=1))
+    found = verdicts(output := reproduce(again, elsewhere, "me/quantmill-catalog", *inputs, status=1))
+    assert f"Provided cores: {len(os.sched_getaffinity(0))}" in output
     assert all(changed == "the corpus secret" for _, _, changed in found.values())
     assert any(result == "differs" and "KLD on secret is" in what for result, what, _ in found.values())
     assert "is not empty" in reproduce(tmp_path, made.env, "me/quantmill-catalog", status=1)
@@ -197,7 +201,7 @@ def test_a_catalog_that_would_run_code_needs_trust(made, tmp_path):
     shutil.copytree(made.folder / CATALOG, copy := tmp_path / "copy")
     (copy / "config.yaml").write_text("models: [{source: lab/tiny, trust_remote_code: true}]")
     (copy / "SHA256SUMS").unlink()
-    sums.write(copy, {})
+    sums.write(copy)
     assert "runs the code of lab/tiny" in reproduce(tmp_path / "again", made.env, copy, status=1)
 
 
@@ -228,7 +232,7 @@ def test_files_of_others_are_measured_on_the_same_footing(project, hub, engine, 
     other = tiny.convert(engine, tiny.model(tmp_path / "other", spm, num_hidden_layers=1))
     sources = [f"them/tiny-GGUF/big/{first.name}", str(tmp_path / "theirs.gguf")]
     project.config["variants"].append({"method": "existing", "source": sources})
-    assert f"Provided cores: {len(os.sched_getaffinity(0))}" in project.command("quantmill", "run")
+    project.run()
     for theirs, ours in {"existing-tiny-Q8_0": "Q8_0", "existing-theirs": "Q4_0"}.items():
         assert project.rows[theirs]["divergence"] == project.rows[ours]["divergence"]
         assert (

@@ -157,7 +157,7 @@ SAFETENSORS_BITS = {"BF16": 16.0, "F16": 16.0, "FP8": 8.0, "INT8": 8.0, "INT4": 
 
 
 def safetensors_sizes(outline: Outline, kind: str) -> Sizes:
-    """Return the sizes of a checkpoint with blocks of this type and 16 bits elsewhere. MXFP4 tensors stay as they are."""
+    """Return the sizes of a checkpoint with blocks of this type and 16 bits elsewhere. MXFP4 tensors stay so."""
     stored, tensor_bytes = outline.tensor_bytes(), {}
     for tensor in outline.tensors:
         bits = SAFETENSORS_BITS[kind] if tensor.layer is not None and tensor.is_matrix else 16

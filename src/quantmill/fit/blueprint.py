@@ -111,7 +111,7 @@ class Blueprint:
         self.linear(layer, "attn_output", self.heads * value, self.hidden)
 
     def mlp(self, layer: int, width: int | None = None, *, shared: bool = False, gate: str | None = "own") -> None:
-        """Add a feed-forward part. Its gate is a matrix of its `own`, is `fused` with the up projection, or is absent."""
+        """Add a feed-forward part. Its gate has its `own` matrix, is `fused` with the up projection, or is absent."""
         width, suffix = width or self.ffn, "_shexp" if shared else ""
         if shared:
             self.metadata["expert_shared_feed_forward_length"] = width

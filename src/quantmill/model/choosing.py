@@ -27,7 +27,7 @@ _TOWERS = {"vision_config": "vision", "visual": "vision", "audio_config": "audio
 
 
 def check_listing(source: str, names: Collection[str]) -> None:
-    """Refuse a folder that is no model. Adapters and GGUFs often come with their model's config.json, but no weights."""
+    """Refuse a folder that is no model. Adapters and GGUFs often have their model's config.json, but no weights."""
     lacking = "config.json" if "config.json" not in names else "weights in the transformers format"
     if "config.json" in names and any(_WEIGHTS.fullmatch(name) for name in names):
         return

@@ -37,7 +37,7 @@ def read_json(path: Path) -> dict[str, Any]:
 
 
 def front_matter(card: Path, loader: Any = yaml.BaseLoader) -> dict[str, Any]:
-    """Return the keys at the top of a model card. The default loader keeps values as text, such as the language `no`."""
+    """Return the keys atop a model card. The default loader keeps values as text, such as the language `no`."""
     block = re.match(r"\s*---\n(.*?)\n---\s*$", files.read_text(card), re.DOTALL | re.MULTILINE)
     try:
         keys = yaml.load(block[1], loader) if block else None

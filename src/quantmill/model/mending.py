@@ -11,7 +11,17 @@ Settings = dict[str, Any]
 _SPECIAL_TOKENS = ("bos", "eos", "unk", "sep", "pad", "cls", "mask", "eot", "eom")
 _USUAL_TRAINED_CONTEXT = 8192  # Converters assume this for Llama 3's rope scaling.
 # transformers always routes these models' experts by a sigmoid, and so saves no key for it. Engines assume softmax.
-_SIGMOID_ROUTERS = ("deepseek_v3",)
+_SIGMOID_ROUTERS = ("deepseek_v3", "dots1", "minimax_m2", "glm4_moe_lite")
+# Converters need the share of a head that is rotated under these keys, and otherwise assume these values, if any.
+_SHARE = "partial_rotary_factor"
+_ROTATED_SHARES: dict[str, tuple[str, float | None]] = {
+    **dict.fromkeys(("phi", "stablelm", "nemotron"), (_SHARE, None)),
+    **dict.fromkeys(("gpt_neox", "cohere2"), ("rotary_pct", None)),
+    **dict.fromkeys(("qwen3_next", "qwen3_5_text", "qwen3_5_moe_text"), (_SHARE, 0.25)),
+    "glm4_moe": (_SHARE, 0.5),
+    "phi3": (_SHARE, 1.0),
+    "minimax_m2": ("rotary_dim", None),
+}
 
 
 def mend_config(config: Settings, vocab_size: int | None) -> list[str]:
@@ -45,9 +55,12 @@ def moved_rope_keys(config: Mapping[str, Any]) -> Settings:
         moved["rope_scaling"] = {"rope_type": "longrope" if kind in ("su", "yarn") else kind} | {
             key: rope[key] for key in ("long_factor", "short_factor") if key in rope
         }
-    if trained in rope and trained not in config:
-        if "long_factor" in rope or (kind == "llama3" and rope[trained] != _USUAL_TRAINED_CONTEXT):
-            moved[trained] = rope[trained]
+    is_missed = "long_factor" in rope or (kind == "llama3" and rope.get(trained) != _USUAL_TRAINED_CONTEXT)
+    if is_missed and trained in rope and trained not in config:
+        moved[trained] = rope[trained]
+    key, assumed = _ROTATED_SHARES.get(str(config.get("model_type")), (None, None))
+    if key and key not in config and "rope_parameters" in config and (share := rope.get(_SHARE, 1.0)) != assumed:
+        moved[key] = int(share * config["head_dim"]) if key == "rotary_dim" else share
     return moved
 
 

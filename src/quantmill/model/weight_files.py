@@ -88,7 +88,7 @@ def _pickle_of(path: Path) -> list[tuple[str, str]]:
 
 
 def _pickled_types(path: Path) -> set[str]:
-    """Return the types of a PyTorch file's tensors. A file that `weights_only` would refuse is refused with the cause."""
+    """Return the types of a PyTorch file's tensors. If `weights_only` would refuse the file, say why."""
     named = {argument for code, argument in _pickle_of(path) if code == "GLOBAL"}
     if code := sorted(name.replace(" ", ".") for name in named if not _TENSOR_PARTS.fullmatch(name)):
         raise QuantmillError(

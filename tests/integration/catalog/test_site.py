@@ -6,6 +6,7 @@ import itertools
 import random
 import shlex
 import shutil
+from dataclasses import replace
 
 import pytest
 from playwright.sync_api import expect, sync_playwright
@@ -193,6 +194,25 @@ def test_the_calculator_has_the_figures_of_the_python_model(visit, published):
             assert found["changes"] == [suggestion.change for suggestion in nearest], setup
             verdicts.add(fit.verdict)
     assert len(verdicts) == 4
+
+
+def test_the_calculator_refuses_the_setups_for_vllm_that_the_python_model_does(visit, published):
+    machines = ["P100", "V100 32GB", "T4", "4090 + 7900 XTX", *(f"{count}x L40S" for count in range(1, 9))]
+    page, outcomes = visit(), set()
+    for name, names, group in itertools.product(MODELS, machines, (1, 64, 128)):
+        offer, setup = published[2][name], Setup(hardware.resolve(names, TABLE), 8192, engine="vllm")
+        found = page.evaluate(
+            """([name, devices, group_size]) => Model.problem(
+                DATA.models.find((model) => model.name === name).anatomy,
+                { devices: devices.map(State.device), engine: "vllm", cache: "f16", gpuLayers: null, cpuExperts: 0 },
+                { group_size },
+            )""",
+            [name, [device.name for device in setup.devices], group],
+        )
+        expected = setup.problem(offer.anatomy, replace(offer.candidates["Q8_0"].sizes, group_size=group))
+        assert bool(found) == bool(expected), (name, names, group)
+        outcomes.add(bool(found))
+    assert outcomes == {True, False}
 
 
 def test_the_calculator_is_drawn_and_its_link_restores_it(visit, published):

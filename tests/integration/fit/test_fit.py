@@ -258,6 +258,44 @@ def test_vllm_slices_weights_and_copies_the_cache_of_too_few_heads(ask):
 
 
 @pytest.mark.parametrize(
+    ("changes", "kind", "gpus", "message"),
+    [
+        ({"num_attention_heads": 24, "hidden_size": 3072}, "BF16", "3x L40S", "heads between 3 GPUs"),
+        ({"intermediate_size": 29570}, "BF16", "4x L40S", "matrices between 4 GPUs"),
+        ({}, "INT4", "2x L40S", "groups of 128 between 2 GPUs.*`group_size: 64`"),
+        ({}, "INT4", "8x V100 32GB", "which V100 32GB lacks"),
+        ({}, "INT4", "P100", "which P100 16GB lacks"),
+    ],
+)
+def test_a_setup_that_vllm_would_not_start_on_is_refused(ask, changes, kind, gpus, message):
+    with pytest.raises(QuantmillError, match=message):
+        ask(QWEN_72B | changes, [kind], on(gpus, engine="vllm"))
+
+
+def test_only_the_type_that_vllm_cannot_slice_is_left_out(ask):
+    report = ask(QWEN_72B, [], on("2x L40S", engine="vllm"))
+    assert not [answer for answer in report.variants if answer.name == "INT4" and "parallel" in answer.command]
+    assert report.variants[1].name == "FP8" and "INT4 is left out" in report.warnings[-1]
+
+
+def test_the_prompt_cache_gets_only_what_is_left_of_unified_memory(large):
+    model, candidate = large
+    for name in ("M3 Ultra", "M2 Max 64GB", "M3 Pro", "CPU"):
+        fit = advice.assess(model, candidate, on(name))
+        (use,), words = fit.devices, shlex.split(fit.command)
+        spare_mib = (use.capacity_bytes - use.weight_bytes - use.cache_bytes - use.working_bytes[1]) // 2**20
+        assert words[-2:] == ["--cache-ram", str(sorted([0, spare_mib, 8192])[1])]
+    assert "--cache-ram" not in advice.assess(model, candidate, on("H200")).command
+
+
+def test_an_iq4_nl_cache_is_for_cpus_only(large):
+    assert "-ctk iq4_nl" in advice.assess(*large, on("CPU", cache_type="iq4_nl")).command
+    for name in ("H200", "MI300X", "M3 Ultra"):
+        with pytest.raises(QuantmillError, match="attention on the CPU; use q4_0"):
+            advice.assess(*large, on(name, cache_type="iq4_nl"))
+
+
+@pytest.mark.parametrize(
     ("settings", "message"),
     [
         ({"catalog": {"gpus": ["RTX 9999"]}}, r"catalog.gpus\[0\]: .*not a known device"),

@@ -18,7 +18,7 @@ from quantmill.model import folder, tokenizer, weight_files
 from quantmill.runtimes.llamacpp import tables, tools
 from quantmill.runtimes.llamacpp.vocabulary import open_vocabulary
 from support import standin_hub, tiny
-from support.project import Project, small_config
+from support.project import QuickProject, small_config
 
 
 def pickled(source):
@@ -44,17 +44,19 @@ def flags_of(row):
     return {flag["code"]: flag["message"] for flag in row["flags"]}
 
 
-def test_an_unknown_tokenizer_is_found_before_the_weights_are_fetched(tmp_path, bpe):
+def test_an_unknown_tokenizer_is_found_before_the_weights_are_fetched(engine, tmp_path, bpe):
     source = tiny.model(tmp_path / "m", bpe)
     model = json.loads((source / "tokenizer.json").read_text())["model"]
     tiny.edit_json(source / "tokenizer.json", model=model | {"merges": model["merges"][:1000]})
     with standin_hub.serve() as hub:
-        hub.push("org/tiny", {path.name: path.read_bytes() for path in source.iterdir()})
-        project = Project(tmp_path / "run", small_config("org/tiny"), hub.environment(tmp_path))
+        hub.push_folder("org/tiny", source)
+        project = QuickProject(tmp_path / "run", small_config("org/tiny"), hub.environment(tmp_path))
         project.run(status=1)
         assert not hub.fetched(".safetensors")
     error = project.rows["reference"]["error"]
     assert all(part in error for part in ("know this model's tokenizer", "newer llama.cpp", "base model's", "a GGUF"))
+    shutil.copy(bpe / "tokenizer.json", source)
+    assert tiny.convert(engine, source).exists()
 
 
 class Payload:
@@ -135,7 +137,7 @@ def test_the_text_model_of_a_multimodal_one_is_used(tmp_path, spm):
     transformers.Gemma3ForConditionalGeneration(config).bfloat16().save_pretrained(source)
     (source / "README.md").write_text("---\nlicense: mit\npipeline_tag: image-text-to-text\n---\n")
     variants = [{"method": "stock", "type": "Q4_K_M"}, {"method": "tuned", "bpw": 5}, {"method": "int8"}]
-    project = Project(tmp_path / "run", small_config(source, variants, publish={"owner": "me"}))
+    project = QuickProject(tmp_path / "run", small_config(source, variants, publish={"owner": "me"}))
     project.run()
     assert "without the source's vision part" in flags_of(project.rows["reference"])["text-only"]
     assert all(row["divergence"]["text"]["kld"] < 0.1 for row in project.rows.values())
@@ -179,7 +181,7 @@ def test_generation_stops_where_the_template_ends_a_turn(tmp_path, bpe):
         tensors["model.embed_tokens.weight"][:, 0] = 20
         tensors["lm_head.weight"][over, 0] = 2
     config = small_config(source, [{"method": "stock", "type": "Q8_0"}, {"method": "int8"}])
-    project = Project(tmp_path / "run", config | {"evaluate": {"divergence": [], "speed": False}})
+    project = QuickProject(tmp_path / "run", config | {"evaluate": {"divergence": [], "speed": False}})
     project.run()
     for row in project.rows.values():
         assert [(sample["answer"], sample["stopped"]) for sample in row["chat"]["samples"]] == [("", True)] * 3
@@ -204,7 +206,7 @@ def test_a_sharded_gguf_becomes_one_file(engine, tmp_path, llama_gguf):
     tools.split(engine, llama_gguf, tmp_path / "model", 10**6)
     first, *_, last = shards = sorted(tmp_path.glob("model-*.gguf"))
     variants = [{"method": "stock", "type": "Q4_K_M"}, {"method": "existing", "source": str(first), "name": "theirs"}]
-    project = Project(tmp_path / "run", small_config(last, variants))
+    project = QuickProject(tmp_path / "run", small_config(last, variants))
     project.run()
     for name in ("reference", "theirs"):
         assert (project.folder / project.rows[name]["path"]).read_bytes() == llama_gguf.read_bytes()

@@ -1,10 +1,18 @@
+"""Pinning and fetching from a stand-in for the Hub."""
+
 import json
+import os
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
+from huggingface_hub import constants, file_download
 
+from quantmill import files
+from quantmill.errors import QuantmillError
+from quantmill.records.lock import GGUF_SHAPE, ModelPin
+from quantmill.system import hub as client
 from support import standin_hub, tiny
-from support.project import Project
+from support.project import QuickProject
 
 
 @pytest.fixture
@@ -19,7 +27,7 @@ def files_of(folder):
 
 def project_on(hub, folder, **config):
     config = {"models": ["org/tiny"], "variants": [], "evaluate": {"divergence": [], "speed": False}, **config}
-    return Project(folder, config, hub.environment(folder))
+    return QuickProject(folder, config, hub.environment(folder))
 
 
 def lock_of(project):
@@ -32,7 +40,7 @@ def test_the_lock_pins_a_commit_until_it_is_updated(hub, tmp_path, llama):
     project.command("quantmill", "lock")
     second = hub.push("org/tiny", files_of(llama) | {"README.md": b"new"})
     hub.requests.clear()
-    project.run("--dry-run")
+    project.command("quantmill", "plan")
     pin = lock_of(project)["models"]["org/tiny@main"]
     assert pin["commit"] == first and pin["shape"]["layers"] == 2 and not hub.requests
 
@@ -69,19 +77,19 @@ def test_one_weight_set_is_fetched_resumably_and_then_serves_offline(hub, tmp_pa
     assert "100% of org/tiny" in project.output and hub.token not in project.output
 
     hub.requests.clear()
-    offline = Project(tmp_path / "elsewhere", project.config, project.env | {"HF_HUB_OFFLINE": "1"})
+    offline = QuickProject(tmp_path / "elsewhere", project.config, project.env | {"HF_HUB_OFFLINE": "1"})
     assert "convert/tiny" in offline.run("--until", "convert") and not hub.requests
 
 
 def test_passing_errors_are_retried_by_two_runs_that_share_a_cache(hub, tmp_path, llama):
-    commit = hub.push("org/tiny", files := files_of(llama))
+    commit = hub.push("org/tiny", pushed := files_of(llama))
     hub.troubles = {f"tree/{commit}": [429, 503], "/config.json": [502], ".safetensors": [500, "cut", 429]}
     one = project_on(hub, tmp_path / "one")
     with ThreadPoolExecutor() as pool:
-        projects = [one, Project(tmp_path / "other", one.config, one.env)]
+        projects = [one, QuickProject(tmp_path / "other", one.config, one.env)]
         assert all("weights/tiny" in jobs for jobs in pool.map(lambda p: p.run("--until", "weights"), projects))
     assert not any(hub.troubles.values()) and len(hub.fetched(".safetensors")) == 4
-    assert next(one.folder.rglob("model.safetensors")).read_bytes() == files["model.safetensors"]
+    assert next(one.folder.rglob("model.safetensors")).read_bytes() == pushed["model.safetensors"]
 
 
 def test_one_gguf_of_a_repo_is_a_source(hub, tmp_path, llama_gguf):
@@ -93,8 +101,8 @@ def test_one_gguf_of_a_repo_is_a_source(hub, tmp_path, llama_gguf):
 
 
 def test_what_the_engine_cannot_do_is_found_before_the_download(hub, tmp_path, llama, engine):
-    files = files_of(llama)
-    hub.push("org/tiny", files | {"config.json": files["config.json"].replace(b"LlamaFor", b"NovelFor")})
+    pushed = files_of(llama)
+    hub.push("org/tiny", pushed | {"config.json": pushed["config.json"].replace(b"LlamaFor", b"NovelFor")})
     project = project_on(hub, tmp_path)
     project.run(status=1)
     assert "does not know this model's architecture" in project.rows["reference"]["error"]
@@ -120,3 +128,121 @@ def test_a_hub_dataset_is_pinned_and_streamed(hub, tmp_path, llama):
     project.run("--until", "documents")
     drawn = (tmp_path / "results/documents/c.jsonl").read_text().splitlines()
     assert {json.loads(line)["text"] for line in drawn} == {f"pinned {n}" for n in range(5)}
+
+
+WEIGHTS = b"GGUF" + bytes(range(256)) * 2**13
+
+
+@pytest.fixture
+def pin(hub, tmp_path, monkeypatch):
+    """Pin a file of 2 MB, with this process's client pointed at the stand-in."""
+    hub.receive(monkeypatch, tmp_path)
+    hub.push("org/m", {"m.gguf": WEIGHTS})
+    commit, listing = client.gguf_listing("org/m", "main")
+    return ModelPin(source="org/m", commit=commit, files=listing, shape=GGUF_SHAPE)
+
+
+def fetch(pin):
+    return client.download(pin, ["m.gguf"]) / "m.gguf"
+
+
+def with_hash(pin, sha256):
+    return pin.model_copy(update={"files": {"m.gguf": pin.files["m.gguf"].model_copy(update={"sha256": sha256})}})
+
+
+def overwrite(path):
+    with path.open("r+b") as file:
+        file.seek(-100, 2)
+        file.write(bytes(8))
+
+
+def replace_link(path):
+    path.unlink()
+    path.write_bytes(WEIGHTS[::-1])
+
+
+def overwrite_unlinked(path):
+    overwrite(path)
+    path.unlink()
+
+
+@pytest.mark.parametrize("pinned_hash", ["known", None, "*" * 64])
+@pytest.mark.parametrize("damage", [lambda path: os.truncate(path, 9000), overwrite, overwrite_unlinked])
+def test_a_damaged_file_in_the_cache_is_fetched_again(pin, damage, pinned_hash):
+    pin = pin if pinned_hash == "known" else with_hash(pin, pinned_hash)
+    damage(fetch(pin))
+    assert client.unsound(pin, ["m.gguf"]) == ["m.gguf"]
+    assert fetch(pin).read_bytes() == WEIGHTS
+
+
+def test_a_download_is_hashed_once_and_a_sound_blob_is_used_again(hub, pin, monkeypatch, capsys):
+    hashed, sha256 = [], files.sha256
+    monkeypatch.setattr(files, "sha256", lambda path: hashed.append(path) or sha256(path))
+    path = fetch(pin)
+    assert not client.unsound(pin, ["m.gguf"]) and fetch(pin) == path and len(hashed) == 1
+    replace_link(path)
+    assert fetch(pin).read_bytes() == WEIGHTS and len(hub.fetched(".gguf")) == 1
+    assert "cut or overwritten, so it is fetched again" in capsys.readouterr().err
+
+
+def test_damage_is_refused_offline_and_nothing_is_deleted(pin, monkeypatch):
+    overwrite(path := fetch(pin))
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    with pytest.raises(QuantmillError, match=r"not the file that was pinned.*unset HF_HUB_OFFLINE"):
+        fetch(pin)
+    assert path.exists()
+
+
+def test_a_file_that_arrives_with_another_hash_is_refused(pin):
+    with pytest.raises(QuantmillError, match="arrived with another size or hash"):
+        fetch(with_hash(pin, "0" * 64))
+
+
+def test_xet_is_used_until_an_attempt_fails_and_then_a_stream_that_resumes(hub, pin, monkeypatch):
+    """The stand-in only announces Xet, so the client's function that would transfer the chunks is replaced."""
+    attempts = []
+
+    def transfer(incomplete_path, **_):
+        attempts.append(incomplete_path)
+        if len(attempts) > 1:
+            raise OSError("the connection was lost")
+        incomplete_path.write_bytes(WEIGHTS)
+
+    hub.xet = True
+    monkeypatch.setattr(constants, "HF_HUB_DISABLE_XET", False)
+    monkeypatch.setattr(file_download, "xet_get", transfer)
+    assert fetch(pin).read_bytes() == WEIGHTS and not hub.fetched(".gguf")
+    overwrite(fetch(pin))
+    with pytest.raises(QuantmillError, match="run again to resume"):
+        fetch(pin)
+    assert fetch(pin).read_bytes() == WEIGHTS and len(attempts) == 2 and len(hub.fetched(".gguf")) == 1
+
+
+def test_a_gated_gguf_is_not_pinned_to_its_masked_hash(hub, pin):
+    hub.gated = True
+    with pytest.raises(QuantmillError, match="org/m is gated; accept its terms"):
+        client.gguf_listing("org/m", "main")
+
+
+def test_the_wait_that_a_rate_limit_asks_for_is_kept(hub, pin, monkeypatch):
+    waits = []
+    monkeypatch.setattr(client.time, "sleep", waits.append)
+    hub.troubles, hub.trouble_headers = {"revision/main": [429]}, {"RateLimit": '"api";r=0;t=280'}
+    assert client.gguf_listing("org/m", "main")[0] == pin.commit and waits == [281]
+    hub.troubles = {"revision/main": [429] * 7}
+    with pytest.raises(QuantmillError, match="limits how often it may be asked"):
+        client.gguf_listing("org/m", "main")
+
+
+def test_a_run_fetches_damaged_weights_and_a_damaged_file_of_others_again(hub, tmp_path, llama, llama_gguf):
+    hub.push("org/tiny", files_of(llama))
+    hub.push("them/tiny-GGUF", {"theirs.gguf": llama_gguf.read_bytes()})
+    project = project_on(hub, tmp_path, variants=[{"method": "existing", "source": "them/tiny-GGUF/theirs.gguf"}])
+    project.run("--until", "existing")
+    weights, theirs = (next(tmp_path.glob(f"hf/**/{name}")) for name in ("model.safetensors", "theirs.gguf"))
+    overwrite(weights), overwrite(theirs)
+    ran = project.run("--until", "existing", "--forcerun", "convert")
+    assert {"weights/tiny", "download/tiny/existing-theirs"} <= ran
+    assert (
+        weights.read_bytes() == (llama / weights.name).read_bytes() and theirs.read_bytes() == llama_gguf.read_bytes()
+    )
