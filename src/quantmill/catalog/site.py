@@ -14,6 +14,7 @@ from quantmill.catalog.fits import Offer
 from quantmill.config import hardware, models
 from quantmill.fit import anatomy, speed
 from quantmill.fit.setup import CACHES, is_too_old_for_vllm
+from quantmill.model import mending
 from quantmill.records.catalog import Catalog, Entry, ModelEntry
 from quantmill.records.lock import GGUF_SHAPE
 
@@ -71,11 +72,13 @@ def _model(model: ModelEntry, entries: Sequence[Entry], offer: Offer | None) -> 
             variant["kinds"] = [kinds.index(offer.tensor_types[candidate.name][tensor.name]) for tensor in matrices]
         elif types := offer.tensor_types.get(variant["name"]):
             variant["layers"] = {name: kind for name, kind in types.items() if name.endswith(_MATRICES)}
+    is_wrapped = any(flag.message.startswith(mending.WRAPPED) for entry in entries for flag in entry.flags)
+    vllm_reads_source = model.shape != GGUF_SHAPE and not is_wrapped
     return data | {
         "served": [[name, asdict(candidate.sizes)] for name, candidate in offer.served.items()],
         "anatomy": asdict(offer.anatomy),
         "ranking": offer.ranking,
-        "safetensors": None if model.shape == GGUF_SHAPE else asdict(anatomy.safetensors_sizes(outline, "BF16")),
+        "safetensors": asdict(anatomy.safetensors_sizes(outline, "BF16")) if vllm_reads_source else None,
         "tensors": [tensor.name.removesuffix(".weight") for tensor in matrices],
         "kinds": [[kind, 8 * block_bytes / weights] for kind, (weights, block_bytes) in outline.block_sizes.items()],
     }

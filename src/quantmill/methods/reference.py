@@ -5,7 +5,7 @@ from pathlib import Path
 from quantmill.errors import QuantmillError
 from quantmill.model import folder
 from quantmill.model.tokenizer import Tokenizer
-from quantmill.runtimes.llamacpp import rewriting
+from quantmill.runtimes.llamacpp import converter, rewriting
 from quantmill.runtimes.llamacpp.core import Engine
 from quantmill.runtimes.llamacpp.library import Library, open_library
 
@@ -13,6 +13,7 @@ _END_KEYS = ("tokenizer.ggml.eot_token_id", "tokenizer.ggml.eom_token_id")
 
 
 def check_source(engine: Engine, source: Path) -> None:
+    """Refuse a GGUF that is cut short, is no decoder, or is unknown to the engine."""
     with open_library(engine.layout) as library:
         names = {tensor.name for tensor in rewriting.check_whole(library, source)}
         metadata = library.call("metadata", str(source))
@@ -23,6 +24,16 @@ def check_source(engine: Engine, source: Path) -> None:
     encodes = metadata.get(f"{kind}.attention.causal") is False or metadata.get(f"{kind}.pooling_type")
     if encodes or any(name.startswith("enc.") for name in names):
         raise folder.not_a_decoder(source.name, f"an encoder or embedding model ({kind})")
+    try:
+        with open_library(engine.layout) as library:
+            library.call("load_vocabulary", str(source))
+    except QuantmillError as error:
+        if not any(words in str(error) for words in ("unknown model architecture", "unknown pre-tokenizer")):
+            raise
+        raise QuantmillError(
+            f"llama.cpp {engine.version} does not know the model in {source.name} ({error}); "
+            f"{converter.newer_engine(engine)}"
+        ) from error
 
 
 def settle(engine: Engine, source: Path, target: Path, tokenizer: Tokenizer) -> list[str]:

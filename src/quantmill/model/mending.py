@@ -8,10 +8,12 @@ from typing import Any
 
 Settings = dict[str, Any]
 
+WRAPPED = "its tensors are named after a trainer's wrappers"
+
 _SPECIAL_TOKENS = ("bos", "eos", "unk", "sep", "pad", "cls", "mask", "eot", "eom")
 _USUAL_TRAINED_CONTEXT = 8192  # Converters assume this for Llama 3's rope scaling.
 # transformers always routes these models' experts by a sigmoid, and so saves no key for it. Engines assume softmax.
-_SIGMOID_ROUTERS = ("deepseek_v3", "dots1", "minimax_m2", "glm4_moe_lite")
+_SIGMOID_ROUTERS = ("deepseek_v3", "dots1", "minimax_m2", "glm4_moe_lite", "glm_moe_dsa", "deepseek_v32", "exaone_moe")
 # Converters need the share of a head that is rotated under these keys, and otherwise assume these values, if any.
 _SHARE = "partial_rotary_factor"
 _ROTATED_SHARES: dict[str, tuple[str, float | None]] = {
@@ -22,6 +24,7 @@ _ROTATED_SHARES: dict[str, tuple[str, float | None]] = {
     "phi3": (_SHARE, 1.0),
     "minimax_m2": ("rotary_dim", None),
 }
+_KEEP_THEIR_KEY = ("phi3", "cohere2", "minimax_m2")  # transformers leaves that key in these models' configs.
 
 
 def mend_config(config: Settings, vocab_size: int | None) -> list[str]:
@@ -58,9 +61,12 @@ def moved_rope_keys(config: Mapping[str, Any]) -> Settings:
     is_missed = "long_factor" in rope or (kind == "llama3" and rope.get(trained) != _USUAL_TRAINED_CONTEXT)
     if is_missed and trained in rope and trained not in config:
         moved[trained] = rope[trained]
-    key, assumed = _ROTATED_SHARES.get(str(config.get("model_type")), (None, None))
-    if key and key not in config and "rope_parameters" in config and (share := rope.get(_SHARE, 1.0)) != assumed:
-        moved[key] = int(share * config["head_dim"]) if key == "rotary_dim" else share
+    family = str(config.get("model_type"))
+    key, assumed = _ROTATED_SHARES.get(family, ("", None))
+    if key and not (key in config and family in _KEEP_THEIR_KEY):
+        share = rope.get(_SHARE, config.get(key, assumed or 1.0))
+        if share != assumed:
+            moved[key] = int(share * config.get("head_dim", 128)) if key == "rotary_dim" else share
     return moved
 
 

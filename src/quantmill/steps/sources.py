@@ -14,7 +14,7 @@ from quantmill.jobs.costs import CORE_FLOPS, LIBRARY_BYTES, TORCH_BYTES, Cost, W
 from quantmill.jobs.harness import Job
 from quantmill.jobs.tokenizers import source_tokenizer
 from quantmill.methods import reference
-from quantmill.model import choosing, folder, weight_files
+from quantmill.model import choosing, folder, mending, weight_files
 from quantmill.records.jobs import Manifest
 from quantmill.records.outline import Outline
 from quantmill.records.results import EngineResult, FileResult, ParityResult, WeightsResult
@@ -67,7 +67,7 @@ def _convert(job: Job, model: WeightsResult, path: Path, repairs: list[str]) -> 
     with folder.view(model, job.spec.key["model"], weights=True, repairs=repairs) as source:
         repairs += converter.rope_repairs(source)
         if wrapped := weight_files.wrapped_name(source):
-            repairs.append(f"its tensors are named after a trainer's wrappers, as in {wrapped}, and are renamed")
+            repairs.append(f"{mending.WRAPPED}, as in {wrapped}, and are renamed")
         try:
             # Converters know no wrappers, and only some forms of compressed-tensors, so they get a plain copy.
             if not wrapped and model.pin.shape.quantization != "compressed-tensors":

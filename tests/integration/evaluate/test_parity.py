@@ -11,6 +11,7 @@ from quantmill.errors import QuantmillError
 from quantmill.evaluate import parity
 from quantmill.model import folder, tokenizer
 from quantmill.model.streamed import StreamedModel
+from quantmill.runtimes.llamacpp import converter
 from support import tiny
 
 TOKENS = list(range(3, 60))
@@ -67,25 +68,37 @@ def test_a_true_conversion_of_experts_passes(engine, tmp_path, bpe):
     assert result.mismatch is None and result.kld < 1e-3 and result.tokens == parity.PROBE_TOKENS
 
 
-def test_lost_rope_scaling_is_caught_and_the_advice_cures_it(engine, tmp_path, spm, pytestconfig):
-    if pytestconfig.getoption("engine"):
-        pytest.skip("this is a fault of the default engine's converter, which newer ones do not have")
-    rope = {"rope_type": "llama3", "rope_theta": 10000.0, "factor": 8.0, "original_max_position_embeddings": 64}
-    source = tiny.model(tmp_path / "m", spm, rope_parameters=rope | {"low_freq_factor": 1.0, "high_freq_factor": 4.0})
-    assert 'add "original_max_position_embeddings": 64 to the top level' in check(engine, source).mismatch
-    tiny.edit_json(source / "config.json", original_max_position_embeddings=64)
-    assert check(engine, source).mismatch is None
+LLAMA3 = {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
+LONGROPE = {"rope_type": "longrope", "short_factor": [1.5] * 24, "long_factor": [2.0] * 24}
 
 
-def test_a_small_change_of_routing_is_caught_and_the_advice_cures_it(engine, tmp_path, bpe):
+@pytest.mark.parametrize(
+    ("kind", "rope", "shape"),
+    [
+        ("llama", LLAMA3 | {"original_max_position_embeddings": 64}, {}),
+        (
+            "phi3",
+            LONGROPE | {"partial_rotary_factor": 0.75},
+            {"original_max_position_embeddings": 512, "sliding_window": 262144, "pad_token_id": 2},
+        ),
+        ("gpt_neox", {"partial_rotary_factor": 0.5}, {"num_key_value_heads": 4}),
+        ("phi", {"partial_rotary_factor": 0.25}, {"num_key_value_heads": 4, "intermediate_size": 1024}),
+    ],
+)
+def test_rope_settings_that_transformers_5_moves_reach_the_converter(engine, tmp_path, bpe, kind, rope, shape):
+    source = tiny.model(tmp_path / "m", bpe, kind, rope_parameters={"rope_theta": 10000.0, **rope}, **shape)
+    assert converter.rope_repairs(source) and check(engine, source).mismatch is None
+
+
+def test_a_small_change_of_routing_is_caught_and_a_missing_key_for_it_is_mended(engine, tmp_path, bpe):
     experts = {"n_routed_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 256, "n_group": 1}
     latent = {"q_lora_rank": 64, "kv_lora_rank": 64, "qk_rope_head_dim": 32, "qk_nope_head_dim": 32, "v_head_dim": 32}
     shape = {"topk_group": 1, "first_k_dense_replace": 1, "num_key_value_heads": 4, "head_dim": 32}
     source = tiny.model(tmp_path / "m", bpe, "deepseek_v3", initializer_range=0.02, **experts, **latent, **shape)
-    wrong = check(engine, source)
-    assert wrong.kld < 1e-3 and 'add "scoring_func": "sigmoid"' in wrong.mismatch
-    tiny.edit_json(source / "config.json", scoring_func="sigmoid")
     assert check(engine, source).mismatch is None
+    tiny.edit_json(source / "config.json", scoring_func="softmax")
+    wrong = check(engine, source)
+    assert wrong.kld < 1e-3 and wrong.mismatch
 
 
 def test_a_model_that_magnifies_rounding_is_not_taken_for_a_wrong_one(engine, tmp_path, spm):

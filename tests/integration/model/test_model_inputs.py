@@ -227,3 +227,10 @@ def test_the_gguf_of_an_encoder_is_refused(engine, tmp_path):
     writer.write_header_to_file(), writer.write_kv_data_to_file(), writer.write_tensors_to_file(), writer.close()
     with pytest.raises(QuantmillError, match=r"e\.gguf is an encoder"):
         reference.check_source(engine, tmp_path / "e.gguf")
+
+
+def test_a_gguf_of_an_unknown_architecture_gets_the_lines_for_a_newer_engine(engine, tmp_path, llama_gguf):
+    content = llama_gguf.read_bytes()
+    (tmp_path / "m.gguf").write_bytes(content[:2000].replace(b"llama", b"novel") + content[2000:])
+    with pytest.raises(QuantmillError, match=r"unknown model architecture.*`engine: \{git: "):
+        reference.check_source(engine, tmp_path / "m.gguf")

@@ -14,10 +14,12 @@ import transformers
 import yaml
 from safetensors.torch import load_file
 
-from quantmill import files
 from quantmill.config import reading
 from quantmill.model import folder, tokenizer, weight_files
 from quantmill.plan import pinning
+from quantmill.records import integrity
+from quantmill.records.jobs import Manifest
+from quantmill.records.results import FileResult
 from quantmill.runtimes.llamacpp import converter
 from quantmill.runtimes.llamacpp.vocabulary import open_vocabulary
 from quantmill.runtimes.transformers import loading
@@ -89,22 +91,20 @@ def test_wrapped_pickled_weights_load_as_the_source_of_a_speed_test(tmp_path, ll
     assert all(torch.equal(tensor, tensors[name]) for name, tensor in loading.load(source).state_dict().items())
 
 
-def test_a_reference_from_before_a_repair_is_cured_by_its_advice(tmp_path, spm):
+def test_a_reference_from_before_a_repair_is_cured_by_its_advice(here, spm):
     rope = {"rope_type": "llama3", "rope_theta": 10000.0, "factor": 8.0, "original_max_position_embeddings": 64}
-    source = tiny.model(tmp_path / "m", spm, rope_parameters=rope | {"low_freq_factor": 1.0, "high_freq_factor": 4.0})
-    project = QuickProject(tmp_path / "run", small_config(source, divergence=False))
+    source = tiny.model(here / "m", spm, rope_parameters=rope | {"low_freq_factor": 1.0, "high_freq_factor": 4.0})
+    project = QuickProject(here, small_config(source, divergence=False))
     project.run("--until", "convert")
-    record = project.folder / "results/records/convert/m.json"
-    stored = json.loads(record.read_text())
-    (path,) = stored["files"]
-    reader = gguf.GGUFReader(project.folder / path, "r+")
+    spec = next(spec for spec in Manifest.load().jobs if spec.step == "convert")
+    reader = gguf.GGUFReader(path := spec.link.artifact, "r+")
     next(tensor for tensor in reader.tensors if tensor.name == "rope_freqs.weight").data[:] = 1
     reader.data.flush()
-    stored["files"][path], stored["result"]["repairs"] = files.sha256(project.folder / path), []
-    record.write_text(json.dumps(stored))
+    unrepaired = spec.link.load(FileResult).model_copy(update={"repairs": []})
+    spec.link.save(unrepaired, integrity.hashes(spec.link), spec.parents.values())
     project.run(status=1)
     assert project.rows["reference"]["error"].endswith(f"delete {path} and run again")
-    (project.folder / path).unlink()
+    path.unlink()
     project.run()
     assert "repaired" in [flag["code"] for flag in project.rows["reference"]["flags"]]
 

@@ -54,6 +54,33 @@ def test_a_placeholder_for_a_token_is_left_out(key, given, mended):
 
 
 @pytest.mark.parametrize(
+    ("config", "moved"),
+    [
+        (
+            {"model_type": "llama", "rope_scaling": {"rope_type": "llama3", "original_max_position_embeddings": 8192}},
+            {},
+        ),
+        ({"model_type": "phi3", "rope_scaling": None}, {}),
+        ({"model_type": "phi3", "partial_rotary_factor": 0.75}, {}),
+        ({"model_type": "glm4_moe", "partial_rotary_factor": 0.5}, {}),
+        ({"model_type": "gpt_neox", "rotary_pct": 0.25}, {"rotary_pct": 0.25}),
+        ({"model_type": "cohere2", "rope_parameters": {}}, {"rotary_pct": 1.0}),
+        ({"model_type": "qwen3_next", "partial_rotary_factor": 0.5}, {"partial_rotary_factor": 0.5}),
+        (
+            {"model_type": "minimax_m2", "head_dim": 64, "rope_parameters": {"partial_rotary_factor": 0.5}},
+            {"rotary_dim": 32},
+        ),
+        (
+            {"rope_scaling": {"type": "su", "long_factor": [2], "short_factor": [1]}},
+            {"rope_scaling": {"rope_type": "longrope", "long_factor": [2], "short_factor": [1]}},
+        ),
+    ],
+)
+def test_only_rope_settings_that_a_converter_would_miss_are_repeated(config, moved):
+    assert mending.moved_rope_keys(config) == moved
+
+
+@pytest.mark.parametrize(
     ("in_config", "others", "expected", "is_repair"),
     [
         ({}, {}, {}, False),
