@@ -53,7 +53,7 @@ def moved_rope_keys(config: Mapping[str, Any]) -> Settings:
         config.get("rope_parameters") or config.get("rope_scaling") or {},
         "original_max_position_embeddings",
     )
-    kind, moved = rope.get("rope_type") or rope.get("type"), {}
+    kind, moved = rope.get("rope_type") or rope.get("type"), Settings()
     if "long_factor" in rope:
         moved["rope_scaling"] = {"rope_type": "longrope" if kind in ("su", "yarn") else kind} | {
             key: rope[key] for key in ("long_factor", "short_factor") if key in rope

@@ -125,8 +125,10 @@ def _apply(change: _Change, *, private: bool) -> None:
             hub.retried(hf.update_repo_settings, change.repo, gated="manual")
         for start in range(0, len(weights), _FILES_PER_COMMIT):
             _commit_weights(change, weights[start : start + _FILES_PER_COMMIT])
-        rest = [hf.CommitOperationAdd(name, str(change.folder / name)) for name in change.added if name not in weights]
-        if operations := [*rest, *map(hf.CommitOperationDelete, change.deleted)]:
+        rest = (name for name in change.added if name not in weights)
+        operations: list[hf.CommitOperation] = [hf.CommitOperationAdd(name, str(change.folder / name)) for name in rest]
+        operations += map(hf.CommitOperationDelete, change.deleted)
+        if operations:
             hub.retried(lambda: hf.create_commit(change.repo, operations, commit_message="Update the release"))
         if change.gate == "auto":
             hub.retried(hf.update_repo_settings, change.repo, gated="auto")

@@ -12,11 +12,11 @@ import sys
 import threading
 import time
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from functools import cache
 from pathlib import Path
 
-from filelock import AcquireReturnProxy, BaseFileLock, FileLock, Timeout
+from filelock import BaseFileLock, FileLock, Timeout
 
 from quantmill import paths
 from quantmill.errors import QuantmillError
@@ -27,7 +27,7 @@ NODE_VARIABLE = "_QUANTMILL_ON_NODE"
 _POLL_SECONDS = 0.5
 
 
-def acquire(path: Path, *, blocking: bool = True) -> AcquireReturnProxy:
+def acquire(path: Path, *, blocking: bool = True) -> AbstractContextManager[BaseFileLock]:
     """Take the lock on a file, and return a context that releases it. Without `blocking`, this may raise `Timeout`."""
     # The library's fallback is a marker file, which stays after a crash and which no other host may remove.
     try:
@@ -44,7 +44,7 @@ def acquire(path: Path, *, blocking: bool = True) -> AcquireReturnProxy:
 @cache  # The cache also keeps the lock until the process ends.
 def claim_directory() -> BaseFileLock:
     try:
-        lock = acquire(Path(paths.LOCKS) / "run", blocking=False).lock
+        lock = acquire(Path(paths.LOCKS) / "run", blocking=False).__enter__()
     except Timeout:
         raise QuantmillError(
             f"another run is at work in {Path.cwd()}; wait for it, stop it, or use another directory"
@@ -53,7 +53,7 @@ def claim_directory() -> BaseFileLock:
     return lock
 
 
-def claim_job(record: str) -> AcquireReturnProxy:
+def claim_job(record: str) -> AbstractContextManager[BaseFileLock]:
     """Take a job's lock. The same job of a killed run may still hold it, on another node or in a long call."""
     path = Path(paths.LOCKS) / fingerprint(record)[:16]
     try:
