@@ -38,12 +38,15 @@ def read_json(path: Path) -> dict[str, Any]:
 
 def front_matter(card: Path, loader: Any = yaml.BaseLoader) -> dict[str, Any]:
     """Return the keys atop a model card. The default loader keeps values as text, such as the language `no`."""
-    block = re.match(r"\s*---\n(.*?)\n---\s*$", files.read_text(card), re.DOTALL | re.MULTILINE)
+    with files.open_text(card) as file:
+        # Bytes that are not UTF-8 do no harm in the card's prose, and YAML refuses them among the keys.
+        file.reconfigure(errors="surrogateescape")  # type: ignore[attr-defined]
+        block = re.match(r"\s*---\n(.*?)\n---\s*$", file.read(), re.DOTALL | re.MULTILINE)
     try:
         keys = yaml.load(block[1], loader) if block else None
     except (yaml.YAMLError, ValueError) as error:
         raise QuantmillError(
-            f"the front matter of {card} is not YAML, so its licence is unknown; correct it"
+            f"the front matter of {card} is not YAML in UTF-8, so its licence is unknown; correct it"
         ) from error
     return keys if isinstance(keys, dict) else {}
 
