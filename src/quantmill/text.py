@@ -32,7 +32,7 @@ def table(rows: Sequence[Sequence[str]], left: Collection[int] = (0,)) -> str:
 def size(size_bytes: float | None) -> str:
     if size_bytes is None:
         return ""
-    return f"{size_bytes / 1e9:.2f} GB" if size_bytes >= 1e9 else f"{size_bytes / 1e6:.1f} MB"
+    return f"{size_bytes / 1e9:.2f} GB" if abs(size_bytes) >= 1e9 else f"{size_bytes / 1e6:.1f} MB"
 
 
 def memory(*sizes_bytes: int) -> str:

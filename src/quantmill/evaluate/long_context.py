@@ -15,6 +15,7 @@ from quantmill.jobs.harness import Job
 from quantmill.maths.divergence import mean_and_stderr
 from quantmill.records.accuracy import LongContextResult
 from quantmill.records.catalog import Entry
+from quantmill.records.jobs import Row
 from quantmill.records.outline import Outline
 from quantmill.registry.backend import CACHE_TYPES
 from quantmill.registry.job_kind import GpuUse, JobKind
@@ -34,6 +35,11 @@ class LongContext(Measurement):
         inputs = file.inputs | against_reference(file, wanted.built_name) | {"outline": file.model.outline}
         caches = dict.fromkeys(wanted.cache_types)
         return {self.name: [file.add("long_context", [cache], {"depths": wanted.depths}, **inputs) for cache in caches]}
+
+    def collect(self, rows: Sequence[Row]) -> list[dict[str, Any]]:
+        return [
+            {self.name: [run for link in row.long_context if (run := link.find(LongContextResult))]} for row in rows
+        ]
 
     def columns(self, entry: Entry) -> dict[str, Any]:
         cells = {}

@@ -29,6 +29,11 @@ class Tuning(Strict):
     unreached_experts: dict[str, list[int]]  # The keys are tensor names.
 
 
+class AgainstStock(Strict):
+    kld_ratio: float | None  # This is the KLD over that of the best stock file of the same size.
+    bytes_saved: int | None  # A stock file with the same KLD is larger by this much.
+
+
 class Entry(Strict):
     """This is one row of the catalog. A measurement without a field here adds one under its own name."""
 
@@ -52,6 +57,7 @@ class Entry(Strict):
     quantization: Quantization | None = None
     flags: list[Flag]
     divergence: dict[str, Divergence]
+    against_stock: AgainstStock | None = None
     tasks: dict[str, TaskEntry] = {}
     long_context: list[LongContextResult] = []
     chat: ChatResult | None = None

@@ -38,6 +38,7 @@ MODULES = [
     "quantmill.evaluate.long_context",
     "quantmill.evaluate.chat",
     "quantmill.evaluate.tasks.measurement",
+    "quantmill.evaluate.against_stock",
     "quantmill.steps.outputs",
 ]
 

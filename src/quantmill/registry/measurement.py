@@ -28,9 +28,9 @@ class Measurement(ABC):
         return getattr(file.evaluate, self.name)
 
     def collect(self, rows: Sequence["Row"]) -> list[dict[str, Any]]:
-        """Return the fields of each row's catalog entry. By default that is a list of the results of its jobs."""
+        """Return the fields of each row's catalog entry. By default that is a list of its jobs' results as JSON."""
         found = ([link.find(link.kind.result) for link in getattr(row, self.name, ())] for row in rows)
-        return [{self.name: [result for result in results if result]} for results in found]
+        return [{self.name: [result.model_dump(mode="json") for result in results if result]} for results in found]
 
     def flags(self, entry: "Entry") -> Iterable["Flag"]:
         """Return what a reader should know about this row before choosing it."""
