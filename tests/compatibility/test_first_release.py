@@ -8,8 +8,9 @@ import pytest
 
 from quantmill import paths
 from quantmill.catalog import writing
-from quantmill.cli import reproducing
+from quantmill.cli import commands, reproducing
 from quantmill.config import expansion, matrix, reading
+from quantmill.errors import QuantmillError
 from quantmill.plan import staleness
 from quantmill.records import lock
 from quantmill.records.accuracy import Items
@@ -18,7 +19,7 @@ from quantmill.records.catalog import Catalog
 from quantmill.records.jobs import Manifest
 from quantmill.records.release import Release
 from quantmill.workflow import lifecycle
-from support import release
+from support import release, tiny
 
 PUBLISHED = Path(paths.RELEASE) / "quantmill-catalog"
 
@@ -119,3 +120,16 @@ def test_its_sinq_layers_give_the_logits_that_they_gave(released):
     probe = row.file.load(row.file.kind.result).probe
     logits = loader.load(row.file.artifact, dtype="float32")(torch.tensor([probe.tokens])).logits
     torch.testing.assert_close(logits[0, :, :: probe.stride], torch.tensor(probe.logits), atol=0.02, rtol=0)
+
+
+def test_a_better_method_is_taken_up_only_on_request(released, capsys):
+    Path("config.lock.json").unlink()
+    assert not staleness.assess(plan()).due
+    commands.pin(["config.yaml"], update=True)
+    assert "tuned: version 2" in (printed := capsys.readouterr().out) and "; rebuilding tuned-Q4_0\n" in printed
+    assert {spec.key.get("variant") for spec in staleness.assess(plan()).due} == {"tuned-Q4_0", None}
+    tiny.edit_json(Path("config.lock.json"), methods={"tuned": 1})
+    assert not staleness.assess(plan()).due
+    tiny.edit_json(Path("config.lock.json"), methods={"tuned": 99})
+    with pytest.raises(QuantmillError, match="version 99 of tuned; upgrade"):
+        plan()

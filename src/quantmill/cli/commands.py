@@ -72,7 +72,8 @@ def plan(named: list[str], cores: int) -> None:
 
 
 def _commits(pins: lock.Lock) -> dict[str, str]:
-    return {key: model.commit for key, model in pins.models.items() if model.commit} | pins.datasets | pins.engines
+    models = {key: model.commit for key, model in pins.models.items() if model.commit}
+    return models | pins.datasets | pins.engines | {name: f"version {n}" for name, n in pins.methods.items()}
 
 
 def _parser() -> argparse.ArgumentParser:

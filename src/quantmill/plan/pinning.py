@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
 
-from quantmill import files, paths
+from quantmill import files, paths, registry
 from quantmill.config import expansion, matrix
 from quantmill.config.accuracy import Task
 from quantmill.config.gguf_types import shard_names
@@ -19,6 +19,7 @@ from quantmill.evaluate.tasks import local as task_files
 from quantmill.model import choosing, folder, provisional
 from quantmill.records import lock
 from quantmill.records.catalog import Catalog
+from quantmill.records.jobs import Manifest
 from quantmill.records.lock import GGUF_SHAPE, Lock, ModelPin
 from quantmill.runtimes.llamacpp import git, provision
 from quantmill.schema import Strict, fingerprint
@@ -101,11 +102,25 @@ def resolve(config: Config, lock_path: Path, *, update: bool = False, planning: 
         models=stored.models | known.models,
         datasets=stored.datasets | known.datasets,
         engines=stored.engines | known.engines,
+        methods=_method_versions(stored, lock_path, update=update),
     )
     if merged != stored and not sketch:
         lock.write(lock_path, merged)
     pins.lock = _used(merged, pins, config)
     return pins
+
+
+def _method_versions(stored: Lock, path: Path, *, update: bool) -> dict[str, int]:
+    """Return the versions to pin. A project takes up a better method only on request, as that rebuilds files."""
+    has_run = Path(paths.MANIFEST).exists()
+    newest = update or not (path.exists() or has_run)
+    if has_run and not (update or path.exists()):  # A lock that was lost must not cost the results.
+        stored = Manifest.load().lock
+    offered = {name: max(method.version for method in forms.values()) for name, forms in registry.methods().items()}
+    for name, version in stored.methods.items():
+        if not 1 <= version <= offered.get(name, 0):
+            raise QuantmillError(f"{path} asks for version {version} of {name}; upgrade quantmill to make that")
+    return {name: version for name, version in offered.items() if version > 1} if newest else stored.methods
 
 
 def _used(whole: Lock, pins: Pins, config: Config) -> Lock:
@@ -115,6 +130,7 @@ def _used(whole: Lock, pins: Pins, config: Config) -> Lock:
         models={key: pin for key, pin in whole.models.items() if pin in models},
         datasets={key: at for key, at in whole.datasets.items() if any(at in some.values() for some in commits)},
         engines={key: at for key, at in whole.engines.items() if key == _engine_key(config.engine)},
+        methods=whole.methods,
     )
 
 

@@ -14,7 +14,7 @@ from quantmill.quant import packing
 
 STEP = 32  # This many columns are rounded together, which is a whole number of groups in every format here.
 
-_SUPERBLOCK = 256
+SUPERBLOCK = 256
 _HALF_RANGE = (2.0**-24, 65504.0)
 _IQ4_LEVELS = (-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113)
 
@@ -30,6 +30,10 @@ class Grid(Protocol):
     @property
     def step(self) -> int:
         """Return the number of columns that `round` takes."""
+
+    @property
+    def slow(self) -> bool:
+        """Say whether the grid searches a codebook, so that its losses are better tried on a few rows only."""
 
     def units(self, weights: Tensor) -> Tensor:
         """Return the scales that several steps share and so must be settled first, as [matrices, steps, any, rows]."""
@@ -56,6 +60,7 @@ class BlockGrid:
     multiples: tuple[int, int] | None = None
     reach: float = 1.0  # A block's largest scale is this many times the one that spans its widest group.
     step: int = STEP
+    slow: bool = False
 
     @property
     def _has_minimum(self) -> bool:
@@ -69,14 +74,14 @@ class BlockGrid:
         matrices, columns, rows = weights.shape
         if self.multiples is None:
             return weights.new_empty(matrices, columns // STEP, 0, rows)
-        groups = weights.view(matrices, columns // _SUPERBLOCK, -1, self.group, rows)
+        groups = weights.view(matrices, columns // SUPERBLOCK, -1, self.group, rows)
         low, high = groups.amin(3).clamp_(max=0), groups.amax(3)
         if self._has_minimum:
             widest = torch.stack([(high - low).amax(2) / self.highest, low.amin(2).abs()], 2) / self.multiples[1]
         else:
             extreme = _extreme(low.amin(2, keepdim=True), high.amax(2, keepdim=True))
             widest = extreme.expand(-1, -1, 2, -1) / (self.lowest * self.multiples[0])
-        return _half(self.reach * widest).repeat_interleave(_SUPERBLOCK // STEP, 1)
+        return as_half(self.reach * widest).repeat_interleave(SUPERBLOCK // STEP, 1)
 
     def round(self, weights: Tensor, importance: Tensor, units: Tensor) -> Rounded:
         matrices, _, rows = weights.shape
@@ -92,7 +97,7 @@ class BlockGrid:
 
     def pack(self, parts: tuple[Tensor, ...]) -> Tensor:
         matrices, steps, _, rows = parts[0].shape
-        per_block = _SUPERBLOCK // STEP if self.multiples else 1
+        per_block = SUPERBLOCK // STEP if self.multiples else 1
         levels, scales, minima, units = (
             part.permute(0, 3, 1, 2).reshape(matrices * rows * steps // per_block, per_block * part.shape[2])
             for part in parts
@@ -122,7 +127,7 @@ class BlockGrid:
     def _storable(self, scales: Tensor, minima: Tensor, units: Tensor) -> tuple[Tensor, Tensor]:
         """Return the nearest scales and minima that the format holds. A scale is never zero, so it can divide."""
         if self.multiples is None:
-            return _half(scales), _half(minima) if self._has_minimum else minima
+            return as_half(scales), as_half(minima) if self._has_minimum else minima
         scale_unit, minimum_unit = units[:, None, :1, None], units[:, None, 1:, None]
         multiples = scales / scale_unit
         if not self._has_minimum:
@@ -167,7 +172,7 @@ def _extreme(low: Tensor, high: Tensor) -> Tensor:
     return torch.maximum(high, -low).copysign_(high + low)
 
 
-def _half(values: Tensor) -> Tensor:
+def as_half(values: Tensor) -> Tensor:
     """Round the values to float16, but to neither zero nor infinity."""
     return values.abs().clamp_(*_HALF_RANGE).half().float().copysign_(values)
 

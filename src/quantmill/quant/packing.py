@@ -26,7 +26,7 @@ class Blocks(NamedTuple):
         return self.units.view(torch.uint8)
 
 
-def _fields(values: Tensor, bits: int, stride: int) -> Tensor:
+def bit_fields(values: Tensor, bits: int, stride: int) -> Tensor:
     """Pack the low `bits` of each value. A byte holds values `stride` apart, the first in its lowest bits."""
     fields = (values & (2**bits - 1)).to(torch.uint8).view(len(values), -1, 8 // bits, stride)
     packed: Tensor = fields[:, :, 0].clone()
@@ -47,33 +47,38 @@ def _six_bit_pairs(blocks: Blocks) -> Tensor:
 
 
 def _fifth_bits(blocks: Blocks) -> Tensor:
-    return _fields(blocks.codes >> 4, 1, 1)
+    return bit_fields(blocks.codes >> 4, 1, 1)
 
 
 _PARTS: dict[str, Callable[[Blocks], list[Tensor]]] = {
-    "Q4_0": lambda b: [b.scale_unit, _fields(b.codes, 4, 16)],
-    "Q4_1": lambda b: [b.both_units, _fields(b.codes, 4, 16)],
-    "Q5_0": lambda b: [b.scale_unit, _fifth_bits(b), _fields(b.codes, 4, 16)],
-    "Q5_1": lambda b: [b.both_units, _fifth_bits(b), _fields(b.codes, 4, 16)],
+    "Q4_0": lambda b: [b.scale_unit, bit_fields(b.codes, 4, 16)],
+    "Q4_1": lambda b: [b.both_units, bit_fields(b.codes, 4, 16)],
+    "Q5_0": lambda b: [b.scale_unit, _fifth_bits(b), bit_fields(b.codes, 4, 16)],
+    "Q5_1": lambda b: [b.both_units, _fifth_bits(b), bit_fields(b.codes, 4, 16)],
     "Q8_0": lambda b: [b.scale_unit, b.codes + 129],  # Level -127 is code 0, and byte 129 in two's complement.
-    "IQ4_NL": lambda b: [b.scale_unit, _fields(b.codes, 4, 16)],
+    "IQ4_NL": lambda b: [b.scale_unit, bit_fields(b.codes, 4, 16)],
     "IQ4_XS": lambda b: [
         b.scale_unit,
-        _fields((b.scales + 32) >> 4, 2, 1),
-        _fields(b.scales + 32, 4, 1),
-        _fields(b.codes, 4, 16),
+        bit_fields((b.scales + 32) >> 4, 2, 1),
+        bit_fields(b.scales + 32, 4, 1),
+        bit_fields(b.codes, 4, 16),
     ],
-    "Q2_K": lambda b: [(b.scales | (b.minima << 4)).to(torch.uint8), _fields(b.codes, 2, 32), b.both_units],
+    "Q2_K": lambda b: [(b.scales | (b.minima << 4)).to(torch.uint8), bit_fields(b.codes, 2, 32), b.both_units],
     "Q3_K": lambda b: [
-        _fields(b.codes >> 2, 1, 32),
-        _fields(b.codes, 2, 32),
-        _fields(b.scales + 32, 4, 8),
-        _fields((b.scales + 32) >> 4, 2, 4),
+        bit_fields(b.codes >> 2, 1, 32),
+        bit_fields(b.codes, 2, 32),
+        bit_fields(b.scales + 32, 4, 8),
+        bit_fields((b.scales + 32) >> 4, 2, 4),
         b.scale_unit,
     ],
-    "Q4_K": lambda b: [b.both_units, _six_bit_pairs(b), _fields(b.codes, 4, 32)],
-    "Q5_K": lambda b: [b.both_units, _six_bit_pairs(b), _fields(b.codes >> 4, 1, 32), _fields(b.codes, 4, 32)],
-    "Q6_K": lambda b: [_fields(b.codes, 4, 64), _fields(b.codes >> 4, 2, 32), _fields(b.scales, 8, 1), b.scale_unit],
+    "Q4_K": lambda b: [b.both_units, _six_bit_pairs(b), bit_fields(b.codes, 4, 32)],
+    "Q5_K": lambda b: [b.both_units, _six_bit_pairs(b), bit_fields(b.codes >> 4, 1, 32), bit_fields(b.codes, 4, 32)],
+    "Q6_K": lambda b: [
+        bit_fields(b.codes, 4, 64),
+        bit_fields(b.codes >> 4, 2, 32),
+        bit_fields(b.scales, 8, 1),
+        b.scale_unit,
+    ],
 }
 
 

@@ -15,7 +15,7 @@ from torch.nn import functional
 
 from quantmill.quant import solver
 from quantmill.quant.factor import Factor, factorize
-from quantmill.quant.grids import STEP, Grid
+from quantmill.quant.grids import Grid
 from quantmill.quant.moments import Moments
 
 _ROWS, _EXPERT_ROWS = 64, 8  # This many rows of a matrix are rounded on trial.
@@ -108,7 +108,7 @@ def predict(trials: Sequence[Trial], grids: Mapping[str, Grid], tokens: int) -> 
     costs: dict[str, Tensor] = {}  # Each is [plain or compensated, trials].
     levels, gptq, first = [], solver.GPTQ(inputs), None
     for name, grid in grids.items():
-        if grid.step == STEP:
+        if not grid.slow:
             both = solver.plain(sample, grid, inputs.importance), gptq.solve(sample, grid)
             relative = torch.stack([solution.costs / squares for solution in both]).unflatten(1, (-1, matrices))
             first = relative if first is None else first
@@ -120,7 +120,7 @@ def predict(trials: Sequence[Trial], grids: Mapping[str, Grid], tokens: int) -> 
             ]
             levels.append(torch.stack(measured).view(2, -1) / costs[name])
 
-    if first is not None and (slow := {name: grid for name, grid in grids.items() if grid.step != STEP}):
+    if first is not None and (slow := {name: grid for name, grid in grids.items() if grid.slow}):
         busiest = [max(range(matrices), key=trial.sketch.passages.__getitem__) for trial in trials]
         few = (torch.arange(len(trials)), torch.tensor(busiest), slice(_SLOW_ROWS))
         sample, squares = (tensor.unflatten(0, (-1, matrices))[few] for tensor in (sample, squares))

@@ -276,5 +276,7 @@ class Manifest(Strict):
 
     @staticmethod
     def load() -> "Manifest":
-        with files.open_text(Path(paths.MANIFEST)) as file:
-            return Manifest.model_validate_json(file.read())
+        try:
+            return Manifest.model_validate_json(files.read_text(Path(paths.MANIFEST)))
+        except ValueError as error:
+            raise QuantmillError(f"{paths.MANIFEST} is damaged; delete it, and the next run writes it again") from error

@@ -61,6 +61,10 @@ class Lock(Strict):
     models: dict[str, ModelPin] = {}
     datasets: dict[str, str] = {}
     engines: dict[str, str] = {}
+    methods: dict[str, int] = Field(default={}, exclude_if=lambda value: not value)  # These are versions above 1.
+
+    def version_of(self, method: str) -> int:
+        return self.methods.get(method, 1)
 
 
 def read(path: Path) -> Lock:

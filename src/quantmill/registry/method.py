@@ -27,6 +27,7 @@ class Choice(NamedTuple):
 class Method(ABC):
     name: str
     format: str
+    version = 1  # This is the newest version. A project stays on the one in its lock until `lock --update`.
     keys: Sequence[str]  # The method takes these keys of an entry in `variants`.
     new_keys: Mapping[str, Any] = {}  # It adds these keys to an entry, each as a type and a pydantic field.
     targets: Sequence[str] = ()  # An entry must set exactly one of these keys.

@@ -6,6 +6,7 @@ import torch
 
 from quantmill.config import gguf_types
 from quantmill.quant import factor, sensitivity, solver
+from quantmill.quant.codebooks import CODEBOOK_GRIDS
 from quantmill.quant.grids import GRIDS, STEP
 from quantmill.quant.moments import Moments
 from quantmill.runtimes.llamacpp import encoder, tables
@@ -15,8 +16,8 @@ KINDS = [kind for kind in gguf_types.ALL_TYPES if kind not in gguf_types.FLOAT_T
 
 
 @pytest.fixture(scope="module")
-def grids(library):
-    return GRIDS | encoder.grids(library, 2)
+def grids():
+    return GRIDS | CODEBOOK_GRIDS
 
 
 def decoded(library, kind, packed):
@@ -74,17 +75,36 @@ def test_ggml_decodes_what_the_solver_thinks_it_wrote(library, grids, kind, devi
         assert (solutions[0].errors.norm(dim=2) <= 0.7 * weights.norm(dim=2) + 1e-4)[:, 8:].all()
 
 
-@pytest.mark.parametrize("kind", GRIDS)
-def test_the_scale_search_is_as_good_as_that_of_ggml(library, kind):
+@pytest.mark.parametrize("kind", CODEBOOK_GRIDS)
+def test_a_codebook_type_decodes_bit_for_bit(library, kind):
+    grid, weights = CODEBOOK_GRIDS[kind], awkward_weights(0, 256).mT.contiguous()
+    steps = zip(weights.split(STEP, 1), grid.units(weights).unbind(1), strict=True)
+    rounded = [grid.round(step.contiguous(), torch.ones(2, STEP), units) for step, units in steps]
+    packed = grid.pack(tuple(torch.stack(part, 1) for part in zip(*(step.parts for step in rounded), strict=True)))
+    assert torch.equal(decoded(library, kind, packed), torch.cat([step.values for step in rounded], 1).mT)
+
+
+def test_version_1_still_compensates_with_the_encoder_of_ggml(library):
+    grid, weights = encoder.grids(library, 2)["IQ3_XXS"], torch.randn(1, 16, 768)
+    inputs = hessian(correlated(8000, 768)).regrouped(grid.step)
+    plain, solved = solver.plain(weights, grid, inputs.importance), solver.GPTQ(inputs).solve(weights, grid)
+    assert torch.allclose(decoded(library, "IQ3_XXS", solved.packed), weights - solved.errors, atol=1e-4)
+    assert (solved.errors @ (tokens := correlated(500, 768, 5).T)).norm() < 0.85 * (plain.errors @ tokens).norm()
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_the_scale_search_is_as_good_as_that_of_ggml(library, grids, kind):
     torch.manual_seed(0)
     weights, importance = 0.05 * torch.randn(1, 64, 512), torch.rand(1, 512) + 0.5
     theirs = encoder.EncoderGrid(library, tables.types(library)[kind].number, 256, 2)
-    ours, theirs = (solver.plain(weights, grid, importance).costs.sum() for grid in (GRIDS[kind], theirs))
+    ours, theirs = (solver.plain(weights, grid, importance).costs.sum() for grid in (grids[kind], theirs))
     assert ours < 1.03 * theirs
 
 
 @pytest.mark.parametrize("device", DEVICES)
-@pytest.mark.parametrize(("kind", "share"), [("Q2_K", 0.4), ("Q4_K", 0.4), ("IQ4_NL", 0.4), ("IQ3_XXS", 0.7)])
+@pytest.mark.parametrize(
+    ("kind", "share"), [("Q2_K", 0.4), ("Q4_K", 0.4), ("IQ4_NL", 0.4), ("IQ3_XXS", 0.4), ("IQ2_XS", 0.5)]
+)
 def test_compensation_lowers_the_error_on_other_tokens(grids, kind, share, device):
     torch.manual_seed(1)
     weights, grid = torch.randn(1, 96, 768).to(device), grids[kind]

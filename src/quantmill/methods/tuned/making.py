@@ -6,13 +6,14 @@ from pathlib import Path
 from quantmill.methods.tuned import budget
 from quantmill.methods.tuned.building import Builder
 from quantmill.methods.tuned.statistics import Statistics
-from quantmill.quant.grids import GRIDS
+from quantmill.quant.codebooks import CODEBOOK_GRIDS
+from quantmill.quant.grids import GRIDS, Grid
 from quantmill.quant.precision import usual_device
 from quantmill.records.allocation import Allocation
 from quantmill.records.results import CalibrateResult
 from quantmill.runtimes.llamacpp import encoder, tables
 from quantmill.runtimes.llamacpp.core import Engine
-from quantmill.runtimes.llamacpp.library import open_library
+from quantmill.runtimes.llamacpp.library import Library, open_library
 
 
 def calibrate(
@@ -24,6 +25,7 @@ def calibrate(
     *,
     trust_remote_code: bool = False,
     max_memory_bytes: int | None = None,
+    version: int = 2,
 ) -> CalibrateResult:
     """Write the statistics of the GGUF `reference`, which was converted from the folder `source`, into `folder`."""
     from quantmill.methods.tuned.calibration import Calibration  # `write` has no use for transformers.
@@ -31,7 +33,7 @@ def calibrate(
 
     model = StreamedModel(source, trust_remote_code=trust_remote_code, device=usual_device(), exact=False)
     with open_library(engine.layout, engine.threads) as library:
-        tensors, grids = tables.tensors(library, reference), GRIDS | encoder.grids(library, engine.threads)
+        tensors, grids = tables.tensors(library, reference), _grids(library, engine.threads, version)
         quantized = budget.quantized_names(engine, reference, tensors)
         calibration = Calibration(model, tensors, quantized, windows, grids, folder, max_memory_bytes)
         calibration.run()
@@ -46,10 +48,17 @@ def write(
     allocation: Allocation,
     output: Path,
     max_memory_bytes: int | None = None,
+    version: int = 2,
+    label: str | None = None,
 ) -> None:
+    """Write the tuned file. Its header names the recipe `label`, or else the one that is named after its main type."""
     kinds = {name: choice.type for name, choice in allocation.tensors.items()}
     compensated = {name for name, choice in allocation.tensors.items() if choice.rounding == "compensated"}
     with open_library(engine.layout, engine.threads) as library:
-        grids = GRIDS | encoder.grids(library, engine.threads)
+        grids = _grids(library, engine.threads, version)
         builder = Builder(statistics, grids, compensated, allocation.folds, usual_device(), max_memory_bytes)
-        builder.write(tables.tensors(library, reference), tables.start_file(library, reference, output, kinds))
+        builder.write(tables.tensors(library, reference), tables.start_file(library, reference, output, kinds, label))
+
+
+def _grids(library: Library, threads: int, version: int) -> dict[str, Grid]:
+    return GRIDS | (CODEBOOK_GRIDS if version > 1 else encoder.grids(library, threads))

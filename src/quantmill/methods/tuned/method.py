@@ -42,6 +42,7 @@ if TYPE_CHECKING:
 
 class Tuned(Method):
     name, format = "tuned", GGUF
+    version = 2
     targets, target_example = ("match", "bpw", "size", "fit"), "match: Q4_K_M"
     keys = (*targets, "keep", "fold", "max_memory")
 
@@ -60,10 +61,12 @@ class Tuned(Method):
 
     def add_jobs(self, model: "PlannedModel", variant: Variant) -> dict[str, Link]:
         weights, source, key = model.walkable(), dict(model.proven), [variant.name]
+        pinned = model.plan.pins.lock.version_of(self.name)
+        version = {"version": pinned} if pinned > 1 else {}
         if model.pin.is_gguf:  # The reference's tensors must have the values of the unpacked model's.
             source["reference"] = model.add("stock", ["@BF16"], {"type": "BF16", "grow": True}, **model.proven)
         statistics = model.add(
-            "calibrate", [str(variant.calibration)], **model.calibration(variant), weights=weights, **source
+            "calibrate", [str(variant.calibration)], version, **model.calibration(variant), weights=weights, **source
         )
         wanted = {"keep": [], **variant.model_dump(include={"target", "keep"}, exclude_defaults=True)}
         if variant.target and (fit := variant.target.fit):
@@ -71,7 +74,8 @@ class Tuned(Method):
         bounds = model.add("budget", key, wanted, engine=source["engine"], reference=source["reference"])
         allocation = model.add("allocate", key, {"fold": variant.fold}, budget=bounds, statistics=statistics)
         made = {"statistics": statistics, "allocation": allocation}
-        return {"file": model.add("tuned", key, **made, **source), **made}
+        settings = version | {"label": variant.recipe} if version else {}
+        return {"file": model.add("tuned", key, settings, **made, **source), **made}
 
     def estimate_bytes(self, model: "SizedModel", variant: Variant) -> int:
         target = variant.target
@@ -120,6 +124,7 @@ def _calibrate(job: Job) -> CalibrateResult:
             work,
             trust_remote_code=model.trust_remote_code,
             max_memory_bytes=Manifest.load().max_memory_bytes(link),
+            version=job.spec.settings.get("version", 1),
         )
 
 
@@ -154,9 +159,10 @@ def _round(job: Job) -> FileResult:
     from quantmill.methods.tuned import making
 
     statistics, allocation = Statistics.load(job.file("statistics")), Allocation.load(job.file("allocation"))
+    version, label = job.spec.settings.get("version", 1), job.spec.settings.get("label")
     limit_bytes = Manifest.load().max_memory_bytes(job.spec.link)
     with job.output() as path:
-        making.write(job.engine, job.file("reference"), statistics, allocation, path, limit_bytes)
+        making.write(job.engine, job.file("reference"), statistics, allocation, path, limit_bytes, version, label)
         return verify.read_back(job.engine, path, Tuned.name, recipe=False)
 
 

@@ -1,4 +1,4 @@
-"""The IQ1 to IQ3 types as grids. Their codebooks are searched by ggml's own encoder, on the CPU."""
+"""Version 1 of `tuned` rounds to the IQ1, IQ2 and IQ3 types with ggml's own encoder, on the CPU."""
 
 from dataclasses import dataclass
 
@@ -17,6 +17,7 @@ class EncoderGrid:
     number: int
     step: int
     threads: int
+    slow: bool = True
 
     def units(self, weights: Tensor) -> Tensor:
         matrices, columns, rows = weights.shape

@@ -53,14 +53,17 @@ def outline(library: Library, path: Path) -> tuple[Outline, int]:
     return found, sum(sizes)
 
 
-def start_file(library: Library, source: Path, target: Path, kinds: Mapping[str, str]) -> list[StoredTensor]:
+def start_file(
+    library: Library, source: Path, target: Path, kinds: Mapping[str, str], recipe: str | None = None
+) -> list[StoredTensor]:
     """Write the header of `source` with these tensor types and room for the data, and return the tensors' places."""
     known, elements = types(library), Counter[str]()
     for tensor in tensors(library, source):
         elements[kinds.get(tensor.name, tensor.kind)] += tensor.elements
     # Programs show the file type as a label. Each names a recipe, so take the one that is named after the main type.
     ((main, _),) = elements.most_common(1)
-    label = "ALL_F32" if main == "F32" else f"MOSTLY_{main}" + ("_M" if main in ("Q3_K", "Q4_K", "Q5_K") else "")
+    recipe = recipe or main
+    label = "ALL_F32" if recipe == "F32" else f"MOSTLY_{recipe}" + "_M" * (recipe in ("Q3_K", "Q4_K", "Q5_K"))
     numbers = {name: known[kind].number for name, kind in kinds.items()}
     library.call("write_header", str(source), str(target), numbers, label)
     placed = tensors(library, target)
