@@ -50,7 +50,8 @@ def with_items(text: str, key: str, items: Sequence[Any], default: Sequence[Any]
 def _find(text: str, key: str) -> Any:
     """Return the nodes of a top-level key and of its value, or None."""
     try:
-        return next((pair for pair in yaml.compose(text).value if pair[0].value == key), None)
+        pairs = getattr(yaml.compose(text), "value", ())
+        return next((pair for pair in pairs if pair[0].value == key), None)
     except yaml.YAMLError as error:
         raise QuantmillError(f"cannot edit `{key}` in a config with tabs; replace them with spaces") from error
 

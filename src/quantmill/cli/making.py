@@ -184,7 +184,8 @@ def _choose(
         if unknown := next((target for target in wanted if target.key == "match" and target.value not in types), None):
             raise QuantmillError(f'--quant: "{unknown.value}" is not a GGUF type; {suggestion(unknown.value, types)}')
         model = _sized(raw, name) if any(target.key != "match" for target in wanted) else None
-    known, made, added = {variant.name for variant in expansion.variants(config)}, [], {}
+    known, made = {variant.name for variant in expansion.variants(config)}, []
+    added: dict[str, Entry] = {}
     for target in wanted:
         entries = {
             targets.name_of(entry, raw): entry for entry in targets.entries(target, model, stock_only=stock_only)

@@ -44,7 +44,12 @@ def run(named: Sequence[str], flags: Sequence[str], *, verbose: bool = False) ->
         preexec_fn=lambda: libc.prctl(_PR_SET_PDEATHSIG, signal.SIGKILL),
     )
     lines = queue.SimpleQueue[str]()
-    reader = threading.Thread(target=lambda: [lines.put(line) for line in child.stderr or ()], daemon=True)
+
+    def read() -> None:
+        for line in child.stderr or ():
+            lines.put(line)
+
+    reader = threading.Thread(target=read, daemon=True)
     reader.start()
     with _signals_noted(child.pid) as received:
         try:
