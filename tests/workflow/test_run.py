@@ -176,7 +176,8 @@ def test_an_edited_corpus_is_acted_on_only_by_a_real_run_and_also_in_a_restored_
 
 
 def test_damaged_results_are_named_and_made_again(first, project, monkeypatch):
-    assert staleness.assess(manifest := plan_of(project, monkeypatch)).due == []  # This hashes the copied files.
+    manifest = plan_of(project, monkeypatch)
+    assert staleness.assess(manifest).due == []  # This hashes the copied files.
     os.truncate(STOCK, 5000)
     assert project.run("--until", "stock") == {"stock/tiny/Q8_0"}
     assert f"{STOCK} has changed since its job ran, so the job `stock tiny Q8_0` runs again" in project.output
