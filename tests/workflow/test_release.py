@@ -176,7 +176,7 @@ def test_a_published_catalog_is_made_again_byte_for_byte(made, tmp_path, engine)
 
     (text := tmp_path / "mine.txt").write_text("the the the\n\n".join(map(str, range(3000))))
     inputs = ["--input", f"inputs/secret.txt={text}", "--input", f"inputs/{tree.name}={tree}"]
-    found = verdicts(output := reproduce(again, elsewhere, "me/quantmill-catalog", *inputs, status=1))
+    found = verdicts(output := reproduce(again, elsewhere, "me/quantmill-catalog", "--verbose", *inputs, status=1))
     assert f"Provided cores: {len(os.sched_getaffinity(0))}" in output
     assert all(changed == "the corpus secret" for _, _, changed in found.values())
     assert any(result == "differs" and "KLD on secret is" in what for result, what, _ in found.values())
