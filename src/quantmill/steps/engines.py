@@ -10,7 +10,7 @@ from quantmill.runtimes.llamacpp import provision
 from quantmill.runtimes.llamacpp.core import Engine
 
 _ENGINE_BYTES = 1_500_000_000
-_BUILD_CORE_SECONDS = 650
+_BUILD_CORE_SECONDS = 1700
 
 
 def set_up(job: Job) -> EngineResult:
