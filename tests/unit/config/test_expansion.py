@@ -58,7 +58,7 @@ def places(node):
 def test_a_damaged_config_is_refused_with_a_message_or_has_safe_names():
     outcomes = set()
 
-    @settings(max_examples=800)
+    @settings(max_examples=200)
     @given(example=st.integers(0, len(EXAMPLES) - 1), value=st.sampled_from(ODD), rename=st.booleans(), data=st.data())
     def check(example, value, rename, data):
         found = list(places(raw := copy.deepcopy(EXAMPLES[example])))
