@@ -129,7 +129,7 @@ def _least(queries: Tensor, table: Tensor, parts: int) -> tuple[Tensor, Tensor]:
     count, indices = max(1, room // queries.shape[1]), torch.arange(size, dtype=torch.int32, device=table.device)
 
     def least(some: Tensor, own: Tensor) -> Tensor:
-        scores = (some @ own).unflatten(2, (parts, size))
+        scores: Tensor = (some @ own).unflatten(2, (parts, size))
         scores.view(torch.int32).bitwise_and_(-size).bitwise_or_(indices)
         return scores.amin(3)
 
@@ -155,7 +155,7 @@ def _bytes(values: Tensor, count: int) -> Tensor:
 
 def _joined(values: Tensor, bits: int) -> Tensor:
     """Join each four values of `bits` bits into one, with the first in the lowest bits."""
-    fours = (values & (2**bits - 1)).unflatten(1, (-1, 4))
+    fours: Tensor = (values & (2**bits - 1)).unflatten(1, (-1, 4))
     return fours[..., 0] | fours[..., 1] << bits | fours[..., 2] << 2 * bits | fours[..., 3] << 3 * bits
 
 
