@@ -23,7 +23,7 @@ from quantmill.jobs.harness import SHORT_SPIN
 from quantmill.system import devices
 
 _POLICIES = {"default": {}, "passive": {"OMP_WAIT_POLICY": "passive"}, "short spin (quantmill's)": SHORT_SPIN}
-_QUIET_ROUNDS, _LIMIT_SECONDS = 4, 30
+_ROUNDS, _LIMIT_SECONDS = 3, 30
 _TORCH_WORK = """
 import time, torch
 block = torch.nn.TransformerEncoderLayer(576, 9, 1536, dropout=0, batch_first=True)
@@ -81,17 +81,17 @@ def main() -> None:
     def each_policy() -> list[list[float]]:
         return [seconds(command, base | variables) for variables in _POLICIES.values()]
 
-    quiet = [each_policy() for _ in range(_QUIET_ROUNDS)]
+    quiet = [each_policy() for _ in range(_ROUNDS)]
     with contextlib.ExitStack() as others:
         for _ in range(max(cores // 2, 1)):
             others.enter_context(busy_process())
-        busy = each_policy()
+        busy = [each_policy() for _ in range(_ROUNDS)]
     rows = [["Waiting", *(f"{part}, {state}" for part in parts for state in ("quiet", "busy"))]]
     for index, name in enumerate(_POLICIES):
         rows.append([name])
         for part in range(2):
             usual = median(found[0][part] for found in quiet)
-            times = median(found[index][part] for found in quiet), busy[index][part]
+            times = (median(found[index][part] for found in rounds) for rounds in (quiet, busy))
             rows[-1] += [f"{taken:.2f} s ({taken / usual:.2f})" for taken in times]
     print(text.table(rows))
     print(f"In brackets is the time over the default's when quiet. inf is more than {_LIMIT_SECONDS} s.")

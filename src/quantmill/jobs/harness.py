@@ -23,7 +23,7 @@ from quantmill.schema import Strict
 from quantmill.system import devices, locks
 
 # The first is for GNU's OpenMP, which torch and a built engine use, and the second for LLVM's and Intel's.
-SHORT_SPIN = {"GOMP_SPINCOUNT": "3000", "KMP_BLOCKTIME": "100us"}
+SHORT_SPIN = {"GOMP_SPINCOUNT": "1000", "KMP_BLOCKTIME": "100us"}
 
 
 @dataclass
