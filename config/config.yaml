@@ -31,7 +31,6 @@ variants:                     # a list expands into one variant for each value
 evaluate:
   divergence: [heldout]
   speed: {prompt: 64, generate: 16, depths: [0], repetitions: 2}    # or false
-  chat: false                                                       # true checks that each file's answers end
   # tasks: [arc_easy, {name: hellaswag, limit: 1000}]               # any of lm-eval's
   # long_context: {length: 8k}                                      # what a quantized cache costs
 
