@@ -34,8 +34,9 @@ def write(catalog: Catalog, offers: Mapping[str, Offer]) -> Catalog:
 
 def _text(offer: Offer, variant: str) -> str:
     """List every matrix by its whole name. The embedding and the head get types that need no importance data."""
+    own = offer.tensor_types[variant]  # A pruned file has no prediction layers.
     types = {
-        tensor.name: offer.tensor_types[variant][tensor.name] for tensor in offer.outline.tensors if tensor.is_matrix
+        tensor.name: own[tensor.name] for tensor in offer.outline.tensors if tensor.is_matrix and tensor.name in own
     }
     types |= {name: BLIND_SUBSTITUTES.get(types[name], types[name]) for name in (EMBEDDINGS, HEAD) if name in types}
     return type_lists.text_of(TypeRule(pattern=f"^{re.escape(name)}$", type=kind) for name, kind in types.items())

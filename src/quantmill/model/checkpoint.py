@@ -1,5 +1,6 @@
 """This module reads the tensors of a model's folder one at a time, and unpacks the quantized ones."""
 
+import copy
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from pathlib import Path
@@ -43,6 +44,13 @@ class Checkpoint:
     def plain(self, key: str) -> Tensor:
         """Return a tensor as an unquantized checkpoint would store it."""
         return self.read(key).to(self.dtype) if key in self._unpacked else self.read(key)
+
+    def renamed(self, keys: Mapping[str, str]) -> "Checkpoint":
+        """Return a checkpoint with only these keys, each of which reads the stored tensor that it maps to."""
+        other = copy.copy(self)
+        other._readers, other.keys = {key: self._readers[own] for key, own in keys.items()}, sorted(keys)
+        other._unpacked = {key for key, own in keys.items() if own in self._unpacked}
+        return other
 
     def _stems(self, suffix: str) -> list[str]:
         return [key.removesuffix(suffix) for key in self._readers if key.endswith(suffix)]

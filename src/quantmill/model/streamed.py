@@ -34,11 +34,8 @@ class StreamedModel:
         self.blocks = dict(_blocks(self.module))
         decoder = set(self.module.get_decoder().modules())
         self.decoder_blocks = [name for name, block in self.blocks.items() if block in decoder]
-        self.checkpoint, self._whole = Checkpoint(folder), set[str]()
         self._held: set[str] = set()
-        self.sources, self._stored = self._index(), dict[str, list[str]]()
-        for name, keys in self.sources.items():
-            self._stored.setdefault(self._owner(name), []).extend(keys)
+        self._use(Checkpoint(folder))
         self.move_to(device or self._roomy_device())
 
     def move_to(self, device: str) -> None:
@@ -70,6 +67,16 @@ class StreamedModel:
             yield
         finally:
             self._drop(part)
+
+    @contextmanager
+    def reading(self, keys: Mapping[str, str]) -> Iterator[None]:
+        """Load each of the checkpoint's keys from the stored tensor that it maps to. No part may be held."""
+        usual = self.checkpoint
+        try:
+            self._use(usual.renamed(keys))
+            yield
+        finally:
+            self._use(usual)
 
     def is_stored_whole(self, name: str) -> bool:
         """Say whether the parameter is one stored tensor, neither split, joined nor transposed."""
@@ -123,6 +130,12 @@ class StreamedModel:
                     cleanup.enter_context(module.register_forward_pre_hook(_round_inputs))
             output = self.module(input_ids=torch.tensor([tokens], device=self.device), use_cache=False, **media)
         return output.logits[0].float().cpu().numpy()  # type: ignore[no-any-return]
+
+    def _use(self, checkpoint: Checkpoint) -> None:
+        self.checkpoint, self._whole = checkpoint, set[str]()
+        self.sources, self._stored = self._index(), dict[str, list[str]]()
+        for name, keys in self.sources.items():
+            self._stored.setdefault(self._owner(name), []).extend(keys)
 
     def _owner(self, parameter: str) -> str:
         parts = parameter.split(".")

@@ -33,12 +33,17 @@ class CalibrationWalk:
     """
 
     def __init__(
-        self, model: StreamedModel, windows: Sequence[Sequence[int]], batches: Sequence[range], scratch: Path
+        self,
+        model: StreamedModel,
+        windows: Sequence[Sequence[int]],
+        batches: Sequence[range],
+        scratch: Path,
+        layers: LayerWalk | None = None,
     ) -> None:
         self.model, self.batches, self._scratch = model, batches, scratch
         self._windows, self.length = torch.tensor(windows), len(windows[0])
         shapes = {(len(batch), self.length) for batch in batches} | {(1, min(_FOLD_TRIAL_TOKENS, self.length))}
-        self.layers = LayerWalk(model, shapes)
+        self.layers = layers or LayerWalk(model, shapes)
         self.parts, self.depth = [*self.layers.blocks, OUTSIDE_BLOCKS], len(self.layers.blocks)
         self._window_bytes = 2 * self.length * self.layers.width
 

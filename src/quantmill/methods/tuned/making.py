@@ -40,12 +40,12 @@ def calibration(
     engine: Engine, source: Source, reference: Path, folder: Path, max_memory_bytes: int | None = None, version: int = 2
 ) -> Iterator["Calibration"]:
     """Prepare to write the statistics of the GGUF `reference` into `folder`."""
-    from quantmill.methods.tuned.calibration import Calibration
+    from quantmill.methods.tuned.prediction import WholeCalibration
 
     with open_library(engine.layout, engine.threads) as library:
         tensors, method = tables.tensors(library, reference), _version(library, engine.threads, version)
         quantized = budget.quantized_names(engine, reference, tensors)
-        yield Calibration(source.model(), tensors, quantized, source.windows, method, folder, max_memory_bytes)
+        yield WholeCalibration(source.model(), tensors, quantized, source.windows, method, folder, max_memory_bytes)
 
 
 @dataclass
