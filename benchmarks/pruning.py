@@ -58,9 +58,8 @@ def main() -> None:
             figures = scoring.score_variant(runtimes, tokens, parents["reference_scores"].artifact, engine.threads)
         found["by frequency"] = path.stat().st_size, figures
     for title, (size_bytes, own) in found.items():
-        print(
-            f"{title:16} {size_bytes / 1e6:7.1f} MB  KLD {own['kld']:.4f} ± {own['kld_stderr']:.4f}  top-1 {own['top1']:.1%}"
-        )
+        kld = f"{own['kld']:.4f} ± {own['kld_stderr']:.4f}"
+        print(f"{title:16} {size_bytes / 1e6:7.1f} MB  KLD {kld}  top-1 {own['top1']:.1%}")
 
 
 if __name__ == "__main__":

@@ -64,6 +64,7 @@ def collect(manifest: Manifest, *, with_files: bool = True) -> Catalog:
             type=row.variant.type if row.variant and not row.variant.scheme else file.type if file else None,
             tuning=_tuning(row.allocation) if row.allocation else None,
             calibration=row.variant.calibration if row.variant else None,
+            calibration_images=manifest.calibration_images(row.file),
             status="failed" if error else "ok" if complete else "missing",
             error=error,
             flags=[],
@@ -128,7 +129,7 @@ def _models(manifest: Manifest) -> tuple[list[ModelEntry], list[str]]:
     for link in (spec.link for spec in manifest.jobs):
         if "warnings" in link.kind.result.model_fields and link.key and (result := link.find(link.kind.result)):
             warnings += dict(result)["warnings"]
-            if isinstance(result, CorpusResult):
+            if isinstance(result, CorpusResult) and link.step == "corpus":
                 fields = {name: value for name, value in result if name in CorpusEntry.model_fields}
                 corpora[link.key["model"]][link.key["corpus"]] = CorpusEntry(path=str(link.artifact), **fields)
     models = []

@@ -86,6 +86,7 @@ class Variant(Strict):
     imatrix_sha256: str | None = Field(default=None, exclude_if=lambda value: value is None)
     type_rules: list[TypeRule] = Field(default=[], exclude_if=lambda value: not value)
     pruning: Pruning | None = Field(default=None, exclude_if=lambda value: value is None)
+    prune_if_better: list[float] = Field(default=[], exclude_if=lambda value: not value)
     # If the entry is in a model's own `variants`, this is the index of that model.
     owner: int | None = Field(default=None, exclude_if=lambda value: value is None)
 

@@ -274,6 +274,9 @@ class Model(Strict):
         description="For a model that reads images: the types of its `mmproj` files, of which fit tables and commands "
         "take the first; `[]` for none. Default: `[F16, Q8_0]`.",
     )
+    calibration_images: int = Field(
+        0, ge=0, le=1024, description="For a model with projectors: start this many calibration windows with an image."
+    )
     config: dict[str, Any] | None = Field(
         None, description="The keys of its config.json, for `quantmill plan` to use while the lock has no pin of it."
     )

@@ -177,6 +177,11 @@ class VariantEntry(Strict):
     prune_experts: Annotated[list[PrunedShare], listed(PrunedShare)] = Field(
         [], description="First remove this share of each layer's experts, such as `0.25`, or `[0, 0.25]` to compare."
     )
+    prune_if_better: Annotated[list[PrunedShare], listed(PrunedShare)] = Field(
+        [],
+        description="For `tuned` with `size` or `fit`: also try these shares for `prune_experts`, and keep the one "
+        "file that measures best.",
+    )
     name: Text | None = Field(
         None,
         description="The row's name. It may hold `{method}`, `{type}`, `{target}`, `{bits}` and `{calibration}`. "

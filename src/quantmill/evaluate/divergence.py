@@ -23,7 +23,7 @@ from quantmill.runtimes.runtime import Runtime
 from quantmill.runtimes.transformers import backend, placement
 
 if TYPE_CHECKING:
-    from quantmill.plan.graph import PlannedFile
+    from quantmill.plan.graph import PlannedFile, PlannedModel
 
 
 _COLUMNS = ("kld", "kld_stderr", "kld_p99", "top1", "perplexity", "tokens")
@@ -36,7 +36,7 @@ class DivergenceMeasurement(Measurement):
     def add_jobs(self, file: "PlannedFile") -> dict[str, Any]:
         jobs = {}
         for corpus in file.evaluate.divergence:
-            inputs = against_reference(file, corpus)
+            inputs = against_reference(file.model, corpus)
             jobs[corpus] = (
                 file.add("divergence", [corpus], **file.inputs, **inputs)
                 if file.variant
@@ -64,10 +64,9 @@ class DivergenceMeasurement(Measurement):
         return {f"KLD on {corpus}": (found.kld, found.kld_stderr) for corpus, found in entry.divergence.items()}
 
 
-def against_reference(file: "PlannedFile", name: str) -> dict[str, Link]:
+def against_reference(model: "PlannedModel", name: str) -> dict[str, Link]:
     """Return the jobs that give a corpus and the reference's distributions on it, adding the latter to the plan."""
-    corpus = {"corpus": file.model.corpora[name]}
-    model = file.model
+    corpus = {"corpus": model.corpora[name]}
     source = {"weights": model.weights, "outline": model.outline} if model.stand_in else {}
     source |= {} if model.is_converted else {"weights": model.weights}
     return corpus | {"reference_scores": model.add("reference_scores", [name], **corpus, **model.proven, **source)}

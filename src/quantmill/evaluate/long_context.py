@@ -32,7 +32,7 @@ class LongContext(Measurement):
     def add_jobs(self, file: "PlannedFile") -> dict[str, Any]:
         if not (wanted := file.evaluate.long_context):
             return {}
-        inputs = file.inputs | against_reference(file, wanted.built_name) | {"outline": file.model.outline}
+        inputs = file.inputs | against_reference(file.model, wanted.built_name) | {"outline": file.model.outline}
         caches = dict.fromkeys(wanted.cache_types)
         return {self.name: [file.add("long_context", [cache], {"depths": wanted.depths}, **inputs) for cache in caches]}
 

@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 import transformers
+from numpy.typing import NDArray
 from torch import Tensor, nn
 from transformers import core_model_loading as loading
 from transformers.conversion_mapping import get_model_conversion_mapping
@@ -35,6 +36,7 @@ class StreamedModel:
         decoder = set(self.module.get_decoder().modules())
         self.decoder_blocks = [name for name, block in self.blocks.items() if block in decoder]
         self._held: set[str] = set()
+        self.images: NDArray[Any] | None = None  # In a layer walk, the token id -1 - N stands for row N of these.
         self._use(Checkpoint(folder))
         self.move_to(device or self._roomy_device())
 

@@ -40,7 +40,7 @@ class LayerWalk:
         self.blocks = list(calls)
 
     def embed(self, tokens: Tensor) -> Tensor:
-        """Return the hidden states that enter the first block."""
+        """Return the hidden states that enter the first block. A negative id gets its row of the model's `images`."""
         reached = []
 
         def stop(_name: str, hidden: Tensor, _call: _Call) -> None:
@@ -48,8 +48,12 @@ class LayerWalk:
             raise ReachedError
 
         with self._bypassed(stop), suppress(ReachedError):
-            self.model.module(input_ids=tokens, use_cache=False)
-        return reached[0]
+            self.model.module(input_ids=tokens.clamp(min=0), use_cache=False)
+        if self.model.images is None:
+            return reached[0]
+        # Some encoders append inputs for later blocks to each row, which are left out.
+        rows = self.model.images[(-1 - tokens[tokens < 0]).cpu().numpy(), : self.width]
+        return reached[0].index_put((tokens < 0,), torch.from_numpy(rows).to(tokens.device))
 
     def run(self, block: str, hidden: Tensor) -> Tensor:
         arguments, keywords = self._calls[hidden.shape[:2]][block]

@@ -10,6 +10,7 @@ from quantmill.config.accuracy import DEFAULT_LONG_LENGTH
 from quantmill.config.expansion import Pruning, Variant
 from quantmill.config.models import DEFAULT_LENGTH, Config, Corpus, Model
 from quantmill.errors import QuantmillError
+from quantmill.evaluate.vision.calibration import with_images
 from quantmill.model import experts, walkable
 from quantmill.plan.pinning import Pins
 from quantmill.records import custody
@@ -137,7 +138,7 @@ class PlannedModel:
     def _pruned(self, pruning: Pruning, *, needs_gguf: bool) -> "PlannedModel":
         """Return the model with fewer experts, which a method takes for the model itself. Measurements never do."""
         left, corpus, smaller = experts.of_variant(self.pin, pruning), pruning.calibration, copy.copy(self)
-        saliency = self.add("saliency", [corpus], weights=self.weights, corpus=self.corpora[corpus])
+        saliency = self.add("saliency", [corpus], weights=self.weights, corpus=with_images(self, corpus))
         key, checks = [f"{corpus}@{left.kept}"], {"allow_mismatch": self.config.allow_mismatch}
         smaller.weights = self.add("prune_experts", key, left.model_dump(), weights=self.weights, saliency=saliency)
         if needs_gguf:

@@ -10,7 +10,7 @@ from quantmill.errors import QuantmillError
 from quantmill.records.accuracy import ChatResult, LongContextResult, TaskEntry
 from quantmill.records.assistant import AssistantEntry
 from quantmill.records.checkpoints import Quantization
-from quantmill.records.experts import PrunedExperts
+from quantmill.records.experts import Candidate, PrunedExperts
 from quantmill.records.fit import Fit
 from quantmill.records.lock import Shape
 from quantmill.records.results import Divergence, EngineInfo, ParityResult, Skipped, SourceShare, Speed
@@ -32,6 +32,7 @@ class Tuning(Strict):
     plain_tensors: dict[str, str]  # This gives the reason for each tensor that was rounded plainly.
     unreached_experts: dict[str, list[int]]  # The keys are tensor names.
     type_list: str | None = None  # This is the path of its types as llama-quantize reads them.
+    candidates: list[Candidate] = []  # With `prune_if_better`, the file is one of these.
 
 
 class Given(Strict):
@@ -76,6 +77,7 @@ class Entry(Strict):
     engine: EngineInfo | None = None
     tuning: Tuning | None = None
     quantization: Quantization | None = None
+    calibration_images: int = 0  # This many of the windows that it was rounded with start with an image.
     pruned_experts: PrunedExperts | None = None
     flags: list[Flag]
     divergence: dict[str, Divergence]

@@ -19,3 +19,13 @@ class PrunedExperts(Strict):
     kept: int  # Each layer has this many experts left.
     of: int
     calibration: str  # They were ranked on this corpus.
+
+
+class Candidate(Strict):
+    """This is one of the files among which `prune_if_better` chose."""
+
+    pruned_experts: PrunedExperts | None
+    corpus: str  # The KLD was measured on this corpus.
+    kld: float
+    kld_stderr: float | None
+    chosen: bool

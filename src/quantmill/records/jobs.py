@@ -19,7 +19,7 @@ from quantmill.errors import QuantmillError
 from quantmill.records.experts import PrunedExperts
 from quantmill.records.headers import Edits
 from quantmill.records.lock import Lock, ModelPin
-from quantmill.records.results import EngineRequest
+from quantmill.records.results import AllocateResult, EngineRequest
 from quantmill.schema import Strict, canonical_json, fingerprint
 
 FORMAT_VERSION = 1
@@ -306,8 +306,30 @@ class Manifest(Strict):
             return None
         if spec.step == "prune_experts":
             return PrunedExperts.model_validate(spec.settings)
+        if choice := spec.parents.get("choice"):
+            found = choice.find(AllocateResult)
+            return next(each.pruned_experts for each in found.candidates if each.chosen) if found else None
         source = spec.parents.get("file") or spec.parents.get("reference") or spec.parents.get("weights")
         return self.pruned_experts(source) if source else None
+
+    def calibration_images(self, job: Link) -> int:
+        """Return the number of images in the calibration that a job's file is rounded with."""
+        if (spec := self._specs.get(job.fingerprint)) is None:
+            return 0
+        if spec.step == "image_corpus":
+            return int(spec.settings["images"])
+        roles = (role for role in ("candidate_0", "statistics", "imatrix", "corpus") if role in spec.parents)
+        return next((self.calibration_images(spec.parents[role]) for role in roles), 0)
+
+    def candidates(self, row: Row) -> list[Spec]:
+        """Return the jobs that make the files of which the row's is the best, if it is chosen among several."""
+        parents = spec.parents.items() if (spec := self._specs.get(row.file.fingerprint)) else ()
+        return [self._specs[link.fingerprint] for role, link in parents if role.startswith("candidate_")]
+
+    def bounded_jobs(self, row: Row) -> list[Link]:
+        """Return the jobs that the row's `max_memory` binds."""
+        others = (link for spec in self.candidates(row) for link in (spec.parents["statistics"], spec.link))
+        return [*filter(None, (row.statistics, row.file)), *others]
 
     def parsed_config(self) -> Config:
         return config_model().model_validate(self.config)
@@ -330,8 +352,8 @@ class Manifest(Strict):
     def _memory_limits(self) -> dict[str, int]:
         limits: dict[str, int] = {}
         for row in self.rows:
-            for job in (row.file, row.statistics):
-                if job and row.variant and (limit := row.variant.max_memory_bytes):
+            if row.variant and (limit := row.variant.max_memory_bytes):
+                for job in self.bounded_jobs(row):
                     limits[job.fingerprint] = min(limit, limits.get(job.fingerprint, limit))
         for spec in reversed(self.jobs):
             if limit := limits.get(spec.link.fingerprint):

@@ -2,7 +2,10 @@
 
 from typing import Literal
 
+from pydantic import Field
+
 from quantmill.records.checkpoints import Probe, Quantization
+from quantmill.records.experts import Candidate
 from quantmill.records.lock import EngineRequest as EngineRequest
 from quantmill.records.lock import Facets, ModelPin
 from quantmill.schema import Strict
@@ -116,6 +119,7 @@ class AllocateResult(Strict):
     unmeasured_tensors: list[str]
     unreached_experts: dict[str, list[int]]  # The keys are tensor names.
     raised_tensors: list[str] = []  # These got more bits because they are unmeasured or have unreached experts.
+    candidates: list[Candidate] = Field(default=[], exclude_if=lambda value: not value)
 
 
 class Divergence(Strict):

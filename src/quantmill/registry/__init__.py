@@ -47,6 +47,7 @@ MODULES = [
     "quantmill.evaluate.against_stock",
     "quantmill.evaluate.assistant.measurement",
     "quantmill.evaluate.vision.measurement",
+    "quantmill.evaluate.vision.calibration",
     "quantmill.steps.headers",
     "quantmill.steps.uploads",
     "quantmill.evaluate.speculative.measurement",

@@ -37,7 +37,8 @@ def narrow(config: Config, part: Part) -> dict[str, Any]:
             for name, variants in chosen.items()
         ]
     if not part.measured:
-        written |= {"evaluate": {"divergence": [], "speed": False}, "gates": {}}
+        chooses = any(variant.prune_if_better for some in own.values() for variant in some)  # It needs one corpus.
+        written |= {"evaluate": {"divergence": config.evaluate.divergence[:chooses], "speed": False}, "gates": {}}
         written["evaluate"] |= {
             key: False
             for each in registry.measurements()

@@ -36,6 +36,9 @@ class Workloads:
         self._manifest, self._sizer = manifest, sizer
         self._specs = {spec.link.fingerprint: spec for spec in manifest.jobs}
         self._variants = {row.file.fingerprint: row.variant for row in manifest.rows}
+        self._variants |= {
+            spec.link.fingerprint: row.variant for row in manifest.rows for spec in manifest.candidates(row)
+        }
         self._wholes = {  # A share's file is sized by that of the job which gathers it.
             parent.fingerprint: spec.link
             for spec in manifest.jobs
@@ -112,7 +115,10 @@ class Workloads:
             source = spec.parents.get("reference")
             if source and source.key.get("variant", "").startswith(paths.STAND_IN_NAME):
                 work.file_bytes = self.file_bytes(source)
-        text = (self._specs[spec.parents["corpus"].fingerprint] if "corpus" in spec.parents else spec).settings
+        origin = spec
+        while "corpus" in origin.parents:  # A corpus with images has the size of the one that it is made from.
+            origin = self._specs[origin.parents["corpus"].fingerprint]
+        text = origin.settings
         if "length" in text:
             work.length = text["length"]
             work.tokens = text["corpus"].get("samples", Corpus.model_fields["samples"].default) * work.length
@@ -122,7 +128,7 @@ class Workloads:
         """Refuse a `max_memory` that a job which makes the variant cannot keep, and name the least that all can."""
         for row in self._manifest.rows:
             if row.variant and (limit_bytes := row.variant.max_memory_bytes) and self.model(row.model).outline:
-                specs = [self._specs[link.fingerprint] for link in (row.statistics, row.file) if link]
+                specs = [self._specs[link.fingerprint] for link in self._manifest.bounded_jobs(row)]
                 works = [replace(self.of(spec, 1, gpu=False), limit_bytes=limit_bytes) for spec in specs]
                 least_bytes, step = max((w.spec.kind.cost(w).memory_bytes, w.spec.step) for w in works)
                 if least_bytes > limit_bytes:

@@ -3,6 +3,7 @@
 from quantmill import files, paths
 from quantmill.corpus import windows
 from quantmill.errors import QuantmillError
+from quantmill.evaluate.vision.calibration import embeddings_for
 from quantmill.jobs.costs import TORCH_BYTES, Cost, Workload
 from quantmill.jobs.harness import Job
 from quantmill.methods.calibration.memory import forward_footprint
@@ -27,6 +28,7 @@ def _rank(job: Job) -> SaliencyResult:
         files.scratch(job.file("corpus").with_suffix(".walk")) as scratch,
     ):
         model = StreamedModel(source, trust_remote_code=weights.trust_remote_code, device=usual_device(), exact=False)
+        model.images = embeddings_for(job)
         blocks = reap.measure(model, tokens, scratch)
     idle = sum(usage.tokens.count(0) for usage in blocks.values())
     warning = f"{name}: calibration never reached {idle} experts, so they are pruned first; use more or wider text"

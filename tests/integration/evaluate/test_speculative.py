@@ -1,10 +1,12 @@
 """Drafts are measured on the real llama-server, refused early if they cannot serve, and recommended if they gain."""
 
 import json
+import re
 import shutil
 from dataclasses import replace
 
 import pytest
+import torch
 
 from quantmill.catalog import drafts, fits
 from quantmill.config import hardware, reading
@@ -16,7 +18,7 @@ from quantmill.records.catalog import Catalog
 from quantmill.records.jobs import Manifest
 from quantmill.release import narrowing
 from quantmill.workflow import lifecycle
-from support import shapes, tiny
+from support import predicting, shapes, tiny
 from support.project import QuickProject, small_config
 
 STATIC = [{"method": "stock", "type": "Q8_0", "calibration": False}]
@@ -108,6 +110,26 @@ def test_reproducing_one_model_keeps_its_draft():
     part = reading.parse(narrowing.narrow(config, narrowing.Part(["big"], ["Q6_K"])))
     assert {model.catalog_name: len(model.variants) for model in part.models} == {"big": 1, "small": 5}
     assert not reading.parse(narrowing.narrow(config, narrowing.Part(["small"]))).evaluate.speculative
+
+
+def test_a_model_drafts_with_its_own_tuned_prediction_layer(engine, spm, tmp_path, pytestconfig):
+    """The blocks add little, so the next token follows from the last. One layer passes that on, and one drops it."""
+    if "draft-mtp" not in engine.usage("llama-server"):
+        pytest.skip("this engine does not run prediction layers")
+    for name, joining in (("keen", torch.eye(256, 512)), ("lost", torch.eye(256, 512).flip(1))):
+        with tiny.edited_weights(predicting.qwen(tmp_path / name, spm)) as tensors:
+            tensors |= {key: 0.002 * own for key, own in tensors.items() if re.search(r"\.(o|out|down)_proj", key)}
+            tensors |= {key: 0 * own for key, own in tensors.items() if re.search(r"(l|p)\.(pre_fc_)?norm", key)}
+            tensors["mtp.fc.weight"] = (joining + 0.1 * tensors["mtp.fc.weight"]).bfloat16()
+            tensors["lm_head.weight"][: 3 + 256] = 0
+    models = [str(tmp_path / "keen"), {"source": str(tmp_path / "lost"), "variants": []}]
+    config = small_config("", [{"method": "tuned", "bpw": 7}], divergence=False, models=models)
+    config["evaluate"]["speculative"] = [{"draft": "self", "generate": 24, "tokens": 1}]
+    (project := QuickProject(tmp_path / "run", config | {"engine": {"path": pytestconfig.getoption("engine")}})).run()
+    rows = {(row["model"], row["name"]): row for row in project.catalog["variants"]}
+    kept = {key: [run["acceptance"] for run in row["speculative"]] for key, row in rows.items()}
+    assert min(kept["keen", "tuned-7bpw"]) > 0.5 > max(kept["lost", "reference"])
+    assert "unmeasured" not in [flag["code"] for flag in rows["keen", "tuned-7bpw"]["flags"]]
 
 
 def test_an_engine_that_cannot_run_prediction_layers_says_so(engine):

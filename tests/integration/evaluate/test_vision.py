@@ -8,10 +8,16 @@ import shutil
 import numpy as np
 import pytest
 
+from quantmill.corpus import windows
 from quantmill.errors import QuantmillError
+from quantmill.evaluate import parity
 from quantmill.evaluate.vision import checking, pictures
 from quantmill.fit import projector
-from quantmill.model import folder
+from quantmill.methods.calibration.walk import HIDDEN, CalibrationWalk
+from quantmill.methods.tuned.statistics import Statistics
+from quantmill.model import folder, tokenizer
+from quantmill.model.streamed import StreamedModel
+from quantmill.runtimes.llamacpp.projector import open_viewer
 from quantmill.workflow import lifecycle
 from support import tiny
 from support.project import QuickProject, small_config
@@ -71,6 +77,52 @@ def test_a_tuned_file_for_a_card_leaves_room_for_the_projector(project, tmp_path
         budgets.append(json.loads((copy.folder / "results/records/budget/seeing/card.json").read_text())["result"])
     first = project.rows["Q4_0"]["projectors"][0]
     assert budgets[1]["most_bytes"] - budgets[0]["most_bytes"] == first["bytes"] + first["working_bytes"]
+
+
+@pytest.fixture(scope="module")
+def calibrated(project, tmp_path_factory):
+    copy = project.copy(tmp_path_factory.mktemp("calibrated") / "run")
+    copy.config["models"] = [{"source": project.config["models"][0], "calibration_images": 4}]
+    copy.config["corpora"]["calibration"] |= {"samples": 5, "length": 160}
+    copy.config["variants"] = [{"method": "stock", "type": "Q4_0", "imatrix": "shared"}]
+    del copy.config["publish"]
+    copy.run()
+    return copy
+
+
+def test_a_walk_over_a_window_with_an_image_gives_the_engine_s_logits(calibrated, seeing, engine):
+    top, picture = calibrated.folder / "results/models/seeing", pictures.draw(1000)
+    first = next(w.tokens for w in windows.load(top / "corpora/images/calibration.jsonl") if -1 in w.tokens)
+    words, model = tokenizer.load(tiny.pinned(seeing), "seeing"), StreamedModel(seeing, device="cpu")
+    model.images, asked = np.load(top / "corpora/images/calibration.npy"), pictures.question(words)
+    caption = pictures.caption_tokens(words, picture, asked.text)
+    with open_viewer(engine, top / "seeing-reference.gguf", asked.text, add_special=asked.add_special) as viewer:
+        viewer.use(top / "projectors/mmproj-seeing-F16.gguf")
+        expected = np.concatenate(list(viewer.logits_after(picture.pixels, viewer.encode(picture.pixels), caption)))
+        start = len(viewer.prompt_tokens(picture.pixels))
+    assert len(first) == 160 and first[start : start + len(caption)] == caption
+    walk = CalibrationWalk(model, [first], [range(1)], calibrated.folder)
+    walk.embed()
+    walk.forward(range(walk.depth))
+    with walk.holding(walk.depth):
+        found = walk.run(walk.depth, walk.read(HIDDEN, walk.depth, range(1)))[0, start : start + len(caption)]
+    assert parity.logit_errors(expected, found.numpy()).mean() < 0.03
+
+
+def test_the_blocks_are_calibrated_on_an_image_s_tokens_and_the_head_is_not(calibrated):
+    top = calibrated.folder / "results/models/seeing"
+    ids = np.array([window.tokens for window in windows.load(top / "corpora/images/calibration.jsonl")])
+    assert (ids < 0).any(1).sum() == 4 and len(np.unique(ids[ids < 0])) == (ids < 0).sum() == 4 * 80
+    found = Statistics.load(top / "statistics/calibration")
+    counts = [int(found.importance(name)[1]) for name in ("blk.0.attn_v.weight", "output.weight")]
+    assert counts == [ids.size, (ids >= 0).sum()] and calibrated.rows["Q4_0"]["calibration_images"] == 4
+
+
+def test_images_that_cannot_be_calibrated_on_are_refused_by_the_plan(here, seeing, llama):
+    for source, count, message in ((llama, 1, "gets no projector"), (seeing, 17, "has only 16 windows")):
+        models = [{"source": str(source), "calibration_images": count}]
+        with pytest.raises(QuantmillError, match=message):
+            lifecycle.make_plan([], small_config(source, [{"method": "tuned", "bpw": 6}], models=models))
 
 
 def test_the_release_has_the_projectors(project):

@@ -5,11 +5,15 @@ import json
 import pytest
 import torch
 import transformers
+from gguf import GGUFReader
 
+from quantmill.config import reading
 from quantmill.errors import QuantmillError
 from quantmill.methods.transforms import reap
 from quantmill.model import experts
 from quantmill.model.streamed import StreamedModel
+from quantmill.records.jobs import Manifest
+from quantmill.release import narrowing
 from quantmill.workflow import lifecycle
 from support import tiny
 from support.architectures import CONFIGS
@@ -90,3 +94,69 @@ def test_any_variant_is_pruned_and_measured_against_the_whole_model(spm, tmp_pat
     assert planned["Q6_K"] - planned["reap25-Q6_K"] == pytest.approx(saved_bytes, rel=0.01)
     held = [row["fit"][0]["devices"][0]["weight_bytes"] for row in (whole, pruned[0])]
     assert held[0] - held[1] == pytest.approx(saved_bytes, rel=0.01) and saved_bytes > 150_000
+
+
+@pytest.fixture(scope="module")
+def choosing(spm, tmp_path_factory):
+    """Three of the four experts are used. So the first loss is free, and a second costs more than its bits give."""
+    top = tmp_path_factory.mktemp("choosing")
+    narrow = {"hidden_size": 64, "num_attention_heads": 2, "head_dim": 32, "intermediate_size": 992}  # It is quicker.
+    source = tiny.model(top / "m", spm, "mixtral", num_hidden_layers=1, **LOCAL | narrow)
+    with tiny.edited_weights(source) as tensors:
+        tensors["model.embed_tokens.weight"][:, 0] = 1
+        router = next(tensor for name, tensor in tensors.items() if name.endswith("gate.weight"))
+        router[:, 0] = torch.tensor([0, 0, 0, -5])
+    variants = [{"method": "tuned", "size": "600kB", "prune_if_better": [0.25, 0.5], "max_memory": "3GB"}]
+    variants += [{"method": "stock", "type": "Q4_K_M", "imatrix": "shared", "prune_experts": [0, 0.25]}]
+    project = QuickProject(top / "run", small_config(source, variants, publish={"owner": "me"}))
+    project.run()
+    return project
+
+
+def test_a_size_target_keeps_the_one_file_that_measures_best(choosing):
+    row = choosing.rows["tuned-600kB-best"]
+    assert [name for name in choosing.rows if "tuned" in name] == [row["name"]] and row["status"] == "ok"
+    klds = {(each["pruned_experts"] or {"kept": 4})["kept"]: each["kld"] for each in row["tuning"]["candidates"]}
+    assert klds[3] < min(klds[4], klds[2]) and row["pruned_experts"]["kept"] == 3
+    assert row["divergence"]["text"]["kld"] == pytest.approx(klds[3]) and row["bytes"] == pytest.approx(6e5, rel=0.02)
+    assert {"chosen", "pruned"} <= {flag["code"] for flag in row["flags"]} and row["fit"]
+    assert (choosing.folder / "results/release/m-tuned-GGUF" / row["published"]["path"]).stat().st_size == row["bytes"]
+
+
+def test_the_other_candidates_are_intermediates_within_the_memory_limit(choosing, tmp_path, monkeypatch):
+    copy = choosing.copy(tmp_path / "copy")
+    monkeypatch.chdir(copy.folder)
+    manifest = Manifest.load()
+    limits = [manifest.max_memory_bytes(spec.link) for spec in manifest.jobs if spec.step in ("calibrate", "tuned")]
+    assert limits == [3 * 10**9] * 6
+    copy.command("quantmill", "prune", "--yes")
+    assert not list(copy.folder.glob("results/models/m/tuned/*")) and copy.run() <= {"catalog", "release"}
+    alone = reading.parse(narrowing.narrow(manifest.parsed_config(), narrowing.Part([], ["tuned-600kB-best"], False)))
+    assert alone.evaluate.divergence == ["text"] and alone.models[0].variants[0].prune_if_better == [0.25, 0.5]
+
+
+def test_a_pruned_file_s_shared_matrix_is_of_the_pruned_model(choosing):
+    def counts(name):
+        tensors = GGUFReader(choosing.folder / f"results/models/m/imatrix/shared/{name}.gguf").tensors
+        return next(each.data.ravel().tolist() for each in tensors if each.name == "blk.0.ffn_down_exps.weight.counts")
+
+    whole, pruned = counts("calibration"), counts("calibration@calibration@3")
+    assert whole == [*pruned, 0] and sum(pruned) == 2 * 16 * 64
+    klds = [choosing.rows[name]["divergence"]["text"]["kld"] for name in ("Q4_K_M", "reap25-Q4_K_M")]
+    assert klds[1] == pytest.approx(klds[0], rel=0.3)
+
+
+@pytest.mark.parametrize(
+    ("keys", "divergence", "message"),
+    [
+        ({"bpw": 4}, True, "use size or fit"),
+        ({"size": "1MB", "prune_experts": 0.25}, True, "remove one of the two"),
+        ({"size": "1MB", "prune_if_better": 0}, True, "give a share to try"),
+        ({"size": "1MB", "prune_if_better": 0.75}, True, "prune_if_better: 0.75 would leave 1 of 4"),
+        ({"size": "1MB"}, False, "first corpus of `evaluate.divergence`"),
+    ],
+)
+def test_a_choice_that_cannot_be_made_is_refused_by_the_plan(choosing, here, keys, divergence, message):
+    entry = {"method": "tuned", "prune_if_better": 0.25} | keys
+    with pytest.raises(QuantmillError, match=message):
+        lifecycle.make_plan([], small_config(choosing.config["models"][0], [entry], divergence=divergence))

@@ -76,7 +76,7 @@ class Speculative(Measurement):
     def add_jobs(self, file: "PlannedFile") -> dict[str, Any]:
         jobs = {}
         for where, entry in drafts_of(file.model):
-            if entry.draft == SELF and file.variant and file.variant.pruning:
+            if entry.draft == SELF and file.variant and (file.variant.pruning or file.variant.prune_if_better):
                 continue  # A pruned model has no prediction layers.
             variant, draft = (None, None) if entry.draft == SELF else _add_draft(file.model, where, entry)
             name = "@".join(str(part) for part in (entry.draft, variant, entry.tokens) if part)

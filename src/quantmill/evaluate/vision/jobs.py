@@ -133,7 +133,7 @@ def _check_cost(work: Workload) -> Cost:
     return Cost(0, TORCH_BYTES + eyes_bytes + 5 * (counts.outer + counts.block) + work.logit_bytes, seconds)
 
 
-def _scoring_cost(work: Workload) -> Cost:
+def encoding_cost(work: Workload) -> Cost:
     count = work.spec.settings["images"] * sum(role.startswith("projector_") for role in work.spec.parents)
     memory_bytes = LIBRARY_BYTES + work.loaded_bytes + 4 * _encoder_parameters(work)
     if "scores" in work.spec.parents:
@@ -158,7 +158,7 @@ KINDS = (
         ("model",),
         _score_reference,
         ImagePrompts,
-        _scoring_cost,
+        encoding_cost,
         outputs=(paths.IMAGE_SCORES,),
         gpu=GpuUse.WHOLE_MODEL,
         reads_weights=False,
@@ -169,7 +169,7 @@ KINDS = (
         ("model", "variant"),
         _compare,
         ImageDivergences,
-        _scoring_cost,
+        encoding_cost,
         gpu=GpuUse.WHOLE_MODEL,
         reads_header=lambda _: HeaderUse.TOKENIZER,
     ),

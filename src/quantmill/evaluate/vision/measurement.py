@@ -34,7 +34,7 @@ def add_projectors(model: "PlannedModel") -> dict[str, Link]:
     return {f"projector_{at}": model.add("projector", [kind], **source) for at, kind in enumerate(dict.fromkeys(kinds))}
 
 
-def _add_check(model: "PlannedModel", projectors: dict[str, Link]) -> Link:
+def add_check(model: "PlannedModel", projectors: dict[str, Link]) -> Link:
     settings = {"allow_mismatch": model.config.allow_mismatch}
     return model.add("image_check", [], settings, weights=model.weights, **model.proven, **projectors)
 
@@ -46,13 +46,13 @@ class Vision(Measurement):
         """Only the reference's row needs these jobs, so the files for text are whole even if they fail."""
         if not (projectors := add_projectors(model)):
             return {}
-        return {"projectors": list(projectors.values()), "image_check": [_add_check(model, projectors)]}
+        return {"projectors": list(projectors.values()), "image_check": [add_check(model, projectors)]}
 
     def add_jobs(self, file: "PlannedFile") -> dict[str, Any]:
         model, settings = file.model, {"images": file.evaluate.images}
         if not (file.evaluate.images and file.backend.format == GGUF and (projectors := add_projectors(model))):
             return {}
-        source = {"weights": model.weights, "check": _add_check(model, projectors), **model.proven}
+        source = {"weights": model.weights, "check": add_check(model, projectors), **model.proven}
         scores = model.add("image_scores", [], settings, **source, **projectors)
         return {self.name: [file.add(self.name, [], settings, scores=scores, **file.inputs, **projectors)]}
 
@@ -102,6 +102,8 @@ class Vision(Measurement):
             for entry in entries
             for run in entry.images
         ]
+        if seen := {entry.name: entry.calibration_images for entry in entries if entry.calibration_images}:
+            notes.append(f"The calibration of {', '.join(seen)} had {max(seen.values())} drawn images.")
         if rows:
             tokens = next(run.tokens for entry in entries for run in entry.images)
             notes.append(

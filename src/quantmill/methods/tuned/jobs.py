@@ -10,6 +10,7 @@ from quantmill.config import hardware
 from quantmill.config.expansion import Keep, Target
 from quantmill.corpus import windows
 from quantmill.evaluate import verify
+from quantmill.evaluate.vision.calibration import embeddings_for
 from quantmill.jobs.costs import trivial
 from quantmill.jobs.harness import Job
 from quantmill.methods.tuned import allocating, budget, costs
@@ -54,7 +55,7 @@ def _source(job: Job) -> Iterator["Source"]:
 
     model, tokens = job.result("weights", WeightsResult), [window.tokens for window in windows.load(job.file("corpus"))]
     with folder.view(model, job.spec.key["model"], weights=True) as path:
-        yield Source(path, tokens, model.trust_remote_code)
+        yield Source(path, tokens, model.trust_remote_code, embeddings_for(job))
 
 
 @contextmanager

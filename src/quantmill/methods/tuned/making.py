@@ -4,7 +4,9 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from numpy.typing import NDArray
 
 from quantmill.methods.tuned import budget, versions
 from quantmill.methods.tuned.building import Builder, copy_tensor
@@ -28,11 +30,14 @@ class Source(NamedTuple):
     folder: Path
     windows: Sequence[Sequence[int]]
     trust_remote_code: bool = False
+    images: NDArray[Any] | None = None  # The windows' negative ids stand for these embeddings.
 
     def model(self) -> "StreamedModel":
         from quantmill.model.streamed import StreamedModel  # Most roundings have no use for transformers.
 
-        return StreamedModel(self.folder, trust_remote_code=self.trust_remote_code, device=usual_device(), exact=False)
+        model = StreamedModel(self.folder, trust_remote_code=self.trust_remote_code, device=usual_device(), exact=False)
+        model.images = self.images
+        return model
 
 
 @contextmanager

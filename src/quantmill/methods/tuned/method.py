@@ -12,10 +12,11 @@ from quantmill.config.gguf_types import FLOAT_TYPES, HIGHEST_TYPE, candidates
 from quantmill.config.sizes import parse_bytes
 from quantmill.config.variants import FitTarget, VariantEntry
 from quantmill.errors import QuantmillError
+from quantmill.evaluate.vision.calibration import with_images
 from quantmill.evaluate.vision.measurement import add_projectors
 from quantmill.fit import anatomy, memory
 from quantmill.fit.setup import Setup
-from quantmill.methods.tuned import budget, jobs, scatter
+from quantmill.methods.tuned import budget, choosing, jobs, scatter
 from quantmill.model import walkable
 from quantmill.records.jobs import Link
 from quantmill.records.lock import ModelPin
@@ -30,10 +31,19 @@ class Tuned(Method):
     name, format = "tuned", GGUF
     version = 2
     targets, target_example = ("match", "bpw", "size", "fit"), "match: Q4_K_M"
-    keys = (*targets, "keep", "fold", "effort", "max_memory")
+    keys = (*targets, "keep", "fold", "effort", "prune_if_better", "max_memory")
+
+    def check_entry(self, entry: VariantEntry) -> None:
+        if entry.prune_if_better and (entry.match or entry.bpw):
+            raise ValueError("prune_if_better compares files of one size, which pruning changes here; use size or fit")
+        if entry.prune_if_better and entry.prune_experts:
+            raise ValueError("prune_if_better chooses the share for prune_experts; remove one of the two keys")
+        if entry.prune_if_better and not any(entry.prune_if_better):
+            raise ValueError("prune_if_better always tries the whole model; give a share to try too, such as 0.25")
 
     def check_model(self, variant: Variant, pin: ModelPin) -> None:
         walkable.check(pin)
+        choosing.check_model(variant, pin)
 
     def expand(self, entry: VariantEntry) -> Iterator[Choice]:
         targets = [
@@ -43,11 +53,15 @@ class Tuned(Method):
             *((_fit_word(fit), Target(fit=fit)) for fit in entry.fit),
         ]
         keep = [Keep(pattern=pattern, type=kind) for pattern, kind in entry.keep.items()]
+        shares = sorted(set(entry.prune_if_better) - {0})
         for (word, target), effort in itertools.product(targets, entry.effort or ["normal"]):
             fields = {"target": target, "keep": keep, "fold": entry.fold, "effort": effort}
-            yield Choice(f"{self.name}-{word}" + "-high" * (effort == "high"), word, fields, calibrated=True)
+            name = f"{self.name}-{word}" + "-high" * (effort == "high") + "-best" * bool(shares)
+            yield Choice(name, word, fields | {"prune_if_better": shares}, calibrated=True)
 
     def add_jobs(self, model: "PlannedModel", variant: Variant) -> dict[str, Link]:
+        if variant.prune_if_better:
+            return choosing.add_jobs(model, variant)
         statistics, source = add_calibration(model, variant)
         key, version = [variant.name], _pinned_version(model)
         wanted = {"keep": [], **variant.model_dump(include={"target", "keep"}, exclude_defaults=True)}
@@ -63,7 +77,7 @@ class Tuned(Method):
         settings = version | {"label": variant.recipe} if version else {}
         if variant.effort == "high":
             require_current_version(model, f"{variant.key}.effort")
-            settings, more = settings | {"effort": "high"}, model.calibration(variant) | {"weights": model.walkable()}
+            settings, more = settings | {"effort": "high"}, _walked(model, variant)
         else:
             more = scatter.add_rounding(model, variant.name, settings, made | source)
         return {"file": model.add("tuned", key, settings, **made, **source, **more), **made}
@@ -98,12 +112,17 @@ class Tuned(Method):
 
 def add_calibration(model: "PlannedModel", variant: Variant) -> tuple[Link, dict[str, Link]]:
     """Add the calibration on the variant's text. Return it, and the parents of a job that rounds what it measured."""
-    weights, source, name = model.walkable(), dict(model.proven), str(variant.calibration)
+    walked, source, name = _walked(model, variant), dict(model.proven), str(variant.calibration)
     if model.pin.is_gguf:  # The reference's tensors must have the values of the unpacked model's.
         source["reference"] = model.add("stock", ["@BF16"], {"type": "BF16", "grow": True}, **model.proven)
-    parents, version = model.calibration(variant) | {"weights": weights} | source, _pinned_version(model)
+    parents, version = walked | source, _pinned_version(model)
     shares = scatter.add_calibration(model, name, version, parents)
     return model.add("calibrate", [name], version, **parents, **shares), source
+
+
+def _walked(model: "PlannedModel", variant: Variant) -> dict[str, Link]:
+    """Return the parents of a job that passes the variant's calibration windows through the model."""
+    return {"corpus": with_images(model, str(variant.calibration)), "weights": model.walkable()}
 
 
 def require_current_version(model: "PlannedModel", where: str) -> None:
@@ -126,4 +145,4 @@ def _fit_word(fit: FitTarget) -> str:
     return "-".join(parts + [fit.cache_type] * (fit.cache_type != "f16"))
 
 
-REGISTERED = (Tuned(), *jobs.KINDS, *scatter.KINDS)
+REGISTERED = (Tuned(), *jobs.KINDS, *scatter.KINDS, *choosing.KINDS)

@@ -35,6 +35,17 @@ class Mtmd:
                 embeddings += ctypes.string_at(self.mtmd.mtmd_get_output_embd(self.projector), size_bytes)
         return embeddings
 
+    def prompt_tokens(self, prompt: str, add_special: bool, pixels: bytes, height: int, width: int) -> list[int]:
+        """Return the tokens of a prompt with an image. The id -1 - N stands for the image's Nth embedding."""
+        tokens, seen, count = list[int](), 0, ctypes.c_size_t()
+        for chunk, size_bytes in self._chunks(prompt, add_special, pixels, height, width):
+            if size_bytes:
+                start, seen = seen, seen + self.mtmd.mtmd_input_chunk_get_n_tokens(chunk)
+                tokens += range(-1 - start, -1 - seen, -1)
+            elif address := self.mtmd.mtmd_input_chunk_get_tokens_text(chunk, ctypes.byref(count)):
+                tokens += (ctypes.c_int32 * count.value).from_address(address)
+        return tokens
+
     def read_image(
         self, prompt: str, add_special: bool, pixels: bytes, height: int, width: int, embeddings: bytes, batch: int
     ) -> int:

@@ -33,6 +33,10 @@ class Viewer:
         """Return the embeddings of an image, which serve every file of the model."""
         return bytes(self.runtime.library.call("encode_image", *self._prompt, pixels.tobytes(), *pixels.shape[:2]))
 
+    def prompt_tokens(self, pixels: Pixels) -> list[int]:
+        """Return the prompt's tokens with this image, for whose Nth embedding the id -1 - N stands."""
+        return list(self.runtime.library.call("prompt_tokens", *self._prompt, pixels.tobytes(), *pixels.shape[:2]))
+
     def logits_after(self, pixels: Pixels, embeddings: bytes, tokens: Sequence[int]) -> Iterator[Logits]:
         """Read the prompt with this image, and yield the logits after each of the tokens that follow it."""
         self.runtime.reset()
