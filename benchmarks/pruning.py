@@ -1,66 +1,56 @@
-"""Pruning by saliency against pruning by how often an expert is used, and against the files that keep all experts.
+"""Pruning by saliency against pruning by how often an expert is used, and against fewer bits at the same size.
 
-python -m benchmarks.pruning, in the folder of a finished run with a pruned stock variant and an evaluation set.
+python -m benchmarks.pruning PRUNED_TYPE WHOLE_TYPE, in the folder of a run with `prune_experts` and an evaluation set.
 
-The rival is made as that variant was: with as many experts, and with an importance matrix of its own on the same text.
+It takes the run's ranking and reference scores. All three files are static, so no importance matrix favours any.
 """
 
 import contextlib
 import io
 import os
+import sys
 from pathlib import Path
 
 from quantmill import files
 from quantmill.corpus import windows
 from quantmill.evaluate import scoring
-from quantmill.methods import stock
 from quantmill.methods.transforms import reap
 from quantmill.model import experts, folder
 from quantmill.model.streamed import StreamedModel
 from quantmill.records.experts import SaliencyResult
-from quantmill.records.jobs import Manifest, Row
-from quantmill.records.results import CorpusResult, Divergence, EngineResult, FileResult, WeightsResult
+from quantmill.records.jobs import Manifest, Spec
+from quantmill.records.results import EngineResult, WeightsResult
 from quantmill.runtimes.llamacpp import converter, tools
 from quantmill.runtimes.llamacpp.core import Engine
 from quantmill.runtimes.llamacpp.runtime import open_scorers
 
 
-def by_frequency(manifest: Manifest, row: Row, engine: Engine, scratch: Path) -> Path:
-    """Make the row's file again, with the experts that most tokens went to."""
-    ranking, left = next(spec for spec in manifest.jobs if spec.step == "saliency"), manifest.pruned_experts(row.file)
-    text, used = ranking.parents["corpus"], ranking.link.load(SaliencyResult).blocks
-    pruned, whole, matrix, made = (scratch / name for name in ("weights", "whole.gguf", "imatrix.gguf", "made.gguf"))
-    assert left and row.variant and row.variant.type
-    with folder.view(ranking.parents["weights"].load(WeightsResult), row.model, weights=True) as source:
+def pruned(job: Spec, figure: str, engine: Engine, scratch: Path) -> Path:
+    """Return the GGUF of what this job makes, with the experts that rank highest in one figure of their usage."""
+    used = job.parents["saliency"].load(SaliencyResult).blocks
+    with folder.view(job.parents["weights"].load(WeightsResult), job.key["model"], weights=True) as source:
         groups = experts.groups(folder.read_json(source / "config.json"))
-        kept = {block: reap.choose(usage.tokens, left.kept, groups) for block, usage in used.items()}
-        reap.write(StreamedModel(source, device="cpu"), kept, pruned, trust_remote_code=False)
-    converter.convert(engine, pruned, whole)
-    stock.importance_matrix(engine, whole, windows.load(text.artifact), text.load(CorpusResult).bos, matrix)
-    tools.quantize(engine, whole, matrix, row.variant.type, made)
-    return made
+        kept = {name: reap.choose(getattr(own, figure), job.settings["kept"], groups) for name, own in used.items()}
+        reap.write(StreamedModel(source, device="cpu"), kept, scratch / "weights", trust_remote_code=False)
+    converter.convert(engine, scratch / "weights", scratch / "pruned.gguf")
+    return scratch / "pruned.gguf"
 
 
-def main() -> None:
-    manifest = Manifest.load()
-    engine = Engine(manifest.jobs[0].link.load(EngineResult).request, int(os.environ.get("OMP_NUM_THREADS", 2)))
-    pruned = next(row for row in manifest.rows if manifest.pruned_experts(row.file))
-    name, job = next(iter(pruned.divergence.items()))
-    parents = next(spec.parents for spec in manifest.jobs if spec.link == job)
-    found = {
-        row.name: (row.file.load(FileResult).bytes, dict(row.divergence[name].load(Divergence)))
-        for row in manifest.rows[1:]
-    }
-    with files.scratch(pruned.file.artifact) as scratch, contextlib.redirect_stdout(io.StringIO()):
-        path = by_frequency(manifest, pruned, engine, scratch)
-        tokens = [window.tokens for window in windows.load(parents["corpus"].artifact)]
-        with open_scorers(engine, path, len(tokens[0])) as runtimes:
-            figures = scoring.score_variant(runtimes, tokens, parents["reference_scores"].artifact, engine.threads)
-        found["by frequency"] = path.stat().st_size, figures
-    for title, (size_bytes, own) in found.items():
-        kld = f"{own['kld']:.4f} ± {own['kld_stderr']:.4f}"
-        print(f"{title:16} {size_bytes / 1e6:7.1f} MB  KLD {kld}  top-1 {own['top1']:.1%}")
+def main(pruned_type: str, whole_type: str) -> None:
+    jobs = {spec.step: spec for spec in reversed(Manifest.load().jobs)}
+    engine = Engine(jobs["engine"].link.load(EngineResult).request, int(os.environ.get("OMP_NUM_THREADS", "2")))
+    scores, whole = jobs["reference_scores"], jobs["convert"].link.artifact
+    tokens = [window.tokens for window in windows.load(scores.parents["corpus"].artifact)]
+    for title, figure in {"by saliency": "saliency", "not pruned": None, "by frequency": "tokens"}.items():
+        with files.scratch(whole) as scratch, contextlib.redirect_stdout(io.StringIO()):
+            source = pruned(jobs["prune_experts"], figure, engine, scratch) if figure else whole
+            tools.quantize(engine, source, None, pruned_type if figure else whole_type, path := scratch / "made.gguf")
+            with open_scorers(engine, path, len(tokens[0])) as runtimes:
+                found = scoring.score_variant(runtimes, tokens, scores.link.artifact, engine.threads)
+            size_bytes = path.stat().st_size
+        kld = f"{found['kld']:.4f} ± {found['kld_stderr']:.4f}"
+        print(f"{title:12} {size_bytes / 1e6:7.1f} MB  KLD {kld}  top-1 {found['top1']:.1%}", flush=True)
 
 
 if __name__ == "__main__":
-    main()
+    main(*sys.argv[1:])

@@ -32,7 +32,7 @@ def manifests(here):
     tiny.edit_json(here / "later/config.json", vision_config={"hidden_size": 64})
     (here / "later/preprocessor_config.json").write_text("{}")
     later = {
-        "models": [{"source": "./lora", "scatter": 2, "projectors": "F16"}],
+        "models": [{"source": "./lora", "scatter": 2, "projectors": "F16", "calibration_images": 4}],
         "evaluate": {"assistant": True, "images": 2},
     }
     later["variants"] = [{"method": "tuned", "bpw": 4}, {"method": "stock", "type": "Q4_0", "imatrix": "shared"}]
@@ -40,6 +40,7 @@ def manifests(here):
     later["models"].append({"source": "./later", "reference": "transformers", "variants": [{"method": "nvfp4"}]})
     tiny.edit_json(here / "later/config.json", model_type="mixtral", num_local_experts=4, num_experts_per_tok=2)
     later["variants"].append({"method": "stock", "type": "Q4_0", "prune_experts": 0.25})
+    later["variants"].append({"method": "tuned", "size": "1GB", "prune_if_better": 0.25})
     (path := Path("later.yaml")).write_text(json.dumps(later))
     path.with_suffix(".lock.json").write_text(json.dumps({"methods": {"tuned": 2}}))
     return [*released, lifecycle.make_plan([path])]

@@ -104,6 +104,7 @@ def choosing(spm, tmp_path_factory):
     source = tiny.model(top / "m", spm, "mixtral", num_hidden_layers=1, **LOCAL | narrow)
     with tiny.edited_weights(source) as tensors:
         tensors["model.embed_tokens.weight"][:, 0] = 1
+        tensors["model.layers.0.self_attn.o_proj.weight"] *= 0.02  # Then a token's own embedding chooses its experts.
         router = next(tensor for name, tensor in tensors.items() if name.endswith("gate.weight"))
         router[:, 0] = torch.tensor([0, 0, 0, -5])
     variants = [{"method": "tuned", "size": "600kB", "prune_if_better": [0.25, 0.5], "max_memory": "3GB"}]
