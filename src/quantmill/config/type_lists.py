@@ -41,6 +41,8 @@ def _rule(word: str, where: str) -> TypeRule:
     pattern, _, kind = word.partition("=")
     if not (pattern and kind):
         raise QuantmillError(f'{where}: "{word[:80]}" is not a rule; write PATTERN=TYPE, such as {_EXAMPLE}')
+    if not (word.isascii() and word.isprintable()):
+        raise QuantmillError(f"{where}: {word[:80]!a} has a character that no tensor's name or type has; remove it")
     if kind.upper() not in _TYPES:
         raise QuantmillError(f'{where}: "{kind[:80]}" is not a tensor type; {suggestion(kind[:80], _TYPES)}')
     try:

@@ -5,7 +5,7 @@ from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
-from pydantic import BaseModel, ValidationError
+from pydantic import BaseModel, FiniteFloat, ValidationError
 
 from quantmill.errors import QuantmillError
 from quantmill.model import folder
@@ -30,8 +30,8 @@ class Settings(BaseModel):
     base_model_name_or_path: str | None = None
     revision: str | None = None
     peft_version: str | None = None
-    lora_alpha: float = 8
-    alpha_pattern: dict[re.Pattern[str], float] | None = None
+    lora_alpha: FiniteFloat = 8
+    alpha_pattern: dict[re.Pattern[str], FiniteFloat] | None = None
     use_rslora: bool | None = False
     fan_in_fan_out: bool | None = False
     ensure_weight_tying: bool | None = False
@@ -59,7 +59,10 @@ def choose_files(source: str, names: Collection[str]) -> list[str]:
 def read_settings(source: str, place: Path) -> Settings:
     """Read the settings of the adapter in this folder, and refuse the kinds that cannot be merged here."""
     keys: dict[str, Any] = folder.read_json(place / ADAPTER_CONFIG)
-    if (kind := keys.get("peft_type")) != "LORA":
+    if not (isinstance(kind := keys.get("peft_type"), str) and re.fullmatch(r"[A-Z\d_]+", kind)):
+        found = repr(kind) if kind else "missing"
+        raise QuantmillError(f'peft_type in {source}/{ADAPTER_CONFIG} is {found}; give it as peft does, such as "LORA"')
+    if kind != "LORA":
         raise QuantmillError(f"{source} is an adapter of the type {kind}, and only LoRA and DoRA are read; {MERGE_IT}")
     if (task := keys.get("task_type")) not in (None, "CAUSAL_LM"):
         raise folder.not_a_decoder(source, f"an adapter for the task {task}")

@@ -107,6 +107,8 @@ def test_another_base_is_refused_by_the_tensor(bases, spm, tmp_path, changes, me
     ("keys", "message"),
     [
         ({"peft_type": "IA3"}, "of the type IA3.*merge_and_unload"),
+        ({"peft_type": "lora"}, "peft_type in .* is 'lora'; give it as peft does"),
+        ({"lora_alpha": float("nan")}, "lora_alpha in .*finite"),
         ({"task_type": "SEQ_CLS"}, "an adapter for the task SEQ_CLS"),
         ({"init_lora_weights": "pissa_niter_4"}, "initialized by pissa_niter_4"),
         ({"layer_replication": [[0, 2], [1, 2]]}, "has layer_replication"),

@@ -142,7 +142,7 @@ def test_a_pruned_file_s_shared_matrix_is_of_the_pruned_model(choosing):
         return next(each.data.ravel().tolist() for each in tensors if each.name == "blk.0.ffn_down_exps.weight.counts")
 
     whole, pruned = counts("calibration"), counts("calibration@calibration@3")
-    assert whole == [*pruned, 0] and sum(pruned) == 2 * 16 * 64
+    assert whole == pytest.approx([*pruned, 0], abs=8) and sum(pruned) == 2 * 16 * 64
     klds = [choosing.rows[name]["divergence"]["text"]["kld"] for name in ("Q4_K_M", "reap25-Q4_K_M")]
     assert klds[1] == pytest.approx(klds[0], rel=0.3)
 

@@ -24,8 +24,9 @@ def test_the_first_rule_that_matches_counts_however_the_list_was_typed(tmp_path,
         ("ffn_down=Q4_K_M", '"Q4_K_M" is not a tensor type; did you mean Q4_K'),
         ("*.ffn_down=Q4_K", "is not a regular expression"),
         ("a=q8_0\n" * 200_000, "more than the limit"),
+        ("\x1b[32mblk\\.[0-3]\\.ffn_down=Q6_K", "line 1: .* has a character that no tensor's name"),
     ],
-    ids=range(5),
+    ids=range(6),
 )
 def test_a_bad_list_is_refused(tmp_path, text, message):
     (tmp_path / "types.txt").write_text(text)
