@@ -106,6 +106,7 @@ def main() -> None:
     job = Job(**vars(parser.parse_args()))
     link = job.spec.link
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
+    os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")  # In huge pages, torch's large tensors fault far less often.
     os.environ["OMP_NUM_THREADS"] = os.environ["MKL_NUM_THREADS"] = str(job.threads)
     if not job.spec.kind.exclusive:  # A speed is measured with the settings that users run the file with.
         os.environ |= polite_waiting(os.environ)

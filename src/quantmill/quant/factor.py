@@ -16,6 +16,7 @@ from quantmill.quant.moments import Moments
 _DENSE_ELEMENTS = 2**24  # The Hessians that are factorized together have at most this many entries.
 _RETRIES = 12
 _MOST_PANEL = 256
+_CHOLESKY_PANEL = 512
 
 
 @dataclass(frozen=True)
@@ -170,7 +171,7 @@ def _cholesky(hessian: Tensor, order: Tensor, step: int) -> Tensor:
     for matrix, positions in zip(hessian, backwards, strict=True):
         torch.gather(matrix.index_select(0, positions), 1, positions.expand(size, -1), out=matrix)
     for attempt in range(_RETRIES):
-        lower, failures = torch.linalg.cholesky_ex(hessian)
+        lower, failures = _in_panels(hessian) if hessian.is_cpu else torch.linalg.cholesky_ex(hessian)
         if not failures.any():
             break
         hessian.diagonal(dim1=1, dim2=2).mul_(1 + 0.02 * 4**attempt * (failures[:, None] > 0))
@@ -178,3 +179,18 @@ def _cholesky(hessian: Tensor, order: Tensor, step: int) -> Tensor:
         raise ValueError("the Hessian is not finite")
     strips = (lower.mT[:, max(0, stop - step) : stop, max(0, stop - step) :] for stop in range(size, 0, -step))
     return torch.cat([strip.flip(1, 2).bfloat16().flatten(1) for strip in strips], 1)
+
+
+def _in_panels(hessian: Tensor) -> tuple[Tensor, Tensor]:
+    """Return what `cholesky_ex` does. Most of the work is then in products, which some CPUs run thrice as fast."""
+    lower, failures = torch.zeros_like(hessian), torch.zeros(len(hessian), dtype=torch.bool)
+    for start in range(0, hessian.shape[1], _CHOLESKY_PANEL):
+        own, stop = slice(start, start + _CHOLESKY_PANEL), start + _CHOLESKY_PANEL
+        for whole, done in zip(hessian, lower, strict=True):
+            torch.sub(whole[start:, own], done[start:, :start] @ done[own, :start].T, out=done[start:, own])
+        lower[:, own, own], failed = torch.linalg.cholesky_ex(lower[:, own, own])
+        failures |= failed > 0
+        lower[:, stop:, own] = torch.linalg.solve_triangular(
+            lower[:, own, own].mT, lower[:, stop:, own], upper=True, left=False
+        )
+    return lower, failures

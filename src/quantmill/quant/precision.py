@@ -3,6 +3,8 @@
 Any device but "cpu" is an accelerator. Nothing else names one, so the tests can put a stand-in in the place of CUDA.
 """
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import cache
 from typing import Any
 
@@ -42,6 +44,22 @@ def halved(vectors: Tensor) -> Tensor:
     """Return vectors [count, size] in bfloat16. On a CPU zeros follow them, since each new count compiles a kernel."""
     spare = -len(vectors) % _FEWEST_VECTORS if vectors.is_cpu else 0
     return torch.nn.functional.pad(vectors.bfloat16(), (0, 0, 0, spare)) if spare else vectors.bfloat16()
+
+
+@contextmanager
+def wide_products() -> Iterator[None]:
+    """Have oneDNN compute a CPU's large float32 products, since torch's usual library leaves AMD's AVX-512 unused.
+
+    torch hands them to oneDNN only if it may round them to bfloat16, which it does on a CPU with AMX and on no other.
+    """
+    products = torch.backends.mkldnn.matmul  # type: ignore[attr-defined]
+    before = products.fp32_precision
+    if _has_bfloat16("cpu") and not torch.cpu._is_amx_tile_supported():
+        products.fp32_precision = "bf16"
+    try:
+        yield
+    finally:
+        products.fp32_precision = before
 
 
 @cache

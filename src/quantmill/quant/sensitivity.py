@@ -70,7 +70,7 @@ class Sketch:
     def loss(self, errors: Tensor) -> Tensor:
         """Return the loss over all tokens, if every row had errors like these of the trial rows."""
         relative = errors / self.sample.norm(dim=2, keepdim=True).clamp(min=1e-20)
-        squares = torch.einsum("msrc,mrc->msr", self.gradients, relative).square().sum((1, 2))
+        squares = (self.gradients * relative[:, None]).sum(3).square().sum((1, 2))
         return (squares * self._blank_correction()).sum() / 2
 
     def _blank_correction(self) -> Tensor:
@@ -188,13 +188,11 @@ def row_factor(halves: Sequence[Moments], sizes: Tensor, bands: int) -> tuple[Fa
     band = band_height(rows, bands)
     trial = factorize(first, band, together=1)
     order = trial.order[0]
-    spreading = torch.eye(rows, device=sizes.device)  # It maps the rows' final errors to their own.
+    hessian, noise = second.dense(slice(1))[0][order][:, order], sizes.square().mean(0)[order]
+    spread = torch.diag(noise.sqrt())  # Each column has the errors that one row's own error leaves in all the rows.
     for feedback, _ in trial.feedback():
         _, height, start = feedback.shape
-        spreading[start : start + height, :start] = feedback[0]
-    hessian = second.dense(slice(1))[0][order][:, order]
-    noise = sizes.square().mean(0)[order]
-    spread = torch.linalg.solve_triangular(spreading, torch.diag(noise.sqrt()), upper=False)
+        spread[start : start + height, :start] -= feedback[0] @ spread[:start, :start]
     share = ((hessian @ spread) * spread).sum() / (hessian.diagonal() @ noise)
     first.merge(second)
     return factorize(first, band, together=1), float(share.nan_to_num(1))

@@ -26,6 +26,7 @@ from quantmill.methods.tuned.shares import Share
 from quantmill.methods.tuned.versions import Version
 from quantmill.model.stored import StoredTensor
 from quantmill.model.streamed import StreamedModel
+from quantmill.quant import precision
 from quantmill.quant.moments import Moments
 from quantmill.quant.sensitivity import Sketch
 from quantmill.schema import fingerprint
@@ -139,7 +140,7 @@ class Calibration:
         self._scratch.mkdir(parents=True, exist_ok=True)
         for stage in tqdm(stages[done:], "Calibrating", len(stages), initial=done, unit="stage"):
             self._once_counted: list[_Stage] = []  # These delete what the stage has used up.
-            with torch.no_grad():
+            with torch.no_grad(), precision.wide_products():
                 stage()
             files.write_text(counter, str(done := done + 1))
             for delete in self._once_counted:
