@@ -1,5 +1,6 @@
 """Tuned files of tiny models, made and measured with the real engine."""
 
+import copy
 import gc
 import re
 import shutil
@@ -15,7 +16,7 @@ from quantmill.config.sizes import parse_bytes
 from quantmill.errors import QuantmillError
 from quantmill.evaluate import verify
 from quantmill.methods import stock
-from quantmill.methods.tuned import allocating, budget, making, matching
+from quantmill.methods.tuned import allocating, budget, distilling, making, matching
 from quantmill.methods.tuned.gradients import Gradients
 from quantmill.methods.tuned.statistics import Statistics
 from quantmill.model import shapes
@@ -117,6 +118,18 @@ def test_a_tuned_file_is_closer_than_the_stock_file_of_its_size(engine, tmp_path
 def test_high_effort_lowers_the_divergence_of_a_small_file(tuner):
     normal, high = (tuner.kld(tuner.make(Target(bpw=2.6), effort=effort)[0]) for effort in ("normal", "high"))
     assert high < 0.95 * normal
+
+
+def test_distilled_scales_reach_the_file_only_if_they_help(tuner, monkeypatch, capsys):
+    klds, tuner = {}, copy.copy(tuner)
+    vars(tuner).pop("_expected", None)
+    tuner.held_out = tuner.windows  # On these the gain is large enough to tell from the engine's noise.
+    for rate, verdict in ((distilling._RATE, "are kept"), (3.0, "are left out"), (0.0, "are left out")):
+        monkeypatch.setattr(distilling, "_RATE", rate)
+        klds[rate] = tuner.kld(tuner.make(Target(bpw=2.2), effort="high")[0])
+        assert verdict in capsys.readouterr().out
+    usual, wild, none = klds.values()
+    assert usual < 0.99 * none and wild == none
 
 
 @pytest.mark.parametrize("kind", ["Q2_K", "IQ2_XS", "IQ4_XS", "Q4_0", "Q8_0"])

@@ -132,3 +132,18 @@ def test_a_factor_solves_with_its_hessian():
     assert torch.allclose(
         torch.linalg.inv(inputs.solve(torch.eye(3 * STEP)[None])).diagonal(0, 1, 2), inputs.importance, rtol=0.02
     )
+
+
+def test_a_factor_of_several_panels_gives_the_hessian_back():
+    size = 1120
+    inputs = factor.factorize(sums := moments(correlated(3000, size)), STEP, together=STEP)
+    expected = sums.dense(slice(1)) / sums.diagonal.sum()
+    expected.diagonal(dim1=1, dim2=2).copy_(inputs.diagonal)
+    rows = torch.randn(1, 4, size)
+    assert (inputs.solve(rows) @ expected - rows).norm() < 0.05 * rows.norm()
+
+
+def test_wide_products_keep_the_precision_of_float32():
+    left, right = torch.randn(2, 256, 256)
+    with precision.wide_products():
+        assert (left @ right - left.double() @ right.double()).abs().max() < 1e-3

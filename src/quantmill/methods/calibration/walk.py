@@ -88,7 +88,7 @@ class CalibrationWalk:
             for batch in batches:
                 with MatmulHooks(parameters, watch), suppress(ReachedError):
                     hidden = self.read(HIDDEN, index, batch)
-                    self.run(index, hidden if index < self.depth else hidden.flatten(0, 1)[None, self._text(batch)])
+                    self.run(index, hidden if index < self.depth else hidden.flatten(0, 1)[None, self.text(batch)])
 
     def backward_from_logits(
         self, draw: Callable[[Tensor], Tensor], watcher: Watcher, batches: Sequence[range], *, bfloat16: bool
@@ -96,7 +96,7 @@ class CalibrationWalk:
         """Write the gradients of the last hidden states. `draw` gives those of logits [tokens, vocabulary]."""
         with self.holding(self.depth) as parameters, Bfloat16Matmuls(parameters if bfloat16 else {}):
             for batch in batches:
-                gradients, hidden, text = [], self.read(HIDDEN, self.depth, batch).flatten(0, 1), self._text(batch)
+                gradients, hidden, text = [], self.read(HIDDEN, self.depth, batch).flatten(0, 1), self.text(batch)
                 for some in hidden[text].split(memory.LOGIT_TOKENS):
                     with torch.enable_grad(), MatmulHooks(parameters, watcher):
                         logits = self.layers.logits(leaf := some[None].clone().requires_grad_())
@@ -104,7 +104,7 @@ class CalibrationWalk:
                 hidden.zero_()[text] = torch.cat(gradients, 1)[0]
                 self.write(GRADIENTS, self.depth, batch, hidden)
 
-    def _text(self, batch: range) -> Tensor | slice:
+    def text(self, batch: range) -> Tensor | slice:
         """Select the batch's tokens of text. Nothing is ever drawn from the logits of an image's tokens."""
         return slice(None) if self.model.images is None else self.tokens(batch).flatten() >= 0
 

@@ -4,6 +4,8 @@ from quantmill.jobs.costs import LIBRARY_BYTES, PYTHON_BYTES, Cost, Workload
 from quantmill.methods.tuned.memory import (
     BATCH_BYTES,
     BYTES_PER_WEIGHT,
+    CHECKED_EVERY,
+    DISTILLING_STEPS,
     calibration_footprint,
     held_out,
     hessian_entries,
@@ -56,8 +58,10 @@ def rounding(work: Workload) -> Cost:
     seconds = 4 + (part or 1) * work.copying_seconds + part * work.rounding_seconds * (0.3 if work.gpu else 2)
     if work.spec.settings.get("effort") == "high":
         memory_bytes = sequential_footprint(work.shapes, work.length, eager=work.shapes.eager).planned_bytes(work)
-        seconds += 3 * work.tokens * work.token_seconds
-        return Cost(work.file_bytes, memory_bytes, seconds, 6 * work.counts.hidden * work.tokens)
+        seconds += 5 * work.tokens * work.token_seconds + 2 * DISTILLING_STEPS * _reading_seconds(work)
+        states = 3 + len(work.shapes.blocks) / CHECKED_EVERY  # The checked windows are the most at once.
+        scratch_bytes = 2 * work.counts.parameters + int(2 * states * work.counts.hidden * work.tokens)
+        return Cost(work.file_bytes, memory_bytes, seconds, scratch_bytes)
     return Cost(int((part or 1) * work.file_bytes), memory_bytes, seconds)
 
 

@@ -3,10 +3,11 @@
 A block runs twice on each batch: as it is now on the rounded model's hidden states, and as it was on the original's.
 """
 
+import math
 from collections import deque
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -20,8 +21,41 @@ from quantmill.model.hooks import MatmulHooks, Watcher
 from quantmill.model.matrices import Matrix
 from quantmill.model.walk import ReachedError
 from quantmill.quant import precision
+from quantmill.quant.factor import Factor
 
 ROUNDED = "rounded"  # This names the hidden states of the rounded model in a walk.
+
+_SAMPLED_ROWS = 64
+
+
+class Drift(NamedTuple):
+    inputs: ActivationStatistics  # These are the moments of the inputs in the rounded model.
+    sums: dict[str, Tensor]  # These sum the inputs times what the outputs lack, laid out as the parameters are.
+    early: dict[str, Tensor]  # These are some rows of each matrix's sums, over the first half of the windows.
+    early_counts: dict[str, list[int]]
+
+    def changes(self, matrix: Matrix, factor: Factor) -> Tensor:
+        """Return the step towards a matrix's least-squares refit, shortened by the share of it that is noise.
+
+        The noise is what the two halves of the windows disagree on. A whole step would add more error than it removes.
+        """
+        owner, changes = self.inputs.owners[matrix.name], matrix.weights(self.sums)
+        for index, count in enumerate(self.inputs.moments[owner].counts):
+            own, first = slice(index, index + 1), self.early_counts.get(owner, [0] * len(changes))[index]
+            if not 0 < first < count:
+                changes[own] = 0
+                continue
+            sums, part = _sample(changes[own]).clone(), first / count
+            spread = (self.early[matrix.name][own] - part * sums) / math.sqrt(part * (1 - part))
+            both = factor[own].solve(torch.cat([changes[own], spread], 1))
+            refit, noise = both.split([changes.shape[1], spread.shape[1]], 1)
+            share = 1 - (noise * spread).sum() / (_sample(refit) * sums).sum().clamp(min=1e-30)
+            changes[own] = refit * (share.clamp(min=0) / count)
+        return changes
+
+
+def _sample(matrices: Tensor) -> Tensor:
+    return matrices[:, :: matrices.shape[1] // _SAMPLED_ROWS | 1]
 
 
 class Twin:
@@ -41,13 +75,8 @@ class Twin:
             self._run(HIDDEN, self._walk.batches[0])
         return list(used)
 
-    def drift(
-        self, matrices: Sequence[Matrix], later: Collection[str]
-    ) -> tuple[ActivationStatistics, dict[str, Tensor]]:
-        """Return the moments of these matrices' inputs in the rounded model, and their sums with what the outputs lack.
-
-        The sums are laid out as the parameters are. A pass stops before it multiplies with one of the `later` ones.
-        """
+    def drift(self, matrices: Sequence[Matrix], later: Collection[str]) -> Drift:
+        """Measure the inputs of these matrices. A pass stops before it multiplies with a `later` parameter."""
         inputs, own = ActivationStatistics(), {matrix.parameter: matrix for matrix in matrices}
         sums = {name: torch.zeros_like(self.original[name]) for name in own}
         observe, seen = inputs.watcher(matrices, rough=True), deque[Tensor]()
@@ -76,14 +105,17 @@ class Twin:
             return watch
 
         with self._fast():
-            for batch in self._walk.batches:
+            for index, batch in enumerate(self._walk.batches):
+                if index == len(self._walk.batches) // 2:
+                    early = {matrix.name: _sample(matrix.weights(sums)).clone() for matrix in matrices}
+                    early_counts = {name: list(moments.counts) for name, moments in inputs.moments.items()}
                 choices = _SameExperts()
                 with choices, MatmulHooks(self.rounded, until_later(in_rounded)), suppress(ReachedError):
                     self._run(ROUNDED, batch)
                 choices.repeats = True
                 with choices, MatmulHooks(self.original, until_later(in_original)), suppress(ReachedError):
                     self._run(HIDDEN, batch)
-        return inputs, sums
+        return Drift(inputs, sums, early, early_counts)
 
     def advance(self) -> None:
         """Write the hidden states that leave the block in both models, and free the disk of those that entered."""

@@ -13,7 +13,7 @@ from quantmill.methods.tuned.building import Builder, copy_tensor
 from quantmill.methods.tuned.shares import Share
 from quantmill.methods.tuned.statistics import Statistics
 from quantmill.model.stored import StoredTensor
-from quantmill.quant.precision import usual_device
+from quantmill.quant.precision import usual_device, wide_products
 from quantmill.records.allocation import Allocation
 from quantmill.runtimes.llamacpp import encoder, tables
 from quantmill.runtimes.llamacpp.core import Engine
@@ -80,16 +80,26 @@ class Rounding:
                     copy_tensor(source, target, file)
 
     def write_in_order(self, output: Path, label: str | None, source: Source, scratch: Path) -> None:
-        """Write the tuned file with each matrix refitted to the rounded layers before it."""
+        """Write the tuned file with each matrix refitted to the rounded layers before it, and distil its scales."""
+        from quantmill.methods.tuned.distilling import Distiller
         from quantmill.methods.tuned.sequential import SequentialBuilder, plan_walk
 
         with open_library(self.engine.layout, self.engine.threads) as library:
             sources, targets = tables.tensors(library, self.reference), self._start(library, output, label)
+            block_bytes = {kind: own.block_bytes for kind, own in tables.types(library).items()}
         walk = plan_walk(source.model(), sources, source.windows, scratch, self.max_memory_bytes)
         builder = SequentialBuilder(
             self.statistics, versions.THOROUGH, *self._rounding, walk.model.device, self.max_memory_bytes
         )
-        builder.write_in_order(walk, sources, targets)
+        with wide_products():
+            gains = builder.write_in_order(walk, sources, targets, rounded := scratch / "model")
+            model = source._replace(folder=rounded).model()
+            model.move_to(walk.model.device)
+            before, after = Distiller(walk, model, source.windows, gains, scratch / "distilling").run()
+        verdict = "are kept" if after < before else "do not help, and are left out"
+        print(f"The distilled scales {verdict}: the KLD of the checked windows goes from {before:.4g} to {after:.4g}")
+        if after < before:
+            gains.write({target.name: target for target in targets}, block_bytes)
 
     def write_share(self, share: Share, output: Path) -> None:
         """Write the tensors of one share end to end, without a header."""

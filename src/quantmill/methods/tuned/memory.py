@@ -8,6 +8,8 @@ from quantmill.model.shapes import ModelShapes, PartShapes, Shape, pools_experts
 
 BYTES_PER_WEIGHT = 24  # Rounding makes this many bytes of copies of each weight.
 BATCH_BYTES = {"cpu": 3 * 10**8, "gpu": 10**10}  # Rounding takes alike tensors together up to this much.
+DISTILLING_STEPS = 28  # `effort: high` shares the calibration windows among at most this many steps.
+CHECKED_EVERY = 8  # One window in this many is left out of those steps, to judge them.
 
 _HELD_OUT_EVERY = 4  # One window in this many is held out.
 _MOST_HELD_OUT_TOKENS = 32768
@@ -56,9 +58,8 @@ def sequential_footprint(model: ModelShapes, length: int, *, eager: bool) -> Foo
         return 2 * part.held_bytes + 8 * largest + 3 * hessian_entries(part.matrices, 0) + 12 * widest**2
 
     work_bytes, tokens_bytes = rounding_bytes(model), 2 * token_bytes(model, length, eager=eager)
-    return Footprint(
-        held_bytes(model.outer) + work_bytes, max(map(held_bytes, model.blocks)) + work_bytes, tokens_bytes, length
-    )
+    outer_bytes = held_bytes(model.outer) + max(work_bytes, 32 * LOGIT_TOKENS * model.vocabulary)
+    return Footprint(outer_bytes, max(map(held_bytes, model.blocks)) + work_bytes, tokens_bytes, length)
 
 
 def piece_bytes(rows: int, columns: int, *, codebook: bool, banded: bool) -> int:

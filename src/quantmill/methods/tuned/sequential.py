@@ -12,17 +12,18 @@ from torch import Tensor
 from tqdm import tqdm
 
 from quantmill.methods.calibration.walk import CalibrationWalk, batched
-from quantmill.methods.tuned import matching
+from quantmill.methods.tuned import folds, matching
 from quantmill.methods.tuned.building import Builder, Piece
 from quantmill.methods.tuned.drift import ROUNDED, Twin
+from quantmill.methods.tuned.gains import Gains
 from quantmill.methods.tuned.memory import sequential_footprint
 from quantmill.model.matrices import Matrix
+from quantmill.model.shards import Shards
 from quantmill.model.stored import EMBEDDINGS, HEAD, StoredTensor
 from quantmill.model.streamed import StreamedModel
+from quantmill.model.values import FLOATS
 from quantmill.quant.factor import Factor, factorize
 from quantmill.quant.grids import STEP
-
-_SHARE = 0.25  # A matrix moves this share of the way to its refit. All of it did harm on a real model.
 
 
 def plan_walk(
@@ -32,21 +33,24 @@ def plan_walk(
     scratch: Path,
     max_memory_bytes: int | None,
 ) -> CalibrationWalk:
-    """Return a walk whose batches keep a rounding in order within the limit."""
+    """Return a walk whose batches keep a rounding in order within the limit. It has at least two."""
     shapes = matching.shapes(model, [tensor for tensor in tensors if tensor.rows > 1])
     count = sequential_footprint(shapes, len(windows[0]), eager=shapes.eager).fit(model, max_memory_bytes)
-    return CalibrationWalk(model, windows, batched(range(len(windows)), count), scratch)
+    return CalibrationWalk(model, windows, batched(range(len(windows)), min(count, len(windows) // 2)), scratch)
 
 
 class SequentialBuilder(Builder):
     def write_in_order(
-        self, walk: CalibrationWalk, sources: Sequence[StoredTensor], targets: Sequence[StoredTensor]
-    ) -> None:
+        self, walk: CalibrationWalk, sources: Sequence[StoredTensor], targets: Sequence[StoredTensor], folder: Path
+    ) -> Gains:
+        """Round the model, and write it to `folder` for transformers too. Return the gains that can be tuned in it."""
+        self._model, self._shards, gains = walk.model, Shards(folder), Gains()
         self._left = {source.name: (source, target) for source, target in zip(sources, targets, strict=True)}
         self._changes: dict[str, Tensor] = {}
         self._factors: dict[str, Factor] = {}
         self._values: dict[str, Tensor] = {}
         self._matrices: dict[str, Matrix] = {}
+        self._replaced, kinds = set[str](), {target.name: target.kind for target in targets}
         self._embeddings(walk)
         for index in tqdm(range(walk.depth), "Rounding in order", unit="block"):
             with walk.holding(index) as parameters:
@@ -54,21 +58,40 @@ class SequentialBuilder(Builder):
                 for matrices, later in self._stages(twin):
                     self._refit(twin, matrices, later)
                 twin.advance()
+                self._keep(twin)
+                rounded = [m for m in self._matrices.values() if kinds[m.name] not in FLOATS]
+                gains.add(rounded, folds.norms(matching.in_part(sources, index), parameters), parameters)
                 del twin
                 self._values, self._matrices = {}, {}
-        if HEAD in self._left:
-            with walk.holding(walk.depth) as parameters:
+        with walk.holding(walk.depth) as parameters:
+            gains.add([], folds.norms(matching.in_part(sources, None), parameters), parameters)
+            if HEAD in self._left:
                 head = {name: values for name, values in parameters.items() if values is walk.model.head_weights}
                 twin = self._hold(walk, walk.depth, head, [HEAD])
                 self._refit(twin, [*self._matrices.values()], list(twin.original))
-        self._matrices = {}
+                self._keep(twin)
+        self._matrices, self._values = {}, {}
         self._write_now(list(self._left))
+        for key in walk.model.checkpoint.keys:
+            if key not in self._replaced:
+                self._shards.add(key, walk.model.checkpoint.plain(key))
+        self._shards.finish(walk.model.checkpoint.folder, None)
+        return gains
+
+    def _keep(self, twin: Twin) -> None:
+        """Add a part's rounded parameters to the model for transformers. Tied ones stay as the embeddings are."""
+        for name, values in twin.rounded.items():
+            if self._replaced.isdisjoint(keys := self._model.sources[name]):
+                self._replaced.update(keys)
+                for key, stored in self._model.stored_form(name, values.bfloat16()).items():
+                    self._shards.add(key, stored)
 
     def _embeddings(self, walk: CalibrationWalk) -> None:
         walk.embed()
         with walk.holding(walk.depth) as parameters:
             twin = self._hold(walk, walk.depth, parameters, [EMBEDDINGS])
             self._write_now([EMBEDDINGS])
+            self._keep(twin)
             with twin.using(ROUNDED):
                 for batch in walk.batches:
                     walk.write(ROUNDED, 0, batch, walk.layers.embed(walk.tokens(batch)))
@@ -97,22 +120,15 @@ class SequentialBuilder(Builder):
     def _refit(self, twin: Twin, matrices: Sequence[Matrix], later: Sequence[str]) -> None:
         """Refit and round matrices that read one input."""
         if compensated := [matrix for matrix in matrices if matrix.name in self._compensated]:
-            inputs, sums = twin.drift(compensated, later)
-            inputs.check()
-            factors: dict[str, Factor] = {}
-            for matrix in (matrix for matrix in compensated if matrix.name in inputs.owners):
-                moments, producer = (
-                    inputs.moments[owner := inputs.owners[matrix.name]],
-                    self._producers.get(matrix.name),
-                )
+            drift, factors = twin.drift(compensated, later), dict[str, Factor]()
+            drift.inputs.check()
+            for matrix in (matrix for matrix in compensated if matrix.name in drift.inputs.owners):
+                owner, producer = drift.inputs.owners[matrix.name], self._producers.get(matrix.name)
                 if owner not in factors:
                     scales = self._statistics.scales(producer, slice(None), self._device) if producer else None
-                    factors[owner] = factorize(moments, STEP, together=STEP, scales=scales)
-                self._factors[matrix.name], changes = factors[owner], matrix.weights(sums)
-                for index, count in enumerate(moments.counts):
-                    own = slice(index, index + 1)
-                    changes[own] = factors[owner][own].solve(changes[own]).mul_(_SHARE / max(count, 1))
-                self._changes[matrix.name] = changes
+                    factors[owner] = factorize(drift.inputs.moments[owner], STEP, together=STEP, scales=scales)
+                self._factors[matrix.name] = factors[owner]
+                self._changes[matrix.name] = drift.changes(matrix, factors[owner])
         self._write_now([matrix.name for matrix in matrices])
         self._changes, self._factors = {}, {}
 
