@@ -15,6 +15,7 @@ import torch
 from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from quantmill.methods.tuned.measuring import BANDS
 from quantmill.methods.tuned.memory import BATCH_BYTES, compensates_rows, piece_bytes
 from quantmill.methods.tuned.versions import CURRENT
 from quantmill.quant import precision, solver
@@ -107,8 +108,7 @@ def count(model: str, grid: Grid, version: int) -> Counter[str]:
     (blocks, matrices), total = MODELS[model], Counter[str]()
     solver.plain(torch.empty(1, 1, 256, device=_META), grid, torch.empty(1, 256, device=_META))  # This builds tables.
     for name, (alike, rows, columns) in matrices.items():
-        bands = 12 if version == 1 else CURRENT.bands
-        band = band_height(rows, bands) if compensates_rows(f"blk.0.{name}", rows, 16384) else None
+        band = band_height(rows, BANDS) if compensates_rows(f"blk.0.{name}", rows, 16384) else None
         fitting = BATCH_BYTES["gpu"] // piece_bytes(rows, columns, codebook=False, banded=bool(band))
         batch = min(fitting, alike * (blocks if version == 1 else 1), 2 * solver.rows_at_once(_META) // (band or rows))
         inputs, outputs = factor(batch, columns, STEP), factor(batch, rows, band) if band else None

@@ -70,7 +70,7 @@ class Sketch:
     def loss(self, errors: Tensor) -> Tensor:
         """Return the loss over all tokens, if every row had errors like these of the trial rows."""
         relative = errors / self.sample.norm(dim=2, keepdim=True).clamp(min=1e-20)
-        squares = (self.gradients * relative[:, None]).sum(3).square().sum((1, 2))
+        squares: Tensor = (self.gradients * relative[:, None]).sum(3).square().sum((1, 2))
         return (squares * self._blank_correction()).sum() / 2
 
     def _blank_correction(self) -> Tensor:

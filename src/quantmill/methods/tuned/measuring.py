@@ -21,6 +21,7 @@ from quantmill.quant.factor import Factor, factorize
 from quantmill.quant.grids import STEP
 
 _WORTHWHILE_SHARE = 0.97  # Rows make up for each other only if that leaves at most this share of the loss.
+BANDS = 12  # Rows that make up for each other are cut into about this many bands.
 _TRIAL_ELEMENTS = 2**26  # The Hessians that are tried together have at most this many entries.
 
 
@@ -47,7 +48,7 @@ class Part:
                 if isinstance(producer, Norm):  # A norm has one set of scales for all the experts.
                     weights = [matrices.flatten(0, 1)[None] for matrices in weights]
                     importance = importance.mean(0, keepdim=True)
-                self._scales[producer.name] = balance.column_scales(weights, importance, self.version.powers)
+                self._scales[producer.name] = balance.column_scales(weights, importance)
                 self._folds[producer.name] = [matrix.name for matrix in consumers]
 
     def prepare(self, matrices: Sequence[Matrix], parameters: Mapping[str, Tensor]) -> dict[str, Gradients]:
@@ -81,7 +82,7 @@ class Part:
         for name, found in gradients.items():
             share, band, owner = 1.0, None, self.inputs.owners[name]
             if found.halves:
-                outputs, measured = sensitivity.row_factor(found.halves, found.sketch.sizes, self.version.bands)
+                outputs, measured = sensitivity.row_factor(found.halves, found.sketch.sizes, BANDS)
                 if measured < _WORTHWHILE_SHARE:
                     stored[f"outputs/{name}"], share, band = outputs, measured, outputs.step
             figures = {kind: (plain, share * compensated) for kind, (plain, compensated) in losses[name].items()}

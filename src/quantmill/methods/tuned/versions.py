@@ -6,7 +6,7 @@ from typing import NamedTuple, Protocol
 
 from torch import Tensor
 
-from quantmill.quant import balance, sensitivity, solver
+from quantmill.quant import sensitivity, solver
 from quantmill.quant.codebooks import CODEBOOK_GRIDS
 from quantmill.quant.factor import Factor
 from quantmill.quant.grids import GRIDS, Grid
@@ -23,8 +23,6 @@ class Version(NamedTuple):
     grids: Mapping[str, Grid]
     solver: Callable[[Factor, Replayer], Solver]
     predict: Callable[[Sequence[sensitivity.Trial], Mapping[str, Grid], int], list[dict[str, sensitivity.Losses]]]
-    powers: Sequence[tuple[float, float]]  # These are the candidates for the scales of a fold.
-    bands: int  # Rows that make up for each other are cut into about this many bands.
 
     @property
     def refactorizes(self) -> bool:
@@ -32,13 +30,11 @@ class Version(NamedTuple):
         return self.number == 1
 
 
-CURRENT = Version(2, {**GRIDS, **CODEBOOK_GRIDS}, Wavefront, sensitivity.estimate, balance.POWERS, 12)
+CURRENT = Version(2, {**GRIDS, **CODEBOOK_GRIDS}, Wavefront, sensitivity.estimate)
 # `effort: high` tries more scales for each group of a codebook type.
 THOROUGH = CURRENT._replace(grids=GRIDS | {kind: replace(own, tries=7) for kind, own in CODEBOOK_GRIDS.items()})
 
 
 def first(encoders: Mapping[str, Grid]) -> Version:
     """Return version 1, which rounds to the codebook types with these encoders of ggml's."""
-    return Version(
-        1, GRIDS | dict(encoders), lambda inputs, _: solver.GPTQ(inputs), sensitivity.predict, balance.POWERS, 12
-    )
+    return Version(1, GRIDS | dict(encoders), lambda inputs, _: solver.GPTQ(inputs), sensitivity.predict)
