@@ -32,6 +32,7 @@ rule all:
 include: "workflow/rules/sources.smk"
 include: "workflow/rules/calibrate.smk"
 include: "workflow/rules/experts.smk"
+include: "workflow/rules/padding.smk"
 include: "workflow/rules/quantize.smk"
 include: "workflow/rules/scatter.smk"
 include: "workflow/rules/safetensors.smk"

@@ -39,8 +39,9 @@ def manifests(here):
     later["evaluate"]["speculative"] = [{"draft": "lora", "models": "lora"}]
     later["models"].append({"source": "./later", "reference": "transformers", "variants": [{"method": "nvfp4"}]})
     tiny.edit_json(here / "later/config.json", model_type="mixtral", num_local_experts=4, num_experts_per_tok=2)
+    tiny.edit_json(here / "later/config.json", intermediate_size=1408)
     later["variants"].append({"method": "stock", "type": "Q4_0", "prune_experts": 0.25})
-    later["variants"].append({"method": "tuned", "size": "1GB", "prune_if_better": 0.25})
+    later["variants"].append({"method": "tuned", "size": "1GB", "prune_if_better": 0.25, "pad": True})
     (path := Path("later.yaml")).write_text(json.dumps(later))
     path.with_suffix(".lock.json").write_text(json.dumps({"methods": {"tuned": 2}}))
     return [*released, lifecycle.make_plan([path])]
@@ -64,7 +65,8 @@ def test_every_job_has_a_cost(manifests):
 
 
 def test_each_rule_names_the_inputs_and_outputs_of_its_kind(manifests):
-    for spec in (spec for manifest in manifests for spec in manifest.jobs):
+    """A kind without a rule of its own gets one that is made from its parents and its outputs."""
+    for spec in (spec for manifest in manifests for spec in manifest.jobs if spec.step in RULES):
         rule = RULES[spec.step]
         named = set(re.findall(rf'(\w+)=plan.input\("{spec.step}", "\1"\)', rule))
         assert {role.rstrip("_0123456789") for role in spec.parents} <= named, spec.step

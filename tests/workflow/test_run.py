@@ -139,6 +139,8 @@ def test_every_rule_runs(first, project, llama, llama_gguf, spm, tmp_path, monke
     models.append({"source": str(tmp_path / "lora"), "reference": "transformers", "variants": [{"method": "int8"}]})
     experts = tiny.model(tmp_path / "experts", spm, "mixtral", num_hidden_layers=1, num_local_experts=4)
     models.append({"source": str(experts), "variants": [{"method": "stock", "type": "Q8_0", "prune_experts": 0.25}]})
+    narrow = tiny.model(tmp_path / "narrow", spm, num_hidden_layers=1, intermediate_size=224)
+    models.append({"source": str(narrow), "variants": [{"method": "tuned", "bpw": 5, "pad": True}]})
     drafts = [{"draft": "writer", "models": "writer", "generate": 8, "tokens": 2}]
     measured = first.config["evaluate"] | {"assistant": {"max_tokens": 32}, "images": 2, "speculative": drafts}
     project.config = first.config | {"models": first.config["models"] + models, "evaluate": measured}

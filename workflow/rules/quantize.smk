@@ -26,6 +26,7 @@ rule budget:
         engine=plan.input("budget", "engine"),
         reference=plan.input("budget", "reference"),
         projector=plan.input("budget", "projector"),
+        unpadded=plan.input("budget", "unpadded"),
     output:
         record=record("budget"),
     log:
@@ -66,6 +67,7 @@ rule tuned:
         weights=plan.input("tuned", "weights"),
         corpus=plan.input("tuned", "corpus"),
         blocks=plan.input("tuned", "blocks"),
+        unpadded=plan.input("tuned", "unpadded"),
     output:
         record=record("tuned"),
         gguf=paths.TUNED_GGUF,

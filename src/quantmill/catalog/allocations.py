@@ -19,7 +19,7 @@ def write(catalog: Catalog, offers: Mapping[str, Offer]) -> Catalog:
     files.remove(Path(paths.TYPE_LISTS))
     entries = []
     for entry in catalog.variants:
-        if entry.tuning and entry.path and (offer := offers.get(entry.model)):
+        if entry.tuning and not entry.padded_widths and entry.path and (offer := offers.get(entry.model)):
             path = Path(paths.TYPE_LISTS, entry.model, f"{entry.name}.txt")
             if not path.resolve().is_relative_to(Path(paths.TYPE_LISTS).resolve()):  # The records may be a stranger's.
                 raise QuantmillError(f"the records have a path for the name of {entry.name}; do not use this catalog")

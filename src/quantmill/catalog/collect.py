@@ -69,6 +69,7 @@ def collect(manifest: Manifest, *, with_files: bool = True) -> Catalog:
             error=error,
             flags=[],
             pruned_experts=manifest.pruned_experts(row.file),
+            padded_widths=manifest.padded_widths(row.file),
             **_given(row),
             **{name: value for fields in measured for name, value in fields.items()},
             **(_file_fields(row.file, file) if file else {}),

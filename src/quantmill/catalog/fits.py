@@ -11,7 +11,7 @@ from quantmill.fit import advice, alternatives, anatomy, projector
 from quantmill.fit.advice import Candidate
 from quantmill.fit.servers import LLAMA_CPP, SERVERS
 from quantmill.fit.setup import Setup
-from quantmill.model import experts
+from quantmill.model import experts, widths
 from quantmill.records.catalog import Alternative, Catalog, Entry, Recommendation
 from quantmill.records.fit import Fit
 from quantmill.records.jobs import Manifest
@@ -65,6 +65,7 @@ def offer(
     sized = []
     for entry in (entry for entry in entries if entry.path):
         own = experts.pruned_outline(outline, entry.pruned_experts.kept) if entry.pruned_experts else outline
+        own = widths.padded_outline(own, entry.padded_widths)
         matrices = {tensor.name for tensor in own.tensors if tensor.is_matrix}
         if entry.quantization and not any(flag.code == flags.NO_VLLM for flag in entry.flags):
             sizes = anatomy.checkpoint_sizes(own, 0, entry.bytes or 0)

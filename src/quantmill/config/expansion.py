@@ -74,6 +74,7 @@ class Variant(Strict):
     target: Target | None = None  # This field and the next two apply to tuned variants.
     keep: list[Keep] = []
     fold: bool = True
+    pad: bool = Field(default=False, exclude_if=lambda value: not value)
     raise_unreached: bool = True
     max_memory_bytes: int | None = None
     scheme: Scheme | None = None

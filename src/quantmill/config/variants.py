@@ -148,8 +148,9 @@ class VariantEntry(Strict):
         "Default: `lm_head`; none for `tuned`.",
     )
     fold: bool = Field(True, description="For `tuned`: move scales between neighbouring tensors. LoRA needs `false`.")
+    pad: bool = Field(False, description="For `tuned`: pad feed-forward widths to multiples of 256 with zeros.")
     effort: Annotated[list[Effort], listed(Effort)] = Field(
-        [], description="For `tuned`: `high` refits each matrix to the rounded layers before it. Default: `normal`."
+        [], description="For `tuned`: `high` refits each matrix in turn, then distils the scales. Default: `normal`."
     )
     imatrix: Imatrix = Field(
         "own",

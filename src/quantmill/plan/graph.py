@@ -11,7 +11,7 @@ from quantmill.config.expansion import Pruning, Variant
 from quantmill.config.models import DEFAULT_LENGTH, Config, Corpus, Model
 from quantmill.errors import QuantmillError
 from quantmill.evaluate.vision.calibration import with_images
-from quantmill.model import experts, walkable
+from quantmill.model import experts, walkable, widths
 from quantmill.plan.pinning import Pins
 from quantmill.records import custody
 from quantmill.records.jobs import Link, Manifest, Row, Spec
@@ -109,6 +109,7 @@ class PlannedModel:
             settings = {"allow_mismatch": model.allow_mismatch}
             self.proven["parity"] = self.add("parity", [], settings, weights=self.weights, **self.proven)
         self.whole = self  # For a pruned model, this is the one that it is cut from.
+        self.unpadded: Link | None = None  # For a padded model, this is the reference without its zeros.
         self.config, self.stand_in = model, model.stand_in
         if self.stand_in:
             self._check_stand_in()
@@ -133,7 +134,20 @@ class PlannedModel:
     def make(self, variant: Variant) -> dict[str, Link]:
         """Add the jobs that make a variant, and return them by their fields in a `Row`."""
         pruning, maker = variant.pruning, variant.maker
-        return maker.add_jobs(self._pruned(pruning, needs_gguf=maker.format == GGUF) if pruning else self, variant)
+        model = self._pruned(pruning, needs_gguf=maker.format == GGUF) if pruning else self
+        return maker.add_jobs(model._padded() if variant.pad and not variant.prune_if_better else model, variant)
+
+    def _padded(self) -> "PlannedModel":
+        """Return the model with feed-forward widths of whole blocks, which is this one if it has them already."""
+        if not (wanted := widths.of_model(self.pin)):
+            return self
+        wider, checks = copy.copy(self), {"allow_mismatch": self.config.allow_mismatch}
+        wider.weights = self.add("pad", ["ffn"], {"widths": [*map(list, wanted.items())]}, weights=self.weights)
+        source = {"engine": self.engine, "weights": wider.weights, "parity": self.proven["parity"]}
+        reference = self.add("convert_padded", ["ffn"], checks, **source, unpadded=self.weights)
+        wider.proven, wider.unpadded = self.proven | {"reference": reference}, self.proven["reference"]
+        wider._mark = f"{self._mark}@padded"
+        return wider
 
     def _pruned(self, pruning: Pruning, *, needs_gguf: bool) -> "PlannedModel":
         """Return the model with fewer experts, which a method takes for the model itself. Measurements never do."""

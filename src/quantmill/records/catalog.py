@@ -79,6 +79,7 @@ class Entry(Strict):
     quantization: Quantization | None = None
     calibration_images: int = 0  # This many of the windows that it was rounded with start with an image.
     pruned_experts: PrunedExperts | None = None
+    padded_widths: dict[int, int] = {}
     flags: list[Flag]
     divergence: dict[str, Divergence]
     against_stock: AgainstStock | None = None

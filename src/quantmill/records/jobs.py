@@ -312,6 +312,15 @@ class Manifest(Strict):
         source = spec.parents.get("file") or spec.parents.get("reference") or spec.parents.get("weights")
         return self.pruned_experts(source) if source else None
 
+    def padded_widths(self, job: Link) -> dict[int, int]:
+        """Return what each feed-forward width has become in the model that a job works on, if that is padded."""
+        if (spec := self._specs.get(job.fingerprint)) is None:
+            return {}
+        if spec.step == "pad":
+            return dict(spec.settings["widths"])
+        roles = (role for role in ("candidate_0", "file", "reference", "weights") if role in spec.parents)
+        return next((self.padded_widths(spec.parents[role]) for role in roles), {})
+
     def calibration_images(self, job: Link) -> int:
         """Return the number of images in the calibration that a job's file is rounded with."""
         if (spec := self._specs.get(job.fingerprint)) is None:

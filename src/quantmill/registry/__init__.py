@@ -23,6 +23,7 @@ MODULES = [
     "quantmill.steps.unconverted",
     "quantmill.steps.corpora",
     "quantmill.steps.experts",
+    "quantmill.steps.padding",
     "quantmill.runtimes.llamacpp.backend",
     "quantmill.runtimes.transformers.backend",
     "quantmill.methods.stock",

@@ -17,7 +17,7 @@ from quantmill.config.type_lists import TypeRule
 from quantmill.errors import QuantmillError
 from quantmill.fit import anatomy, architectures
 from quantmill.jobs.costs import ParameterCounts, Workload, as_limit, parameter_counts
-from quantmill.model import experts, folder
+from quantmill.model import experts, folder, widths
 from quantmill.model.shapes import ModelShapes, from_count, from_outline
 from quantmill.records.jobs import Link, Manifest, Spec
 from quantmill.records.lock import ModelPin
@@ -72,9 +72,9 @@ class Workloads:
         return self.models[name]
 
     def model_of(self, job: Link) -> "SizedModel":
-        """Return the model that a job works on, which may be pruned."""
+        """Return the model that a job works on, which may be pruned and padded."""
         whole, left = self.model(job.key["model"]), self._manifest.pruned_experts(job)
-        return whole.pruned(left.kept) if left else whole
+        return (whole.pruned(left.kept) if left else whole).padded(self._manifest.padded_widths(job))
 
     def file_bytes(self, file: Link) -> int:
         model, variant = self.model_of(file), self._variants.get(file.fingerprint)
@@ -176,6 +176,16 @@ class SizedModel:
             smaller.outline, smaller._listed = experts.pruned_outline(self.outline, kept), {}
             smaller.stock = self._sizer.stock(smaller.outline, self.stock) if self._sizer else {}
         return self._pruned.get(kept, self)
+
+    def padded(self, wider: Mapping[int, int]) -> "SizedModel":
+        """Return this model with wider layers. Targets go by its parameters and stock files, which stay as they are."""
+        if not (wider and self.outline):
+            return self
+        padded = copy.copy(self)
+        for name in ("counts", "shapes", "reference_bytes"):
+            vars(padded).pop(name, None)
+        padded.outline, padded.parameters = widths.padded_outline(self.outline, wider), self.parameters
+        return padded
 
     @cached_property
     def parameters(self) -> int:

@@ -2,9 +2,8 @@
 
 from quantmill import files, paths
 from quantmill.corpus import windows
-from quantmill.errors import QuantmillError
 from quantmill.evaluate.vision.calibration import embeddings_for
-from quantmill.jobs.costs import TORCH_BYTES, Cost, Workload
+from quantmill.jobs.costs import Cost, Workload
 from quantmill.jobs.harness import Job
 from quantmill.methods.calibration.memory import forward_footprint
 from quantmill.model import choosing, experts, folder
@@ -12,7 +11,7 @@ from quantmill.records.experts import SaliencyResult
 from quantmill.records.results import FileResult, WeightsResult
 from quantmill.registry.job_kind import GpuUse, JobKind
 from quantmill.runtimes.transformers import placement
-from quantmill.steps import sources
+from quantmill.steps import derived
 
 
 def _rank(job: Job) -> SaliencyResult:
@@ -53,28 +52,13 @@ def _prune(job: Job) -> WeightsResult:
 
 def _convert(job: Job) -> FileResult:
     """Convert the pruned model, and prove that too against transformers."""
-    from quantmill.evaluate import parity
-
-    made, model = sources.convert(job), job.result("weights", WeightsResult)
-    mismatch = parity.check(job.engine, job.spec.link.artifact, model, job.spec.key["model"]).mismatch
-    if mismatch and not job.spec.settings["allow_mismatch"]:
-        raise QuantmillError(f"llama.cpp runs the pruned model wrongly: {mismatch}. Remove `prune_experts`")
-    return made
+    return derived.convert(job, "weights", "llama.cpp runs the pruned model wrongly", "prune_experts")
 
 
 def _ranking_cost(work: Workload) -> Cost:
     seconds = 20 + placement.walk_seconds(work, 1) + work.tokens * work.token_seconds
     memory_bytes = forward_footprint(work.shapes, work.length).planned_bytes(work)
     return Cost(0, memory_bytes, seconds, 4 * work.tokens * work.counts.hidden)
-
-
-def _copying_cost(work: Workload) -> Cost:
-    return Cost(work.file_bytes, TORCH_BYTES + 8 * work.counts.largest, 10 + 2 * work.copying_seconds)
-
-
-def _conversion_cost(work: Workload) -> Cost:
-    copying, proving = _copying_cost(work), sources.parity_cost(work)
-    return Cost(copying.disk_bytes, max(copying.memory_bytes, proving.memory_bytes), copying.seconds + proving.seconds)
 
 
 _KEY = ("model", "corpus")
@@ -85,7 +69,7 @@ REGISTERED = (
         _KEY,
         _prune,
         WeightsResult,
-        _copying_cost,
+        derived.copying_cost,
         outputs=(paths.PRUNED,),
         most_cores=2,
         intermediate=True,
@@ -95,7 +79,7 @@ REGISTERED = (
         _KEY,
         _convert,
         FileResult,
-        _conversion_cost,
+        derived.conversion_cost,
         outputs=(paths.PRUNED_GGUF,),
         gpu=GpuUse.ONE,
         intermediate=True,

@@ -36,21 +36,24 @@ def resolve(
     devices: Sequence[Device] = (),
     wide: Collection[str] = (),
     taken_bytes: int = 0,
+    unpadded: Path | None = None,
 ) -> BudgetResult:
     """Return each tensor's options and their budget.
 
     `wide` names the tensors with values beyond F16's range, and a projector has `taken_bytes` of the devices' memory.
+    A reference that is padded takes its `match` and its bits per weight from the one that is `unpadded`.
     """
     with open_library(engine.layout) as library:
         tensors, known = tables.tensors(library, reference), tables.types(library)
         outline = tables.outline(library, reference)[0]
+        originals = tables.tensors(library, unpadded) if unpadded else tensors
     quantized = quantized_names(engine, reference, tensors)
     unrounded = dict.fromkeys(quantized.intersection(wide), "BF16")
     pinned = _pinned(tensors, quantized, keep, known) | unrounded
     # What the devices do not hold costs them nothing, so it gets the highest type.
     elsewhere = anatomy.not_loaded(outline, unified=devices[0].unified) if target.fit else set()
     pinned = dict.fromkeys(elsewhere & quantized, gguf_types.HIGHEST_TYPE) | pinned
-    parameters = outline.parameters
+    parameters = sum(tensor.elements for tensor in originals)
 
     def stored_bytes(tensor: StoredTensor, kind: str) -> int:
         """Return the bytes that count towards the target. One in bits per weight leaves out the padding."""
@@ -67,8 +70,8 @@ def resolve(
     }
     header_bytes = 0 if target.bpw else tensors[0].offset
     fixed_bytes = header_bytes + sum(stored_bytes(t, t.kind) for t in tensors if t.name not in quantized)
-    if recipe := _recipe(engine, reference, tensors, target.match) | unrounded if target.match else {}:
-        total_bytes = header_bytes + sum(stored_bytes(tensor, recipe[tensor.name]) for tensor in tensors)
+    if recipe := _recipe(engine, unpadded or reference, tensors, target.match) | unrounded if target.match else {}:
+        total_bytes = header_bytes + sum(stored_bytes(tensor, recipe[tensor.name]) for tensor in originals)
     elif target.fit:
         highest = {name: max(sizes, key=sizes.__getitem__) for name, sizes in options.items()}
         model, setup = anatomy.anatomy(outline), Setup.of(target.fit, devices)
@@ -93,7 +96,7 @@ def resolve(
             f"({math.ceil(file_bytes / 1e4) / 100:.2f} MB, {math.ceil(100 * bpw) / 100:.2f} bpw); "
             + ("choose fewer tokens, a smaller cache_type or a larger card" if target.fit else "ask for at least that")
             + ", or keep fewer tensors" * bool(keep)
-            + "".join(f"; {reason}" for reason in fixed_experts(outline))
+            + "".join(f"; {reason}" for reason in why_not_smaller(outline))
         )
     return BudgetResult(
         target=target.label,
@@ -106,9 +109,12 @@ def resolve(
     )
 
 
-def fixed_experts(outline: Outline) -> list[str]:
-    """Say why a file cannot be smaller, if that is because the model's experts are in MXFP4 already."""
+def why_not_smaller(outline: Outline) -> list[str]:
+    """Say why a file cannot be smaller, if that is for experts in MXFP4, or for rows that padding would help."""
     widths = sorted({tensor.shape[0] for tensor in outline.tensors if tensor.kind == "MXFP4"})
+    lengths = (tensor.shape[0] for tensor in outline.tensors if ".ffn_down" in tensor.name and tensor.is_matrix)
+    if not widths and (narrow := [own for own in lengths if gguf_types.candidates(own) == gguf_types.NARROW_TYPES]):
+        return [f"its down projections have rows of {narrow[-1]}, which need 4.5 bits a weight without `pad: true`"]
     if widths and all(gguf_types.candidates(width) == gguf_types.NARROW_TYPES for width in widths):
         rows = " and ".join(map(str, widths))
         return [f"its experts are in MXFP4, at 4.25 bits, and no smaller type holds their rows of {rows} weights"]

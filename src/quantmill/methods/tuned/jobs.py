@@ -102,7 +102,8 @@ def _resolve_budget(job: Job) -> BudgetResult:
     wide = job.result("reference", FileResult).wide_tensors
     eyes = job.result("projector", ProjectorResult) if "projector" in job.spec.parents else None
     taken_bytes = eyes.bytes + eyes.working_bytes if eyes else 0
-    return budget.resolve(job.engine, job.file("reference"), target, keep, devices, wide, taken_bytes)
+    unpadded = job.file("unpadded") if "unpadded" in job.spec.parents else None
+    return budget.resolve(job.engine, job.file("reference"), target, keep, devices, wide, taken_bytes, unpadded)
 
 
 def _allocate(job: Job) -> AllocateResult:
@@ -132,7 +133,11 @@ def _round(job: Job) -> FileResult:
                 rounding(job).write_in_order(path, label, source, scratch)
         else:
             rounding(job).write(path, label, _shares(job))
-        return verify.read_back(job.engine, path, "tuned", recipe=False)
+        made = verify.read_back(job.engine, path, "tuned", recipe=False)
+    if "unpadded" not in job.spec.parents:
+        return made
+    parameters = job.result("unpadded", FileResult).parameters  # The zeros cost bits, but are no weights.
+    return made.model_copy(update={"parameters": parameters, "bpw": made.bpw * made.parameters / parameters})
 
 
 KINDS = (

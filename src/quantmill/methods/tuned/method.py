@@ -17,7 +17,7 @@ from quantmill.evaluate.vision.measurement import add_projectors
 from quantmill.fit import anatomy, memory
 from quantmill.fit.setup import Setup
 from quantmill.methods.tuned import budget, choosing, jobs, scatter
-from quantmill.model import walkable
+from quantmill.model import walkable, widths
 from quantmill.records.jobs import Link
 from quantmill.records.lock import ModelPin
 from quantmill.registry.method import GGUF, Choice, Method
@@ -31,7 +31,7 @@ class Tuned(Method):
     name, format = "tuned", GGUF
     version = 2
     targets, target_example = ("match", "bpw", "size", "fit"), "match: Q4_K_M"
-    keys = (*targets, "keep", "fold", "effort", "prune_if_better", "max_memory")
+    keys = (*targets, "keep", "fold", "effort", "pad", "prune_if_better", "max_memory")
 
     def check_entry(self, entry: VariantEntry) -> None:
         if entry.prune_if_better and (entry.match or entry.bpw):
@@ -44,6 +44,8 @@ class Tuned(Method):
     def check_model(self, variant: Variant, pin: ModelPin) -> None:
         walkable.check(pin)
         choosing.check_model(variant, pin)
+        if variant.pad:
+            widths.of_model(pin)
 
     def expand(self, entry: VariantEntry) -> Iterator[Choice]:
         targets = [
@@ -55,8 +57,8 @@ class Tuned(Method):
         keep = [Keep(pattern=pattern, type=kind) for pattern, kind in entry.keep.items()]
         shares = sorted(set(entry.prune_if_better) - {0})
         for (word, target), effort in itertools.product(targets, entry.effort or ["normal"]):
-            fields = {"target": target, "keep": keep, "fold": entry.fold, "effort": effort}
-            name = f"{self.name}-{word}" + "-high" * (effort == "high") + "-best" * bool(shares)
+            fields = {"target": target, "keep": keep, "fold": entry.fold, "effort": effort, "pad": entry.pad}
+            name = f"{self.name}-{word}" + "-high" * (effort == "high") + "-padded" * entry.pad + "-best" * bool(shares)
             yield Choice(name, word, fields | {"prune_if_better": shares}, calibrated=True)
 
     def add_jobs(self, model: "PlannedModel", variant: Variant) -> dict[str, Link]:
@@ -68,6 +70,7 @@ class Tuned(Method):
         if variant.target and (fit := variant.target.fit):
             wanted["devices"] = [*map(asdict, hardware.resolve(fit.gpu, hardware.table(model.plan.config.devices)))]
         parents = {"engine": source["engine"], "reference": source["reference"]}
+        parents |= (unpadded := {"unpadded": model.unpadded} if model.unpadded else {})
         # The file leaves room for the projector that its launch command names.
         if "devices" in wanted and (first := add_projectors(model.whole).get("projector_0")):
             parents["projector"] = first
@@ -80,7 +83,7 @@ class Tuned(Method):
             settings, more = settings | {"effort": "high"}, _walked(model, variant)
         else:
             more = scatter.add_rounding(model, variant.name, settings, made | source)
-        return {"file": model.add("tuned", key, settings, **made, **source, **more), **made}
+        return {"file": model.add("tuned", key, settings, **made, **source, **more, **unpadded), **made}
 
     def estimate_bytes(self, model: "SizedModel", variant: Variant) -> int:
         target = variant.target
@@ -96,7 +99,7 @@ class Tuned(Method):
         return min(wanted, model.recipe_bytes(HIGHEST_TYPE))
 
     def why_not_smaller(self, model: "SizedModel") -> list[str]:
-        return budget.fixed_experts(model.outline) if model.outline else []
+        return budget.why_not_smaller(model.outline) if model.outline else []
 
     def smallest_bytes(self, model: "SizedModel", variant: Variant) -> int:
         if variant.recipe or not (model.stock and (outline := model.outline)):
