@@ -38,14 +38,15 @@ def glm(target, tokenizer):
 
 
 def qwen(target, tokenizer):
-    """The layer is stored under `mtp`, and shares the model's embeddings and head."""
+    """The layer is stored under `mtp`, and shares the model's embeddings and head. It needs the `bpe` tokenizer."""
     kinds = ["linear_attention", "full_attention", "full_attention"]
     keys = {"layer_types": kinds, "full_attention_interval": 2, "rope_parameters": _ROPE, "mtp_num_hidden_layers": 1}
+    keys |= {"vocab_size": 49152, "hidden_size": 64, "intermediate_size": 128, "num_attention_heads": 2}
     with _deeper(target, tokenizer, "qwen3_5_text", **keys) as tensors:
         for name in [name for name in tensors if f"layers.{DEPTH}." in name]:
             tensors["mtp.layers.0." + name.partition(f"layers.{DEPTH}.")[2]] = tensors.pop(name)
         tensors |= {
-            f"mtp.{name}.weight": _drawn(256) for name in ("pre_fc_norm_embedding", "pre_fc_norm_hidden", "norm")
+            f"mtp.{name}.weight": _drawn(64) for name in ("pre_fc_norm_embedding", "pre_fc_norm_hidden", "norm")
         }
-        tensors["mtp.fc.weight"] = _drawn(256, 512)
+        tensors["mtp.fc.weight"] = _drawn(64, 128)
     return target

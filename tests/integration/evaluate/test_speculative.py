@@ -112,24 +112,27 @@ def test_reproducing_one_model_keeps_its_draft():
     assert not reading.parse(narrowing.narrow(config, narrowing.Part(["small"]))).evaluate.speculative
 
 
-def test_a_model_drafts_with_its_own_tuned_prediction_layer(engine, spm, tmp_path, pytestconfig):
+def test_a_model_drafts_with_its_own_tuned_prediction_layer(engine, bpe, tmp_path, pytestconfig):
     """The blocks add little, so the next token follows from the last. One layer passes that on, and one drops it."""
     if "draft-mtp" not in engine.usage("llama-server"):
         pytest.skip("this engine does not run prediction layers")
-    for name, joining in (("keen", torch.eye(256, 512)), ("lost", torch.eye(256, 512).flip(1))):
-        with tiny.edited_weights(predicting.qwen(tmp_path / name, spm)) as tensors:
+    for name, joining in (("keen", torch.eye(64, 128)), ("lost", torch.eye(64, 128).flip(1))):
+        with tiny.edited_weights(predicting.qwen(tmp_path / name, bpe)) as tensors:
             tensors |= {key: 0.002 * own for key, own in tensors.items() if re.search(r"\.(o|out|down)_proj", key)}
             tensors |= {key: 0 * own for key, own in tensors.items() if re.search(r"(l|p)\.(pre_fc_)?norm", key)}
             tensors["mtp.fc.weight"] = (joining + 0.1 * tensors["mtp.fc.weight"]).bfloat16()
-            tensors["lm_head.weight"][: 3 + 256] = 0
+            tensors["lm_head.weight"][:2000] = tensors["lm_head.weight"][2500:] = 0  # The others are whole text.
     models = [str(tmp_path / "keen"), {"source": str(tmp_path / "lost"), "variants": []}]
     config = small_config("", [{"method": "tuned", "bpw": 7}], divergence=False, models=models)
+    config["corpora"]["calibration"] |= {"sources": [{"path": str(tmp_path / "text.txt")}], "samples": 8}
+    (tmp_path / "text.txt").write_text(tiny.prose(1, 100))
     config["evaluate"]["speculative"] = [{"draft": "self", "generate": 24, "tokens": 1}]
     (project := QuickProject(tmp_path / "run", config | {"engine": {"path": pytestconfig.getoption("engine")}})).run()
     rows = {(row["model"], row["name"]): row for row in project.catalog["variants"]}
     kept = {key: [run["acceptance"] for run in row["speculative"]] for key, row in rows.items()}
     assert min(kept["keen", "tuned-7bpw"]) > 0.5 > max(kept["lost", "reference"])
-    assert "unmeasured" not in [flag["code"] for flag in rows["keen", "tuned-7bpw"]["flags"]]
+    chosen = json.loads((project.folder / rows["keen", "tuned-7bpw"]["tuning"]["allocation"]).read_text())["tensors"]
+    assert [own["measured"] for name, own in chosen.items() if name.startswith("blk.2.")] == [True] * 8
 
 
 def test_an_engine_that_cannot_run_prediction_layers_says_so(engine):

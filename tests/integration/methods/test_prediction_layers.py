@@ -84,16 +84,15 @@ def test_the_model_s_own_statistics_are_as_without_the_layer(glm, engine, tmp_pa
     assert without == {name: own for name, own in glm.found.tensors.items() if not name.startswith(LAYER)}
 
 
-def test_the_engine_gives_the_layer_the_same_inputs(engine, spm, tmp_path):
+def test_the_engine_gives_the_layer_the_same_inputs(engine, bpe, tmp_path):
     if "--nextn" not in engine.usage("llama-imatrix"):
         pytest.skip("this engine does not run prediction layers")
-    reference = tiny.convert(engine, source := predicting.qwen(tmp_path / "model", spm))
+    reference = tiny.convert(engine, source := predicting.qwen(tmp_path / "model", bpe))
     (tmp_path / "text").write_text(text := tiny.prose(1, 80))
     flags = ["-c", 128, "-b", 128, "--chunks", 4, "--no-ppl", "--no-escape", "--nextn"]
     engine.run("llama-imatrix", "-m", reference, "-f", "text", "-o", "theirs.gguf", *flags, cwd=tmp_path)
     with open_runtime(engine, reference, length=128) as runtime:
         windows = torch.tensor(runtime.library.call("tokenize", text, True)[:512]).view(4, 128)
-    windows[:, 0] = int(windows[0, 0])  # The tool starts each chunk with BOS.
     ours = calibrate(engine, source, reference, tmp_path / "ours", windows)
     theirs = {tensor.name: torch.tensor(tensor.data) for tensor in GGUFReader(tmp_path / "theirs.gguf").tensors}
     for name in ("nextn.eh_proj.weight", "attn_v.weight", "ffn_down.weight"):
