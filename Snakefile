@@ -39,6 +39,7 @@ include: "workflow/rules/safetensors.smk"
 include: "workflow/rules/evaluate.smk"
 include: "workflow/rules/accuracy.smk"
 include: "workflow/rules/vision.smk"
+include: "workflow/rules/vllm.smk"
 include: "workflow/rules/catalog.smk"
 include: "workflow/rules/registered.smk"
 

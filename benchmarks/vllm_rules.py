@@ -1,25 +1,22 @@
 """This compares what a plan says of variants with what vLLM's own scheme and kernel selection does with them.
 
-python -m benchmarks.vllm_rules --work DIR [--vllm PYTHON]
+python -m benchmarks.vllm_rules --work DIR [--vllm ENVIRONMENT]
 
 The variants are of tiny random models. What `--work` holds is not made again, so without `--vllm` its report is shown.
 """
 
 import argparse
 import json
-import subprocess
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-import torch
 
-from benchmarks.checkpoints import log_probs
-from quantmill import loader
 from quantmill.config import expansion, reading
 from quantmill.methods.safetensors.building import Builder
 from quantmill.methods.safetensors.method import method_of
 from quantmill.model.streamed import StreamedModel
+from quantmill.runtimes.vllm import backend, environment
 from support import tiny
 
 ONE = {"num_hidden_layers": 1}
@@ -83,33 +80,23 @@ def make(work: Path) -> dict[str, str | None]:
     return said
 
 
-def expect(work: Path, names: list[str]) -> None:
-    """Save, for vllm_outputs.py, some tokens with the log-probabilities that each variant and its source give them."""
-    found = {}
-    for name in names:
-        source = max((model for model in MODELS if name.startswith(f"{model}-")), key=len)
-        modules = (loader.load(work / each, dtype="float32") for each in (source, name))
-        found[name] = (WINDOWS[1], *(log_probs(module, WINDOWS[1]) for module in modules))
-    torch.save(found, work / "expected.pt")
-
-
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--work", type=Path, required=True)
-    parser.add_argument("--vllm", metavar="PYTHON")
-    parser.add_argument("--expect", nargs="+", metavar="NAME", help="only prepare these for vllm_outputs.py")
+    parser.add_argument("--vllm", metavar="ENVIRONMENT")
     args = parser.parse_args()
     said, report = make(args.work), args.work / "report.json"
-    if args.expect:
-        return expect(args.work, args.expect)
     if args.vllm:
-        script = Path(__file__).with_name("vllm_selection.py")
-        subprocess.run([args.vllm, script, report, *(args.work / name for name in said)], check=True)
+        with backend.selector(environment.named(args.vllm)) as worker:
+            cards = {name: backend.select(worker, {"model": str(args.work.absolute() / name)}) for name in said}
+        report.write_text(json.dumps(cards, indent=1, default=lambda card: card.model_dump(exclude_defaults=True)))
     found: dict[str, dict[str, Any]] = json.loads(report.read_text())
     agreeing = 0
     for name, refusal in said.items():
-        agreeing += (agrees := all("kernels" in on_card for on_card in found[name].values()) == (refusal is None))
-        cards = (f"{card}: {' + '.join(own.get('kernels', [])) or own['error']}" for card, own in found[name].items())
+        agreeing += (agrees := all("error" not in on_card for on_card in found[name].values()) == (refusal is None))
+        cards = (
+            f"{card}: {own.get('error') or ' + '.join(own.get('kernels', []))}" for card, own in found[name].items()
+        )
         print("same" if agrees else "DIFFERENT", name, "flagged" if refusal else "accepted", *cards, sep=" | ")
     print(f"The plan agrees with vLLM on {agreeing} of {len(said)} variants.")
 

@@ -26,6 +26,7 @@ _SECTIONS = {
     "Draft": ("A draft", "Each of `speculative` is one. See [Speculative decoding](speculative.md)."),
     "Gates": ("gates", "See [Gates](evaluation.md#gates)."),
     "Engine": ("engine", "See [Engines](engines.md)."),
+    "Vllm": ("vllm", "See [vLLM](vllm.md)."),
     "Catalog": ("catalog", "See [The catalog](catalog.md)."),
     "Device": ("A device", "See [Devices](fit.md#devices)."),
     "Publish": ("publish", "See [Publishing](publishing.md)."),

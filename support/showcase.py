@@ -14,6 +14,7 @@ from quantmill.records.checkpoints import Quantization
 from quantmill.records.lock import Shape
 from quantmill.records.release import Release, Repo
 from quantmill.records.results import Divergence, Hardware, Speed
+from quantmill.records.vllm import Serving, VllmEntry
 from quantmill.release import names
 from quantmill.runtimes.llamacpp import sparse
 from support.architectures import CONFIGS, DEEPSEEK_671B, LLAMA_8B, QWEN_30B, QWEN_72B
@@ -69,6 +70,18 @@ def _row(engine, model, name, method, kld, size_bytes, parameters, **more):
     return entry.model_copy(update={"published": names.place(entry, _PUBLISH)})
 
 
+def _served(timed):
+    engine = timed.engine.model_copy(
+        update={"runtime": "vllm", "origin": "pip", "version": "0.32.0", "backend": "CUDA"}
+    )
+    times = {"first_token_seconds": 0.2, "latency_seconds": 2.0, "slowest_seconds": 2.5, "throughput_stdev_tps": 1.0}
+    runs = [
+        Serving(**dict(timed) | times | {"decode_tps": rate}, concurrency=count, throughput_tps=0.9 * count * rate)
+        for count, rate in ((1, 90.0), (8, 70.0))
+    ]
+    return {"vllm": VllmEntry(status="loaded", engine=engine), "serving": runs}
+
+
 def _rows(engine, model, outline):
     """Return a model's rows, of which the last has failed, and the types of each file's tensors."""
     card = Hardware(cpu="Some CPU", threads=1, gpus=["NVIDIA GeForce RTX 4090"], offload=None)
@@ -87,7 +100,7 @@ def _rows(engine, model, outline):
     for name, (method, bits, group_size, layout, kld) in CHECKPOINTS.items():
         made = Quantization(layout=layout, group_size=group_size, symmetric=True, activations=False)
         types[name], size_bytes = {}, anatomy.checkpoint_sizes(outline, bits).file_bytes
-        more = {"format": "safetensors", "quantization": made}
+        more = {"format": "safetensors", "quantization": made} | (_served(timed) if name == "fp8" else {})
         rows.append(_row(engine.info, model, name, method, kld, size_bytes, outline.parameters, **more))
     points = {row.name: (row.bytes, math.log(row.divergence["heldout"].kld)) for row in rows[1:]}
     stock = [points[row.name] for row in rows if row.method == "stock"]

@@ -8,7 +8,7 @@ import pytest
 
 from quantmill.resources.sizing import Sizer
 from quantmill.runtimes.llamacpp.library import open_library
-from support import strict_device, tiny, warm
+from support import standin_vllm, strict_device, tiny, warm
 from support.project import engine_for, request_for
 
 os.environ["SLURM_CONF"] = os.devnull  # No test is to reach a cluster that this machine belongs to.
@@ -24,6 +24,7 @@ hypothesis.settings.load_profile("seeded")
 
 def pytest_addoption(parser):
     parser.addoption("--engine", metavar="DIR", help="test on this llama.cpp build, in place of the default engine")
+    parser.addoption("--vllm", metavar="DIR", help="test on the vLLM of this environment, in place of a stand-in")
 
 
 def pytest_collection_finish():
@@ -42,6 +43,11 @@ def device_usage(request):
 def engine(pytestconfig):
     """Return the engine under test. The default one comes from the same cache that users' runs keep it in."""
     return engine_for(path=pytestconfig.getoption("engine"))
+
+
+@pytest.fixture(scope="session")
+def vllm_path(pytestconfig, tmp_path_factory):
+    return pytestconfig.getoption("vllm") or str(standin_vllm.environment(tmp_path_factory.mktemp("vllm") / "env"))
 
 
 @pytest.fixture(scope="session")

@@ -23,6 +23,8 @@ rule task:
         reload=plan.input("task", "reload"),
         parity=plan.input("task", "parity"),
         data=plan.input("task", "data"),
+        vllm=plan.input("task", "vllm"),
+        vllm_load=plan.input("task", "vllm_load"),
     output:
         record=record("task"),
         scores=paths.TASK_ITEMS,
@@ -46,6 +48,8 @@ rule solve:
         reload=plan.input("solve", "reload"),
         parity=plan.input("solve", "parity"),
         data=plan.input("solve", "data"),
+        vllm=plan.input("solve", "vllm"),
+        vllm_load=plan.input("solve", "vllm_load"),
     output:
         record=record("solve"),
         solutions=paths.SOLUTIONS,

@@ -5,18 +5,19 @@ from dataclasses import dataclass, replace
 from statistics import fmean
 
 from quantmill import paths
-from quantmill.catalog import drafts, flags
+from quantmill.catalog import drafts
 from quantmill.config import hardware, models
 from quantmill.fit import advice, alternatives, anatomy, projector
 from quantmill.fit.advice import Candidate
-from quantmill.fit.servers import LLAMA_CPP, SERVERS
+from quantmill.fit.servers import LLAMA_CPP, SERVERS, VLLM
 from quantmill.fit.setup import Setup
 from quantmill.model import experts, widths
-from quantmill.records.catalog import Alternative, Catalog, Entry, Recommendation
+from quantmill.records.catalog import NO_VLLM, Alternative, Catalog, Entry, Recommendation
 from quantmill.records.fit import Fit
 from quantmill.records.jobs import Manifest
 from quantmill.records.outline import Outline
 from quantmill.records.results import FileResult
+from quantmill.records.vllm import shallowest
 from quantmill.registry.method import GGUF
 
 _USUAL_CONTEXT = 8192
@@ -67,10 +68,11 @@ def offer(
         own = experts.pruned_outline(outline, entry.pruned_experts.kept) if entry.pruned_experts else outline
         own = widths.padded_outline(own, entry.padded_widths)
         matrices = {tensor.name for tensor in own.tensors if tensor.is_matrix}
-        if entry.quantization and not any(flag.code == flags.NO_VLLM for flag in entry.flags):
+        if entry.quantization and not any(flag.code == NO_VLLM for flag in entry.flags):
             sizes = anatomy.checkpoint_sizes(own, 0, entry.bytes or 0)
             sizes = replace(sizes, group_size=entry.quantization.group_size or 1)
-            sized.append((layout(entry), Candidate(entry.name, str(entry.path), sizes)))
+            timings = advice.served_timings(entry.serving, table)
+            sized.append((layout(entry), Candidate(entry.name, str(entry.path), sizes, timings)))
         elif entry.format == GGUF and matrices <= types[entry.name].keys():  # Otherwise another converter made it.
             sizes = anatomy.gguf_sizes(own, types[entry.name], entry.bytes)
             candidate = Candidate(entry.name, str(entry.path), sizes, advice.timings(entry.speed, table))
@@ -120,8 +122,16 @@ def annotate(catalog: Catalog, manifest: Manifest, offered: Mapping[str, Offer])
             update={"speculative": drafts.best_pair(rows[found.model, found.variant], offered, setup)}
         )
 
+    def with_serving(found: Recommendation, setup: Setup) -> Recommendation:
+        update: dict[str, object] = {"other_engines": [with_serving(other, setup) for other in found.other_engines]}
+        if found.engine == VLLM and found.variant and not found.change:
+            row, names = rows[found.model, found.variant], tuple(device.name for device in setup.devices)
+            there = [run for run in row.serving if advice.device_names(run, table) == names]
+            update |= {"serving": shallowest(there or row.serving), "vllm_status": row.vllm and row.vllm.status}
+        return found.model_copy(update=update)
+
     recommendations = [
-        with_draft(found, setup)
+        with_serving(with_draft(found, setup), setup)
         for model, offer in offered.items()
         for setup in setups[model]
         if (found := recommend(model, offer, setup, table))

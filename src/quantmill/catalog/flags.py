@@ -5,12 +5,11 @@ from collections.abc import Iterator, Mapping
 from quantmill import text
 from quantmill.config.gguf_types import BLIND_BITS, FLOAT_TYPES
 from quantmill.fit import vllm
-from quantmill.records.catalog import Flag
+from quantmill.records.catalog import NO_VLLM, Flag
 from quantmill.records.jobs import Row
 from quantmill.records.lock import ModelPin
 from quantmill.records.results import AllocateResult, Divergence, FileResult, ParityResult
 
-NO_VLLM = "no-vllm"
 _SAME_SIZE = 0.995  # A source's tensors take about this share of its files, which also hold headers.
 
 

@@ -11,14 +11,15 @@ def merge(catalog: Catalog, others: Sequence[str]) -> Catalog:
     entries, warnings = {(entry.model, entry.name): entry for entry in catalog.variants}, []
     for name in others:
         shared = [row for row in Catalog.load(Path(name).expanduser()).variants if (row.model, row.name) in entries]
-        if not any(row.speed for row in shared):
+        if not any(row.speed or row.serving for row in shared):
             warnings.append(f"{Path(name).name} has no speeds for any row of this catalog")
         for theirs in shared:
             ours = entries[theirs.model, theirs.name]
             if (ours.tensor_types, ours.bpw) == (theirs.tensor_types, theirs.bpw):
-                added = [run for run in theirs.speed if run not in ours.speed]
-                entries[ours.model, ours.name] = ours.model_copy(update={"speed": ours.speed + added})
-            elif ours.path and theirs.speed:
+                speed = ours.speed + [run for run in theirs.speed if run not in ours.speed]
+                serving = ours.serving + [run for run in theirs.serving if run not in ours.serving]
+                entries[ours.model, ours.name] = ours.model_copy(update={"speed": speed, "serving": serving})
+            elif ours.path and (theirs.speed or theirs.serving):
                 warnings.append(
                     f"{ours.model}: {Path(name).name} timed a {ours.name} of other types, which is left out"
                 )

@@ -64,7 +64,7 @@ def _table(entries: Sequence[Entry]) -> str:
             cells += _quality(entry.divergence.get(corpus))
         for depth in depths:
             cells += _speed(next((speed for speed in entry.headline_speeds() if speed.depth == depth), None))
-        rows.append([*cells, ", ".join([entry.status, *(flag.code for flag in entry.flags)])])
+        rows.append([*cells, ", ".join([entry.status, *dict.fromkeys(flag.code for flag in entry.flags)])])
     return text.table(rows, left=(0, -1))
 
 
@@ -113,7 +113,7 @@ def recommendation(found: Recommendation) -> str:
     where = f"With {SERVERS[found.engine].title} on {found.gpus} at {found.context} tokens"
     if found.variant and not found.change:
         if not (pair := found.speculative):
-            return f"{where}, run {found.variant}."
+            return f"{where}, run {found.variant}.{_served(found)}"
         draft = f"{pair.draft} {pair.draft_variant}" if pair.draft_variant else "its prediction layers"
         gain = f"which made it {pair.speedup:.2f} times as fast where it was measured"
         return f"{where}, run {found.variant} with {draft} as a draft, {gain}."
@@ -123,6 +123,14 @@ def recommendation(found: Recommendation) -> str:
         for other in found.alternatives
     ]
     return f"{where}, nothing fits." + f" Any one of these does: {'; '.join(ways)}." * bool(ways)
+
+
+def _served(found: Recommendation) -> str:
+    """Say how fast vLLM served the recommended file, or that it has never run it."""
+    if not found.serving:
+        return " It has not been run in vLLM." * (found.vllm_status not in (None, "loaded"))
+    rates = ", ".join(f"{run.throughput_tps:.1f} t/s for {run.concurrency}" for run in found.serving)
+    return f" On {found.serving[0].hardware.describe()}, vLLM was measured to write {rates} requests at once."
 
 
 def _quality(found: Divergence | None) -> list[str]:

@@ -7,16 +7,16 @@ from typing import Any
 import jinja2
 
 from quantmill import paths, registry, text
-from quantmill.catalog import fits, flags, terms
+from quantmill.catalog import fits, terms
 from quantmill.catalog.fits import Offer
 from quantmill.config import hardware, models
 from quantmill.evaluate.against_stock import AgainstStockMeasurement
-from quantmill.fit import anatomy, host, speed
+from quantmill.fit import advice, anatomy, host, speed
 from quantmill.fit.advice import Candidate
 from quantmill.fit.servers import SERVERS
 from quantmill.fit.setup import is_too_old_for_vllm
 from quantmill.model import mending
-from quantmill.records.catalog import Catalog, Entry, ModelEntry
+from quantmill.records.catalog import NO_VLLM, Catalog, Entry, ModelEntry
 from quantmill.records.custody import HubCopy
 from quantmill.records.lock import GGUF_SHAPE
 from quantmill.records.release import Release
@@ -43,7 +43,7 @@ def render(
     rows = {model.name: [entry for entry in catalog.variants if entry.model == model.name] for model in catalog.models}
     data = {
         "models": [
-            _model(model, rows[model.name], offers.get(model.name), release, uploaded or {})
+            _model(model, rows[model.name], offers.get(model.name), release, uploaded or {}, table)
             | {"context": fits.contexts(shown, offers.get(model.name))[0]}
             for model in catalog.models
         ],
@@ -104,11 +104,13 @@ def _model(
     offer: Offer | None,
     release: Release | None,
     uploaded: Mapping[tuple[str, str], HubCopy],
+    table: Sequence[hardware.Device],
 ) -> dict[str, Any]:
     data = model.model_dump(include={"name", "source", "commit", "adapter", "parameters", "corpora"})
-    source = _source(model, entries, offer) if offer else None
+    source = _source(model, entries, offer, table) if offer else None
     variants = data["variants"] = [
-        entry.model_dump(exclude={"fit", "tuning", "tasks", "long_context", "images", "speculative"})
+        entry.model_dump(exclude={"fit", "tuning", "tasks", "long_context", "images", "speculative", "serving", "vllm"})
+        | {"in_vllm": entry.vllm and entry.vllm.sentence()}
         | {"dominated_by": _dominated_by(entry, entries), "files": {}, "why_not": {}}
         | {"hub": _on_hub(entry, release, uploaded.get((entry.model, entry.name)))}
         | {"path": entry.path if entry.on_disk and not release else None}
@@ -144,13 +146,18 @@ def _model(
     }
 
 
-def _source(model: ModelEntry, entries: Sequence[Entry], offer: Offer) -> Candidate | None:
+def _source(
+    model: ModelEntry, entries: Sequence[Entry], offer: Offer, table: Sequence[hardware.Device]
+) -> Candidate | None:
     """Return the model's own safetensors, if it has any that load as they are."""
     is_wrapped = any(flag.message.startswith(mending.WRAPPED) for entry in entries for flag in entry.flags)
     kind = _SOURCE_TYPES.get(model.shape.quantization)
-    if model.shape == GGUF_SHAPE or model.adapter or is_wrapped or not kind:
+    reference = next(entry for entry in entries if entry.method == paths.REFERENCE_NAME)
+    is_refused = any(flag.code == NO_VLLM for flag in reference.flags)
+    if model.shape == GGUF_SHAPE or model.adapter or is_wrapped or is_refused or not kind:
         return None
-    return Candidate(paths.REFERENCE_NAME, model.source, anatomy.safetensors_sizes(offer.outline, kind))
+    sizes, timings = anatomy.safetensors_sizes(offer.outline, kind), advice.served_timings(reference.serving, table)
+    return Candidate(paths.REFERENCE_NAME, model.source, sizes, timings)
 
 
 def _file(candidate: Candidate, hub: dict[str, Any] | None, *, is_local: bool) -> dict[str, Any]:
@@ -174,7 +181,7 @@ def _why_not(entry: Entry, server: str, offer: Offer | None) -> str:
         return f"runs in {' and '.join(loaders)}" if loaders else f"{SERVERS[server].title} does not load it"
     if offer is None:
         return "the model's layout is not known"
-    return next((flag.message for flag in entry.flags if flag.code == flags.NO_VLLM), "its tensors are not the model's")
+    return next((flag.message for flag in entry.flags if flag.code == NO_VLLM), "its tensors are not the model's")
 
 
 def _dominated_by(entry: Entry, entries: Sequence[Entry]) -> dict[str, str]:

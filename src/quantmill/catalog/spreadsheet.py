@@ -35,7 +35,7 @@ def render(catalog: Catalog) -> str:
 
 def _cells(entry: Entry) -> dict[str, Any]:
     cells = {column: getattr(entry, column) for column in _FIRST}
-    cells["flags"] = " ".join(flag.code for flag in entry.flags)
+    cells["flags"] = " ".join(dict.fromkeys(flag.code for flag in entry.flags))
     for column in ("version", "commit", "backend"):
         cells[f"engine_{column}"] = getattr(entry.engine, column, None)
     for measurement in registry.shown_measurements():

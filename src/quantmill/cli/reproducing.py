@@ -14,6 +14,7 @@ from quantmill.cli import running
 from quantmill.config import matrix, reading
 from quantmill.config.gguf_types import shard_names
 from quantmill.config.models import Config
+from quantmill.config.vllm import HARMLESS_OPTIONS
 from quantmill.errors import QuantmillError, suggestion
 from quantmill.plan import pinning
 from quantmill.records import lock
@@ -118,6 +119,9 @@ def _refuse_code(config: Config, pins: Lock, release: Release, *, is_own: bool) 
     named = [] if is_own else [task.include for task in config.evaluate.tasks]
     for engine in portable.engines(config, pins):
         named += [engine.git and engine.git.removesuffix(".git"), engine.source, engine.path, engine.converter]
+    if config.vllm:  # Some of vLLM's options name classes to import, or places to send data to.
+        named.append(config.vllm.path)
+        code += [f"vLLM with the option {name}" for name in config.vllm.options if name not in HARMLESS_OPTIONS]
     code += [name for name in named if name and name not in (git.UPSTREAM, *release.inputs)]
     if code:
         raise QuantmillError(f"this catalog runs {' and '.join(code)}; if you trust that, add --trust")

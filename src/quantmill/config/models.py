@@ -30,6 +30,7 @@ from quantmill.config.fields import (
 from quantmill.config.metadata import Metadata
 from quantmill.config.sizes import MOST_TOKENS
 from quantmill.config.variants import Devices, Size, VariantEntry
+from quantmill.config.vllm import Vllm
 from quantmill.errors import suggestion
 from quantmill.registry.method import GGUF, SAFETENSORS
 from quantmill.schema import Strict
@@ -375,6 +376,9 @@ class Config(Strict):
     engine: Engine = Field(
         default_factory=lambda: Engine.model_validate({}),
         description="Where llama.cpp comes from. Default: the pinned conda-forge build.",
+    )
+    vllm: Annotated[Vllm | None, switched(Vllm)] = Field(
+        None, description="Load and measure compressed-tensors variants in vLLM: `true`, or settings."
     )
     catalog: Catalog = Field(default_factory=lambda: Catalog.model_validate({}), description="What the catalog shows.")
     devices: list[Device] = Field([], description="Hardware to add to the table of devices.")

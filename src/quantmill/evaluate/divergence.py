@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from quantmill import paths
@@ -105,11 +106,17 @@ def _sketch_reference(job: Job) -> Divergence:
         return Divergence(**figures, corpus_sha256=corpus.sha256, engine=engine)
 
 
+def reference_scores(job: Job) -> Path:
+    """Return the file with the reference's distributions on the job's corpus."""
+    path = job.file("reference_scores")
+    if job.result("reference_scores", Divergence).corpus_sha256 != job.result("corpus", CorpusResult).sha256:
+        raise QuantmillError(f"{path} was scored on another build of the corpus; delete it and run again")
+    return path
+
+
 def _compare(job: Job) -> Divergence:
     """Compare a variant's next-token distributions with the reference's."""
-    corpus, reference = job.result("corpus", CorpusResult), job.file("reference_scores")
-    if job.result("reference_scores", Divergence).corpus_sha256 != corpus.sha256:
-        raise QuantmillError(f"{reference} was scored on another build of the corpus; delete it and run again")
+    corpus, reference = job.result("corpus", CorpusResult), reference_scores(job)
     tokens = [window.tokens for window in windows.load(job.file("corpus"))]
     with job.backend.scorers(job, corpus.length) as runtimes:
         figures = scoring.score_variant(runtimes, tokens, reference, job.threads)

@@ -33,11 +33,11 @@ def score_reference(runtimes: Sequence[Runtime], windows: Windows, output: Path,
             os.pwrite(file.fileno(), sketch.tobytes(), (window * shape[1] + positions.start) * dtype.itemsize)
 
         nll = _scan(runtimes, windows, visit, threads)
-    return _summary(np.zeros(shape), np.ones(shape), nll)
+    return summary(np.zeros(shape), np.ones(shape), nll)
 
 
 def score_variant(runtimes: Sequence[Runtime], windows: Windows, reference: Path, threads: int) -> dict[str, Any]:
-    return _summary(*compare(runtimes, windows, reference, threads))
+    return summary(*compare(runtimes, windows, reference, threads))
 
 
 def compare(
@@ -45,9 +45,7 @@ def compare(
 ) -> tuple[maths.Floats, maths.Floats, maths.Floats]:
     """Return each position's KLD, whether its top token is the reference's, and its negative log-likelihood."""
     shape = (len(windows), len(windows[0]) - 1)
-    dtype = maths.sketch_dtype(runtimes[0].vocab_size)
-    if reference.stat().st_size != shape[0] * shape[1] * dtype.itemsize:
-        raise QuantmillError(f"{reference} does not fit this corpus and vocabulary; delete it and run again")
+    dtype = stored_dtype(reference, shape, runtimes[0].vocab_size)
     klds, agreed = np.zeros(shape), np.zeros(shape)
 
     def visit(window: int, positions: slice, found: maths.Distributions) -> None:
@@ -58,6 +56,14 @@ def compare(
 
     nll = _scan(runtimes, windows, visit, threads)
     return klds, agreed, nll
+
+
+def stored_dtype(reference: Path, shape: tuple[int, int], vocab_size: int) -> np.dtype[np.void]:
+    """Return the layout of the sketches in a file, once it is seen to hold one for each window and position."""
+    dtype = maths.sketch_dtype(vocab_size)
+    if reference.stat().st_size != shape[0] * shape[1] * dtype.itemsize:
+        raise QuantmillError(f"{reference} does not fit this corpus and vocabulary; delete it and run again")
+    return dtype
 
 
 def by_position(klds: maths.Floats, agreed: maths.Floats) -> list[Span]:
@@ -111,7 +117,7 @@ def _scan(
     return nll
 
 
-def _summary(klds: maths.Floats, agreed: maths.Floats, nll: maths.Floats) -> dict[str, Any]:
+def summary(klds: maths.Floats, agreed: maths.Floats, nll: maths.Floats) -> dict[str, Any]:
     kld, stderr = maths.mean_and_stderr(klds)
     return {
         "kld": kld,

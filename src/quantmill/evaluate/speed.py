@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 from quantmill import paths
 from quantmill.config.models import Speed
 from quantmill.evaluate import sweep
+from quantmill.evaluate.vllm import planning, serving
 from quantmill.jobs.costs import PYTHON_BYTES, TORCH_BYTES, Cost, Workload
 from quantmill.jobs.harness import Job
 from quantmill.model import folder
@@ -33,7 +34,7 @@ class SpeedMeasurement(Measurement):
     name, position = "speed", 4
 
     def add_jobs(self, file: "PlannedFile") -> dict[str, Any]:
-        if not (wanted := file.evaluate.speed):
+        if not (wanted := file.evaluate.speed) or planning.inputs(file):  # vLLM times the files that it is given.
             return {}
 
         def timed(
@@ -78,8 +79,9 @@ def _fields(row: Row) -> dict[str, Any]:
         [result for link in links if link and (result := link.find(SpeedResult))]
         for links in ([row.speed, *row.other_speeds], [row.source_speed, *row.other_source_speeds])
     )
+    served = [run.alone() for run in serving.runs_of(row) if run.concurrency == 1]
     return {
-        "speed": [run for result in own for run in result.runs],
+        "speed": [run for result in own for run in result.runs] + served,
         "skipped_speed": [skip for result in own for skip in result.skipped],
         "source_speed": [run for result in source for run in result.runs],
     }

@@ -10,10 +10,11 @@ from quantmill.config.hardware import Device
 from quantmill.errors import QuantmillError
 from quantmill.fit import memory, speed
 from quantmill.fit.anatomy import Anatomy, Sizes
-from quantmill.fit.servers import LLAMA_CPP, VLLM
+from quantmill.fit.servers import VLLM
 from quantmill.fit.setup import Setup
 from quantmill.records.fit import DeviceUse, Fit
 from quantmill.records.results import Speed
+from quantmill.records.vllm import Serving
 
 _PROMPT_CACHE_MIB = 8192  # llama-server keeps this much of earlier conversations in RAM, unless it is told otherwise.
 
@@ -26,6 +27,7 @@ class Timing(NamedTuple):
     depth: int
     decode_tps: float
     prefill_tps: float
+    sequences: int = 1
 
 
 class Companion(NamedTuple):
@@ -50,14 +52,30 @@ class Candidate:
         return replace(self, sizes=replace(self.sizes, companion_bytes=(low, high)), flags=self.flags + companion.flags)
 
 
+def device_names(run: Speed, table: Sequence[Device]) -> tuple[str, ...] | None:
+    """Name a run's devices as the hardware table does. An unknown one has no estimate for the run to replace."""
+    try:
+        return tuple(hardware.find(name, table).name for name in run.hardware.gpus or [run.hardware.cpu])
+    except QuantmillError:
+        return None
+
+
+def served_timings(runs: Sequence[Serving], table: Sequence[Device]) -> list[Timing]:
+    """The fit model's prefill is that of a prompt which is read alone, so it comes from the least busy run."""
+    found = []
+    for run in runs:
+        if not run.hardware.offload and run.pipeline_stages == 1 and (names := device_names(run, table)):
+            alike = (other for other in runs if (other.hardware, other.depth) == (run.hardware, run.depth))
+            prefill_tps = min(alike, key=lambda other: other.concurrency).prefill_tps
+            found.append(Timing(names, run.cache_type, run.depth, run.decode_tps, prefill_tps, run.concurrency))
+    return found
+
+
 def timings(runs: Iterable[Speed], table: Sequence[Device]) -> list[Timing]:
     found = []
     for run in runs:
-        if not run.hardware.offload and run.settings.gpu_layers is None and not run.settings.cpu_experts:
-            try:
-                names = tuple(hardware.find(name, table).name for name in run.hardware.gpus or [run.hardware.cpu])
-            except QuantmillError:
-                continue  # An unknown device has no estimate for the measurement to replace.
+        is_whole = not run.hardware.offload and run.settings.gpu_layers is None and not run.settings.cpu_experts
+        if is_whole and (names := device_names(run, table)):
             found.append(Timing(names, run.settings.cache_type or "f16", run.depth, run.decode_tps, run.prefill_tps))
     return found
 
@@ -107,16 +125,16 @@ def assess(model: Anatomy, candidate: Candidate, setup: Setup) -> Fit:
 
 
 def _anchor(estimator: speed.Estimator, candidate: Candidate, setup: Setup, depth: int) -> tuple[float, float, Any]:
-    """Return the factors that turn the estimates into the measurement on these devices that is nearest in depth."""
+    """Return the factors that turn the estimates into the measurement on these devices that is nearest to the setup."""
     wanted = (tuple(device.name for device in setup.devices), setup.cache_type)
-    plain = setup.engine == LLAMA_CPP and setup.sequences == 1 and not setup.offloads
+    plain = (setup.engine == VLLM or setup.sequences == 1) and not setup.offloads
     if not (found := [timing for timing in candidate.timings if plain and timing[:2] == wanted]):
         return 1, 1, "estimated"
-    best = min(found, key=lambda timing: (abs(timing.depth - depth), -timing.decode_tps))
+    best = min(found, key=lambda t: (abs(t.sequences - setup.sequences), abs(t.depth - depth), -t.decode_tps))
     return (
-        best.decode_tps / estimator.decode_tps(best.depth),
+        best.decode_tps / estimator.with_sequences(best.sequences).decode_tps(best.depth),
         best.prefill_tps / estimator.prefill_tps(best.depth),
-        "measured" if best.depth == depth else "scaled",
+        "measured" if (best.depth, best.sequences) == (depth, setup.sequences) else "scaled",
     )
 
 

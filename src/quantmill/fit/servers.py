@@ -42,6 +42,6 @@ SERVERS = {
         caches={"f16": 16.0, "bf16": 16.0, "fp8": 8.0},
         small_caches=("fp8",),
         offloads=False,
-        caveat="no file was run in vLLM: its memory is checked against published logs only, and its speeds not at all",
+        caveat="estimates of vLLM's memory are checked against published logs only, and those of its speed not at all",
     ),
 }

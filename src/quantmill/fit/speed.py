@@ -5,6 +5,7 @@ Each kind of work is timed at the device's nominal rate, and multiplied by what 
 """
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 from quantmill.config.hardware import Device
@@ -134,6 +135,9 @@ class Estimator:
         self, model: Anatomy, sizes: Sizes, setup: Setup, shares: Sequence[Share], costs: Mapping[str, Costs] = COSTS
     ) -> None:
         self._model, self._sizes, self._setup, self._shares, self._costs = model, sizes, setup, shares, costs
+
+    def with_sequences(self, count: int) -> "Estimator":
+        return Estimator(self._model, self._sizes, replace(self._setup, sequences=count), self._shares, self._costs)
 
     def decode_tps(self, depth: float) -> float:
         """Return the speed of each sequence, while all of them generate."""

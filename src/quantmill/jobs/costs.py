@@ -7,6 +7,7 @@ from quantmill import registry
 from quantmill.model.shapes import ModelShapes
 from quantmill.records.jobs import Spec
 from quantmill.records.outline import Outline
+from quantmill.records.vllm import LOAD, VLLM, LoadResult
 from quantmill.registry.method import GGUF
 from quantmill.system.machine import Machine
 
@@ -79,9 +80,16 @@ class Workload:
         return bool(self.machine.gpu_bytes)
 
     @property
-    def backend(self) -> registry.Backend:
+    def is_for_vllm(self) -> bool:
+        """Say whether the job gives its file to vLLM. Until the load check has run, it is taken to succeed."""
+        load = self.spec.parents.get(LOAD)
+        return bool(load and ((found := load.find(LoadResult)) is None or found.status == "loaded"))
+
+    @property
+    def backend(self) -> registry.Runner:
         file = self.spec.parents.get("file") or self.spec.parents.get("reference")
-        return registry.backend_for(self.spec.kind.runs or (file.kind.format if file else None) or GGUF)
+        own = VLLM if self.is_for_vllm else file.kind.format if file else None
+        return registry.runner_for(self.spec.kind.runs or own or GGUF)
 
     @property
     def token_seconds(self) -> float:

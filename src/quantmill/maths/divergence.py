@@ -19,6 +19,7 @@ Sketch = NDArray[np.void]
 
 _MOST_ENTRIES = 256
 _TINY = 1e-30
+_ROUNDING = 1e-6  # A sum of float32 probabilities is off by up to this much.
 
 
 def sketch_dtype(vocab_size: int) -> np.dtype[np.void]:
@@ -86,6 +87,30 @@ def kld(reference: Sketch, other: Distributions) -> Floats:
     within_tail = -log_softmax(sample_ratio).mean(axis=-1) - np.log(sample_ratio.shape[-1])
     total: Floats = head + mass_p * (np.log(mass_p / mass_q) + within_tail)
     return np.maximum(total, 0)
+
+
+def truncated_kld(reference: Sketch, ids: NDArray[np.int32], log_probs: Floats) -> tuple[Floats, Floats]:
+    """Return a lower bound of KL(reference, other) where only the other's likeliest tokens are known.
+
+    The tokens that the sketch and the list share are compared one by one, and all others as one token. Merging tokens
+    can only lower a divergence. The second array is the reference's probability of the shared tokens.
+    """
+    ours = reference["ids"].reshape(len(ids), -1).astype(np.intp)
+    log_p = reference["log_probs"].reshape(ours.shape).astype(np.float64)
+    log_q = np.full(ours.shape, np.nan)
+    for position, (own, listed) in enumerate(zip(ours, ids, strict=True)):
+        _, here, there = np.intersect1d(own, listed, return_indices=True)  # A token that was drawn twice counts once.
+        log_q[position, here] = np.maximum(log_probs[position, there], np.log(_TINY))
+    p = np.where(np.isnan(log_q), 0, np.exp(log_p))
+    rest_p, rest_q = (np.maximum(1 - shared, _ROUNDING) for shared in (p.sum(-1), np.nansum(np.exp(log_q), -1)))
+    total = np.nansum(p * (log_p - log_q), -1) + rest_p * np.log(rest_p / rest_q)
+    return np.maximum(total, 0), 1 - rest_p
+
+
+def same_listed_top(reference: Sketch, ids: NDArray[np.int32], log_probs: Floats) -> NDArray[np.bool_]:
+    """Say whether a list's likeliest token is the reference's. A tie goes to the lowest id, as in argmax."""
+    tied = np.where(log_probs == log_probs.max(-1, keepdims=True), ids, np.iinfo(ids.dtype).max)
+    return np.asarray(tied.min(-1) == reference["ids"][:, 0, 0])
 
 
 def same_top(reference: Sketch, log_probs: Floats) -> NDArray[np.bool_]:

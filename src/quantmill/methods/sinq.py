@@ -1,7 +1,6 @@
 """The `sinq` method balances rows against columns before it rounds, and `asinq` also weighs the activations."""
 
 from collections.abc import Mapping, Sequence
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from quantmill.config.expansion import Scheme
@@ -21,7 +20,7 @@ class Sinq(SafetensorsMethod):
     name, keys, bits = "sinq", ("bits", "tiling", *GROUPED_KEYS), (2, 3, 4, 5, 6, 8)
     defaults: Mapping[str, Any] = {"symmetric": False, "range": "minmax"}
     type_label, largest_auto_group = "SINQ", 64
-    takes_biased_experts = True
+    takes_biased_experts, for_vllm = True, False
 
     def grid(self, scheme: Scheme, matrix: "Matrix", bits: int, group: int | None, dtype: "torch.dtype") -> "Uniform":
         from quantmill.quant.uniform import Uniform
@@ -45,10 +44,6 @@ class Sinq(SafetensorsMethod):
         from quantmill.methods.safetensors.writers import SinqWriter
 
         return SinqWriter
-
-    def vllm_refusal(self, scheme: Scheme, config: Path) -> str | None:
-        """Nobody expects vLLM to load SINQ's layout, so there is nothing to warn of."""
-        return None
 
     def weight_bits(self, scheme: Scheme) -> float:
         """Levels are packed into 32-bit words, which wastes some bits at the widths that do not divide 32."""

@@ -16,6 +16,7 @@ from quantmill.config.expansion import Variant
 from quantmill.config.gguf_types import shard_names
 from quantmill.config.metadata import AUTHOR_KEY, Value
 from quantmill.config.models import DEFAULT_LENGTH, Config, Engine, Model, Source
+from quantmill.config.vllm import Vllm
 from quantmill.corpus import carried, local
 from quantmill.errors import QuantmillError, suggestion
 from quantmill.evaluate.tasks import index as task_index
@@ -27,8 +28,10 @@ from quantmill.records.catalog import Catalog
 from quantmill.records.headers import Edits
 from quantmill.records.jobs import Manifest
 from quantmill.records.lock import ADAPTER_CONFIG, ADAPTER_SHAPE, GGUF_SHAPE, EngineRequest, Lock, ModelPin
+from quantmill.records.vllm import VLLM, Environment
 from quantmill.release import extras
 from quantmill.runtimes.llamacpp import git, provision
+from quantmill.runtimes.vllm import environment
 from quantmill.schema import Strict, fingerprint
 from quantmill.system import hub
 
@@ -49,6 +52,7 @@ class Pins:
     """What the config's names stand for in this run."""
 
     engine: str = ""
+    vllm: Environment | None = None
     models: dict[str, ModelPin] = field(default_factory=dict)
     adapters: dict[str, ModelPin] = field(default_factory=dict)  # Each is merged into the model of its name.
     variants: dict[str, list[Variant]] = field(default_factory=dict)  # They are as the locked methods make them.
@@ -122,6 +126,7 @@ def resolve(
                 pins.existing[variant.source] = _pin_gguf(variant.source, None, known)
     pins.models = {name: pins.models[name] for name in models}
     pins.engine = (locked_engine(config.engine, known) or "") if sketch else _pin_engine(config.engine, known)
+    pins.vllm = _pin_vllm(config.vllm, known) if config.vllm else None
     for index, name in enumerate(config.catalog.speeds):
         with _at(f"catalog.speeds[{index}]"):
             pins.speeds.append(_hash_catalog(Path(name).expanduser()))
@@ -191,10 +196,11 @@ def _method_versions(stored: Lock, path: Path, *, update: bool) -> dict[str, int
 def _used(whole: Lock, pins: Pins, config: Config) -> Lock:
     models = [*pins.models.values(), *pins.adapters.values(), *pins.existing.values()]
     commits = [*pins.commits.values(), *(task.commits for task in pins.tasks.values())]
+    engines = [_engine_key(config.engine), *[VLLM] * bool(pins.vllm and not pins.vllm.path)]
     return Lock(
         models={key: pin for key, pin in whole.models.items() if pin in models},
         datasets={key: at for key, at in whole.datasets.items() if any(at in some.values() for some in commits)},
-        engines={key: at for key, at in whole.engines.items() if key == _engine_key(config.engine)},
+        engines={key: at for key, at in whole.engines.items() if key in engines},
         methods=whole.methods,
         held_engines={name: engine for name, engine in whole.held_engines.items() if name in pins.models},
         kept_sources={name: kept for name, kept in whole.kept_sources.items() if name in pins.models},
@@ -377,6 +383,17 @@ def _pin_engine(engine: Engine, known: Lock) -> str:
     if not (identity := locked_engine(engine, known)):
         identity = known.engines[_engine_key(engine)] = git.resolve(str(engine.git), engine.ref or "HEAD")
     return identity
+
+
+def _pin_vllm(wanted: Vllm, known: Lock) -> Environment:
+    """A project stays on the release that it first installed, unless its config names another."""
+    with _at("vllm.path" if wanted.path else "vllm"):
+        if wanted.path:
+            found = environment.named(wanted.path)
+        else:
+            known.engines[VLLM] = wanted.version or known.engines.get(VLLM, environment.RELEASE)
+            found = environment.official(known.engines[VLLM])
+    return found.model_copy(update={"options": wanted.options})
 
 
 def _engine_key(engine: Engine) -> str:

@@ -16,9 +16,11 @@ from quantmill.records.lock import Shape
 from quantmill.records.results import Divergence, EngineInfo, ParityResult, Skipped, SourceShare, Speed
 from quantmill.records.speculative import Pair, Speculation
 from quantmill.records.vision import ImageCheck, ImageDivergence, Projector
+from quantmill.records.vllm import Serving, VllmEntry
 from quantmill.schema import Strict
 
 SCHEMA_VERSION = 1
+NO_VLLM = "no-vllm"  # A row with this flag is never offered for vLLM.
 
 
 class Flag(Strict):
@@ -95,6 +97,8 @@ class Entry(Strict):
     speed: list[Speed]
     source_speed: list[Speed] = []  # This is the speed of a safetensors variant's source, in the same runtime.
     skipped_speed: list[Skipped] = []
+    vllm: VllmEntry | None = None  # Only a row whose layout vLLM reads has this field and the next.
+    serving: list[Serving] = []
     fit: list[Fit] = []
 
     def headline_speeds(self) -> list[Speed]:
@@ -121,6 +125,10 @@ class Recommendation(Strict):
     engine: str = "llama.cpp"
     alternatives: list[Alternative] = []  # If nothing fits as asked, these do, and the first is given above.
     speculative: Pair | None = None  # This is the fastest of the measured drafts that fit beside the variant.
+    serving: list[
+        Serving
+    ] = []  # vLLM was measured to serve the variant like this, on these GPUs if it was timed there.
+    vllm_status: str | None = None  # This says what was done with the variant in vLLM.
     other_engines: list["Recommendation"] = []
 
 

@@ -8,12 +8,12 @@ from functools import cache
 from importlib import import_module
 from typing import Any
 
-from quantmill.registry.backend import Backend
+from quantmill.registry.backend import Backend, Runner
 from quantmill.registry.job_kind import JobKind
 from quantmill.registry.measurement import Measurement
 from quantmill.registry.method import Method
 
-__all__ = ["Backend", "JobKind", "Measurement", "Method"]
+__all__ = ["Backend", "JobKind", "Measurement", "Method", "Runner"]
 
 # Measurements are planned in this order, which is part of the catalog job's fingerprint. Add new ones at the end.
 MODULES = [
@@ -26,6 +26,7 @@ MODULES = [
     "quantmill.steps.padding",
     "quantmill.runtimes.llamacpp.backend",
     "quantmill.runtimes.transformers.backend",
+    "quantmill.runtimes.vllm.backend",
     "quantmill.methods.stock",
     "quantmill.methods.custom",
     "quantmill.methods.tuned.method",
@@ -52,6 +53,7 @@ MODULES = [
     "quantmill.steps.headers",
     "quantmill.steps.uploads",
     "quantmill.evaluate.speculative.measurement",
+    "quantmill.evaluate.vllm.measurement",
     "quantmill.steps.outputs",
 ]
 
@@ -88,3 +90,8 @@ def shown_measurements() -> list[Measurement]:
 def backend_for(file_format: str | None) -> Backend:
     """Return the backend that runs files of this format."""
     return next(backend for backend in list[Backend](_registered(Backend)) if backend.format == file_format)
+
+
+def runner_for(name: str) -> Runner:
+    """Return the backend of this format, or the server of this name."""
+    return next(runner for runner in list[Runner](_registered(Runner)) if runner.format == name)

@@ -1,5 +1,6 @@
 """A backend runs the files of one format, in the program that users load them with."""
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from contextlib import AbstractContextManager
@@ -18,12 +19,10 @@ LLAMA_BENCH = "llama-bench can time its files."
 TORCH = "It runs the model in torch, inside the job's own process."
 
 
-class Backend(ABC):
-    """The methods that take a job act on the file that is its `file` parent."""
+class Runner(ABC):
+    """This is any program that runs files. The methods that take a job act on the file that is its `file` parent."""
 
-    format: str
-    capabilities: frozenset[str]
-    inputs: Sequence[str]  # A job needs the parents with these roles to run a file.
+    format: str  # A server, which is not the backend of any format, has its own name here.
 
     @abstractmethod
     def info(self, job: "Job") -> "EngineInfo":
@@ -32,14 +31,6 @@ class Backend(ABC):
     @abstractmethod
     def identity(self, job: "Job") -> object:
         """Return a JSON value that changes whenever the same file could give other answers."""
-
-    @abstractmethod
-    def scorers(self, job: "Job", length: int) -> AbstractContextManager[Sequence["Runtime"]]:
-        """Open one or more runtimes that can score windows of this length side by side."""
-
-    @abstractmethod
-    def open(self, job: "Job") -> AbstractContextManager[tuple["Opener", "Tokenizer", int]]:
-        """Yield a function that opens a runtime, the file's own tokenizer, and the length of its context."""
 
     @abstractmethod
     def memory_bytes(self, work: "Workload") -> int:
@@ -56,3 +47,23 @@ class Backend(ABC):
     @abstractmethod
     def gpu_bytes(self, work: "Workload") -> int:
         """Estimate the GPU memory that the weights of the loaded file take."""
+
+    def gpu_count(self, work: "Workload", growth: int) -> int:
+        """Return how many of the machine's GPUs a job takes, if the weights are `growth` times their estimate."""
+        most = len(work.machine.gpu_bytes)
+        return min(math.ceil(growth * self.gpu_bytes(work) * most / work.machine.gpu_room_bytes), most)
+
+
+class Backend(Runner):
+    """A backend gives whole logits, so every measurement can use it."""
+
+    capabilities: frozenset[str]
+    inputs: Sequence[str]  # A job needs the parents with these roles to run a file.
+
+    @abstractmethod
+    def scorers(self, job: "Job", length: int) -> AbstractContextManager[Sequence["Runtime"]]:
+        """Open one or more runtimes that can score windows of this length side by side."""
+
+    @abstractmethod
+    def open(self, job: "Job") -> AbstractContextManager[tuple["Opener", "Tokenizer", int]]:
+        """Yield a function that opens a runtime, the file's own tokenizer, and the length of its context."""

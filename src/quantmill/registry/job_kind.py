@@ -44,6 +44,7 @@ class JobKind:
     exclusive: bool = False  # The job measures speed, so nothing else may run beside it.
     local: bool = False  # On a cluster, the job runs on the submit host.
     downloads: bool = False  # What the job writes goes to the Hugging Face cache.
+    installs: bool = False  # What the job writes goes to quantmill's cache.
     reads_weights: bool = True  # If it has a `weights` parent, the job reads more of that than the tokenizer.
     intermediate: bool = False  # The output serves only other jobs, so `prune` may delete it.
     share: bool = False  # The job does part of another's work, whose fingerprint does not depend on the division.

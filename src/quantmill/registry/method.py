@@ -33,6 +33,7 @@ class Method(ABC):
     targets: Sequence[str] = ()  # An entry must set exactly one of these keys.
     target_example = ""
     bits: Sequence[int] = ()
+    for_vllm = False  # Its files have a layout that vLLM reads.
 
     def check_entry(self, entry: "VariantEntry") -> None:  # noqa: B027
         """Raise a ValueError if the method cannot use this entry of the config."""

@@ -13,11 +13,11 @@ import jinja2.sandbox
 import yaml
 
 from quantmill import files, paths, text
-from quantmill.catalog import fits, flags, markdown
+from quantmill.catalog import fits, markdown
 from quantmill.config.gguf_types import RECIPES
 from quantmill.errors import QuantmillError, one_line
 from quantmill.fit.servers import SERVERS, VLLM
-from quantmill.records.catalog import Catalog, Entry, ModelEntry, Recommendation
+from quantmill.records.catalog import NO_VLLM, Catalog, Entry, ModelEntry, Recommendation
 from quantmill.records.release import CARD, Release, Repo
 from quantmill.registry.method import GGUF
 from quantmill.release import chart, contrast, names
@@ -120,7 +120,8 @@ def _fields(catalog: Catalog, release: Release, repo: Repo, entries: Sequence[En
         "is_gguf": is_gguf,
         "needs_loader": needs_loader,
         "serves": fits.layout(own[0]) == SERVERS[VLLM].layout
-        and not any(flag.code == flags.NO_VLLM for flag in own[0].flags),
+        and not any(flag.code == NO_VLLM for flag in own[0].flags),
+        "in_vllm": text.escape(own[0].vllm.sentence()) if own[0].vllm else "",
         "files": list(described.values()),
         "recommended": described[best.name] | {"reason": reason},
         "whole": described[_recommend(unsplit)[0].name] if unsplit else None,

@@ -80,6 +80,7 @@ def _inputs(side: Side, entry: Entry) -> dict[str, object]:
     found |= {what: file.sha256 for what, file in given.items() if file}
     found["the engine"] = side.manifest.engine_of(entry.model).identity
     found["the machine"] = entry.engine and (entry.engine.backend, entry.engine.cpu_features)
+    found |= {"vLLM": (entry.vllm.engine, entry.vllm.status)} if entry.vllm and entry.vllm.engine else {}
     used = (name for name in model.corpora if name in (entry.calibration, *entry.divergence) or "@" in name)
     found |= {f"the corpus {name}": model.corpora[name].sha256 for name in used}
     found |= {f"the task {name}": task.protocol for name, task in entry.tasks.items()}

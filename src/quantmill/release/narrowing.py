@@ -39,6 +39,7 @@ def narrow(config: Config, part: Part) -> dict[str, Any]:
     if not part.measured:
         chooses = any(variant.prune_if_better for some in own.values() for variant in some)  # It needs one corpus.
         written |= {"evaluate": {"divergence": config.evaluate.divergence[:chooses], "speed": False}, "gates": {}}
+        written.pop("vllm", None)
         written["evaluate"] |= {
             key: False
             for each in registry.measurements()

@@ -38,6 +38,7 @@ def local_inputs(config: Config, lock: Lock, corpora: list[str]) -> list[str]:
     sources = [variant.source for own in expansion.variants_of(config).values() for variant in own]
     sources += [model.adapter for model in config.models]
     named = [name for name in (*(model.source for model in config.models), *sources) if name and _is_local(name)]
+    named += [config.vllm.path] if config.vllm and config.vllm.path else []
     for engine in engines(config, lock):
         named += filter(None, (engine.source, engine.path, engine.converter))
         if engine.git and (engine.git.startswith("file://") or Path(engine.git).expanduser().exists()):

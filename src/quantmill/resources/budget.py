@@ -14,7 +14,6 @@ from pathlib import Path
 from quantmill import files, paths, text
 from quantmill.records.jobs import Link, Manifest, Spec
 from quantmill.resources.workloads import Workloads
-from quantmill.steps.engines import ENGINE
 from quantmill.steps.uploads import UPLOAD
 from quantmill.system import downloads, hub
 
@@ -55,7 +54,7 @@ class Budget:
 
     def _stage(self, jobs: list[Spec]) -> Stage:
         written, scratch, freed_bytes = {}, Counter[str](), 0
-        for spec in (spec for spec in jobs if spec.kind is not ENGINE):
+        for spec in (spec for spec in jobs if not spec.kind.installs):
             cost = spec.kind.cost(work := self._workloads.of(spec, 1, gpu=False))
             written[spec.link.fingerprint] = cost.disk_bytes - sum(map(files.size_bytes, spec.link.artifacts))
             scratch[spec.step] += cost.scratch_bytes  # Jobs of one kind may run side by side.

@@ -22,7 +22,6 @@ from quantmill.resources.budget import Budget
 from quantmill.resources.sizing import Sizer
 from quantmill.resources.workloads import Workloads
 from quantmill.runtimes.llamacpp import provision
-from quantmill.steps.engines import ENGINE
 from quantmill.system import devices
 
 _ROUGH_MARGIN = 2.0  # Nominal sizes leave out the types that recipes raise, and those that fall back.
@@ -96,7 +95,7 @@ def _forecast(
     needs: dict[Path, int] = {}
     for spec in (spec for spec in jobs if (spec.key.get("model"), spec.key.get("variant")) not in impossible):
         place = Path(constants.HF_HUB_CACHE) if spec.kind.downloads else Path(paths.RESULTS)
-        place = files.cache_dir() if spec.kind is ENGINE else place
+        place = files.cache_dir() if spec.kind.installs else place
         if named:
             found.placed.append(placing.place(workloads, spec, cores))
             taken = found.placed[-1].cost

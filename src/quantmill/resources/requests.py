@@ -37,8 +37,8 @@ def _gpu_count(workloads: Workloads, spec: Spec, growth: int = 1) -> int:
     """Return the number of the machine's GPUs that can hold what the job runs."""
     if spec.kind.gpu_use(spec) is not GpuUse.WHOLE_MODEL:
         return 1
-    work, most = workloads.of(spec, 1, gpu=True), len(workloads.machine.gpu_bytes)
-    return min(math.ceil(growth * work.backend.gpu_bytes(work) * most / work.machine.gpu_room_bytes), most)
+    work = workloads.of(spec, 1, gpu=True)
+    return work.backend.gpu_count(work, growth)
 
 
 def memory_bytes(workloads: Workloads, spec: Spec, cores: int, *, gpu: bool) -> int:

@@ -35,7 +35,7 @@ def _build_cost(work: Workload) -> Cost:
     return Cost(_ENGINE_BYTES, work.cores * memory_bytes, slowdown * _BUILD_CORE_SECONDS / work.cores)
 
 
-ENGINE = JobKind("engine", ("build",), set_up, EngineResult, _set_up_cost, local=True, restorable=True)
+ENGINE = JobKind("engine", ("build",), set_up, EngineResult, _set_up_cost, local=True, restorable=True, installs=True)
 # On a cluster this builds llama.cpp for one kind of node. Where jobs run is no part of the plan, so neither is this.
 BUILD = JobKind(
     "build",

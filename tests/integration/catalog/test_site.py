@@ -305,6 +305,20 @@ def test_the_page_has_the_figures_of_the_python_model(visit, shown):
     assert len(verdicts) == 4 and kinds == {"cache", "context", "sequences", "offload", "ram", "devices"}
 
 
+def test_speeds_in_vllm_come_from_the_nearest_number_of_requests_that_was_timed(visit, shown):
+    page, offer = visit("#model=small&engine=vllm&context=4096&sequences=8"), shown.offers["small"]
+    expect(page.locator("#answer")).to_contain_text("70.0 t/s, measured")
+    expect(page.locator("#in-vllm")).to_contain_text("It was loaded and run in vLLM 0.32.0")
+    script = """const file = model.variants.find((variant) => variant.name === "fp8").files.vllm;
+        return Model.assess(anatomy, file, setup).full; }"""
+    for count, source, (low, high) in ((1, "measured", (89.9, 90.1)), (2, "scaled", (80, 90)), (7, "scaled", (70, 80))):
+        setup = Setup(hardware.resolve("4090", TABLE), 4096, count, engine="vllm")
+        fit = advice.assess(offer.anatomy, offer.files["vllm"]["fp8"], setup)
+        found = page.evaluate("([name, asked]) => {" + IN_PAGE + script, ["small", for_page(setup)])
+        assert found["source"] == fit.speed_source == source and low < fit.decode_tps < high
+        assert (found["decode"], found["prefill"]) == pytest.approx((fit.decode_tps, fit.prefill_tps))
+
+
 def test_the_page_refuses_the_setups_for_vllm_that_the_python_model_does(visit, shown):
     machines = ["P100", "V100 32GB", "T4", "4090 + 7900 XTX", *(f"{count}x L40S" for count in range(1, 9))]
     page, outcomes = visit(), set()

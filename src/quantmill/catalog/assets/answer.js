@@ -96,6 +96,7 @@ const Answer = (() => {
       variant.method === "tuned" && variant.against_stock && make("p", {}, saving(variant)),
       make("dl", { className: "figures" }, pairs([["File", Words.size(file.sizes.file_bytes)], ...quality(variant, text), [term("memory", "Memory"), estimate(`~${Words.memory(...fit.total)}`)], ...speeds(fit)])),
       speedNote(fit, setup),
+      setup.engine === "vllm" && make("p", { id: "in-vllm" }, variant.in_vllm ?? "It has not been run in vLLM."),
       file.hub && make("p", { className: "download" }, "Download ", downloads(file.hub)),
       launch(file, fit, setup),
       variant.flags.filter(({ code }) => code === "mismatch" || code.startsWith("chat-")).map(({ message }) => warning(`${variant.name}: ${message}.`)),

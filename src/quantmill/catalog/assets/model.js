@@ -195,18 +195,18 @@ const Model = (() => {
 
   function speeds(model, file, setup, shares, depth) {
     const found = { ...estimate(model, file.sizes, setup, shares, depth), source: "estimated" };
-    const plain = setup.engine === "llama.cpp" && setup.sequences === 1 && !offloads(setup);
+    const plain = (isVllm(setup) || setup.sequences === 1) && !offloads(setup);
     const names = JSON.stringify(setup.devices.map((device) => device.name));
     const [best] = file.timings
       .filter((timing) => plain && JSON.stringify(timing.devices) === names && timing.cache_type === setup.cache)
-      .sort((a, b) => Math.abs(a.depth - depth) - Math.abs(b.depth - depth) || b.decode_tps - a.decode_tps);
+      .sort((a, b) => Math.abs(a.sequences - setup.sequences) - Math.abs(b.sequences - setup.sequences) || Math.abs(a.depth - depth) - Math.abs(b.depth - depth) || b.decode_tps - a.decode_tps);
     if (!best) return found;
-    const there = estimate(model, file.sizes, setup, shares, best.depth);
+    const there = estimate(model, file.sizes, { ...setup, sequences: best.sequences }, shares, best.depth);
     return {
       decode: (found.decode * best.decode_tps) / there.decode,
       prefill: (found.prefill * best.prefill_tps) / there.prefill,
       ceiling: found.ceiling,
-      source: best.depth === depth ? "measured" : "scaled",
+      source: best.depth === depth && best.sequences === setup.sequences ? "measured" : "scaled",
     };
   }
 

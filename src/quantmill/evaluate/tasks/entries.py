@@ -8,6 +8,7 @@ from quantmill.maths import statistics
 from quantmill.records.accuracy import Difference, TaskEntry, TaskResult
 from quantmill.records.catalog import Entry
 from quantmill.records.jobs import Row
+from quantmill.records.vllm import VLLM
 
 SAME = "no measurable difference"
 
@@ -64,6 +65,8 @@ def table(entries: Sequence[Entry]) -> text.Table:
             if found := entry.tasks.get(name):
                 rows.append([name, entry.name, _score(found), str(found.rank or ""), *_difference_cells(found)])
                 notes.append(f"{name}: {_protocol(found)}.")
+    if served := [e.name for e in entries if any(task.engine.runtime == VLLM for task in e.tasks.values())]:
+        notes.append(f"vLLM gave the answers of {', '.join(served)}.")
     return text.Table("Tasks", rows, (0, 1, 6), list(dict.fromkeys(notes)))
 
 

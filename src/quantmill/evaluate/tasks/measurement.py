@@ -10,6 +10,7 @@ from quantmill import paths, text
 from quantmill.config import matrix
 from quantmill.config.accuracy import Gates, Task
 from quantmill.evaluate.tasks import counting, entries, index
+from quantmill.evaluate.vllm import planning
 from quantmill.jobs.costs import PYTHON_BYTES, TORCH_BYTES, Cost, Workload
 from quantmill.jobs.harness import Job
 from quantmill.maths import statistics
@@ -42,7 +43,7 @@ class Tasks(Measurement):
                 [name],
                 settings | {"generates": pin.generates},
                 data=data,
-                **file.proven_inputs,
+                **file.proven_inputs | planning.inputs(file),
             )
             jobs[name] = file.add("execute", [name], solutions=answers) if pin.executes else answers
         return {self.name: jobs}

@@ -1,6 +1,7 @@
 """This lm-eval model runs on any runtime. It turns a request into the same tokens as lm-eval's `hf` model."""
 
-from collections.abc import Callable, Mapping, Sequence
+from abc import abstractmethod
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 from lm_eval.api.model import TemplateLM
@@ -21,11 +22,20 @@ _SAMPLED_TOP_K = 50  # This is transformers' default.
 _IDLE_OPTIONS = {"num_beams": 1, "num_return_sequences": 1, "n": 1, "presence_penalty": 0, "frequency_penalty": 0}
 
 
-class RuntimeLM(TemplateLM):  # type: ignore[misc]
-    def __init__(self, opener: Opener, tokenizer: Tokenizer, max_length: int, sequences: int | None = None) -> None:
+class TokenLM(TemplateLM):  # type: ignore[misc]
+    """This turns lm-eval's requests into tokens, and a subclass answers them."""
+
+    def __init__(self, tokenizer: Tokenizer, max_length: int) -> None:
         super().__init__()
-        self._open, self._tokenizer, self._sequences = opener, tokenizer, sequences
-        self.max_length = max_length
+        self._tokenizer, self.max_length = tokenizer, max_length
+
+    @abstractmethod
+    def _likelihoods(self, requests: Sequence[Request]) -> Iterator[tuple[int, Likelihood]]:
+        """Yield each request's index and result, in any order."""
+
+    @abstractmethod
+    def _answers(self, prompts: Sequence[completion.Prompt]) -> Iterator[tuple[int, completion.Answer]]:
+        """Yield each prompt's index and answer, in any order."""
 
     @property
     def eot_token_id(self) -> int | None:
@@ -108,14 +118,10 @@ class RuntimeLM(TemplateLM):  # type: ignore[misc]
         if not requests:
             return []
         prompts, texts = [self._prompt(*request.args) for request in requests], [""] * len(requests)
-        room = completion.cache_size_for(prompts, self._sequences)
-        with self._open(room) as runtime:
-            ends = runtime.end_tokens() | {token for token in [self.eot_token_id] if token is not None}
-            answers = completion.complete(runtime, prompts, room, ends)
-            for index, answer in tqdm(answers, "Generating", len(prompts), unit="answer"):
-                text, arguments = self._tokenizer.decode(answer.tokens, special=False), requests[index].args
-                texts[index] = postprocess_generated_text(text, normalize_gen_kwargs(arguments[1])["until"], None)
-                self.cache_hook.add_partial("generate_until", arguments, texts[index])
+        for index, answer in tqdm(self._answers(prompts), "Generating", len(prompts), unit="answer"):
+            text, arguments = self._tokenizer.decode(answer.tokens, special=False), requests[index].args
+            texts[index] = postprocess_generated_text(text, normalize_gen_kwargs(arguments[1])["until"], None)
+            self.cache_hook.add_partial("generate_until", arguments, texts[index])
         return texts
 
     def _score(self, pairs: Sequence[Any], keep: Callable[[int, Likelihood], None]) -> list[Likelihood]:
@@ -124,12 +130,10 @@ class RuntimeLM(TemplateLM):  # type: ignore[misc]
             raise QuantmillError(f"an answer leaves no context in the model's {self.max_length} tokens; shorten it")
         if not requests:
             return []
-        results, room = {}, likelihood.cache_size_for(requests, self._sequences)
-        with self._open(room) as runtime:
-            scored = likelihood.score(runtime, requests, room)
-            for index, found in tqdm(scored, "Scoring", len(requests), unit="request"):
-                keep(index, found)
-                results[index] = found
+        results = {}
+        for index, found in tqdm(self._likelihoods(requests), "Scoring", len(requests), unit="request"):
+            keep(index, found)
+            results[index] = found
         return [results[index] for index in range(len(requests))]
 
     def _room(self, given: Mapping[str, Any]) -> int:
@@ -152,3 +156,18 @@ class RuntimeLM(TemplateLM):  # type: ignore[misc]
 
         tokens = self.tok_encode(context)[-room:] or [self.prefix_token_id or 0]
         return completion.Prompt(tokens, most, sampling, stopped if stops else None)
+
+
+class RuntimeLM(TokenLM):
+    def __init__(self, opener: Opener, tokenizer: Tokenizer, max_length: int, sequences: int | None = None) -> None:
+        super().__init__(tokenizer, max_length)
+        self._open, self._sequences = opener, sequences
+
+    def _likelihoods(self, requests: Sequence[Request]) -> Iterator[tuple[int, Likelihood]]:
+        with self._open(room := likelihood.cache_size_for(requests, self._sequences)) as runtime:
+            yield from likelihood.score(runtime, requests, room)
+
+    def _answers(self, prompts: Sequence[completion.Prompt]) -> Iterator[tuple[int, completion.Answer]]:
+        with self._open(room := completion.cache_size_for(prompts, self._sequences)) as runtime:
+            ends = runtime.end_tokens() | {token for token in [self.eot_token_id] if token is not None}
+            yield from completion.complete(runtime, prompts, room, ends)

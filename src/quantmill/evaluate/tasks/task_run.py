@@ -1,7 +1,7 @@
 """This module joins a task to the file that answers it."""
 
 from collections.abc import Iterator
-from contextlib import closing, contextmanager
+from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass
 from importlib.metadata import version
 from pathlib import Path
@@ -9,19 +9,22 @@ from typing import Any
 
 from lm_eval.api.model import CachingLM
 
-from quantmill import paths
+from quantmill import paths, registry
 from quantmill.config.accuracy import Task
 from quantmill.evaluate.tasks import data, index, loading
 from quantmill.evaluate.tasks.model import BOS_POLICY, RuntimeLM
+from quantmill.evaluate.tasks.served import ServedLM
 from quantmill.jobs.harness import Job
 from quantmill.records.accuracy import Protocol, Run, TaskDataResult
-from quantmill.records.results import FileResult
+from quantmill.records.results import EngineInfo, FileResult
+from quantmill.records.vllm import LOAD, VLLM, LoadResult
 from quantmill.schema import fingerprint
 
 
 @dataclass
 class TaskRun:
     job: Job
+    engine: EngineInfo
     loaded: loading.Loaded
     lm: Any  # It stores each answer as it is given, and asks the model only for those that it lacks.
 
@@ -53,7 +56,7 @@ class TaskRun:
             protocol=protocol,
             bos_added=self.lm.adds_bos,
             truncated=len(cut),
-            engine=self.job.backend.info(self.job),
+            engine=self.engine,
             warnings=[warning] * bool(cut) + [merging] * bool(merged),
         )
 
@@ -61,10 +64,13 @@ class TaskRun:
 @contextmanager
 def open_run(job: Job) -> Iterator[TaskRun]:
     task = Task.model_validate(job.spec.settings["task"])
-    owner = [job.result("file", FileResult).sha256, job.backend.identity(job), job.spec.version]
-    store = Path(paths.ANSWERS.format(**job.spec.key, owner=fingerprint([owner, job.backend.info(job).backend])[:12]))
-    with loading.explained(task), job.backend.open(job) as backend:
+    is_served = LOAD in job.spec.parents and job.result(LOAD, LoadResult).status == "loaded"
+    runner = registry.runner_for(VLLM) if is_served else job.backend
+    owner, engine = [job.result("file", FileResult).sha256, runner.identity(job), job.spec.version], runner.info(job)
+    store = Path(paths.ANSWERS.format(**job.spec.key, owner=fingerprint([owner, engine.backend])[:12]))
+    with loading.explained(task), ExitStack() as stack:
+        model = ServedLM(job) if is_served else RuntimeLM(*stack.enter_context(job.backend.open(job)))
         loaded = loading.load(task, index.define(task), data.fetched(job.file("data")))
-        lm = CachingLM(RuntimeLM(*backend), str(store))
+        lm = CachingLM(model, str(store))
         with closing(lm.dbdict):
-            yield TaskRun(job, loaded, lm)
+            yield TaskRun(job, engine, loaded, lm)

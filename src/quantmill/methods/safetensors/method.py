@@ -51,7 +51,7 @@ class SafetensorsMethod(Method):
     A subclass overrides what it does otherwise, and imports torch only inside those methods.
     """
 
-    format = SAFETENSORS
+    format, for_vllm = SAFETENSORS, True
     defaults: Mapping[str, Any] = {}  # These replace the defaults of `Scheme`.
     calibrated = False
     needs_hessians = False  # Calibration then gathers whole Hessians, and not only their diagonals.
@@ -142,7 +142,7 @@ class SafetensorsMethod(Method):
 
     def caution(self, variant: Variant, pin: ModelPin) -> str | None:
         with suppress(QuantmillError):  # The plan says by itself that it cannot get a config.
-            if not pin.is_gguf and (why := self.vllm_refusal(scheme_of(variant), _config_of(pin))):
+            if self.for_vllm and not pin.is_gguf and (why := self.vllm_refusal(scheme_of(variant), _config_of(pin))):
                 return f"vLLM would not load it, as {why}"
         return None
 

@@ -57,9 +57,8 @@ def _is_walked(work: Workload) -> bool:
     return placement.is_walked(work.counts.parameters, work.machine, generating=placement.generates(work.spec))
 
 
-@contextmanager
-def open_folder(source: str, *, dtype: str | None, trust_remote_code: bool) -> Iterator[tuple[Opener, Tokenizer, int]]:
-    """Open any transformers model as `Backend.open` opens a job's file. Without a dtype it is walked."""
+def read_tokenizer(source: str, *, trust_remote_code: bool) -> tuple[Tokenizer, int]:
+    """Return a transformers model's tokenizer, and the length of its context."""
     from lm_eval.models.utils import resolve_max_length
     from transformers import AutoConfig, AutoTokenizer
 
@@ -68,8 +67,15 @@ def open_folder(source: str, *, dtype: str | None, trust_remote_code: bool) -> I
         tokenizer = AutoTokenizer.from_pretrained(source, trust_remote_code=trust_remote_code)
     except (OSError, ValueError) as error:
         raise QuantmillError(f"cannot load {source} ({one_line(error)}); name a GGUF, a folder or a Hub id") from error
+    return Tokenizer(tokenizer), resolve_max_length(config, tokenizer)
+
+
+@contextmanager
+def open_folder(source: str, *, dtype: str | None, trust_remote_code: bool) -> Iterator[tuple[Opener, Tokenizer, int]]:
+    """Open any transformers model as `Backend.open` opens a job's file. Without a dtype it is walked."""
+    tokenizer, context = read_tokenizer(source, trust_remote_code=trust_remote_code)
     loaded = _runtime(source, dtype=dtype, trust_remote_code=trust_remote_code)
-    yield lambda _size: nullcontext(loaded), Tokenizer(tokenizer), resolve_max_length(config, tokenizer)
+    yield lambda _size: nullcontext(loaded), tokenizer, context
 
 
 class Transformers(Backend):

@@ -1,0 +1,1 @@
+"""These measurements are taken in vLLM."""

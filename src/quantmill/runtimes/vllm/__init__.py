@@ -1,0 +1,1 @@
+"""This package runs safetensors files in vLLM, which has a Python environment of its own."""
