@@ -43,6 +43,7 @@ CHECKPOINTS = {
     "fp8": ("fp8", 8, None, "compressed-tensors", 0.004),
     "gptq-4bit": ("gptq", 4.125, 128, "compressed-tensors", 0.06),
     "sinq-4bit": ("sinq", 4.5, 64, "sinq", 0.07),
+    "tuned-mlx-4.5bpw": ("tuned", 4.5, None, "mlx", 0.035),
 }
 _PUBLISH = models.Publish(owner="lab")
 
@@ -100,7 +101,8 @@ def _rows(engine, model, outline):
     for name, (method, bits, group_size, layout, kld) in CHECKPOINTS.items():
         made = Quantization(layout=layout, group_size=group_size, symmetric=True, activations=False)
         types[name], size_bytes = {}, anatomy.checkpoint_sizes(outline, bits).file_bytes
-        more = {"format": "safetensors", "quantization": made} | (_served(timed) if name == "fp8" else {})
+        more = {"format": "mlx" if layout == "mlx" else "safetensors", "quantization": made}
+        more |= _served(timed) if name == "fp8" else {}
         rows.append(_row(engine.info, model, name, method, kld, size_bytes, outline.parameters, **more))
     points = {row.name: (row.bytes, math.log(row.divergence["heldout"].kld)) for row in rows[1:]}
     stock = [points[row.name] for row in rows if row.method == "stock"]

@@ -42,6 +42,7 @@ def manifests(here):
     tiny.edit_json(here / "later/config.json", intermediate_size=1408)
     later["variants"].append({"method": "stock", "type": "Q4_0", "prune_experts": 0.25})
     later["variants"].append({"method": "tuned", "size": "1GB", "prune_if_better": 0.25, "pad": True})
+    later["variants"].append({"method": "tuned", "format": "mlx", "bpw": 4.5})
     later["vllm"] = True
     (path := Path("later.yaml")).write_text(json.dumps(later))
     path.with_suffix(".lock.json").write_text(json.dumps({"methods": {"tuned": 2}}))

@@ -137,6 +137,7 @@ def test_every_rule_runs(first, project, llama, llama_gguf, spm, tmp_path, monke
     models = [{"source": str(writer), "variants": []}]
     models.append({"source": str(tiny.vision_model(tmp_path / "seeing")), "variants": [], "projectors": "F16"})
     models.append({"source": str(tmp_path / "lora"), "reference": "transformers", "variants": [{"method": "int8"}]})
+    models[-1]["variants"].append({"method": "tuned", "format": "mlx", "bpw": 6})
     experts = tiny.model(tmp_path / "experts", spm, "mixtral", num_hidden_layers=1, num_local_experts=4)
     models.append({"source": str(experts), "variants": [{"method": "stock", "type": "Q8_0", "prune_experts": 0.25}]})
     narrow = tiny.model(tmp_path / "narrow", spm, num_hidden_layers=1, intermediate_size=224)

@@ -18,7 +18,7 @@ from quantmill.records.jobs import Manifest
 from quantmill.records.outline import Outline
 from quantmill.records.results import FileResult
 from quantmill.records.vllm import shallowest
-from quantmill.registry.method import GGUF
+from quantmill.registry.method import GGUF, MLX
 
 _USUAL_CONTEXT = 8192
 _CLOSE_KLD = 0.01  # A variant nearer than this is preferred to the reference, which is slower.
@@ -68,7 +68,9 @@ def offer(
         own = experts.pruned_outline(outline, entry.pruned_experts.kept) if entry.pruned_experts else outline
         own = widths.padded_outline(own, entry.padded_widths)
         matrices = {tensor.name for tensor in own.tensors if tensor.is_matrix}
-        if entry.quantization and not any(flag.code == NO_VLLM for flag in entry.flags):
+        if entry.format == MLX:
+            sized.append((MLX, Candidate(entry.name, str(entry.path), anatomy.mlx_sizes(own, 0, entry.bytes or 0))))
+        elif entry.quantization and not any(flag.code == NO_VLLM for flag in entry.flags):
             sizes = anatomy.checkpoint_sizes(own, 0, entry.bytes or 0)
             sizes = replace(sizes, group_size=entry.quantization.group_size or 1)
             timings = advice.served_timings(entry.serving, table)

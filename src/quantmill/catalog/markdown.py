@@ -100,7 +100,9 @@ def _fit(entries: Sequence[Entry], recommendations: Sequence[Recommendation]) ->
         for fit in entry.fit:
             decode = text.rate(fit.decode_tps, measured=fit.speed_source == "measured")
             cells[fit.gpus, fit.context] = fit.verdict + f", {decode} t/s" * (fit.verdict != "does not fit")
-        rows.append([entry.name + " (vLLM)" * bool(entry.quantization), *cells.values()])
+        rows.append(
+            [entry.name + f" ({SERVERS[entry.fit[0].engine].title})" * bool(entry.quantization), *cells.values()]
+        )
     notes = ["Memory is estimated, and so is a decode speed that is marked ~."]
     servers = (SERVERS[engine] for engine in dict.fromkeys(fit.engine for entry in fitted for fit in entry.fit))
     notes += [f"{server.caveat[0].upper()}{server.caveat[1:]}." for server in servers if server.caveat]

@@ -6,8 +6,8 @@ TERMS = {
     "roughly the bits for each weight.",
     "reference": "The reference is the model as it was released. Every other file is compared with it.",
     "stock": "A stock file is what llama.cpp's own quantizer makes from one of its fixed recipes, such as Q4_K_M.",
-    "tuned": "A tuned file is an ordinary GGUF whose bits go to the tensors that were measured to need them, and whose "
-    "rounding errors are made to cancel on sample text. It loads wherever a stock file does.",
+    "tuned": "A tuned file is an ordinary GGUF or MLX file whose bits go to the tensors that were measured to need "
+    "them, and whose rounding errors are made to cancel on sample text. It loads wherever others of its format do.",
     "existing": "Somebody else made this file, and it was measured here like the others.",
     "kld": "KLD, or Kullback-Leibler divergence, says how far a file's next-token probabilities are from the original "
     "model's. Lower is better, and 0 is identical. As a rule of thumb, below 0.01 is hard to tell from the original, "
@@ -72,4 +72,9 @@ COMMAND_FLAGS = {
     "--max-num-seqs": "is the number of users at once",
     "--tensor-parallel-size": "is the number of GPUs that share each layer",
     "--kv-cache-dtype": "is the type of the cache",
+    "--model": "names the folder, or its repository on Hugging Face",
+    "--decode-concurrency": "is the number of users at once",
+    "--prompt-concurrency": "is the number of prompts that are read at once",
+    "--prefill-step-size": "is the number of a prompt's tokens that are read at once",
+    "--prompt-cache-bytes": "limits the caches of current and earlier conversations to the memory that is left",
 }

@@ -2,17 +2,19 @@
 
 import contextlib
 import io
+import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from quantmill import paths, text
+from quantmill import files, paths, text
 from quantmill.config import hardware
 from quantmill.errors import QuantmillError, suggestion
 from quantmill.fit import advice, alternatives, anatomy, memory, projector
 from quantmill.fit.advice import Candidate, Companion
-from quantmill.fit.servers import VLLM
+from quantmill.fit.servers import LLAMA_CPP, MLX_LM, VLLM
 from quantmill.fit.setup import Setup
+from quantmill.formats import mlx_families
 from quantmill.model import folder
 from quantmill.plan import pinning
 from quantmill.records.catalog import Catalog
@@ -26,7 +28,7 @@ from quantmill.system import hub
 _USUAL = ("Q8_0", "Q6_K", "Q5_K_M", "Q4_K_M", "IQ4_XS", "Q3_K_M", "Q2_K")
 _SMALLEST = ("IQ2_M", "IQ2_XS", "IQ2_XXS", "IQ1_M", "IQ1_S")
 _SMALLER = (*_USUAL, "IQ3_XXS", *_SMALLEST)
-_USUAL_SAFETENSORS = ("BF16", "FP8", "INT4")
+_USUAL_FOLDERS = {VLLM: ("BF16", "FP8", "INT4"), MLX_LM: ("8.5bpw", "6.5bpw", "5.5bpw", "4.5bpw", "3.5bpw")}
 
 
 @dataclass(frozen=True)
@@ -55,7 +57,12 @@ def _answer(question: Question, table: Sequence[hardware.Device], sizer: Sizer) 
         own = [Candidate(path.stem, str(path), anatomy.gguf_sizes(outline, None, file_bytes), timings)]
     else:
         outline = sizer.from_config(path)
-        if (encoder := projector.encoder(folder.read_json(path))) and setup.engine == VLLM:
+        config = folder.read_json(path)
+        if setup.engine == MLX_LM and mlx_families.is_quantized(config) and Path(question.model).expanduser().is_dir():
+            own = [Candidate(name, str(path.parent), anatomy.mlx_sizes(outline, 0, files.size_bytes(path.parent)))]
+        elif setup.engine == MLX_LM:
+            mlx_families.family(config)
+        if (encoder := projector.encoder(config)) and setup.engine != LLAMA_CPP:
             notes.append("only the language model is counted, and not the vision encoder")
         elif encoder and not question.text_only:
             eyes = projector.companion(f"mmproj-{name}-F16.gguf", 2 * encoder.parameters, encoder.working_bytes)
@@ -64,11 +71,11 @@ def _answer(question: Question, table: Sequence[hardware.Device], sizer: Sizer) 
     setup.check(model)
 
     build = _builder(outline, name, question, sizer, eyes)
-    safetensors = setup.engine == VLLM
-    if own and not question.quants and not safetensors:
+    folders = _USUAL_FOLDERS.get(setup.engine)
+    if own and not question.quants and not (folders and _is_gguf(path)):
         asked = own
     else:
-        asked = build([kind.upper() for kind in question.quants] or (_USUAL_SAFETENSORS if safetensors else _USUAL))
+        asked = build([kind.upper() for kind in question.quants] or folders or _USUAL)
     refused = {candidate.name: why for candidate in asked if (why := setup.problem(model, candidate.sizes))}
     if len(refused) == len(asked):
         setup.check(model, asked[0].sizes)
@@ -77,8 +84,8 @@ def _answer(question: Question, table: Sequence[hardware.Device], sizer: Sizer) 
     others = []
     if not (best := alternatives.best(model, ranked := _largest_first(asked), setup)):
         others = alternatives.find(model, ranked, setup, table)
-        if own or question.quants or safetensors:
-            smaller = _largest_first(build(_USUAL_SAFETENSORS if safetensors else _SMALLER))
+        if own or question.quants or folders:
+            smaller = _largest_first(build(folders or _SMALLER))
             if found := alternatives.best(model, smaller, setup):
                 others.insert(0, alternatives.Alternative("variant", "a smaller variant", found, setup))
         else:
@@ -161,7 +168,22 @@ def _builder(
             for kind in kinds
         ]
 
-    return safetensors if question.setup.engine == VLLM else gguf
+    def mlx(kinds: Sequence[str]) -> list[Candidate]:
+        return [
+            Candidate(f"{bpw:g}bpw", f"{name}-tuned-mlx-{bpw:g}bpw", anatomy.mlx_sizes(outline, bpw))
+            for bpw in map(_mlx_bpw, kinds)
+        ]
+
+    return {VLLM: safetensors, MLX_LM: mlx}.get(question.setup.engine, gguf)
+
+
+def _mlx_bpw(kind: str) -> float:
+    least, most = mlx_families.LEAST_BPW, mlx_families.MOST_BPW
+    if not (found := re.fullmatch(r"(\d+(?:\.\d+)?)(?:bpw)?", kind.lower())) or not least < float(found[1]) <= most:
+        raise QuantmillError(
+            f'"{kind}" is not a size for mlx-lm; give bits per weight above {least:g} and up to {most:g}, as in 4.5bpw'
+        )
+    return float(found[1])
 
 
 def _locate(model: str) -> tuple[str, Path]:

@@ -40,7 +40,7 @@ class Keep(Strict):
 
 
 class Scheme(Strict):
-    """This says how a safetensors variant is quantized. The keys that a method adds become further fields."""
+    """This says how a safetensors or MLX variant is quantized. The keys that a method adds become further fields."""
 
     model_config = ConfigDict(extra="allow")
 
@@ -58,6 +58,7 @@ class Scheme(Strict):
     kld: float | None = None
     types: str | None = Field(default=None, exclude_if=lambda value: value is None)  # An example is "nvfp4+fp8".
     cache_scales: bool = Field(default=False, exclude_if=lambda value: not value)
+    format: str = Field(default=SAFETENSORS, exclude_if=lambda value: value == SAFETENSORS)
 
 
 class Pruning(Strict):
@@ -114,7 +115,7 @@ class Variant(Strict):
     @property
     def maker(self) -> Method:
         """Return the registered method that makes this variant."""
-        return registry.methods()[self.method][SAFETENSORS if self.scheme else GGUF]
+        return registry.methods()[self.method][self.scheme.format if self.scheme else GGUF]
 
 
 def variants(config: Config) -> list[Variant]:

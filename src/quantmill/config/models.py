@@ -32,7 +32,7 @@ from quantmill.config.sizes import MOST_TOKENS
 from quantmill.config.variants import Devices, Size, VariantEntry
 from quantmill.config.vllm import Vllm
 from quantmill.errors import suggestion
-from quantmill.registry.method import GGUF, SAFETENSORS
+from quantmill.registry.method import GGUF, MLX, SAFETENSORS
 from quantmill.schema import Strict
 
 BUILTIN_CALIBRATION = "builtin-calibration"
@@ -79,7 +79,7 @@ def _check_repo_part(name: str) -> str:
 
 
 def _check_repositories(names: dict[str, str]) -> dict[str, str]:
-    known = [*registry.methods(), GGUF, SAFETENSORS]
+    known = [*registry.methods(), GGUF, SAFETENSORS, MLX]
     for key, name in names.items():
         if key not in known:
             raise ValueError(f'"{key}" is neither a method nor a format; {suggestion(key, known)}')
@@ -343,7 +343,7 @@ class Publish(Strict):
     private: bool = Field(False, description="Create the repositories as private ones.")
     repositories: Annotated[dict[Text, Text], AfterValidator(_check_repositories)] = Field(
         {},
-        description="Names for the repositories of a method, or of `gguf` or `safetensors` files. "
+        description="Names for the repositories of a method, or of `gguf`, `safetensors` or `mlx` files. "
         "They may hold `{model}`, `{method}` and `{variant}`.",
     )
     card: Text | None = Field(None, description="A Jinja template for the models' cards. Default: quantmill's own.")

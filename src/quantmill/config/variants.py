@@ -9,7 +9,7 @@ from quantmill.config import gguf_types
 from quantmill.config.fields import CacheType, Count, Location, Text, Texts, Tokens, as_list, corpus_or_false, listed
 from quantmill.config.sizes import parse_bytes
 from quantmill.errors import suggestion
-from quantmill.registry.method import GGUF, Method
+from quantmill.registry.method import GGUF, MLX, Method
 from quantmill.schema import Strict
 
 MOST_VARIANTS = 1000
@@ -69,7 +69,7 @@ Devices = Annotated[Text, BeforeValidator(_as_devices, json_schema_input_type=st
 PrunedShare = Annotated[float, Field(ge=0, lt=1)]
 Nats = Annotated[float, Field(gt=0)]
 Group = Annotated[Any, BeforeValidator(_as_group, json_schema_input_type=int | Literal["auto"])]
-Format = Annotated[Literal["gguf", "safetensors"], BeforeValidator(_lowered)]
+Format = Annotated[Literal["gguf", "safetensors", "mlx"], BeforeValidator(_lowered)]
 Granularity = Annotated[Literal["channel", "tensor", "block"], BeforeValidator(_lowered)]
 Range = Annotated[Literal["minmax", "percentile", "mse"], BeforeValidator(_lowered)]
 Imatrix = Annotated[Text, AfterValidator(lambda word: word.lower() if word.lower() in MEASURED_MATRICES else word)]
@@ -92,7 +92,7 @@ class FitTarget(Strict):
 class VariantEntry(Strict):
     method: Annotated[Texts, AfterValidator(_check_methods)] = Field(min_length=1, json_schema_extra=_list_methods)
     format: Annotated[list[Format], listed(Format)] = Field(
-        [], description="`gguf` or `safetensors`. Only awq, sinq and asinq have the choice."
+        [], description="`gguf` or `safetensors` for awq, sinq and asinq, and `gguf` or `mlx` for tuned."
     )
     type: Texts = Field(
         [],
@@ -212,7 +212,8 @@ class VariantEntry(Strict):
                 fix = (
                     "write `match` for the size of a stock type" if key == "type" and "match" in taken else "remove it"
                 )
-                where = " in safetensors" * bool(set(takers) & set(self.method))
+                own = (next(iter(registry.methods()[name])) for name in self.method if name in takers)
+                where = next((f" in {form}" for form in own), "")
                 methods = ", ".join(takers) + (" methods" if takers[1:] else " method")
                 raise ValueError(f"{key} applies only to the {methods}{where}; {fix}")
         for method in self.methods():
@@ -235,6 +236,8 @@ def _in_format(name: str, form: str) -> Method:
         return method
     if form == GGUF:
         problem = "rounds to levels that no GGUF type holds, and rounding again would lose them"
+    elif form == MLX:
+        problem = "has no MLX form"
     else:
         problem = "gives llama.cpp's block types, which only a GGUF holds"
     others = ", ".join(other for other, forms in registry.methods().items() if form in forms)

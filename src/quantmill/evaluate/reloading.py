@@ -34,21 +34,21 @@ def check(module: Any, tokenizer: Tokenizer, before: Probe) -> ReloadResult:
     for layer in module.modules():
         layer.quantization_enabled = False
     logits = module(input_ids=torch.tensor([before.tokens], device=module.device)).logits[0, :, :: before.stride]
-    error = _checked_error(before, logits.float().cpu().numpy(), _LIMITS[module.dtype])
+    error = checked_error(before, logits.float().cpu().numpy(), _LIMITS[module.dtype])
     return ReloadResult(logit_error=error, answer=tokenizer.decode(written[0, len(prompt) :].tolist()))
 
 
 def check_walked(runtime: Runtime, before: Probe) -> ReloadResult:
     """Compare the logits of a model that is too large to load. It writes no answer."""
     logits = np.concatenate(list(runtime.logits(before.tokens)))[:, :: before.stride]
-    return ReloadResult(logit_error=_checked_error(before, logits, _LIMITS[torch.float32]), answer="")
+    return ReloadResult(logit_error=checked_error(before, logits, _LIMITS[torch.float32]), answer="")
 
 
-def _checked_error(before: Probe, logits: Logits, limit: float) -> float:
+def checked_error(before: Probe, logits: Logits, limit: float, runtime: str = "transformers") -> float:
     error = parity.typical(parity.logit_errors(np.array(before.logits, np.float32), logits))
     if not error <= limit:
         raise QuantmillError(
-            f"once loaded, its logits differ by {error:.1%} from those before saving, so transformers does not read "
+            f"once loaded, its logits differ by {error:.1%} from those before saving, so {runtime} does not read "
             "this layout as it was written; use another method for this model, and please report it"
         )
     return error

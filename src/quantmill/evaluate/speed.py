@@ -18,7 +18,7 @@ from quantmill.records.results import Settings, Skipped, SpeedResult, WeightsRes
 from quantmill.registry.backend import LLAMA_BENCH
 from quantmill.registry.job_kind import GpuUse, HeaderUse, JobKind
 from quantmill.registry.measurement import Measurement
-from quantmill.registry.method import SAFETENSORS
+from quantmill.registry.method import MLX, SAFETENSORS
 from quantmill.runtimes.transformers import placement
 from quantmill.runtimes.transformers.backend import measuring_dtype
 
@@ -34,7 +34,8 @@ class SpeedMeasurement(Measurement):
     name, position = "speed", 4
 
     def add_jobs(self, file: "PlannedFile") -> dict[str, Any]:
-        if not (wanted := file.evaluate.speed) or planning.inputs(file):  # vLLM times the files that it is given.
+        # vLLM times the files that it is given, and the speed of an MLX folder shows only on a Mac.
+        if not (wanted := file.evaluate.speed) or planning.inputs(file) or file.backend.format == MLX:
             return {}
 
         def timed(

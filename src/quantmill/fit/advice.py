@@ -10,7 +10,7 @@ from quantmill.config.hardware import Device
 from quantmill.errors import QuantmillError
 from quantmill.fit import memory, speed
 from quantmill.fit.anatomy import Anatomy, Sizes
-from quantmill.fit.servers import VLLM
+from quantmill.fit.servers import LLAMA_CPP, MLX_LM, VLLM
 from quantmill.fit.setup import Setup
 from quantmill.records.fit import DeviceUse, Fit
 from quantmill.records.results import Speed
@@ -163,6 +163,11 @@ def command(path: str, setup: Setup, shares: Sequence[memory.Share], flags: Sequ
         words = ["vllm", "serve", path, "--max-model-len", setup.context, "--max-num-seqs", setup.sequences]
         words += ["--tensor-parallel-size", len(setup.devices)] * several
         words += ["--kv-cache-dtype", "fp8"] * (setup.cache_type == "fp8")
+    elif setup.engine == MLX_LM:
+        words = ["mlx_lm.server", "--model", path, "--decode-concurrency", setup.sequences, "--prompt-concurrency", 1]
+        spare_bytes = max(0, (shares[0].capacity_bytes or 0) - shares[0].total_bytes[1])
+        words += ["--prefill-step-size", setup.micro_batch]
+        words += ["--prompt-cache-bytes", f"{(shares[0].cache_bytes + spare_bytes) // 10**6}MB"]
     else:
         layers = 0 if setup.devices[0].backend == "CPU" else 999 if setup.gpu_layers is None else setup.gpu_layers
         context = -(-setup.context // memory.CONTEXT_STEP) * memory.CONTEXT_STEP * setup.sequences

@@ -182,3 +182,10 @@ def checkpoint_sizes(outline: Outline, bits: float = 0, file_bytes: int = 0) -> 
     bits = bits or max(1, 8 * (file_bytes - sum(others.values())) / max(1, sum(quantized.values())))
     tensor_bytes = others | {name: int(elements * bits / 8) for name, elements in quantized.items()}
     return sizes(outline, tensor_bytes, file_bytes or sum(tensor_bytes.values()))
+
+
+def mlx_sizes(outline: Outline, bpw: float = 0, file_bytes: int = 0) -> Sizes:
+    """Return the sizes of an MLX variant, given either its `bpw` or its size. All tensors get the average bits."""
+    loaded = sum(tensor.elements for tensor in outline.tensors if (tensor.layer or 0) < outline.loaded_layers)
+    file_bytes = file_bytes or int(bpw * loaded / 8)
+    return sizes(outline, {t.name: t.elements * file_bytes // loaded for t in outline.tensors}, file_bytes)

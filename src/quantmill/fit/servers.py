@@ -9,7 +9,7 @@ from dataclasses import dataclass
 
 from quantmill.config.gguf_types import CACHE_BITS
 
-LLAMA_CPP, VLLM = "llama.cpp", "vllm"
+LLAMA_CPP, VLLM, MLX_LM = "llama.cpp", "vllm", "mlx-lm"
 
 
 @dataclass(frozen=True)
@@ -43,5 +43,16 @@ SERVERS = {
         small_caches=("fp8",),
         offloads=False,
         caveat="estimates of vLLM's memory are checked against published logs only, and those of its speed not at all",
+    ),
+    MLX_LM: Server(
+        title="mlx-lm",
+        purpose="MLX files, on a Mac with Apple silicon.",
+        layout="mlx",
+        loads_source=False,
+        caches={"f16": 16.0},
+        small_caches=(),
+        offloads=False,
+        caveat="the working memory and the speeds of mlx-lm are taken to be those of llama.cpp on the same Mac, and "
+        "were never measured; its server sets no limit to the context",
     ),
 }

@@ -9,7 +9,7 @@ from quantmill.config.hardware import HOST, Device
 from quantmill.config.variants import FitTarget
 from quantmill.errors import QuantmillError
 from quantmill.fit.anatomy import Anatomy, Sizes
-from quantmill.fit.servers import LLAMA_CPP, SERVERS, VLLM, Server
+from quantmill.fit.servers import LLAMA_CPP, MLX_LM, SERVERS, VLLM, Server
 
 _BEFORE_TURING = re.compile(r"\b([KMP]\d{1,4}|G?V100S?|GP100|GTX ?(9|10)\d0|Titan (V|Xp?))\b", re.IGNORECASE)
 
@@ -65,6 +65,8 @@ class Setup:
             return "this model has no experts to keep on the CPU; keep whole layers there"
         if self.offloads and (not self.server.offloads or self.devices[0].unified):
             return "only llama.cpp on a GPU with its own memory can keep a part on the CPU; put it all on the GPU"
+        if self.engine == MLX_LM and self.devices[0].backend != "Metal":
+            return f"mlx-lm is modelled only on Apple silicon, which {self.devices[0].name} is not; choose llama.cpp"
         return self._vllm_problem(model, sizes.group_size if sizes else 1) if self.engine == VLLM else None
 
     def _vllm_problem(self, model: Anatomy, group_size: int) -> str | None:

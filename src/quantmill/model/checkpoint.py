@@ -4,13 +4,14 @@ import copy
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import torch
 from safetensors import safe_open
 from torch import Tensor
 
 from quantmill.errors import QuantmillError
-from quantmill.formats import blocks, experts, sinq
+from quantmill.formats import blocks, experts, mlx, mlx_families, sinq
 from quantmill.model import folder as model_files
 from quantmill.model import weight_files
 
@@ -32,9 +33,11 @@ class Checkpoint:
         for path in sorted(folder.glob("*.bin")):  # A pickle is loaded without running its code.
             self._readers |= {key: partial(_read_pickled, path, key) for key in _pickled(path)}
         self._readers = {own: self._readers[key] for key, own in weight_files.unwrapped(self._readers).items()}
-        settings = model_files.quantization(model_files.read_json(folder / "config.json"))
+        settings = model_files.quantization(config := model_files.read_json(folder / "config.json"))
         if method := settings.get("quant_method"):
             {"mxfp4": self._mxfp4, "fp8": self._fp8, sinq.METHOD: self._sinq}.get(method, self._compressed)(settings)
+        elif mlx_families.is_quantized(config):
+            self._mlx(config)
         self.keys = sorted(self._readers)
 
     def read(self, key: str) -> Tensor:
@@ -82,6 +85,18 @@ class Checkpoint:
         for stem, layer in model_files.read_json(self.folder / sinq.SIDECAR).items():
             key = stem if "experts" in layer["meta"] else f"{stem}.weight"
             self._join(key, [f"{stem}.{part}" for part in sinq.PARTS], partial(unpack, layer["meta"]))
+
+    def _mlx(self, config: Mapping[str, Any]) -> None:
+        family, settings = mlx_families.family(config), config[mlx_families.KEY]
+        self.dtype = (
+            torch.float16 if model_files.text_config(dict(config)).get("dtype") == "float16" else torch.bfloat16
+        )
+        for stem in self._stems(".scales"):
+            unpack = partial(mlx.unpack, settings.get(stem, settings)["bits"])
+            self._join(f"{stem}.weight", [f"{stem}.{part}" for part in mlx.PARTS], unpack)
+        for name in dict.fromkeys(map(family.name, list(self._readers))):
+            self._join(name, family.keys(name), partial(mlx.from_stored, family, name))
+        self._unpacked -= {name for name in self._readers if name.endswith(mlx.EXACT)}
 
     def _compressed(self, settings: Mapping[str, object]) -> None:
         from quantmill.formats import compressed

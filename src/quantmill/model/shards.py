@@ -23,9 +23,9 @@ def small_files(source: Path) -> list[Path]:
 
 
 class Shards:
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Path, framework: str = "pt") -> None:
         folder.mkdir()
-        self.folder, self.sizes = folder, dict[str, int]()
+        self.folder, self.sizes, self._framework = folder, dict[str, int](), framework
         self._waiting: dict[str, Tensor] = {}
         self._written: list[list[str]] = []
 
@@ -57,7 +57,7 @@ class Shards:
     def _flush(self) -> None:
         if self._waiting:
             self._written.append(list(self._waiting))
-            save_file(self._waiting, path := self.folder / str(len(self._written)), {"format": "pt"})
+            save_file(self._waiting, path := self.folder / str(len(self._written)), {"format": self._framework})
             path.chmod(self.folder.stat().st_mode & 0o666)  # safetensors lets only the owner read a file.
             self._waiting = {}
 

@@ -13,6 +13,7 @@ from quantmill.records.checkpoints import Quantization
 from quantmill.records.experts import Candidate, PrunedExperts
 from quantmill.records.fit import Fit
 from quantmill.records.lock import Shape
+from quantmill.records.mlx import MlxCheck
 from quantmill.records.results import Divergence, EngineInfo, ParityResult, Skipped, SourceShare, Speed
 from quantmill.records.speculative import Pair, Speculation
 from quantmill.records.vision import ImageCheck, ImageDivergence, Projector
@@ -93,6 +94,7 @@ class Entry(Strict):
     image_check: ImageCheck | None = None  # Only the reference has this.
     images: list[ImageDivergence] = []
     speculative: list[Speculation] = []
+    mlx_lm: MlxCheck | None = None  # Only an MLX variant has this.
     rejected: bool = False  # A gate rejected the variant, and a flag names that gate.
     speed: list[Speed]
     source_speed: list[Speed] = []  # This is the speed of a safetensors variant's source, in the same runtime.

@@ -26,11 +26,11 @@ class SensitivityResult(Strict):
 
 
 class Quantization(Strict):
-    layout: str  # It is "compressed-tensors" or "sinq".
+    layout: str  # It is "compressed-tensors", "sinq" or "mlx".
     group_size: int | None
     symmetric: bool
     activations: bool
-    predicted_kld: float | None = None  # Only an adaptive variant has one.
+    predicted_kld: float | None = None  # Only an adaptive or an MLX variant has one.
     unseen: list[str] = []  # No calibration token reached these matrices and experts.
     notes: list[str] = []
     cache_scales: bool = False

@@ -27,6 +27,7 @@ MODULES = [
     "quantmill.runtimes.llamacpp.backend",
     "quantmill.runtimes.transformers.backend",
     "quantmill.runtimes.vllm.backend",
+    "quantmill.runtimes.mlx.backend",
     "quantmill.methods.stock",
     "quantmill.methods.custom",
     "quantmill.methods.tuned.method",
@@ -41,6 +42,7 @@ MODULES = [
     "quantmill.methods.sinq",
     "quantmill.methods.folded",
     "quantmill.methods.existing",
+    "quantmill.methods.mlx.method",
     "quantmill.evaluate.divergence",
     "quantmill.evaluate.speed",
     "quantmill.evaluate.long_context",
@@ -54,6 +56,7 @@ MODULES = [
     "quantmill.steps.uploads",
     "quantmill.evaluate.speculative.measurement",
     "quantmill.evaluate.vllm.measurement",
+    "quantmill.evaluate.mlx_check",
     "quantmill.steps.outputs",
 ]
 

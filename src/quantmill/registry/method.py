@@ -12,7 +12,7 @@ if TYPE_CHECKING:
     from quantmill.records.lock import ModelPin
     from quantmill.resources.workloads import SizedModel
 
-GGUF, SAFETENSORS = "gguf", "safetensors"
+GGUF, SAFETENSORS, MLX = "gguf", "safetensors", "mlx"
 
 
 class Choice(NamedTuple):

@@ -19,7 +19,7 @@ from quantmill.errors import QuantmillError, one_line
 from quantmill.fit.servers import SERVERS, VLLM
 from quantmill.records.catalog import NO_VLLM, Catalog, Entry, ModelEntry, Recommendation
 from quantmill.records.release import CARD, Release, Repo
-from quantmill.registry.method import GGUF
+from quantmill.registry.method import GGUF, MLX
 from quantmill.release import chart, contrast, names
 
 _CHART, _NONE = "quality.svg", "none fits"
@@ -77,15 +77,15 @@ def _needs(inputs: Sequence[str]) -> str:
 def _fields(catalog: Catalog, release: Release, repo: Repo, entries: Sequence[Entry]) -> dict[str, Any]:
     model, hub_id = next(model for model in catalog.models if model.name == repo.model), f"{release.owner}/{repo.name}"
     own = sorted((entry for entry in entries if entry.name in repo.files), key=lambda entry: -(entry.bytes or 0))
-    is_gguf = own[0].format == GGUF
+    is_gguf, is_mlx = own[0].format == GGUF, own[0].format == MLX
     front = repo.front_matter | {
         "quantized_by": release.owner,
-        "tags": ["quantmill", "gguf" if is_gguf else repo.method],
+        "tags": ["quantmill", own[0].format if is_gguf or is_mlx else repo.method],
     }
     needs_loader = any(made.needs_loader or made.layout == "sinq" for e in own if (made := e.quantization))
     if not (is_gguf or needs_loader):  # The Hub does not infer this from config.json.
-        front["library_name"] = "transformers"
-    if model.shape.towers:
+        front["library_name"] = MLX if is_mlx else "transformers"
+    if model.shape.towers or is_mlx:
         front["pipeline_tag"] = "image-text-to-text" if repo.projectors else "text-generation"
     source = text.escape(model.name)
     if model.commit:
@@ -118,6 +118,9 @@ def _fields(catalog: Catalog, release: Release, repo: Repo, entries: Sequence[En
         "licence": f"The source's licence applies: {', '.join(terms)}." if terms else "The source names no licence.",
         "towers": " and ".join(model.shape.towers),
         "is_gguf": is_gguf,
+        "is_mlx": is_mlx,
+        "mlx_lm": own[0].mlx_lm,
+        "runtime": next((server.title for server in SERVERS.values() if server.layout == fits.layout(own[0])), ""),
         "needs_loader": needs_loader,
         "serves": fits.layout(own[0]) == SERVERS[VLLM].layout
         and not any(flag.code == NO_VLLM for flag in own[0].flags),
@@ -129,7 +132,7 @@ def _fields(catalog: Catalog, release: Release, repo: Repo, entries: Sequence[En
         "choices": _choices(own, [found for found in catalog.recommendations if found.model == repo.model]),
         "comparison": contrast.sentence(_recommend(tuned)[0], entries) if tuned else None,
         "comparisons": contrast.table(tuned, entries),
-        "folded": [entry.name for entry in tuned if entry.name not in repo.unfolded],
+        "folded": [entry.name for entry in (own if is_mlx else tuned) if entry.name not in repo.unfolded],
         "calibration": _calibration(model, own),
         "prompt_format": repo.prompt_format and _fenced(repo.prompt_format),
         "engine": engine

@@ -138,7 +138,7 @@ def _write_repo(manifest: Manifest, settings: Publish, entries: Sequence[Entry],
         licences=list(licences),
         front_matter=front_matter,
         prompt_format=prompting.example(manifest, model),
-        unfolded=[variant.name for variant in variants if variant and variant.target and not variant.fold],
+        unfolded=[variant.name for variant in variants if variant and not variant.fold],
     )
 
 

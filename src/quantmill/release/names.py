@@ -13,7 +13,7 @@ from quantmill.methods.existing import Existing
 from quantmill.methods.stock import Stock
 from quantmill.records.catalog import Entry, Published
 from quantmill.records.jobs import Row
-from quantmill.registry.method import GGUF
+from quantmill.registry.method import GGUF, MLX
 
 KEYS = ("owner", "repositories", "shard_size")  # These keys of `publish` decide where a file goes.
 
@@ -34,7 +34,8 @@ def is_released(file: Row | Entry) -> bool:
 def repo(file: Row | Entry, settings: Publish) -> str:
     """Name a variant's repository. By default each method's GGUFs have one, so that a bare type is a unique tag."""
     usual = "{model}-GGUF" if file.method == Stock.name else "{model}-{method}-GGUF"
-    chosen = settings.repositories.get(file.method) or settings.repositories.get(file.format)
+    by_method = file.format != MLX and settings.repositories.get(file.method)  # `tuned` stands for its GGUFs.
+    chosen = by_method or settings.repositories.get(file.format)
     name = chosen or (usual if file.format == GGUF else "{model}-{variant}")
     return plain(name.format(model=plain(file.model), method=file.method, variant=file.name))
 

@@ -18,7 +18,9 @@ def test_each_runtime_that_runs_on_the_machine_gets_its_own_file(shown):
     assert (found.variant, found.change, found.alternatives) == ("Q8_0", None, [])
     assert (served.engine, served.variant) == ("vllm", "fp8") and served.command.startswith("vllm serve")
     assert markdown.recommendation(served) == "With vLLM on RTX 4090 24GB at 8192 tokens, run fp8."
-    assert recommend(shown, "small", "M4 Max").other_engines == []
+    (mac,) = recommend(shown, "small", "M4 Max").other_engines
+    assert (mac.engine, mac.variant) == ("mlx-lm", "tuned-mlx-4.5bpw") and mac.command.startswith("mlx_lm.server")
+    assert recommend(shown, "small", "CPU").other_engines == []
 
 
 def test_when_nothing_fits_each_change_has_the_best_file_after_it(shown):

@@ -319,6 +319,20 @@ def test_speeds_in_vllm_come_from_the_nearest_number_of_requests_that_was_timed(
         assert (found["decode"], found["prefill"]) == pytest.approx((fit.decode_tps, fit.prefill_tps))
 
 
+def test_on_a_mac_the_page_offers_the_mlx_file_with_the_command_of_the_python_model(visit, shown):
+    page, offer = visit("#model=small&gpu=Apple M4 Max 128GB&sequences=3"), shown.offers["small"]
+    page.get_by_role("button", name="Switch to mlx-lm").click()
+    expect(page.locator("#pick")).to_have_text("tuned-mlx-4.5bpw headroom")
+    setup = Setup(hardware.resolve("M4 Max", TABLE), 8192, 3, engine="mlx-lm")
+    command = advice.assess(offer.anatomy, *offer.ranked("mlx-lm"), setup).command
+    expect(page.locator("#answer .command code")).to_have_text(command)
+    expect(page.locator("#answer details code")).to_have_text(re.findall(r" (--[a-z-]+)", command))
+    page.get_by_label("Device", exact=True).select_option("H100 SXM")
+    expect(page.locator("#pick")).to_have_text("mlx-lm cannot run this")
+    page = visit("#model=small&gpu=Apple M4 Max 128GB&engine=mlx-lm", "published")
+    expect(page.locator("#answer .command code")).to_contain_text("--model lab/small-tuned-mlx-4.5bpw")
+
+
 def test_the_page_refuses_the_setups_for_vllm_that_the_python_model_does(visit, shown):
     machines = ["P100", "V100 32GB", "T4", "4090 + 7900 XTX", *(f"{count}x L40S" for count in range(1, 9))]
     page, outcomes = visit(), set()

@@ -330,6 +330,23 @@ def test_only_the_type_that_vllm_cannot_slice_is_left_out(ask):
     assert report.variants[1].name == "FP8" and "INT4 is left out" in report.warnings[-1]
 
 
+def test_mlx_lm_gets_the_largest_variant_that_a_mac_holds(ask):
+    report = ask(QWEN_30B, [], on("M4 32GB", engine="mlx-lm"))
+    assert report.best == "4.5bpw" and report.variants[3].file_bytes == pytest.approx(17.2e9, rel=0.01)
+    assert report.variants[3].command.startswith("mlx_lm.server") and "never measured" in report.warnings[0]
+    assert [answer.name for answer in ask(LLAMA_8B, ["5", "3.2bpw"], on("M4", engine="mlx-lm")).variants] == [
+        "5bpw",
+        "3.2bpw",
+    ]
+    for config, quants, gpus, message in [
+        (LLAMA_8B, [], "4090", "only on Apple silicon"),
+        (LLAMA_8B, ["Q4_K_M"], "M4", "not a size for mlx-lm"),
+        (CONFIGS["nemotron_h"], [], "M4", "cannot write a nemotron_h"),
+    ]:
+        with pytest.raises(QuantmillError, match=message):
+            ask(config, quants, on(gpus, engine="mlx-lm"))
+
+
 def test_the_prompt_cache_gets_only_what_is_left_of_unified_memory(large):
     model, candidate = large
     for name in ("M3 Ultra", "M2 Max 64GB", "M3 Pro", "CPU"):

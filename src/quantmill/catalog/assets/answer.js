@@ -24,7 +24,7 @@ const Answer = (() => {
   }
 
   function showSavings({ model }) {
-    const tuned = model.variants.filter((variant) => variant.method === "tuned" && variant.against_stock && variant.status === "ok" && !variant.rejected);
+    const tuned = model.variants.filter((variant) => variant.method === "tuned" && variant.format === "gguf" && variant.against_stock && variant.status === "ok" && !variant.rejected);
     $("savings").hidden = !tuned.length;
     fill("saving-list", tuned.sort((a, b) => a.bytes - b.bytes).map((variant) => (
       make("li", {}, make("span", {}, opener(variant), make("small", {}, ` ${Words.size(variant.bytes)}`)), saving(variant))

@@ -30,6 +30,7 @@ const Model = (() => {
     if (setup.cache === "iq4_nl" && devices[0].backend !== "CPU") return "With an iq4_nl cache, llama.cpp computes attention on the CPU. A q4_0 cache has the same size.";
     if (setup.cpuExperts && !model.experts) return "This model has no experts to keep on the CPU.";
     if (offloads(setup) && (!serverOf(setup).offloads || devices[0].unified)) return "Only llama.cpp on a GPU with its own memory can keep a part on the CPU.";
+    if (setup.engine === "mlx-lm" && devices[0].backend !== "Metal") return `mlx-lm is modelled only on Apple silicon, which ${devices[0].name} is not.`;
     return isVllm(setup) ? vllmProblem(model, devices, sizes?.group_size ?? 1) : null;
   }
 
@@ -229,6 +230,11 @@ const Model = (() => {
       if (setup.devices.length > 1) words.push("--tensor-parallel-size", setup.devices.length);
       if (setup.cache === "fp8") words.push("--kv-cache-dtype", "fp8");
       return words;
+    },
+    "mlx-lm": ({ path, hub }, setup, [share]) => {
+      const caches = share.cache + Math.max(0, share.capacity - held(share, 1));
+      const words = ["mlx_lm.server", "--model", hub?.repo ?? path, "--decode-concurrency", setup.sequences, "--prompt-concurrency", 1];
+      return [...words, "--prefill-step-size", BATCH, "--prompt-cache-bytes", `${Math.floor(caches / 1e6)}MB`];
     },
   };
 

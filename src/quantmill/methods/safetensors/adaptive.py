@@ -32,14 +32,25 @@ _MOST_TOKENS = 32768
 _KEY_BYTES = 1500  # A tensor takes up to this much in the headers, the index and the config.
 
 
+def held_out_windows(windows: Sequence[Sequence[int]]) -> Sequence[Sequence[int]]:
+    """Return as many of the windows as a measurement needs, which holds half of them out."""
+    if len(windows) < 2:
+        raise QuantmillError("this variant needs two calibration windows, to hold one out; raise `samples`")
+    return windows[:: max(1, min(len(windows) // 2, len(windows) * len(windows[0]) // _MOST_TOKENS))]
+
+
+def sampled_gradient(random: torch.Generator, logits: Tensor) -> Tensor:
+    """Return the gradient of the negative log-likelihood of tokens that are drawn from these logits."""
+    shares = logits.softmax(-1)
+    drawn = torch.multinomial(shares, 1, generator=random)
+    return shares.scatter_add_(1, drawn, torch.full_like(shares[:, :1], -1))
+
+
 def measure(
     model: StreamedModel, scheme: Scheme, windows: Sequence[Sequence[int]], scratch: Path, limit_bytes: int | None
 ) -> SensitivityResult:
     """Measure each layer's loss. Half of the windows give the Hessians to round with, and half give the gradients."""
-    if len(windows) < 2:
-        raise QuantmillError("an adaptive variant needs two calibration windows, to hold one out; raise `samples`")
-    windows = windows[:: max(1, min(len(windows) // 2, len(windows) * len(windows[0]) // _MOST_TOKENS))]
-    method = method_of(scheme)
+    windows, method = held_out_windows(windows), method_of(scheme)
     found = method.writer().matrices(model, scheme)
     group = method.group_size(scheme, (matrix.shape[1:] for matrix in found))
     footprint = memory.footprint(memory.shapes_for(model, found), scheme, len(windows[0]), hessians=True, backward=True)
@@ -76,7 +87,7 @@ class _Sensitivity:
                 self._losses[name, bits] += float(effects.square().sum()) / 2
 
         if index == walk.depth:
-            walk.backward_from_logits(self._draw, watch, self._held_out, bfloat16=True)
+            walk.backward_from_logits(partial(sampled_gradient, self._random), watch, self._held_out, bfloat16=True)
         else:
             walk.backward(range(index, index + 1), watch, self._held_out)
             walk.discard(GRADIENTS, index + 1)
@@ -97,12 +108,6 @@ class _Sensitivity:
             for matrix, rounded in rounding.round_all(self._scheme, grids, parameters, inputs):
                 errors[matrix.name][bits] = rounded.values().sub_(matrix.view(parameters)).bfloat16()
         return errors
-
-    def _draw(self, logits: Tensor) -> Tensor:
-        """Return the gradient of the negative log-likelihood of tokens that are drawn from these logits."""
-        shares = logits.softmax(-1)
-        drawn = torch.multinomial(shares, 1, generator=self._random)
-        return shares.scatter_add_(1, drawn, torch.full_like(shares[:, :1], -1))
 
     def _stored_bytes(self, matrix: Matrix, bits: int) -> int:
         method, model = method_of(self._scheme), self._walk.model

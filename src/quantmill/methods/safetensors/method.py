@@ -199,7 +199,7 @@ class SafetensorsMethod(Method):
 
 
 def method_of(scheme: Scheme) -> SafetensorsMethod:
-    method = registry.methods()[scheme.method][SAFETENSORS]
+    method = registry.methods()[scheme.method][scheme.format]
     assert isinstance(method, SafetensorsMethod)
     return method
 

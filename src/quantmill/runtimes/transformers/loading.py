@@ -13,7 +13,7 @@ from torch import Tensor
 from transformers.integrations.accelerate import _get_device_map
 
 from quantmill.errors import QuantmillError, one_line
-from quantmill.formats import compressed, sinq
+from quantmill.formats import compressed, mlx_families, sinq
 from quantmill.model import weight_files
 from quantmill.model.checkpoint import Checkpoint
 from quantmill.model.streamed import empty_model
@@ -36,9 +36,10 @@ def load(source: str | os.PathLike[str], *, dtype: Any = "auto", trust_remote_co
         settings = getattr(config, "quantization_config", None) or {}
         # transformers unpacks 4-bit floats to bfloat16 whatever it computes in, and then fails in any other dtype.
         is_ours = compressed.OWN_KEY in settings or (compressed.has_float4(settings) and Path(source).is_dir())
-        if is_ours and not Path(source).is_dir():
+        is_mlx = mlx_families.is_quantized(vars(config)) and "quant_method" not in settings
+        if (is_ours or is_mlx) and not Path(source).is_dir():
             raise QuantmillError(f"{source} is read from a folder only; fetch it with `snapshot_download` first")
-        if is_ours or (Path(source) / sinq.SIDECAR).exists() or weight_files.wrapped_name(Path(source)):
+        if is_ours or is_mlx or (Path(source) / sinq.SIDECAR).exists() or weight_files.wrapped_name(Path(source)):
             module, report = _load_from_checkpoint(Path(source), config, trust_remote_code, options)
             if is_ours:
                 module.set_experts_implementation("eager")  # Only then can their inputs be rounded.
@@ -90,6 +91,7 @@ def device_map(empty: Callable[[], Any], dtype: Any) -> Any:
 
 def _load_from_checkpoint(folder: Path, config: Any, trust_remote_code: bool, options: dict[str, Any]) -> Any:
     checkpoint, empty = Checkpoint(folder), empty_model(folder, trust_remote_code, None)
+    config = config.get_text_config() if type(empty.config) is not type(config) else config
     vars(config).pop("quantization_config", None)
     dtype = config.dtype or checkpoint.dtype if options["dtype"] == "auto" else options["dtype"]
     read = checkpoint.read if dtype in ("float32", torch.float32) else checkpoint.plain

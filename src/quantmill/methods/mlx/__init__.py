@@ -1,0 +1,1 @@
+"""This package makes tuned variants for mlx-lm, the runtime of Apple silicon."""
