@@ -14,7 +14,6 @@ import math
 import os
 import subprocess
 import sys
-import time
 from pathlib import Path
 from statistics import geometric_mean, median
 from typing import Any
@@ -53,20 +52,21 @@ def write_config(arguments: argparse.Namespace) -> None:
 
 
 def run(cores: int, *flags: str) -> float:
-    """Run quantmill, and return the seconds that it took."""
-    start, program = time.perf_counter(), Path(sys.executable).with_name("quantmill")
+    """Run quantmill, and return its seconds of CPU time, which other work on the machine hardly changes."""
+    before, program = os.times(), Path(sys.executable).with_name("quantmill")
     subprocess.run([program, "run", "--configfile", "config.yaml", "--cores", str(cores), *flags], check=True)
-    return time.perf_counter() - start
+    after = os.times()
+    return after.children_user + after.children_system - before.children_user - before.children_system
 
 
 def time_both(cores: int) -> None:
     run(cores, "--until", "corpus", "budget")
-    seconds = {
-        step: run(cores, "--forcerun", step, "--until", step) for step in ("imatrix", "stock", "calibrate", "tuned")
-    }
-    print(*(f"{step} {taken:.0f} s" for step, taken in seconds.items()), sep=", ")
+    seconds = {}
+    for step in ("calibrate", "imatrix", "tuned", "stock"):
+        seconds[step] = run(cores, "--forcerun", step, "--until", step)
+        print(f"{step} took {seconds[step]:.0f} s of CPU time", flush=True)
     whole = (seconds["calibrate"] + seconds["tuned"]) / (seconds["imatrix"] + seconds["stock"])
-    print(f"Tuned over stock: calibration {seconds['calibrate'] / seconds['imatrix']:.2f}, all {whole:.2f}")
+    print(f"Tuned over stock: calibration {seconds['calibrate'] / seconds['imatrix']:.2f}, all {whole:.2f}", flush=True)
 
 
 def ratios(entry: Entry, stock: list[Entry]) -> dict[str, float]:
