@@ -10,7 +10,7 @@ from quantmill.config.hardware import Device
 from quantmill.errors import QuantmillError
 from quantmill.fit import memory, speed
 from quantmill.fit.anatomy import Anatomy, Sizes
-from quantmill.fit.servers import LLAMA_CPP, MLX_LM, VLLM
+from quantmill.fit.servers import MLX_LM, VLLM
 from quantmill.fit.setup import Setup
 from quantmill.records.fit import DeviceUse, Fit
 from quantmill.records.results import Speed
