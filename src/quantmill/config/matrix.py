@@ -1,6 +1,7 @@
 """This module resolves the names in a config, and checks the rules that involve several keys."""
 
 import itertools
+import math
 import re
 from collections.abc import Collection, Iterable
 
@@ -59,6 +60,7 @@ PINNED_TYPES = [
     "F32",
 ]
 MOST_ROWS, MOST_MEASUREMENTS, MOST_FIT_TABLES = 20_000, 200_000, 1000
+_LEAST_WINDOWS, _MOST_WINDOWS, _WIDTH_STEP = 128, 512, 2048
 _TYPE_SHAPE = re.compile(r"[A-Z]+\d+(_[A-Z0-9]+)*")
 
 
@@ -70,9 +72,14 @@ def corpora(config: Config) -> dict[str, Corpus]:
         sources = [{"builtin": kind, "split": split, "weight": weight} for kind, weight in weights.items()]
         return Corpus.model_validate({"sources": sources, "samples": samples})
 
-    known = {BUILTIN_CALIBRATION: builtin("train", 128), BUILTIN_HELDOUT: builtin("test", 32)}
+    known = {BUILTIN_CALIBRATION: builtin("train", _LEAST_WINDOWS), BUILTIN_HELDOUT: builtin("test", 32)}
     known[BUILTIN_LONG] = Corpus.model_validate({"sources": [{"builtin": "code", "split": "test"}]})
     return known | config.corpora
+
+
+def calibration_windows(hidden_size: int) -> int:
+    """Return the windows of the built-in calibration set, which give each column of a Hessian about as many tokens."""
+    return min(_LEAST_WINDOWS * math.ceil(hidden_size / _WIDTH_STEP), _MOST_WINDOWS)
 
 
 def used_corpora(config: Config, wanted: Iterable[Variant] | None = None) -> dict[str, Corpus]:

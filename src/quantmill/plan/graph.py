@@ -8,7 +8,7 @@ from quantmill import paths, registry
 from quantmill.config import matrix
 from quantmill.config.accuracy import DEFAULT_LONG_LENGTH
 from quantmill.config.expansion import Pruning, Variant
-from quantmill.config.models import DEFAULT_LENGTH, Config, Corpus, Model
+from quantmill.config.models import BUILTIN_CALIBRATION, DEFAULT_LENGTH, Config, Corpus, Model
 from quantmill.errors import QuantmillError
 from quantmill.evaluate.vision.calibration import with_images
 from quantmill.model import experts, walkable, widths
@@ -114,7 +114,8 @@ class PlannedModel:
         if self.stand_in:
             self._check_stand_in()
         used = matrix.used_corpora(plan.config, self.variants)
-        self.corpora = {name: self._add_corpus(name, corpus) for name, corpus in used.items()}
+        self.texts = {name: self._sized(name, corpus) for name, corpus in used.items()}
+        self.corpora = {name: self._add_corpus(name, own, own != used[name]) for name, own in self.texts.items()}
         self._reference_row = {"file": reference}
         if self.is_converted:
             self.outline = self._reference_row["outline"] = self.add("outline", [], engine=engine, reference=reference)
@@ -222,7 +223,17 @@ class PlannedModel:
             parents = {f"measured_{index}": link for index, link in enumerate(awaited)}
             self.add("upload", [row.name], keys | {"gates": config.gates.model_dump()}, file=row.file, **parents)
 
-    def _add_corpus(self, name: str, corpus: Corpus) -> Link:
+    def _sized(self, name: str, corpus: Corpus) -> Corpus:
+        """Give the built-in calibration set the windows that this model's width needs."""
+        is_builtin, width = (
+            name == BUILTIN_CALIBRATION and name not in self.plan.config.corpora,
+            self.pin.shape.hidden_size,
+        )
+        if is_builtin and width and self.plan.pins.lock.version_of("calibration") > 1:
+            return corpus.model_copy(update={"samples": matrix.calibration_windows(width)})
+        return corpus
+
+    def _add_corpus(self, name: str, corpus: Corpus, is_resized: bool) -> Link:
         config, pins, context = self.plan.config, self.plan.pins, self.pin.shape.context
         asked, usual, where = corpus.length, DEFAULT_LENGTH, f"corpora.{name}"
         if (long := config.evaluate.long_context) and name == long.built_name:
@@ -239,7 +250,7 @@ class PlannedModel:
             settings["carried"] = [config.carried, digest]
             return self.add("corpus", [name], settings, weights=self.weights, **vocabulary)
         drawn = {"corpus": settings["corpus"], "commits": pins.commits[name], "contents": pins.contents[name]}
-        documents = self.plan.add("documents", [name], drawn)
+        documents = self.plan.add("documents", [f"{name}@{corpus.samples}" if is_resized else name], drawn)
         generates = any(source.builtin == "generated" for source in corpus.sources)
         generator = self.runnable() if generates or self.pin.is_gguf else {}
         return self.add("corpus", [name], settings, documents=documents, weights=self.weights, **generator)

@@ -11,8 +11,9 @@ from quantmill.schema import Strict
 
 FORMAT_VERSION = 1
 WEIGHT_SUFFIXES = (".safetensors", ".bin", ".gguf")
-# The lock pins these as it does the versions of methods. From version 2 on, a multimodal model gets projectors unasked.
-FEATURES = {"vision": 2}
+# The lock pins these as it does the versions of methods. From version 2 on, a multimodal model gets projectors unasked,
+# and a wide model more of the built-in calibration text.
+FEATURES = {"vision": 2, "calibration": 2}
 ADAPTER_CONFIG = "adapter_config.json"
 
 

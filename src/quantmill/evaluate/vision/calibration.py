@@ -11,7 +11,6 @@ from numpy.typing import NDArray
 from tqdm import tqdm
 
 from quantmill import files, paths
-from quantmill.config import matrix
 from quantmill.corpus import windows
 from quantmill.errors import QuantmillError
 from quantmill.evaluate.vision import jobs, pictures
@@ -41,7 +40,7 @@ def with_images(model: "PlannedModel", name: str) -> Link:
             f"calibration_images: {whole.name} gets no projector to encode them with; set its `projectors` if it "
             "reads images, or remove the key"
         )
-    if count > (samples := matrix.corpora(whole.plan.config)[name].samples):
+    if count > (samples := whole.texts[name].samples):
         raise QuantmillError(f"calibration_images: the corpus {name} has only {samples} windows; give at most that")
     parents = {"corpus": text, "check": add_check(whole, projectors), "projector_0": projectors["projector_0"]}
     return whole.add(KIND.name, [name], {"images": count}, weights=whole.weights, **parents, **whole.runnable())
