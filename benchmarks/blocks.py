@@ -1,6 +1,6 @@
 """This holds the GPU memory that a plan gives a calibration against its peak, on random blocks of a model's true width.
 
-python -m benchmarks.blocks EXAMPLE.yaml [--layers 2] [--experts N] [--windows 16] [--length 512]
+python -m benchmarks.blocks EXAMPLE.yaml [--layers 2] [--experts N] [--windows 16] [--length 512] [--uncopied]
 
 The shape is the `config` of the example's model, with a small vocabulary. Without a GPU, the stand-in counts the bytes
 of the tensors that a GPU would hold.
@@ -25,7 +25,10 @@ def main() -> None:
     parser.add_argument("example", type=Path)
     for name, default in {"layers": 2, "experts": None, "windows": 16, "length": 512}.items():
         parser.add_argument(f"--{name}", type=int, default=default)
+    parser.add_argument("--uncopied", action="store_true", help="treat the experts as those of the largest blocks")
     arguments = parser.parse_args()
+    if arguments.uncopied:
+        shapes.MOST_COPIED = 0
     keys = dict(reading.load([arguments.example]).models[0].config or {})
     keys |= {"num_hidden_layers": arguments.layers, "vocab_size": 1024, "first_k_dense_replace": 0}
     keys |= {key: arguments.experts for key in ("num_experts", "n_routed_experts") if arguments.experts and key in keys}

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
+from quantmill.model import shapes
 from quantmill.model.hooks import PRODUCTS, matrices
 from quantmill.quant import precision
 
@@ -19,7 +20,8 @@ class Bfloat16Matmuls(TorchFunctionMode):
 
     def __init__(self, parameters: Mapping[str, Tensor]) -> None:
         super().__init__()
-        self._matrices = matrices(parameters)
+        has_room = sum(weights.numel() for weights in parameters.values()) <= shapes.MOST_COPIED
+        self._matrices = matrices({name: own for name, own in parameters.items() if has_room or own.dim() < 3})
         self._halves: dict[tuple[int, ...], Tensor] = {}
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:

@@ -12,6 +12,7 @@ from quantmill.records.outline import Outline, Tensor
 
 Shape = tuple[int, int, int]  # These are the numbers of matrices (one for each expert), rows and columns.
 
+MOST_COPIED = 6 * 10**9  # The experts of a larger block get no copy in bfloat16, which a GPU would have no room for.
 _MOST_EXPERT_ELEMENTS = 2**28  # The Hessians of one tensor's experts may have this many entries in all.
 
 
@@ -22,9 +23,14 @@ class PartShapes(NamedTuple):
     matrices: dict[str, Shape]
 
     @property
+    def uncopied(self) -> int:
+        """Count the weights that are multiplied in float32 on any device, and so have no copy in bfloat16."""
+        experts = sum(math.prod(shape) for shape in self.matrices.values() if shape[0] > 1)
+        return experts * (self.parameters > MOST_COPIED)
+
+    @property
     def held_bytes(self) -> int:
-        """Estimate the weights in float32 with a copy in bfloat16, or the larger copy that stacking experts makes."""
-        return (7 if any(count > 1 for count, _, _ in self.matrices.values()) else 6) * self.parameters
+        return 6 * self.parameters - 2 * self.uncopied
 
 
 class ModelShapes(NamedTuple):

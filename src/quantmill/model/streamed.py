@@ -1,7 +1,7 @@
 """This module runs a transformers model that holds one block at a time, so its memory does not grow with depth."""
 
-import mmap
-from collections.abc import Callable, Iterator, Mapping, Sequence
+import re
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from pathlib import Path
@@ -16,11 +16,15 @@ from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.modeling_utils import LoadStateDictConfig
 
 from quantmill.errors import QuantmillError
+from quantmill.model import shapes
 from quantmill.model.checkpoint import Checkpoint
 from quantmill.quant import precision
 from quantmill.runtimes.runtime import Logits
 
 OUTSIDE_BLOCKS = ""  # This names the part with the embeddings and the head
+
+_EXPERT = re.compile(r"experts\.(\d+)\.")
+_STACKED_AT_ONCE, _MOST_PIECES = 2**24, 32  # Stacked experts are loaded in pieces of this many weights, or in so many.
 
 
 class StreamedModel:
@@ -160,12 +164,11 @@ class StreamedModel:
         return sources
 
     def _load(self, block: str) -> None:
-        joined = {key for name in self.parameters(block) if len(keys := self.sources.get(name, ())) > 1 for key in keys}
-        mapped = joined if self.device == "cpu" else set()
-        tensors = {key: _Unread(self.checkpoint, key, mapped=key in mapped) for key in self._stored.get(block, ())}
-        transforms: list[Any] = get_model_conversion_mapping(self.module)  # They hold state, so each load has its own.
-        settings = LoadStateDictConfig(device_map={"": self.device}, dtype=torch.float32, weight_mapping=transforms)
-        report, _ = loading.convert_and_load_state_dict_in_model(self.module, tensors, settings)
+        stacked = {name: experts for name in self.parameters(block) if (experts := self._experts(name))}
+        apart = {key for name in stacked for key in self.sources[name]}
+        report = self._convert(key for key in self._stored.get(block, ()) if key not in apart)
+        for name, experts in stacked.items():
+            self._stack(name, experts)
         if block == OUTSIDE_BLOCKS:
             self.module.tie_weights(missing_keys=report.missing_keys, recompute_mapping=False)
         for name, parameter in self.parameters(block).items():
@@ -179,6 +182,39 @@ class StreamedModel:
                 raise QuantmillError(f"{name} holds NaN or infinite values; check the weights, or name a sound copy")
         self._held.add(block)
 
+    def _convert(self, keys: Iterable[str]) -> Any:
+        """Have transformers turn these stored tensors into parameters, and return its report."""
+        tensors = {key: _Unread(self.checkpoint, key) for key in keys}
+        transforms: list[Any] = get_model_conversion_mapping(self.module)  # They hold state, so each load has its own.
+        settings = LoadStateDictConfig(device_map={"": self.device}, dtype=torch.float32, weight_mapping=transforms)
+        return loading.convert_and_load_state_dict_in_model(self.module, tensors, settings)[0]
+
+    def _experts(self, name: str) -> list[list[str]]:
+        """Return the stored tensors of each expert, if the parameter is stacked from too many to convert at once."""
+        parameter, found = self.module.get_parameter(name), dict[int, list[str]]()
+        if parameter.dim() != 3 or parameter.numel() <= _STACKED_AT_ONCE:
+            return []
+        for key in self.sources.get(name, ()):
+            found.setdefault(int(number[1]) if (number := _EXPERT.search(key)) else -1, []).append(key)
+        return [found[index] for index in sorted(found)] if sorted(found) == [*range(len(parameter))] else []
+
+    def _stack(self, name: str, experts: Sequence[Sequence[str]]) -> None:
+        """Load a parameter a few experts at a time. transformers would hold all of them twice."""
+        path, _, own = name.rpartition(".")
+        module, empty = self.module.get_submodule(path), self.module.get_parameter(name)
+        whole = torch.empty(empty.shape, device=self.device)
+        count = max(1, len(experts) // _MOST_PIECES, _STACKED_AT_ONCE // empty[0].numel())
+        try:
+            for first in range(0, len(experts), count):
+                setattr(module, own, nn.Parameter(empty[first : first + count]))
+                self._convert(key for keys in experts[first : first + count] for key in keys)
+                if getattr(module, own).is_meta:
+                    return
+                whole[first : first + count] = getattr(module, own).detach()
+        finally:
+            setattr(module, own, empty)
+        setattr(module, own, nn.Parameter(whole))
+
     def _drop(self, part: str) -> None:
         self._held.discard(part)
         emptied = {id(parameter): _on_meta(self.module, "", parameter) for parameter in self.parameters(part).values()}
@@ -187,26 +223,22 @@ class StreamedModel:
                 setattr(module, name, emptied.get(id(parameter), parameter))
 
     def _roomy_device(self) -> str:
-        """Choose the GPU if the embeddings and the head fit there beside the largest block and a copy of it."""
+        """Choose the GPU if the embeddings and the head fit there beside the largest block and any copy of it."""
         if (device := precision.usual_device()) == "cpu":
             return "cpu"
-        needed = self.size_bytes(OUTSIDE_BLOCKS) + 2 * max(map(self.size_bytes, self.blocks), default=0)
+        largest = max(map(self.size_bytes, self.blocks), default=0)
+        needed = self.size_bytes(OUTSIDE_BLOCKS) + largest * (1 if largest > 4 * shapes.MOST_COPIED else 2)
         return device if needed < 0.7 * precision.free_bytes(device) else "cpu"
 
 
 class _Unread:
     """This stands for a stored tensor, which is read only when transformers' loader indexes it."""
 
-    def __init__(self, checkpoint: Checkpoint, key: str, *, mapped: bool) -> None:
-        self._read, self._mapped = partial(checkpoint.read, key), mapped
+    def __init__(self, checkpoint: Checkpoint, key: str) -> None:
+        self._read = partial(checkpoint.read, key)
 
     def __getitem__(self, part: Any) -> Tensor:
-        stored = self._read()[part]
-        if not self._mapped:
-            return stored
-        # Experts are freed once they are stacked. glibc would keep their memory, but a mapping goes back at once.
-        pages = mmap.mmap(-1, 4 * stored.numel(), flags=mmap.MAP_PRIVATE)
-        return torch.frombuffer(pages, dtype=torch.float32).view(stored.shape).copy_(stored)
+        return self._read()[part]
 
 
 def _round_inputs(_module: nn.Module, inputs: tuple[Any, ...]) -> tuple[Any, ...]:

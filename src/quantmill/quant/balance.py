@@ -20,19 +20,21 @@ def column_scales(
 ) -> Tensor:
     """Return the best scales [sets, columns] for each set of the matrices [sets, rows, columns] that read one input.
 
-    Rounding error goes with the largest weight of a group, so that is what the candidates are judged by.
+    Rounding error goes with the largest weight of a group, so that is what the candidates are judged by. If
+    `importance` has one set and a consumer several, as the experts that read one norm do, they count as one matrix.
     """
-    mean_square = _mean_square(consumers)
+    mean_square, samples = (
+        _mean_square(consumers, len(importance)),
+        [_sample(own, len(importance)) for own in consumers],
+    )
     candidates, losses = [], []
     for of_weights, of_importance in powers:
         scales = mean_square**of_weights * importance**of_importance
         scales = (scales / scales.median(1, keepdim=True).values).clamp(1 / _LIMIT, _LIMIT)
         costs = (importance / scales.square()).unflatten(1, (-1, group)).sum(2)
         loss = torch.zeros_like(costs[:, 0])
-        for weights in consumers:
-            share = weights.shape[1] / sum(other.shape[1] for other in consumers)
-            sample = weights[:, :: max(1, weights.shape[1] // _ROWS)] * scales[:, None]
-            steps = sample.abs_().unflatten(2, (-1, group)).amax(3).square_().mean(1)
+        for share, sample in zip(_shares(consumers), samples, strict=True):
+            steps = (sample * scales[:, None]).abs_().unflatten(2, (-1, group)).amax(3).square_().mean(1)
             loss += share * (steps * costs).sum(1).clamp(min=1e-30).log()
         candidates.append(scales)
         losses.append(loss)
@@ -60,12 +62,24 @@ def sinkhorn(weights: Tensor, group: int) -> Tensor:
 
 def smoothing(consumers: Sequence[Tensor], importance: Tensor) -> Tensor:
     """Return SmoothQuant's scales, with which inputs and weights share each column's uneven mean square equally."""
-    scales = (importance / _mean_square(consumers)) ** 0.25
+    scales = (importance / _mean_square(consumers, len(importance))) ** 0.25
     return (scales / scales.median(1, keepdim=True).values).clamp(_LIMIT**-2, _LIMIT**2)
 
 
-def _mean_square(consumers: Sequence[Tensor]) -> Tensor:
-    squares = [weights.norm(dim=1).square_() for weights in consumers]
-    shares = [weights.shape[1] / sum(other.shape[1] for other in consumers) for weights in consumers]
-    mean_square = sum(share * part / part.mean(1, keepdim=True) for share, part in zip(shares, squares, strict=True))
+def _mean_square(consumers: Sequence[Tensor], sets: int) -> Tensor:
+    squares = [weights.norm(dim=1).square_().unflatten(0, (sets, -1)).sum(1) for weights in consumers]
+    parts = zip(_shares(consumers), squares, strict=True)
+    mean_square = sum(share * part / part.mean(1, keepdim=True) for share, part in parts)
     return torch.as_tensor(mean_square).nan_to_num(1).clamp(min=1e-12)
+
+
+def _shares(consumers: Sequence[Tensor]) -> list[float]:
+    return [weights.numel() / sum(other.numel() for other in consumers) for weights in consumers]
+
+
+def _sample(weights: Tensor, sets: int) -> Tensor:
+    """Return evenly spaced rows of each set. Joining its matrices first would copy them all."""
+    matrices, rows, columns = weights.shape
+    own = torch.arange(matrices * rows, device=weights.device).view(sets, -1)
+    picked = own[:, :: max(1, own.shape[1] // _ROWS)].flatten()
+    return weights[picked // rows, picked % rows].view(sets, -1, columns)

@@ -37,10 +37,15 @@ def named_plan(capsys, path, gpu, ram_gib, cores):
 
 @pytest.mark.parametrize(
     ("name", "gpu", "ram_gib"),
-    [("32b-on-24gb", "RTX 4090", 64), ("30b-a3b-on-24gb", "RTX 4090", 64), ("next-80b-on-h100", "H100 SXM", 128)],
+    [
+        ("qwen3-32b-on-24gb", "RTX 4090", 64),
+        ("qwen3-30b-a3b-on-24gb", "RTX 4090", 64),
+        ("qwen3-next-80b-on-h100", "H100 SXM", 128),
+        ("deepseek-v3-on-8-h100", "8x H100 SXM", 2048),
+    ],
 )
 def test_an_example_fits_the_machine_that_it_names(here, capsys, name, gpu, ram_gib):
-    printed, verdicts = named_plan(capsys, ROOT / f"config/examples/qwen3-{name}.yaml", gpu, ram_gib, 16)
+    printed, verdicts = named_plan(capsys, ROOT / f"config/examples/{name}.yaml", gpu, ram_gib, 16)
     assert "Every job fits" in printed and set(verdicts.values()) == {"fits"} and "calibrate" in verdicts
 
 

@@ -17,6 +17,7 @@ from quantmill.records.jobs import Spec
 from quantmill.runtimes.transformers import placement
 
 _START_SECONDS = 20
+_FLOAT32_SLOWDOWN = 8  # A GPU is assumed to take this much longer over experts that have no copy in bfloat16.
 _SKETCH_BYTES = 4 * 64 * 64  # The sketch of the head or the embeddings takes this much for each column.
 
 
@@ -26,20 +27,20 @@ def gathers(spec: Spec) -> bool:
 
 
 def forwards(work: Workload) -> Cost:
-    seconds = _START_SECONDS + _fraction(work) * (0.5 * work.tokens * work.token_seconds + _reading_seconds(work))
+    seconds = _START_SECONDS + _fraction(work) * (0.5 * work.tokens * _token_seconds(work) + _reading_seconds(work))
     return Cost(state_bytes := 2 * work.counts.hidden * work.tokens, _walk_bytes(work), seconds, state_bytes)
 
 
 def backwards(work: Workload) -> Cost:
     tokens, state_bytes = _held_out_tokens(work), 2 * work.counts.hidden
-    seconds = _START_SECONDS + 1.5 * max(_fraction(work), _outer_fraction(work)) * tokens * work.token_seconds
+    seconds = _START_SECONDS + 1.5 * max(_fraction(work), _outer_fraction(work)) * tokens * _token_seconds(work)
     seconds += 2 * _fraction(work) * _reading_seconds(work)
     scratch_bytes = state_bytes * (work.tokens + len(_blocks(work)) * tokens)
     return Cost(state_bytes * tokens, _walk_bytes(work), seconds, scratch_bytes)
 
 
 def calibration(work: Workload) -> Cost:
-    whole_seconds = 1.2 * work.tokens * work.token_seconds + work.rounding_seconds * (0.5 if work.gpu else 8)
+    whole_seconds = 1.2 * work.tokens * _token_seconds(work) + work.rounding_seconds * (0.5 if work.gpu else 8)
     whole_seconds += 2 * _reading_seconds(work)
     tokens, blocks = _held_out_tokens(work), _blocks(work)
     stored_bytes = sum(hessian_entries(work.shapes.blocks[index].matrices, tokens) for index in blocks)
@@ -58,7 +59,7 @@ def rounding(work: Workload) -> Cost:
     seconds = 4 + (part or 1) * work.copying_seconds + part * work.rounding_seconds * (0.3 if work.gpu else 2)
     if work.spec.settings.get("effort") == "high":
         memory_bytes = sequential_footprint(work.shapes, work.length, eager=work.shapes.eager).planned_bytes(work)
-        seconds += 5 * work.tokens * work.token_seconds + 2 * DISTILLING_STEPS * _reading_seconds(work)
+        seconds += 5 * work.tokens * _token_seconds(work) + 2 * DISTILLING_STEPS * _reading_seconds(work)
         states = 3 + len(work.shapes.blocks) / CHECKED_EVERY  # The checked windows are the most at once.
         scratch_bytes = 2 * work.counts.parameters + int(2 * states * work.counts.hidden * work.tokens)
         return Cost(work.file_bytes, memory_bytes, seconds, scratch_bytes)
@@ -70,6 +71,11 @@ def _rounding_bytes(work: Workload) -> int:
     room_bytes = work.limit_bytes - PYTHON_BYTES - LIBRARY_BYTES if work.limit_bytes else BATCH_BYTES["gpu"]
     batch_bytes = min(BATCH_BYTES["gpu"], BYTES_PER_WEIGHT * work.counts.parameters, room_bytes)
     return max(rounding_bytes(work.shapes), work.gpu * batch_bytes)
+
+
+def _token_seconds(work: Workload) -> float:
+    in_float32 = work.gpu and any(block.uncopied for block in work.shapes.blocks)
+    return work.token_seconds * (_FLOAT32_SLOWDOWN if in_float32 else 1)
 
 
 def _reading_seconds(work: Workload) -> float:

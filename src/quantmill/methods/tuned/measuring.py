@@ -46,7 +46,6 @@ class Part:
                 weights = [matrix.weights(parameters) for matrix in measured]
                 importance = factor.importance(self.inputs.moments[self.inputs.owners[measured[0].name]])
                 if isinstance(producer, Norm):  # A norm has one set of scales for all the experts.
-                    weights = [matrices.flatten(0, 1)[None] for matrices in weights]
                     importance = importance.mean(0, keepdim=True)
                 self._scales[producer.name] = balance.column_scales(weights, importance)
                 self._folds[producer.name] = [matrix.name for matrix in consumers]
