@@ -93,6 +93,7 @@ class Calibration:
             gathered.hardlink_to(path)
         self._run_stages([partial(self._take, hidden, self._walk.depth, gradients, 0), self._head, self._embeddings])
 
+    @precision.wide_products()
     def pass_forwards(self, share: Share, hidden: Path | None) -> Path:
         """Return the hidden states that leave some blocks, without measuring anything."""
         walk, blocks = self._walk, share.blocks(self._walk.depth)
@@ -102,6 +103,7 @@ class Calibration:
             walk.discard(HIDDEN, index)
         return walk.path(HIDDEN, blocks.stop)
 
+    @precision.wide_products()
     def pass_backwards(self, share: Share, hidden: Path | None, gradients: Path | None) -> Path:
         """Return the gradients at the start of some blocks. Without `gradients`, return those that the head gives."""
         walk, blocks = self._walk, share.blocks(self._walk.depth)
