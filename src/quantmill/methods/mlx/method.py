@@ -36,7 +36,7 @@ BITS = (2, 3, 4, 5, 6, 8)
 
 
 class TunedMlx(SafetensorsMethod):
-    name, format = "tuned", MLX
+    name, format, for_vllm = "tuned", MLX, False
     targets, target_example = ("bpw", "size"), "bpw: 4.5"
     keys = (*targets, "keep", "fold", "max_memory")
     calibrated = needs_hessians = True
