@@ -17,7 +17,7 @@ import pytest
 from quantmill import files
 from quantmill.plan import staleness
 from quantmill.workflow import lifecycle
-from support import adapters, items, release, tiny
+from support import adapters, items, release, standin_vllm, tiny
 from support.project import BIN, ROOT, Project, QuickProject, mirror_engine, replace, stock_project
 
 STOCK = "results/models/tiny/stock/tiny-Q8_0.gguf"
@@ -145,6 +145,7 @@ def test_every_rule_runs(first, project, llama, llama_gguf, spm, tmp_path, monke
     drafts = [{"draft": "writer", "models": "writer", "generate": 8, "tokens": 2}]
     measured = first.config["evaluate"] | {"assistant": {"max_tokens": 32}, "images": 2, "speculative": drafts}
     project.config = first.config | {"models": first.config["models"] + models, "evaluate": measured}
+    project.config["vllm"] = {"path": str(standin_vllm.environment(tmp_path / "vllm")), "concurrency": [2]}
     run_the_rest()
     project.config = first.config | {"publish": {"owner": "me"}}
     ran |= project.run()

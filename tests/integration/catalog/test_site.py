@@ -190,7 +190,7 @@ def test_under_another_runtime_rows_say_why_they_have_no_figures_and_open_their_
     page = visit("#model=small")
     page.get_by_role("button", name="Switch to vLLM").click()
     expect(page.locator("#pick")).to_contain_text("fp8")
-    expect(page.locator("#answer .warning")).to_contain_text("No file was run in vLLM")
+    expect(page.locator("#answer .warning")).to_contain_text("Estimates of vLLM's memory are checked against")
     for name, why in {"Q8_0": "runs in llama.cpp", "sinq-4bit": "vLLM does not load it", "broken": "no file"}.items():
         expect(row(page, name).locator(".fit")).to_contain_text(why)
         row(page, name).get_by_role("button").first.click()
@@ -372,7 +372,8 @@ def test_the_example_shows_its_charts(visit):
 def test_the_table_sorts_and_opens_a_variant_by_keyboard(visit):
     page = visit()
     names = page.locator("#variants tbody th button")
-    order = ["reference", "Q8_0", "fp8", "Q4_K_M", "tuned-3.9bpw", "Q4_1", "gptq-4bit", "sinq-4bit", "Q2_K"]
+    order = ["reference", "Q8_0", "fp8", "Q4_K_M", "tuned-mlx-4.5bpw", "tuned-3.9bpw"]
+    order += ["Q4_1", "gptq-4bit", "sinq-4bit", "Q2_K"]
     page.locator("#variants").get_by_role("button", name="KLD", exact=True).focus()
     page.keyboard.press("Enter")
     expect(names).to_have_text([*order, "broken"])

@@ -332,7 +332,8 @@ def test_only_the_type_that_vllm_cannot_slice_is_left_out(ask):
 
 def test_mlx_lm_gets_the_largest_variant_that_a_mac_holds(ask):
     report = ask(QWEN_30B, [], on("M4 32GB", engine="mlx-lm"))
-    assert report.best == "4.5bpw" and report.variants[3].file_bytes == pytest.approx(17.2e9, rel=0.01)
+    # Metal gives 21.3 GiB of this Mac's memory. The weights alone take 19.5 GiB at 5.5 bits, and 23.1 GiB at 6.5.
+    assert report.best == "5.5bpw" and report.variants[3].file_bytes == pytest.approx(17.2e9, rel=0.01)
     assert report.variants[3].command.startswith("mlx_lm.server") and "never measured" in report.warnings[0]
     assert [answer.name for answer in ask(LLAMA_8B, ["5", "3.2bpw"], on("M4", engine="mlx-lm")).variants] == [
         "5bpw",
