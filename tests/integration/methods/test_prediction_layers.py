@@ -1,5 +1,6 @@
 """A tuned calibration runs a model's prediction layer as an engine does, and rounds it by what it measured."""
 
+import multiprocessing
 from types import SimpleNamespace
 
 import pytest
@@ -33,7 +34,10 @@ def mean_squares(statistics, name):
 @pytest.fixture(scope="module")
 def glm(engine, spm, tmp_path_factory):
     source = predicting.glm((top := tmp_path_factory.mktemp("glm")) / "model", spm)
-    reference = convert_all.convert(str(engine.layout.converter), source).replace(top / "reference.gguf")
+    # A converter imports the gguf package of its own tree, which this process may already have from elsewhere.
+    with multiprocessing.get_context("spawn").Pool(1) as pool:
+        converted = pool.apply(convert_all.convert, (str(engine.layout.converter), source))
+    reference = converted.replace(top / "reference.gguf")
     return SimpleNamespace(source=source, reference=reference, found=calibrate(engine, source, reference, top / "own"))
 
 
