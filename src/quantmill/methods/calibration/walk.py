@@ -91,9 +91,18 @@ class CalibrationWalk:
                     self.run(index, hidden if index < self.depth else hidden.flatten(0, 1)[None, self.text(batch)])
 
     def backward_from_logits(
-        self, draw: Callable[[Tensor], Tensor], watcher: Watcher, batches: Sequence[range], *, bfloat16: bool
+        self,
+        draw: Callable[[Tensor], Tensor],
+        watcher: Watcher,
+        batches: Sequence[range],
+        *,
+        bfloat16: bool,
+        unscored: int = 0,
     ) -> None:
-        """Write the gradients of the last hidden states. `draw` gives those of logits [tokens, vocabulary]."""
+        """Write the gradients of the last hidden states. `draw` gives those of logits [tokens, vocabulary].
+
+        They are zero at the first `unscored` positions of each window.
+        """
         with self.holding(self.depth) as parameters, Bfloat16Matmuls(parameters if bfloat16 else {}):
             for batch in batches:
                 gradients, hidden, text = [], self.read(HIDDEN, self.depth, batch).flatten(0, 1), self.text(batch)
@@ -102,6 +111,7 @@ class CalibrationWalk:
                         logits = self.layers.logits(leaf := some[None].clone().requires_grad_())
                     gradients += torch.autograd.grad(logits, leaf, draw(logits[0])[None])
                 hidden.zero_()[text] = torch.cat(gradients, 1)[0]
+                hidden.view(len(batch), self.length, -1)[:, :unscored] = 0
                 self.write(GRADIENTS, self.depth, batch, hidden)
 
     def text(self, batch: range) -> Tensor | slice:

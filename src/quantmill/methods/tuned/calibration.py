@@ -109,7 +109,7 @@ class Calibration:
         walk, blocks = self._walk, share.blocks(self._walk.depth)
         self._take(hidden, blocks.start, gradients, blocks.stop)
         if gradients is None:
-            start_gradients(walk, _unwatched, self._held_out_count)
+            start_gradients(walk, _unwatched, self._held_out_count, self._version.unscored)
         walk.forward(blocks[:-1], batches=self._held_out)
         for index in tqdm(blocks[::-1], "Passing backwards", unit="block"):
             walk.backward(range(index, index + 1), _unwatched, self._held_out)
@@ -161,7 +161,7 @@ class Calibration:
 
     def _head(self) -> None:
         outer = Outer(self.held_out_tokens)
-        outer.add_head(self._walk, self._measured(None), self._rest, self._held_out_count)
+        outer.add_head(self._walk, self._measured(None), self._rest, self._held_out_count, self._version.unscored)
         self._save(_OUTER, outer)
         self._once_counted.append(partial(self._walk.discard, HIDDEN, self._walk.depth))
 

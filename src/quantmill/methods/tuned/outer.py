@@ -28,7 +28,12 @@ class Outer:
     gradients: dict[str, Gradients] = field(default_factory=dict)
 
     def add_head(
-        self, walk: CalibrationWalk, tensors: Sequence[StoredTensor], rest: Sequence[range], held_out: int
+        self,
+        walk: CalibrationWalk,
+        tensors: Sequence[StoredTensor],
+        rest: Sequence[range],
+        held_out: int,
+        unscored: int,
     ) -> None:
         """Gather the head's inputs, and start the gradients of the first `held_out` windows."""
         with walk.holding(walk.depth) as parameters:
@@ -37,7 +42,7 @@ class Outer:
             multiplied = [matrix for matrix in matrices if not (has_head and matrix.name == EMBEDDINGS)]
             walk.observe(walk.depth, self.inputs.watcher(multiplied), rest)
             self.gradients = {m.name: Gradients.empty(m, parameters, None, self.tokens) for m in matrices}
-            start_gradients(walk, watcher(multiplied, self.held_out, self.gradients), held_out)
+            start_gradients(walk, watcher(multiplied, self.held_out, self.gradients), held_out, unscored)
 
     def add_embeddings(self, walk: CalibrationWalk, tensors: Sequence[StoredTensor], held_out: Sequence[range]) -> None:
         """Gather the gradients at the first block, which are to the embeddings what inputs are to a matrix.
@@ -83,10 +88,10 @@ class Outer:
         self.gradients = {name: found for name, found in self.gradients.items() if name in self.inputs.owners}
 
 
-def start_gradients(walk: CalibrationWalk, watch: Watcher, windows: int) -> None:
+def start_gradients(walk: CalibrationWalk, watch: Watcher, windows: int, unscored: int) -> None:
     """Write the gradients of the last hidden states of the first windows."""
     draw = partial(_draw, torch.Generator().manual_seed(0))
-    walk.backward_from_logits(draw, watch, batched(range(windows), 1), bfloat16=False)
+    walk.backward_from_logits(draw, watch, batched(range(windows), 1), bfloat16=False, unscored=unscored)
 
 
 def _match(walk: CalibrationWalk, tensors: Sequence[StoredTensor], parameters: Mapping[str, Tensor]) -> list[Matrix]:

@@ -29,6 +29,15 @@ class Version(NamedTuple):
         """Say whether the held-out tokens join the Hessians of the blocks afterwards, which takes a second factor."""
         return self.number == 1
 
+    @property
+    def unscored(self) -> int:
+        """Return how many positions at the start of a window give no gradients.
+
+        The first token carries massive activations, which a late block cancels again. Its logits are so sensitive that
+        they would claim that block's bits, although no answer is ever drawn from them.
+        """
+        return 0 if self.number == 1 else 1
+
 
 CURRENT = Version(2, {**GRIDS, **CODEBOOK_GRIDS}, Wavefront, sensitivity.estimate)
 # `effort: high` tries more scales for each group of a codebook type.
