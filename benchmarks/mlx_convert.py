@@ -1,6 +1,6 @@
 """This compares tuned MLX variants with those of `mlx_lm.convert`, by their KLD from the source at the same size.
 
-python -m benchmarks.mlx MODEL --data DIR --work DIR [--recipes 4 3 mixed_4_6 ...]
+python -m benchmarks.mlx_convert MODEL --data DIR --work DIR [--recipes 4 3 mixed_4_6 ...]
 
 Each tuned variant gets the bits per weight of one of mlx-lm's. Every file is scored unpacked in transformers, and 16
 tokens also run in mlx-lm, to give the largest difference of a log-probability. What `--work` holds is not made again.
