@@ -1,6 +1,7 @@
 """Pruning by saliency against pruning by how often an expert is used, and against fewer bits at the same size.
 
-python -m benchmarks.pruning PRUNED_TYPE WHOLE_TYPE, in the folder of a run with `prune_experts` and an evaluation set.
+quantmill run --configfile benchmarks/pruning.yaml --until saliency reference_scores
+python -m benchmarks.pruning PRUNED_TYPE WHOLE_TYPE
 
 It takes the run's ranking and reference scores. All three files are static, so no importance matrix favours any.
 """
@@ -37,19 +38,22 @@ def pruned(job: Spec, figure: str, engine: Engine, scratch: Path) -> Path:
 
 
 def main(pruned_type: str, whole_type: str) -> None:
-    jobs = {spec.step: spec for spec in reversed(Manifest.load().jobs)}
+    specs = Manifest.load().jobs
+    jobs = {spec.step: spec for spec in reversed(specs)}
     engine = Engine(jobs["engine"].link.load(EngineResult).request, int(os.environ.get("OMP_NUM_THREADS", "2")))
-    scores, whole = jobs["reference_scores"], jobs["convert"].link.artifact
-    tokens = [window.tokens for window in windows.load(scores.parents["corpus"].artifact)]
+    whole = jobs["convert"].link.artifact
     for title, figure in {"by saliency": "saliency", "not pruned": None, "by frequency": "tokens"}.items():
-        with files.scratch(whole) as scratch, contextlib.redirect_stdout(io.StringIO()):
-            source = pruned(jobs["prune_experts"], figure, engine, scratch) if figure else whole
-            tools.quantize(engine, source, None, pruned_type if figure else whole_type, path := scratch / "made.gguf")
-            with open_scorers(engine, path, len(tokens[0])) as runtimes:
-                found = scoring.score_variant(runtimes, tokens, scores.link.artifact, engine.threads)
-            size_bytes = path.stat().st_size
-        kld = f"{found['kld']:.4f} ± {found['kld_stderr']:.4f}"
-        print(f"{title:12} {size_bytes / 1e6:7.1f} MB  KLD {kld}  top-1 {found['top1']:.1%}", flush=True)
+        with files.scratch(whole) as scratch:
+            with contextlib.redirect_stdout(io.StringIO()):
+                source = pruned(jobs["prune_experts"], figure, engine, scratch) if figure else whole
+                tools.quantize(engine, source, None, pruned_type if figure else whole_type, path := scratch / "q.gguf")
+            print(f"{title}: {path.stat().st_size / 1e6:.1f} MB", flush=True)
+            for scores in (spec for spec in specs if spec.step == "reference_scores"):
+                tokens = [window.tokens for window in windows.load(scores.parents["corpus"].artifact)]
+                with contextlib.redirect_stdout(io.StringIO()), open_scorers(engine, path, len(tokens[0])) as runtimes:
+                    found = scoring.score_variant(runtimes, tokens, scores.link.artifact, engine.threads)
+                kld = f"{found['kld']:.4f} ± {found['kld_stderr']:.4f}"
+                print(f"  {scores.key['corpus']:10} KLD {kld}  top-1 {found['top1']:.1%}", flush=True)
 
 
 if __name__ == "__main__":
