@@ -200,19 +200,6 @@ def test_plain_rounding_is_used_and_reported_where_it_wins_or_nothing_was_measur
     assert tuner.kld(tmp_path / "t.gguf") < tuner.kld(stock_file(tuner, "Q4_K_S"))
 
 
-def test_coarse_queries_and_keys_count_for_more_than_their_gradients_say(engine, tuner):
-    wanted, statistics = budget.resolve(engine, tuner.reference, Target(bpw=3.0), []), tuner.statistics
-
-    def excess(version, kind):
-        tensors = allocating.allocate(wanted, statistics, fold=True, version=version).tensors
-        names = (f"blk.1.{name}.weight" for name in ("attn_q", "attn_k", "attn_v", "ffn_up"))
-        return [tensors[name].predicted_kld[kind] / min(statistics.tensors[name].losses[kind]) for name in names]
-
-    assert excess(2, "IQ1_S") == pytest.approx([5, 5, 1, 1])
-    assert excess(2, "Q4_K") == pytest.approx([1] * 4, abs=0.01)
-    assert excess(1, "IQ1_S") == pytest.approx([1] * 4)
-
-
 @pytest.mark.parametrize(("version", "unscored"), [(1, []), (2, [0])])
 def test_no_gradient_starts_at_the_first_token_of_a_window(engine, tuner, tmp_path, version, unscored):
     with making.calibration(engine, tuner.text, tuner.reference, tmp_path, version=version) as found:

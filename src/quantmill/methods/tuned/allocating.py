@@ -1,6 +1,5 @@
 """This module chooses each tensor's type and rounding from the predicted losses."""
 
-import re
 from collections.abc import Callable
 from functools import partial
 
@@ -17,8 +16,6 @@ _CODEBOOK_HANDICAP = 1.25  # Version 1 is slow to make codebook types, and takes
 _UNMEASURED_QUANTILE = 0.9
 _GUARD_COST = 1.1  # Raising tensors without statistics may multiply the predicted KLD by at most this.
 
-_SCORING = re.compile(r"\.attn_[qk](_[ab])?\.weight$")  # These matrices make the attention's queries and keys.
-
 _LOSES = "compensation did worse on held-out text"
 _UNMEASURED = "calibration gave no statistics"
 
@@ -34,12 +31,11 @@ def allocate(budget: BudgetResult, statistics: Statistics, *, fold: bool, versio
         """Return the measured loss, or else that of the highest type, times four for each bit less."""
         if kind in gguf_types.FLOAT_TYPES:
             return 0.0
-        elements = budget.elements[name]
-        bits = 8 * budget.options[name][kind] / elements
         if name in measured and kind in measured[name].losses:
-            return min(measured[name].losses[kind]) * (_softmax_excess(name, bits) if version > 1 else 1)
+            return min(measured[name].losses[kind])
+        elements = budget.elements[name]
         loss = min(measured[name].losses[gguf_types.HIGHEST_TYPE]) if name in measured else cautious * elements
-        return float(loss * 4 ** (gguf_types.HIGHEST_BITS - bits))
+        return float(loss * 4 ** (gguf_types.HIGHEST_BITS - 8 * budget.options[name][kind] / elements))
 
     losses = {name: {kind: predicted(name, kind) for kind in sizes} for name, sizes in budget.options.items()}
     choose = partial(_choose, statistics, losses, _CODEBOOK_HANDICAP if version == 1 else 1.0)
@@ -64,15 +60,6 @@ def allocate(budget: BudgetResult, statistics: Statistics, *, fold: bool, versio
         name: consumers for name, consumers in statistics.folds.items() if fold and whole.isdisjoint([name, *consumers])
     }
     return Allocation(target=budget.target, tensors=tensors, folds=folds)
-
-
-def _softmax_excess(name: str, bits: float) -> float:
-    """Return how many times its predicted loss a tensor really adds.
-
-    A head that looks firmly at one token has almost no gradient, but coarse queries and keys turn it to another token.
-    The factor is 5 for IQ1_S, as docs/benchmarks.md measures it, and is all but gone at 3 bits.
-    """
-    return 1 + 4 * 8 ** (1.5625 - bits) if _SCORING.search(name) else 1
 
 
 def _choose(statistics: Statistics, losses: Losses, handicap: float, budget: BudgetResult) -> dict[str, str]:
