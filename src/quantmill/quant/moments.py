@@ -36,6 +36,12 @@ class Moments:
     def pooled(self) -> bool:
         return len(self.strips[0]) < len(self.counts)
 
+    @property
+    def massive(self) -> bool:
+        """Say whether nine tenths of the vectors' energy lie in channels that only a few long vectors use."""
+        usual, actual = self.diagonal / self.diagonal.sum(), self.squares / self.squares.sum()
+        return bool(torch.minimum(usual, actual).sum() < 0.1)
+
     def add(self, vectors: Tensor, matrix: int = 0, *, rough: bool = False) -> None:
         unit = vectors / (lengths := vectors.norm(dim=1, keepdim=True).clamp_(min=1e-20))
         self.counts[matrix] += len(unit)

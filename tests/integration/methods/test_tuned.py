@@ -200,6 +200,24 @@ def test_plain_rounding_is_used_and_reported_where_it_wins_or_nothing_was_measur
     assert tuner.kld(tmp_path / "t.gguf") < tuner.kld(stock_file(tuner, "Q4_K_S"))
 
 
+def test_a_projection_that_makes_massive_activations_gets_no_type_that_clips_it(engine, tuner, tmp_path, spm):
+    source, rare = tiny.model(tmp_path / "m", spm, num_hidden_layers=3), tuner.windows[1][5]
+    with tiny.edited_weights(source) as tensors:  # One token alone has this channel, and one neuron reads it.
+        tensors["model.embed_tokens.weight"][:, 0] = 0
+        tensors["model.embed_tokens.weight"][rare, 0] = 100
+        tensors["model.layers.0.self_attn.o_proj.weight"][0] = 0
+        for name in ("gate", "up"):
+            tensors[f"model.layers.0.mlp.{name}_proj.weight"][0, 0] = 10
+    sinking, down = Tuner(engine, source), "blk.0.ffn_down.weight"
+    assert [name for name, found in sinking.statistics.tensors.items() if found.massive] == [down]
+    assert not any(found.massive for found in tuner.statistics.tensors.values())
+
+    wanted, statistics = budget.resolve(engine, tuner.reference, Target(bpw=2.4), []), copy.deepcopy(tuner.statistics)
+    assert allocating.allocate(wanted, statistics, fold=True).tensors[down].type in gguf_types.CODEBOOK_TYPES
+    statistics.tensors[down] = replace(statistics.tensors[down], massive=True)
+    assert allocating.allocate(wanted, statistics, fold=True).tensors[down].type in ("Q3_K", "IQ4_XS", "Q4_K")
+
+
 @pytest.mark.parametrize(("version", "unscored"), [(1, []), (2, [0])])
 def test_no_gradient_starts_at_the_first_token_of_a_window(engine, tuner, tmp_path, version, unscored):
     with making.calibration(engine, tuner.text, tuner.reference, tmp_path, version=version) as found:

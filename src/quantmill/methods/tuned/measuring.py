@@ -66,6 +66,7 @@ class Part:
         inputs = factors(folded=not self.refactorizes)
         losses = self._losses(inputs, gradients)
         active = {name: mean(moments.counts) / self.tokens for name, moments in held_out.moments.items()}
+        massive = {name for name, moments in self.inputs.moments.items() if ".ffn_down" in name and moments.massive}
         arrays = {f"scales/{name}": scales for name, scales in self._scales.items()}
         for name, moments in self.inputs.moments.items():
             both = [moments, *([held_out.moments.pop(name)] if name in held_out.moments else [])]
@@ -86,7 +87,9 @@ class Part:
                     stored[f"outputs/{name}"], share, band = outputs, measured, outputs.step
             figures = {kind: (plain, share * compensated) for kind, (plain, compensated) in losses[name].items()}
             unreached = [index for index, count in enumerate(self.inputs.moments[owner].counts) if not count]
-            statistics.tensors[name] = Measurement(self.name, owner, band, figures, unreached, min(1, active[owner]))
+            statistics.tensors[name] = Measurement(
+                self.name, owner, band, figures, unreached, min(1, active[owner]), name in massive
+            )
         statistics.save(self.name, stored, arrays)
 
     def _losses(

@@ -27,6 +27,7 @@ class Measurement:
     losses: dict[str, tuple[float, float]]  # Each type has a loss with plain and one with compensated rounding.
     unreached: list[int]  # No token reached these experts.
     active: float = 1.0  # A token passes through this share of its matrices.
+    massive: bool = False  # It is a down projection that gives a few tokens their massive activations.
 
 
 @dataclass
