@@ -201,7 +201,7 @@ def test_plain_rounding_is_used_and_reported_where_it_wins_or_nothing_was_measur
 
 
 def test_a_projection_that_makes_massive_activations_gets_no_type_that_clips_it(engine, tuner, tmp_path, spm):
-    source, rare = tiny.model(tmp_path / "m", spm, num_hidden_layers=3), tuner.windows[1][5]
+    source, rare = tiny.model(tmp_path / "m", spm, num_hidden_layers=3), tuner.windows[1].tokens[5]
     with tiny.edited_weights(source) as tensors:  # One token alone has this channel, and one neuron reads it.
         tensors["model.embed_tokens.weight"][:, 0] = 0
         tensors["model.embed_tokens.weight"][rare, 0] = 100
