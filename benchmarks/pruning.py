@@ -12,9 +12,8 @@ import os
 import sys
 from pathlib import Path
 
+from benchmarks import scores
 from quantmill import files
-from quantmill.corpus import windows
-from quantmill.evaluate import scoring
 from quantmill.methods.transforms import reap
 from quantmill.model import experts, folder
 from quantmill.model.streamed import StreamedModel
@@ -23,7 +22,6 @@ from quantmill.records.jobs import Manifest, Spec
 from quantmill.records.results import EngineResult, WeightsResult
 from quantmill.runtimes.llamacpp import converter, tools
 from quantmill.runtimes.llamacpp.core import Engine
-from quantmill.runtimes.llamacpp.runtime import open_scorers
 
 
 def pruned(job: Spec, figure: str, engine: Engine, scratch: Path) -> Path:
@@ -48,12 +46,9 @@ def main(pruned_type: str, whole_type: str) -> None:
                 source = pruned(jobs["prune_experts"], figure, engine, scratch) if figure else whole
                 tools.quantize(engine, source, None, pruned_type if figure else whole_type, path := scratch / "q.gguf")
             print(f"{title}: {path.stat().st_size / 1e6:.1f} MB", flush=True)
-            for scores in (spec for spec in specs if spec.step == "reference_scores"):
-                tokens = [window.tokens for window in windows.load(scores.parents["corpus"].artifact)]
-                with contextlib.redirect_stdout(io.StringIO()), open_scorers(engine, path, len(tokens[0])) as runtimes:
-                    found = scoring.score_variant(runtimes, tokens, scores.link.artifact, engine.threads)
+            for text, found in scores.by_corpus(engine, path, specs):
                 kld = f"{found['kld']:.4f} ± {found['kld_stderr']:.4f}"
-                print(f"  {scores.key['corpus']:10} KLD {kld}  top-1 {found['top1']:.1%}", flush=True)
+                print(f"  {text:10} KLD {kld}  top-1 {found['top1']:.1%}", flush=True)
 
 
 if __name__ == "__main__":

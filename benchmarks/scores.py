@@ -1,0 +1,22 @@
+"""This scores a GGUF that a run did not make, against the reference scores that the run has."""
+
+import contextlib
+import io
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import Any
+
+from quantmill.corpus import windows
+from quantmill.evaluate import scoring
+from quantmill.records.jobs import Spec
+from quantmill.runtimes.llamacpp.core import Engine
+from quantmill.runtimes.llamacpp.runtime import open_scorers
+
+
+def by_corpus(engine: Engine, path: Path, jobs: Iterable[Spec]) -> Iterator[tuple[str, dict[str, Any]]]:
+    """Yield the name of each evaluation set, with the file's figures on it."""
+    for scores in (spec for spec in jobs if spec.step == "reference_scores"):
+        tokens = [window.tokens for window in windows.load(scores.parents["corpus"].artifact)]
+        with contextlib.redirect_stdout(io.StringIO()), open_scorers(engine, path, len(tokens[0])) as runtimes:
+            found = scoring.score_variant(runtimes, tokens, scores.link.artifact, engine.threads)
+        yield scores.key["corpus"], found
