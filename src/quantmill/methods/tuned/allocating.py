@@ -15,8 +15,8 @@ from quantmill.records.results import BudgetResult
 _CODEBOOK_HANDICAP = 1.25  # Version 1 is slow to make codebook types, and takes them only if they are clearly better.
 _UNMEASURED_QUANTILE = 0.9
 _GUARD_COST = 1.1  # Raising tensors without statistics may multiply the predicted KLD by at most this.
-# These types clip the few large weights that make massive activations, and with them the attention's sinks. The trial
-# rows seldom hold those weights, so the loss is about this many times the prediction. docs/benchmarks.md measures it.
+# Codebook types clip the few large weights that make massive activations, and the trial rows seldom hold those weights.
+# The factor is a rough one, from the one tensor that docs/benchmarks.md measures. Q2_K is included as a precaution.
 _CLIPPING_TYPES, _CLIPPING_EXCESS = (*gguf_types.CODEBOOK_TYPES, "Q2_K"), 100
 
 _LOSES = "compensation did worse on held-out text"
