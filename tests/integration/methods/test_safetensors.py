@@ -67,6 +67,11 @@ def test_a_variant_loads_as_it_was_made(sources, tmp_path, kind, entry, most_kld
     assert (record.tensor_types["lm_head.weight"] == "BF16") == ("keep" not in entry)
 
 
+def test_experts_run_in_float32_with_the_kernel_that_a_gpu_would_choose(sources, tmp_path, monkeypatch):
+    monkeypatch.setattr("transformers.integrations.moe.get_best_experts_implementation", lambda *_: "batched_mm")
+    assert 0 < make(sources["qwen3_moe"], tmp_path / "made", {"method": "int8"})[1] < 0.002
+
+
 def test_int8_halves_its_layers_and_copies_the_rest(sources, tmp_path, monkeypatch):
     monkeypatch.setattr(shards, "_SHARD_BYTES", 300_000)
     make(sources["llama"], made := tmp_path / "made", {"method": "int8", "keep": ["lm_head", "layers.1.mlp"]})

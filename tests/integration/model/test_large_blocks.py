@@ -30,7 +30,7 @@ def test_experts_that_are_loaded_in_pieces_are_those_of_transformers(source):
     model = StreamedModel(source)
     for _ in range(2):
         with model.holding(BLOCK):
-            assert all(torch.equal(own, expected[name]) for name, own in model.parameters(BLOCK).items())
+            assert all(torch.equal(own.cpu(), expected[name]) for name, own in model.parameters(BLOCK).items())
 
 
 def test_an_expert_of_another_shape_is_named(source):

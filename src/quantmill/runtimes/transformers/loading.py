@@ -55,6 +55,10 @@ def load(source: str | os.PathLike[str], *, dtype: Any = "auto", trust_remote_co
             empty = partial(automatic.from_config, config, trust_remote_code=trust_remote_code)
             options["device_map"] = device_map(empty, config.dtype if dtype == "auto" else dtype)
             module, report = automatic.from_pretrained(source, trust_remote_code=trust_remote_code, **options)
+            # Unpacked experts keep their scales' dtype, which the kernel that a GPU takes for few tokens cannot mix.
+            stacked = (own for name, own in module.named_parameters() if own.dim() == 3 and "experts" in name)
+            if settings.get("quant_method") == "compressed-tensors" and any(w.dtype != module.dtype for w in stacked):
+                module.set_experts_implementation("grouped_mm")
     except (OSError, ValueError, RuntimeError) as error:
         raise QuantmillError(f"transformers cannot load {source} ({one_line(error)}); check its files") from error
     if lost := sorted({*report["missing_keys"], *_unloaded(module)}):
