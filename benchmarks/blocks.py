@@ -1,62 +1,93 @@
-"""This holds the GPU memory that a plan gives a calibration against its peak, on random blocks of a model's true width.
+"""This times a calibration and its files on random blocks of a model's true width, and holds the plan against the peak.
 
-python -m benchmarks.blocks EXAMPLE.yaml [--layers 2] [--experts N] [--windows 16] [--length 512] [--uncopied]
+python -m benchmarks.blocks EXAMPLE.yaml [--layers 2] [--experts N] [--windows 128] [--match TYPE...] [--high TYPE...]
 
 The shape is the `config` of the example's model, with a small vocabulary. Without a GPU, the stand-in counts the bytes
-of the tensors that a GPU would hold.
+of the tensors that a GPU would hold, and the times mean nothing.
 """
 
 import argparse
 import tempfile
-from contextlib import nullcontext
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
 
 import torch
 
+from quantmill import files
 from quantmill.config import reading
-from quantmill.methods.tuned import making, memory
+from quantmill.config.expansion import Target
+from quantmill.methods.tuned import allocating, budget, making, memory
+from quantmill.methods.tuned.statistics import Statistics
 from quantmill.model import shapes
 from support import convert_all, strict_device, tiny
 from support.project import engine_for
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("example", type=Path)
-    for name, default in {"layers": 2, "experts": None, "windows": 16, "length": 512}.items():
-        parser.add_argument(f"--{name}", type=int, default=default)
-    parser.add_argument("--uncopied", action="store_true", help="treat the experts as those of the largest blocks")
-    arguments = parser.parse_args()
-    if arguments.uncopied:
-        shapes.MOST_COPIED = 0
+@contextmanager
+def measured(step: str, planned_bytes: int) -> Iterator[None]:
+    """Print the time of a step, and the most memory that it took on the device."""
+    if real := torch.cuda.is_available():
+        torch.cuda.empty_cache()
+        torch.cuda.reset_peak_memory_stats()
+    start = time.perf_counter()
+    with nullcontext() if real else strict_device.attached() as usage:
+        yield
+    tensor_bytes = usage.peak_bytes if usage else torch.cuda.max_memory_allocated()
+    reserved = f", reserved {torch.cuda.max_memory_reserved() / 1e9:.2f} GB" if real else ""
+    sizes = f"tensors {tensor_bytes / 1e9:.2f} GB{reserved}, planned {planned_bytes / 1e9:.2f} GB"
+    print(f"{step}: {time.perf_counter() - start:.1f} s, {sizes}", flush=True)
+
+
+def write_blocks(arguments: argparse.Namespace, scratch: Path) -> Path:
     keys = dict(reading.load([arguments.example]).models[0].config or {})
     keys |= {"num_hidden_layers": arguments.layers, "vocab_size": 1024, "first_k_dense_replace": 0}
     keys |= {key: arguments.experts for key in ("num_experts", "n_routed_experts") if arguments.experts and key in keys}
     keys.pop("quantization_config", None)
+    (words := scratch / "words").mkdir()
+    kind, tokenizer = keys.pop("model_type"), tiny.sentencepiece_tokenizer(words)
+    with torch.device("cuda" if torch.cuda.is_available() else "cpu"):
+        return tiny.model(scratch / "model", tokenizer, kind, initializer_range=0.02, **keys)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("example", type=Path)
+    for name, default in {"layers": 2, "experts": None, "windows": 128, "length": 512}.items():
+        parser.add_argument(f"--{name}", type=int, default=default)
+    parser.add_argument("--match", nargs="+", default=[], help="stock types that tuned files match")
+    parser.add_argument("--high", nargs="+", default=[], help="stock types to match with `effort: high`")
+    parser.add_argument("--engine", help="a build of llama.cpp, in place of the default engine")
+    arguments = parser.parse_args()
     with tempfile.TemporaryDirectory() as scratch:
-        (words := Path(scratch, "words")).mkdir()
-        kind = keys.pop("model_type")
-        source = tiny.model(
-            Path(scratch, "model"), tiny.sentencepiece_tokenizer(words), kind, initializer_range=0.02, **keys
+        source, engine = write_blocks(arguments, Path(scratch)), engine_for(path=arguments.engine)
+        reference, folder = convert_all.convert(str(engine.layout.converter), source), Path(scratch, "statistics")
+        text = making.Source(source, torch.randint(1024, (arguments.windows, arguments.length)).tolist())
+        known, length = shapes.from_config(source / "config.json"), arguments.length
+        assert known
+        print(f"A block has {known.blocks[0].parameters / 1e6:.0f}M weights.")
+        held_out_tokens = len(memory.held_out(arguments.windows, length)) * length
+        footprints = (
+            memory.calibration_footprint(known, held_out_tokens, length, eager=known.eager),
+            memory.sequential_footprint(known, length, eager=known.eager),
         )
-        engine = engine_for()
-        reference = convert_all.convert(str(engine.layout.converter), source)
-        text = making.Source(source, torch.randint(keys["vocab_size"], (arguments.windows, arguments.length)).tolist())
-        with (
-            nullcontext() if torch.cuda.is_available() else strict_device.attached() as usage,
-            making.calibration(engine, text, reference, Path(scratch, "statistics")) as found,
-        ):
+        walk_bytes, high_bytes = (
+            own.peak_bytes(min(own.batch_windows("gpu", None), arguments.windows)) for own in footprints
+        )
+        with measured("Calibration", walk_bytes), making.calibration(engine, text, reference, folder) as found:
             found.run()
-        known = shapes.from_config(source / "config.json")
-    assert known
-    footprint = memory.calibration_footprint(known, found.held_out_tokens, arguments.length, eager=known.eager)
-    planned_bytes = footprint.peak_bytes(min(footprint.batch_windows("gpu", None), arguments.windows))
-    peak_bytes = usage.peak_bytes if usage else torch.cuda.max_memory_allocated()
-    print(
-        f"blocks of {known.blocks[0].parameters / 1e6:.0f}M weights on {found.summary['device']}: "
-        f"peak {peak_bytes / 1e9:.2f} GB, "
-        f"planned {planned_bytes / 1e9:.2f} GB ({planned_bytes / peak_bytes:.2f} times that)"
-    )
+
+        def rounding(kind: str) -> making.Rounding:
+            statistics, target = Statistics.load(folder), budget.resolve(engine, reference, Target(match=kind), ())
+            return making.Rounding(engine, reference, statistics, allocating.allocate(target, statistics, fold=True))
+
+        for kind in arguments.match:
+            with measured(kind, max(memory.rounding_bytes(known), memory.BATCH_BYTES["gpu"])):
+                rounding(kind).write(Path(scratch, "tuned.gguf"))
+        for kind in arguments.high:
+            with measured(f"{kind} with high effort", high_bytes), files.scratch(Path(scratch, "high")) as work:
+                rounding(kind).write_in_order(Path(scratch, "tuned.gguf"), None, text, work)
 
 
 if __name__ == "__main__":

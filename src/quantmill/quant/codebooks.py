@@ -17,6 +17,9 @@ from quantmill.quant.nearest import Cells, Finder
 from quantmill.quant.packing import bit_fields
 
 _SIGN_RUN = 8  # The signs of this many weights are stored together.
+# A block's scales reach past its largest weight by the first of these factors, and a group's tries centre on no less
+# than the second. Otherwise an outlier would be cut short, and such weights are often the most important ones.
+_BLOCK_PEAK, _GROUP_PEAK = 1.05, 0.92
 _SHIFT = 0.125  # The IQ1 types move a codeword up or down by this much.
 
 
@@ -51,7 +54,7 @@ class CodebookGrid:
     def units(self, weights: Tensor) -> Tensor:
         matrices, columns, rows = weights.shape
         groups = weights.view(matrices, columns // SUPERBLOCK, -1, self.group, rows)
-        widest = self._matching_scale(groups, 3).amax(2, keepdim=True)
+        widest = self._matching_scale(groups, 3, _BLOCK_PEAK / self.reach).amax(2, keepdim=True)
         units = as_half(self.reach * widest / (self.factor * (2 * self._highest_scale + 1)))
         return units.repeat_interleave(SUPERBLOCK // STEP, 1)
 
@@ -62,7 +65,7 @@ class CodebookGrid:
         targets = (weights * signs).view(matrices, -1, self.group, rows)
 
         # Scales are [matrices, groups, tries, rows].
-        lowest = (self._matching_scale(targets, 2)[:, :, None] / unit).sub_(self.tries).div_(2).round_()
+        lowest = (self._matching_scale(targets, 2, _GROUP_PEAK)[:, :, None] / unit).sub_(self.tries).div_(2).round_()
         lowest.clamp_(0, self._highest_scale + 1 - self.tries)
         scales = lowest + torch.arange(self.tries, device=weights.device)[:, None]
         sizes = unit * (2 * scales + 1)
@@ -85,9 +88,12 @@ class CodebookGrid:
         fields = _Fields(codes.long(), signs.long(), scales.long(), units[:, :1].half().view(torch.int16).long())
         return torch.cat(self.layout(fields), 1).view(matrices, rows, -1)
 
-    def _matching_scale(self, groups: Tensor, axis: int) -> Tensor:
-        """Estimate each group's best scale from the mean fourth power of its weights, which heeds the largest ones."""
-        return groups.square().square_().mean(axis).sqrt_().sqrt_().mul_(self.gain / _fourth_moment(self.name) ** 0.25)
+    def _matching_scale(self, groups: Tensor, axis: int, peak: float) -> Tensor:
+        """Estimate each group's best scale from its mean fourth power, or from `peak` times its largest weight."""
+        squares, (usual, largest) = groups.square(), _levels(self.name)
+        spanning = squares.amax(axis).sqrt_().mul_(peak / largest)
+        matching = squares.square_().mean(axis).sqrt_().sqrt_().mul_(self.gain / usual)
+        return torch.maximum(matching, spanning) if self.sign_bits else matching  # IQ1 has no level for outliers.
 
     def _signs(self, weights: Tensor, importance: Tensor) -> Tensor:
         """Return each weight's sign. Where a run needs an even number of minuses, its cheapest weight gives way."""
@@ -133,8 +139,10 @@ def _finder(name: str, cells: Cells, device: torch.device) -> Finder:
 
 
 @cache
-def _fourth_moment(name: str) -> float:
-    return float(_codebook(name, torch.device("cpu")).square().square_().mean())
+def _levels(name: str) -> tuple[float, float]:
+    """Return the fourth root of a codebook's mean fourth power, and its largest level."""
+    book = _codebook(name, torch.device("cpu"))
+    return float(book.square().square_().mean()) ** 0.25, float(book.max())
 
 
 @cache

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from quantmill.quant import precision
+from quantmill.quant.sinks import Sinks
 
 _STRIP = 256
 
@@ -14,8 +15,7 @@ _STRIP = 256
 class Moments:
     """This holds sums of outer products for each of a tensor's matrices. A tensor of experts has one matrix for each.
 
-    Every vector is first scaled to unit length. The few tokens with massive activations would otherwise drown out the
-    rest, although the model's output depends on them no more.
+    Every vector is first scaled to unit length, since its length says little about how much the output depends on it.
     """
 
     counts: list[int]
@@ -36,12 +36,6 @@ class Moments:
     def pooled(self) -> bool:
         return len(self.strips[0]) < len(self.counts)
 
-    @property
-    def massive(self) -> bool:
-        """Say whether nine tenths of the vectors' energy lie in channels that only a few long vectors use."""
-        usual, actual = self.diagonal / self.diagonal.sum(), self.squares / self.squares.sum()
-        return bool(torch.minimum(usual, actual).sum() < 0.1)
-
     def add(self, vectors: Tensor, matrix: int = 0, *, rough: bool = False) -> None:
         unit = vectors / (lengths := vectors.norm(dim=1, keepdim=True).clamp_(min=1e-20))
         self.counts[matrix] += len(unit)
@@ -54,6 +48,15 @@ class Moments:
             strip[0 if self.pooled else matrix] += factors[stop - height : stop] @ factors[:stop].T
         self.diagonal[matrix] += unit.square_().sum(0)
         self.squares[matrix] += lengths[:, 0].square() @ unit
+
+    def add_sinks(self, sinks: Sinks) -> None:
+        """Give sinks their share. A Hessian that experts pool is left alone, as a sink says nothing of the others."""
+        for matrix in sinks.matrices.unique().tolist():
+            vectors = sinks.vectors[sinks.matrices == matrix] * sum(self.counts) ** 0.5
+            for strip in () if self.pooled else self.strips:
+                _, height, stop = strip.shape
+                strip[matrix] += vectors[:, stop - height : stop].T @ vectors[:, :stop]
+            self.diagonal[matrix] += vectors.square().sum(0)
 
     def merge(self, other: "Moments", weight: float = 1.0) -> None:
         self.counts = [ours + theirs for ours, theirs in zip(self.counts, other.counts, strict=True)]

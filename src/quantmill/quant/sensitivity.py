@@ -41,6 +41,7 @@ class Sketch:
 
     sample: Tensor  # These are the weights as they will be rounded, [matrices, trial rows, columns].
     sizes: Tensor  # These are the norms of all rows, [matrices, rows].
+    trial_sizes: Tensor  # These are the trial rows' norms at that time, which a later fold does not change.
     gradients: Tensor  # Its shape is [matrices, slots, trial rows, columns].
     passages: list[int]  # Each matrix has had this many passages so far.
 
@@ -52,7 +53,8 @@ class Sketch:
     @staticmethod
     def empty(sample: Tensor, sizes: Tensor) -> "Sketch":
         slots = _SLOTS if len(sample) == 1 else _SLOTS // 4
-        return Sketch(sample, sizes, sample.new_zeros(len(sample), slots, *sample.shape[1:]), [0] * len(sample))
+        gradients = sample.new_zeros(len(sample), slots, *sample.shape[1:])
+        return Sketch(sample, sizes, sample.norm(dim=2, keepdim=True), gradients, [0] * len(sample))
 
     def add(self, inputs: Tensor, gradients: Tensor, matrix: int) -> None:
         """Add a matrix product of `inputs` [tokens, columns] whose output had these `gradients` [tokens, rows]."""
@@ -69,7 +71,7 @@ class Sketch:
 
     def loss(self, errors: Tensor) -> Tensor:
         """Return the loss over all tokens, if every row had errors like these of the trial rows."""
-        relative = errors / self.sample.norm(dim=2, keepdim=True).clamp(min=1e-20)
+        relative = errors / self.trial_sizes.clamp(min=1e-20)
         squares: Tensor = (self.gradients * relative[:, None]).sum(3).square().sum((1, 2))
         return (squares * self._blank_correction()).sum() / 2
 

@@ -2,11 +2,14 @@
 
 import copy
 import gc
+import json
 import re
 import shutil
 from contextlib import nullcontext
 from dataclasses import replace
 
+import gguf
+import numpy as np
 import pytest
 import torch
 
@@ -26,6 +29,7 @@ from quantmill.model.stored import StoredTensor
 from quantmill.model.streamed import StreamedModel
 from quantmill.model.walk import LayerWalk
 from quantmill.quant import precision
+from quantmill.quant.moments import Moments
 from quantmill.runtimes.llamacpp import tables, tools
 from quantmill.workflow import lifecycle
 from support import tiny
@@ -56,6 +60,8 @@ ARCHITECTURES = {
         ["attn_norm", "post_attention_norm", "ffn_up_exps", "ffn_up_shexp"],
     ),
 }
+
+DOWN = "blk.0.ffn_down.weight"
 
 
 @pytest.fixture(scope="module", autouse=True)
@@ -200,22 +206,39 @@ def test_plain_rounding_is_used_and_reported_where_it_wins_or_nothing_was_measur
     assert tuner.kld(tmp_path / "t.gguf") < tuner.kld(stock_file(tuner, "Q4_K_S"))
 
 
-def test_a_projection_that_makes_massive_activations_gets_no_type_that_clips_it(engine, tuner, tmp_path, spm):
-    source, rare = tiny.model(tmp_path / "m", spm, num_hidden_layers=3), tuner.windows[1].tokens[5]
-    with tiny.edited_weights(source) as tensors:  # One token alone has this channel, and one neuron reads it.
+def test_the_values_of_an_attention_sink_are_kept(engine, tmp_path, spm, monkeypatch):
+    source = tiny.model(tmp_path / "m", spm, attention_bias=True, num_hidden_layers=1)
+    with tiny.edited_weights(source) as tensors:  # BOS alone has this channel, and every query asks for it.
         tensors["model.embed_tokens.weight"][:, 0] = 0
-        tensors["model.embed_tokens.weight"][rare, 0] = 100
-        tensors["model.layers.0.self_attn.o_proj.weight"][0] = 0
-        for name in ("gate", "up"):
-            tensors[f"model.layers.0.mlp.{name}_proj.weight"][0, 0] = 10
-    sinking, down = Tuner(engine, source), "blk.0.ffn_down.weight"
-    assert [name for name, found in sinking.statistics.tensors.items() if found.massive] == [down]
-    assert not any(found.massive for found in tuner.statistics.tensors.values())
+        tensors["model.embed_tokens.weight"][1, 0] = 10
+        tensors["model.layers.0.self_attn.k_proj.weight"][31::64, 0] = 0.2
+        tensors["model.layers.0.self_attn.q_proj.bias"][31::64] = 20
+    tuner, values = Tuner(engine, source), "blk.0.attn_v.weight"
+    for window in tuner.windows:
+        window.tokens[0] = 1
 
-    wanted, statistics = budget.resolve(engine, tuner.reference, Target(bpw=2.4), []), copy.deepcopy(tuner.statistics)
-    assert allocating.allocate(wanted, statistics, fold=True).tensors[down].type in gguf_types.CODEBOOK_TYPES
-    statistics.tensors[down] = replace(statistics.tensors[down], massive=True)
-    assert allocating.allocate(wanted, statistics, fold=True).tensors[down].type in ("Q3_K", "IQ4_XS", "Q4_K")
+    def error(effort):
+        """Return the error of the sink's values, as a share of them."""
+        path, _ = tuner.make(Target(bpw=6), [Keep(pattern="attn_v", type="IQ3_XXS")], effort=effort)
+        columns = []
+        for file in (tuner.reference, path):
+            read = {t.name: gguf.dequantize(t.data, t.tensor_type) for t in gguf.GGUFReader(file).tensors}
+            columns.append(read[values] @ (read["blk.0.attn_norm.weight"] * read["token_embd.weight"][1]))
+        return np.linalg.norm(columns[1] - columns[0]) / np.linalg.norm(columns[0])
+
+    errors = [error("normal"), error("high")]
+    assert tuner.statistics.sinks(values, "cpu").share > 1 > 10 * tuner.statistics.sinks(DOWN, "cpu").share
+    shutil.rmtree(tuner.folder)
+    monkeypatch.setattr(Moments, "add_sinks", lambda *_: None)
+    assert max(errors) < 0.5 * error("normal")
+
+
+def test_statistics_with_unknown_fields_name_the_fix(tuner, tmp_path):
+    stored = json.loads((tuner.statistics.folder / "block-0.json").read_text())
+    stored["tensors"][DOWN]["massive"] = True
+    (tmp_path / "block-0.json").write_text(json.dumps(stored))
+    with pytest.raises(QuantmillError, match="--forcerun calibrate"):
+        Statistics.load(tmp_path)
 
 
 @pytest.mark.parametrize(("version", "unscored"), [(1, []), (2, [0])])

@@ -105,6 +105,15 @@ def test_compensation_lowers_the_error_on_other_tokens(grids, kind, share, devic
     assert loss(Wavefront(inputs).solve(weights, grid, outputs)) / columns == pytest.approx(expected, rel=0.3)
 
 
+@pytest.mark.parametrize("kind", [kind for kind in CODEBOOK_GRIDS if not kind.startswith("IQ1")])
+def test_a_codebook_type_does_not_cut_an_important_outlier_short(kind):
+    torch.manual_seed(0)
+    weights, importance = torch.randn(1, 256, 256), torch.ones(1, 256)
+    weights[0, :, 7], importance[0, 7] = torch.linspace(8, 30, 256), 100
+    errors = solver.plain(weights, CODEBOOK_GRIDS[kind], importance).errors
+    assert (errors / weights)[0, :, 7].abs().mean() < 0.05
+
+
 def test_a_few_massive_tokens_do_not_spoil_the_rest():
     torch.manual_seed(1)
     weights, tokens = torch.randn(1, 64, 256), correlated(4000, 256)

@@ -15,9 +15,6 @@ from quantmill.records.results import BudgetResult
 _CODEBOOK_HANDICAP = 1.25  # Version 1 is slow to make codebook types, and takes them only if they are clearly better.
 _UNMEASURED_QUANTILE = 0.9
 _GUARD_COST = 1.1  # Raising tensors without statistics may multiply the predicted KLD by at most this.
-# Codebook types clip the few large weights that make massive activations, and the trial rows seldom hold those weights.
-# The factor is a rough one, from the one tensor that docs/benchmarks.md measures. Q2_K is included as a precaution.
-_CLIPPING_TYPES, _CLIPPING_EXCESS = (*gguf_types.CODEBOOK_TYPES, "Q2_K"), 100
 
 _LOSES = "compensation did worse on held-out text"
 _UNMEASURED = "calibration gave no statistics"
@@ -35,8 +32,7 @@ def allocate(budget: BudgetResult, statistics: Statistics, *, fold: bool, versio
         if kind in gguf_types.FLOAT_TYPES:
             return 0.0
         if name in measured and kind in measured[name].losses:
-            clipped = version > 1 and measured[name].massive and kind in _CLIPPING_TYPES
-            return min(measured[name].losses[kind]) * (_CLIPPING_EXCESS if clipped else 1)
+            return min(measured[name].losses[kind])
         elements = budget.elements[name]
         loss = min(measured[name].losses[gguf_types.HIGHEST_TYPE]) if name in measured else cautious * elements
         return float(loss * 4 ** (gguf_types.HIGHEST_BITS - 8 * budget.options[name][kind] / elements))

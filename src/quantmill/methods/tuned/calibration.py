@@ -29,12 +29,13 @@ from quantmill.model.streamed import StreamedModel
 from quantmill.quant import precision
 from quantmill.quant.moments import Moments
 from quantmill.quant.sensitivity import Sketch
+from quantmill.quant.sinks import Candidates
 from quantmill.schema import fingerprint
 
 _Stage = Callable[[], None]
 
 _OUTER = "outer"
-_PICKLED: list[Any] = [Outer, ActivationStatistics, gradients.Gradients, Moments, Sketch]
+_PICKLED: list[Any] = [Outer, ActivationStatistics, gradients.Gradients, Moments, Sketch, Candidates]
 # The name changes whenever one of these classes moves or changes its fields, so no version reads another's pickles.
 _SCRATCH = "scratch-" + fingerprint([[c.__module__, c.__name__, *c.__annotations__] for c in _PICKLED])[:8]
 
@@ -178,11 +179,16 @@ class Calibration:
         with walk.holding(index) as parameters:
             matrices, run = matching.match(tensors, parameters), partial(walk.residual, index)
             places = folds.norms(tensors, parameters), partial(folds.up_projections, matrices)
-            part.balance(search(run, self._model.module, parameters, matrices, self._quantized, *places), parameters)
+            possible = search(run, self._model.module, parameters, matrices, self._quantized, *places)
+            if not self._version.weighs_sinks:
+                part.balance(possible, parameters, {})
             found = part.prepare(matrices, parameters)
             reached = [matrix for matrix in matrices if matrix.name in found]
             watcher = gradients.watcher(reached, held_out, found, rough=not again)
             walk.backward(range(index, index + 1), watcher, self._held_out)
+            if self._version.weighs_sinks:
+                part.weigh_sinks(found)
+                part.balance(possible, parameters, found)
         part.finish(held_out, found, self._folder)
         self._once_counted += [partial(walk.discard, HIDDEN, index), partial(walk.discard, GRADIENTS, index + 1)]
 

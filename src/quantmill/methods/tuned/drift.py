@@ -40,6 +40,7 @@ class Drift(NamedTuple):
         The noise is what the two halves of the windows disagree on. A whole step would add more error than it removes.
         """
         owner, changes = self.inputs.owners[matrix.name], matrix.weights(self.sums)
+        traces = self.inputs.moments[owner].diagonal.sum(1)  # A factor's Hessian has been divided by its trace.
         for index, count in enumerate(self.inputs.moments[owner].counts):
             own, first = slice(index, index + 1), self.early_counts.get(owner, [0] * len(changes))[index]
             if not 0 < first < count:
@@ -50,7 +51,7 @@ class Drift(NamedTuple):
             both = factor[own].solve(torch.cat([changes[own], spread], 1))
             refit, noise = both.split([changes.shape[1], spread.shape[1]], 1)
             share = 1 - (noise * spread).sum() / (_sample(refit) * sums).sum().clamp(min=1e-30)
-            changes[own] = refit * (share.clamp(min=0) / count)
+            changes[own] = refit * (share.clamp(min=0) / traces[index])
         return changes
 
 

@@ -13,6 +13,7 @@ from quantmill.model.hooks import Watcher
 from quantmill.model.matrices import Matrix
 from quantmill.quant.moments import Moments
 from quantmill.quant.sensitivity import Sketch
+from quantmill.quant.sinks import Candidates
 
 
 @dataclass
@@ -23,6 +24,7 @@ class Gradients:
     scales: Tensor  # A fold multiplies the columns by these, [matrices, columns].
     halves: list[Moments]  # Each half of the tokens gives a Hessian of the outputs, if the tensor is to have one.
     energy: Tensor  # This would be the loss if every weight were off by the same small amount.
+    costliest: Candidates
 
     @staticmethod
     def empty(matrix: Matrix, parameters: Mapping[str, Tensor], scales: Tensor | None, tokens: int) -> "Gradients":
@@ -38,7 +40,13 @@ class Gradients:
         halves = [
             Moments.empty(1, rows, weights.device) for _ in range(2 * compensates_rows(matrix.name, rows, tokens))
         ]
-        return Gradients(Sketch.empty(sample, sizes), scales, halves, weights.new_zeros(()))
+        costliest = Candidates.empty(tokens, columns, weights.device)
+        return Gradients(Sketch.empty(sample, sizes), scales, halves, weights.new_zeros(()), costliest)
+
+    def fold(self, scales: Tensor) -> None:
+        """Take on scales that were chosen after the gradients were summed."""
+        self.scales = scales.expand_as(self.scales)
+        self.sketch.sample *= self.scales[:, None]
 
 
 def watcher(
@@ -58,8 +66,10 @@ def watcher(
     def listen(own: Sequence[Matrix], index: int, vectors: Tensor, gradient: Tensor) -> None:
         for matrix in own:
             found, slopes = gradients[matrix.name], gradient.reshape(len(vectors), -1)[:, matrix.rows]
-            found.sketch.add(vectors[:, matrix.columns], slopes, index)
-            found.energy += (slopes.norm(dim=1) * vectors.norm(dim=1)).square().sum()
+            ordered, costs = vectors[:, matrix.columns], (slopes.norm(dim=1) * vectors.norm(dim=1)).square()
+            found.sketch.add(ordered, slopes, index)
+            found.costliest.add(ordered, costs, index)
+            found.energy += costs.sum()
             for moments, half in zip(found.halves, slopes.tensor_split(2), strict=False):
                 moments.add(half, rough=rough)
 

@@ -19,6 +19,7 @@ from quantmill.model.matrices import Matrix
 from quantmill.quant import balance, factor, sensitivity
 from quantmill.quant.factor import Factor, factorize
 from quantmill.quant.grids import STEP
+from quantmill.quant.sinks import Sinks
 
 _WORTHWHILE_SHARE = 0.97  # Rows make up for each other only if that leaves at most this share of the loss.
 BANDS = 12  # Rows that make up for each other are cut into about this many bands.
@@ -38,9 +39,18 @@ class Part:
     def __post_init__(self) -> None:
         self._folds: dict[str, list[str]] = {}
         self._scales: dict[str, Tensor] = {}
+        self._sinks: dict[str, Sinks] = {}
 
-    def balance(self, folds: Sequence[Fold], parameters: Mapping[str, Tensor]) -> None:
-        """Choose the scales of each fold, which make the columns of its consumers alike."""
+    def weigh_sinks(self, gradients: Mapping[str, Gradients]) -> None:
+        """Add attention sinks to the Hessians. Tensors that share one get the sinks of whichever suffers most."""
+        for owner, moments in self.inputs.moments.items():
+            readers = (found for name, found in gradients.items() if self.inputs.owners[name] == owner)
+            sinks = max((found.costliest.sinks(found.energy) for found in readers), key=lambda own: own.share)
+            moments.add_sinks(sinks)
+            self._sinks[owner] = sinks
+
+    def balance(self, folds: Sequence[Fold], parameters: Mapping[str, Tensor], summed: Mapping[str, Gradients]) -> None:
+        """Choose the scales of each fold, which make the columns of its consumers alike, and tell `summed` of them."""
         for producer, _, consumers in folds:
             if measured := [matrix for matrix in consumers if matrix.name in self.inputs.owners]:
                 weights = [matrix.weights(parameters) for matrix in measured]
@@ -49,6 +59,8 @@ class Part:
                     importance = importance.mean(0, keepdim=True)
                 self._scales[producer.name] = balance.column_scales(weights, importance)
                 self._folds[producer.name] = [matrix.name for matrix in consumers]
+                for name in summed.keys() & self._folds[producer.name]:
+                    summed[name].fold(self._scales[producer.name])
 
     def prepare(self, matrices: Sequence[Matrix], parameters: Mapping[str, Tensor]) -> dict[str, Gradients]:
         """Return empty sums of gradients for the matrices that the forward pass reached."""
@@ -66,8 +78,9 @@ class Part:
         inputs = factors(folded=not self.refactorizes)
         losses = self._losses(inputs, gradients)
         active = {name: mean(moments.counts) / self.tokens for name, moments in held_out.moments.items()}
-        massive = {name for name, moments in self.inputs.moments.items() if ".ffn_down" in name and moments.massive}
         arrays = {f"scales/{name}": scales for name, scales in self._scales.items()}
+        for name, sinks in self._sinks.items():
+            arrays |= {f"sinks/{name}/{key}": array for key, array in sinks._asdict().items()}
         for name, moments in self.inputs.moments.items():
             both = [moments, *([held_out.moments.pop(name)] if name in held_out.moments else [])]
             arrays[f"squares/{name}"] = torch.stack([own.squares for own in both]).sum(0)
@@ -87,9 +100,7 @@ class Part:
                     stored[f"outputs/{name}"], share, band = outputs, measured, outputs.step
             figures = {kind: (plain, share * compensated) for kind, (plain, compensated) in losses[name].items()}
             unreached = [index for index, count in enumerate(self.inputs.moments[owner].counts) if not count]
-            statistics.tensors[name] = Measurement(
-                self.name, owner, band, figures, unreached, min(1, active[owner]), name in massive
-            )
+            statistics.tensors[name] = Measurement(self.name, owner, band, figures, unreached, min(1, active[owner]))
         statistics.save(self.name, stored, arrays)
 
     def _losses(

@@ -125,6 +125,8 @@ class SequentialBuilder(Builder):
             for matrix in (matrix for matrix in compensated if matrix.name in drift.inputs.owners):
                 owner, producer = drift.inputs.owners[matrix.name], self._producers.get(matrix.name)
                 if owner not in factors:
+                    if matrix.name.startswith("blk."):
+                        drift.inputs.moments[owner].add_sinks(self._statistics.sinks(owner, self._device))
                     scales = self._statistics.scales(producer, slice(None), self._device) if producer else None
                     factors[owner] = factorize(drift.inputs.moments[owner], STEP, together=STEP, scales=scales)
                 self._factors[matrix.name] = factors[owner]

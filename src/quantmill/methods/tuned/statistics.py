@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from torch import Tensor
 
     from quantmill.quant.factor import Factor
+    from quantmill.quant.sinks import Sinks
 
 _FIELDS = ("order", "strips", "spread", "diagonal")
 
@@ -27,7 +28,6 @@ class Measurement:
     losses: dict[str, tuple[float, float]]  # Each type has a loss with plain and one with compensated rounding.
     unreached: list[int]  # No token reached these experts.
     active: float = 1.0  # A token passes through this share of its matrices.
-    massive: bool = False  # It is a down projection that gives a few tokens their massive activations.
 
 
 @dataclass
@@ -41,7 +41,10 @@ class Statistics:
         statistics = Statistics(folder)
         for path in sorted(folder.glob("*.json")):
             stored = json.loads(path.read_bytes())
-            statistics.tensors |= {name: Measurement(**fields) for name, fields in stored["tensors"].items()}
+            try:
+                statistics.tensors |= {name: Measurement(**fields) for name, fields in stored["tensors"].items()}
+            except TypeError:
+                raise QuantmillError(f"{folder} is from another quantmill; run with `--forcerun calibrate`") from None
             statistics.folds |= stored["folds"]
         if not statistics.tensors:
             raise QuantmillError(f"{folder} holds no statistics; delete it and run again")
@@ -50,7 +53,8 @@ class Statistics:
     def save(self, part: str, factors: Mapping[str, "Factor"], others: Mapping[str, "Tensor"]) -> None:
         """Write one part. Factors are named `inputs/TENSOR` or `outputs/TENSOR`.
 
-        The other arrays are `scales/PRODUCER`, and for an importance matrix `squares/TENSOR` and `counts/TENSOR`.
+        The other arrays are `scales/PRODUCER` and `sinks/TENSOR/FIELD`, and for an importance matrix `squares/TENSOR`
+        and `counts/TENSOR`.
         """
         from safetensors.torch import save_file
 
@@ -69,6 +73,16 @@ class Statistics:
     def scales(self, producer: str, matrices: slice, device: str) -> "Tensor":
         part = next(self.tensors[name].part for name in self.folds[producer] if name in self.tensors)
         return self._read(part, [f"scales/{producer}"], matrices, device)[0]
+
+    def sinks(self, name: str, device: str) -> "Sinks":
+        """Return the attention sinks among the inputs of a block's tensor."""
+        from safetensors import safe_open
+
+        from quantmill.quant.sinks import Sinks
+
+        found = self.tensors[name]
+        with safe_open(self.folder / f"{found.part}.safetensors", "pt") as file:
+            return Sinks(*(file.get_tensor(f"sinks/{found.inputs}/{key}").to(device) for key in Sinks._fields))
 
     def importance(self, name: str) -> list["Tensor"]:
         """Return the sums of the squares of a tensor's inputs, and how many tokens each of its matrices had."""

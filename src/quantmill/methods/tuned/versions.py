@@ -30,6 +30,11 @@ class Version(NamedTuple):
         return self.number == 1
 
     @property
+    def weighs_sinks(self) -> bool:
+        """Say whether attention sinks count in Hessians and folds by their gradients, which must then come first."""
+        return self.number > 1
+
+    @property
     def unscored(self) -> int:
         """Return how many positions at the start of a window give no gradients.
 
