@@ -1,6 +1,6 @@
 """This module replays a run of small operations on a GPU as one CUDA graph, so that they cost one launch in all.
 
-It has never run on a GPU. Each graph is therefore compared with the plain operations before it is used.
+A faulty capture gives wrong numbers and no error, so each graph is compared with the plain operations before its use.
 """
 
 from collections.abc import Callable, Hashable, Sequence
