@@ -18,9 +18,11 @@ import torch
 from quantmill import files
 from quantmill.config import reading
 from quantmill.config.expansion import Target
-from quantmill.methods.tuned import allocating, budget, making, memory
+from quantmill.methods.tuned import allocating, budget, costs, making, memory
 from quantmill.methods.tuned.statistics import Statistics
 from quantmill.model import shapes
+from quantmill.model.folder import lost_prediction_layers
+from quantmill.runtimes.llamacpp import converter
 from support import convert_all, strict_device, tiny
 from support.project import engine_for
 
@@ -62,7 +64,9 @@ def main() -> None:
     arguments = parser.parse_args()
     with tempfile.TemporaryDirectory() as scratch:
         source, engine = write_blocks(arguments, Path(scratch)), engine_for(path=arguments.engine)
-        reference, folder = convert_all.convert(str(engine.layout.converter), source), Path(scratch, "statistics")
+        options = ["--no-mtp"] * (lost_prediction_layers(source) and converter.keeps_prediction(engine))
+        reference = convert_all.convert(str(engine.layout.converter), source, *options)
+        folder = Path(scratch, "statistics")
         text = making.Source(source, torch.randint(1024, (arguments.windows, arguments.length)).tolist())
         known, length = shapes.from_config(source / "config.json"), arguments.length
         assert known
@@ -83,11 +87,13 @@ def main() -> None:
             return making.Rounding(engine, reference, statistics, allocating.allocate(target, statistics, fold=True))
 
         for kind in arguments.match:
-            with measured(kind, max(memory.rounding_bytes(known), memory.BATCH_BYTES["gpu"])):
-                rounding(kind).write(Path(scratch, "tuned.gguf"))
+            ready = rounding(kind)
+            with measured(kind, costs.rounding_peak_bytes(known, ready.version, None, gpu=True)):
+                ready.write(Path(scratch, "tuned.gguf"))
         for kind in arguments.high:
+            ready = rounding(kind)
             with measured(f"{kind} with high effort", high_bytes), files.scratch(Path(scratch, "high")) as work:
-                rounding(kind).write_in_order(Path(scratch, "tuned.gguf"), None, text, work)
+                ready.write_in_order(Path(scratch, "tuned.gguf"), None, text, work)
 
 
 if __name__ == "__main__":

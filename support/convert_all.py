@@ -27,12 +27,12 @@ def _no_vocabulary(model):
     model.gguf_writer.add_vocab_size(model.hparams["vocab_size"])
 
 
-def convert(script, source):
+def convert(script, source, *options):
     """Convert a model's folder to the file model.gguf in it, without a tokenizer, and return that file."""
     converter, architecture = _loaded(script), json.loads((source / "config.json").read_text())["architectures"][0]
     find = converter.get("get_model_class") or converter["ModelBase"].from_model_architecture
     find(architecture).set_vocab = _no_vocabulary
-    sys.argv = [script, str(source), "--outfile", str(source / "model.gguf"), "--outtype", "bf16"]
+    sys.argv = [script, str(source), "--outfile", str(source / "model.gguf"), "--outtype", "bf16", *options]
     converter["main"]()
     return source / "model.gguf"
 

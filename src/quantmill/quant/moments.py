@@ -40,12 +40,8 @@ class Moments:
         unit = vectors / (lengths := vectors.norm(dim=1, keepdim=True).clamp_(min=1e-20))
         self.counts[matrix] += len(unit)
         halved = rough and self.strips and precision.halves(unit)
-        factors = (
-            precision.halved(unit).T.contiguous() if halved else unit.T
-        )  # This layout is a third faster in bfloat16.
-        for strip in self.strips:
-            _, height, stop = strip.shape
-            strip[0 if self.pooled else matrix] += factors[stop - height : stop] @ factors[:stop].T
+        # The contiguous layout is a third faster in bfloat16.
+        self._add_products(precision.halved(unit).T.contiguous() if halved else unit.T, matrix)
         self.diagonal[matrix] += unit.square_().sum(0)
         self.squares[matrix] += lengths[:, 0].square() @ unit
 
@@ -53,10 +49,15 @@ class Moments:
         """Give sinks their share. A Hessian that experts pool is left alone, as a sink says nothing of the others."""
         for matrix in sinks.matrices.unique().tolist():
             vectors = sinks.vectors[sinks.matrices == matrix] * sum(self.counts) ** 0.5
-            for strip in () if self.pooled else self.strips:
-                _, height, stop = strip.shape
-                strip[matrix] += vectors[:, stop - height : stop].T @ vectors[:, :stop]
+            if not self.pooled:
+                self._add_products(vectors.T, matrix)
             self.diagonal[matrix] += vectors.square().sum(0)
+
+    def _add_products(self, factors: Tensor, matrix: int) -> None:
+        """Add the outer products of the columns of `factors` to a matrix's Hessian."""
+        for strip in self.strips:
+            _, height, stop = strip.shape
+            strip[0 if self.pooled else matrix] += factors[stop - height : stop] @ factors[:stop].T
 
     def merge(self, other: "Moments", weight: float = 1.0) -> None:
         self.counts = [ours + theirs for ours, theirs in zip(self.counts, other.counts, strict=True)]

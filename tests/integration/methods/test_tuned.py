@@ -19,12 +19,13 @@ from quantmill.config.sizes import parse_bytes
 from quantmill.errors import QuantmillError
 from quantmill.evaluate import verify
 from quantmill.methods import stock
-from quantmill.methods.tuned import allocating, budget, distilling, making, matching
+from quantmill.methods.tuned import allocating, budget, distilling, drift, making, matching
 from quantmill.methods.tuned.gradients import Gradients
 from quantmill.methods.tuned.shares import Share
 from quantmill.methods.tuned.statistics import Statistics
 from quantmill.model import shapes
 from quantmill.model.bfloat16 import Bfloat16Matmuls
+from quantmill.model.hooks import MatmulHooks
 from quantmill.model.stored import StoredTensor
 from quantmill.model.streamed import StreamedModel
 from quantmill.model.walk import LayerWalk
@@ -125,6 +126,18 @@ def test_a_tuned_file_is_closer_than_the_stock_file_of_its_size(engine, tmp_path
 def test_high_effort_lowers_the_divergence_of_a_small_file(tuner):
     normal, high = (tuner.kld(tuner.make(Target(bpw=2.6), effort=effort)[0]) for effort in ("normal", "high"))
     assert high < 0.95 * normal
+
+
+def test_the_work_that_high_effort_spares_changes_no_byte(engine, tmp_path, bpe, monkeypatch):
+    def whole_pass(matrix, _later, parameters, watch):
+        return MatmulHooks({matrix.parameter: parameters[matrix.parameter]}, lambda _, *found: watch(*found))
+
+    keys = {**tiny.EXPERTS, "num_hidden_layers": 1, "shared_expert_intermediate_size": 256}
+    tuner, made = Tuner(engine, tiny.roughen(tiny.model(tmp_path / "m", bpe, "qwen2_moe", **keys)), 8), []
+    for mode in (drift._UpTo, whole_pass):
+        monkeypatch.setattr(drift, "_UpTo", mode)
+        made.append(tuner.make(Target(match="Q4_K_M"), effort="high")[0].read_bytes())
+    assert made[0] == made[1] != tuner.make(Target(match="Q4_K_M"))[0].read_bytes()
 
 
 def test_distilled_scales_reach_the_file_only_if_they_help(tuner, monkeypatch, capsys):

@@ -22,13 +22,13 @@ _BASE_BYTES = 10**9  # The libraries take this much, with the work that does not
 class Footprint(NamedTuple):
     """This estimates a walk's memory. The plan, the job's request and the job's own check all go by it."""
 
-    outer_bytes: int  # The stages that hold the embeddings and the head take this much.
+    fixed_bytes: int  # The largest stage that holds no batch, such as that of the head, takes this much.
     block_bytes: int  # The largest block takes this much before any token enters it.
     token_bytes: int
     length: int  # A window has this many tokens.
 
     def peak_bytes(self, windows: int) -> int:
-        return _BASE_BYTES + max(self.outer_bytes, self.block_bytes + windows * self.length * self.token_bytes)
+        return _BASE_BYTES + max(self.fixed_bytes, self.block_bytes + windows * self.length * self.token_bytes)
 
     def batch_windows(self, device: str, limit_bytes: int | None) -> int:
         """Return the most windows that a batch can have within the limit, and at least one."""

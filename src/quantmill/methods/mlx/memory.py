@@ -35,6 +35,6 @@ def footprint(model: ModelShapes, length: int, *, backward: bool = False) -> Foo
     width = next((columns for _, _, columns in model.outer.matrices.values()), elements // model.vocabulary)
     rounding_bytes = 26 * min(_PIECE_ELEMENTS, width * model.vocabulary) + 24 * width**2
     return usual._replace(
-        outer_bytes=usual.outer_bytes + 3 * elements + rounding_bytes,
+        fixed_bytes=usual.fixed_bytes + 3 * elements + rounding_bytes,
         block_bytes=usual.block_bytes + (0 if backward else 3 * elements // 2),
     )

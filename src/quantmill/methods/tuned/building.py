@@ -79,9 +79,7 @@ class Builder:
         self._statistics, self._version, self._device = statistics, version, device
         self._compensated, self._folds = compensated, folds
         self._producers = {consumer: producer for producer, consumers in folds.items() for consumer in consumers}
-        limits = [max_memory_bytes, None if device == "cpu" else precision.free_bytes(device)]
-        most_bytes = BATCH_BYTES["cpu" if device == "cpu" else "gpu"]
-        self._batch_bytes = min([most_bytes, *(limit // 2 for limit in limits if limit)])
+        self._max_memory_bytes = max_memory_bytes
         self._width = solver.rows_at_once(torch.device(device))
         self._last_key: list[tuple[str, int]] = []
         self._gptq: Solver | None = None
@@ -89,32 +87,37 @@ class Builder:
 
     def write(self, sources: Sequence[StoredTensor], targets: Sequence[StoredTensor], *, quiet: bool = False) -> None:
         alike: dict[_Recipe, list[Piece]] = {}
-        self._gptq = None
+        batch_bytes = self._batch_bytes()
         with targets[0].path.open("r+b") as file, torch.no_grad():
             for source, target in zip(sources, targets, strict=True):
                 if target.kind == source.kind and source.name not in self._folds and source.name not in self._producers:
                     copy_tensor(source, target, file)
                 else:
-                    for recipe, piece in self._pieces(source, target):
+                    for recipe, piece in self._pieces(source, target, batch_bytes):
                         alike.setdefault(recipe, []).append(piece)
             total = sum(recipe.rows * recipe.columns * len(pieces) for recipe, pieces in alike.items())
             with tqdm(total=total, desc="Rounding", unit="weight", unit_scale=True, disable=quiet) as progress:
                 for recipe, pieces in alike.items():
-                    fitting = self._batch_bytes // recipe.work_bytes
+                    fitting = batch_bytes // recipe.work_bytes
                     count = max(1, min(fitting, 2 * self._width // recipe.rows_at_once))
                     for batch in (pieces[first : first + count] for first in range(0, len(pieces), count)):
                         for piece, packed in zip(batch, self._round(recipe, batch).cpu(), strict=True):
                             file.seek(piece.target.offset + piece.first_row * piece.target.row_bytes)
                             file.write(packed.contiguous().numpy().data)
                         progress.update(len(batch) * recipe.rows * recipe.columns)
+        self._gptq = None  # This frees the last factor, which the next tensors must not use either.
 
-    def _pieces(self, source: StoredTensor, target: StoredTensor) -> Iterator[tuple[_Recipe, Piece]]:
+    def _batch_bytes(self) -> int:
+        """Return how much a batch may take. What a GPU has free now allows for a block that the caller holds."""
+        on_cpu = self._device == "cpu"
+        limits = [self._max_memory_bytes, None if on_cpu else precision.free_bytes(self._device)]
+        return min([BATCH_BYTES["cpu" if on_cpu else "gpu"], *(limit // 2 for limit in limits if limit)])
+
+    def _pieces(self, source: StoredTensor, target: StoredTensor, batch_bytes: int) -> Iterator[tuple[_Recipe, Piece]]:
         compensated = source.name in self._compensated
         band = self._statistics.tensors[source.name].band if compensated else None
         height = (
-            source.rows
-            if band
-            else max(1, min(2 * self._width, self._batch_bytes // (BYTES_PER_WEIGHT * source.columns)))
+            source.rows if band else max(1, min(2 * self._width, batch_bytes // (BYTES_PER_WEIGHT * source.columns)))
         )
         block = source.name.split(".")[source.name.startswith("blk.")]
         for matrix in range(source.matrices):

@@ -29,13 +29,12 @@ from quantmill.model.streamed import StreamedModel
 from quantmill.quant import precision
 from quantmill.quant.moments import Moments
 from quantmill.quant.sensitivity import Sketch
-from quantmill.quant.sinks import Candidates
 from quantmill.schema import fingerprint
 
 _Stage = Callable[[], None]
 
 _OUTER = "outer"
-_PICKLED: list[Any] = [Outer, ActivationStatistics, gradients.Gradients, Moments, Sketch, Candidates]
+_PICKLED: list[Any] = [Outer, ActivationStatistics, gradients.Gradients, Moments, Sketch]
 # The name changes whenever one of these classes moves or changes its fields, so no version reads another's pickles.
 _SCRATCH = "scratch-" + fingerprint([[c.__module__, c.__name__, *c.__annotations__] for c in _PICKLED])[:8]
 

@@ -13,10 +13,12 @@ from quantmill.methods.tuned.memory import (
     sequential_footprint,
 )
 from quantmill.methods.tuned.shares import Share
+from quantmill.model.shapes import ModelShapes
 from quantmill.records.jobs import Spec
 from quantmill.runtimes.transformers import placement
 
 _START_SECONDS = 20
+_IDLE_BYTES = PYTHON_BYTES + LIBRARY_BYTES
 _FLOAT32_SLOWDOWN = 8  # A GPU is assumed to take this much longer over experts that have no copy in bfloat16.
 _SKETCH_BYTES = 4 * 64 * 64  # The sketch of the head or the embeddings takes this much for each column.
 
@@ -54,8 +56,9 @@ def calibration(work: Workload) -> Cost:
 
 
 def rounding(work: Workload) -> Cost:
-    part = _fraction(work)
-    memory_bytes = work.bounded(PYTHON_BYTES + LIBRARY_BYTES + (_rounding_bytes(work) if part else 0))
+    part, version = _fraction(work), work.spec.settings.get("version", 1)
+    peak_bytes = rounding_peak_bytes(work.shapes, version, work.limit_bytes, gpu=work.gpu)
+    memory_bytes = work.bounded(peak_bytes if part else _IDLE_BYTES)
     seconds = 4 + (part or 1) * work.copying_seconds + part * work.rounding_seconds * (0.3 if work.gpu else 2)
     if work.spec.settings.get("effort") == "high":
         memory_bytes = sequential_footprint(work.shapes, work.length, eager=work.shapes.eager).planned_bytes(work)
@@ -66,11 +69,12 @@ def rounding(work: Workload) -> Cost:
     return Cost(int((part or 1) * work.file_bytes), memory_bytes, seconds)
 
 
-def _rounding_bytes(work: Workload) -> int:
-    """A GPU takes larger batches than a CPU, as far as the job's limit allows."""
-    room_bytes = work.limit_bytes - PYTHON_BYTES - LIBRARY_BYTES if work.limit_bytes else BATCH_BYTES["gpu"]
-    batch_bytes = min(BATCH_BYTES["gpu"], BYTES_PER_WEIGHT * work.counts.parameters, room_bytes)
-    return max(rounding_bytes(work.shapes), work.gpu * batch_bytes)
+def rounding_peak_bytes(shapes: ModelShapes, version: int, limit_bytes: int | None, *, gpu: bool) -> int:
+    """Estimate the memory of a rounding job. A GPU takes larger batches than a CPU, as far as the limit allows."""
+    room_bytes = limit_bytes - _IDLE_BYTES if limit_bytes else BATCH_BYTES["gpu"]
+    parameters = sum(part.parameters for part in [shapes.outer, *shapes.blocks])
+    batch_bytes = min(BATCH_BYTES["gpu"], BYTES_PER_WEIGHT * parameters, room_bytes)
+    return _IDLE_BYTES + max(rounding_bytes(shapes, version), gpu * batch_bytes)
 
 
 def _token_seconds(work: Workload) -> float:

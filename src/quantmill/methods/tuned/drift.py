@@ -3,9 +3,8 @@
 A block runs twice on each batch: as it is now on the rounded model's hidden states, and as it was on the original's.
 """
 
-import math
 from collections import deque
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from typing import Any, NamedTuple
 
@@ -16,47 +15,33 @@ from torch.overrides import TorchFunctionMode
 from quantmill.errors import QuantmillError
 from quantmill.methods.calibration.statistics import ActivationStatistics
 from quantmill.methods.calibration.walk import HIDDEN, CalibrationWalk
+from quantmill.model import hooks
 from quantmill.model.bfloat16 import Bfloat16Matmuls
-from quantmill.model.hooks import MatmulHooks, Watcher
 from quantmill.model.matrices import Matrix
 from quantmill.model.walk import ReachedError
-from quantmill.quant import precision
+from quantmill.quant import refit
 from quantmill.quant.factor import Factor
+from quantmill.quant.moments import Moments
 
 ROUNDED = "rounded"  # This names the hidden states of the rounded model in a walk.
 
-_SAMPLED_ROWS = 64
-
 
 class Drift(NamedTuple):
-    inputs: ActivationStatistics  # These are the moments of the inputs in the rounded model.
-    sums: dict[str, Tensor]  # These sum the inputs times what the outputs lack, laid out as the parameters are.
+    """This describes one input of a block."""
+
+    moments: Moments  # These are of the input in the rounded model.
+    shortfalls: refit.Shortfalls
     early: dict[str, Tensor]  # These are some rows of each matrix's sums, over the first half of the windows.
-    early_counts: dict[str, list[int]]
+    early_counts: list[int]
 
     def changes(self, matrix: Matrix, factor: Factor) -> Tensor:
-        """Return the step towards a matrix's least-squares refit, shortened by the share of it that is noise.
-
-        The noise is what the two halves of the windows disagree on. A whole step would add more error than it removes.
-        """
-        owner, changes = self.inputs.owners[matrix.name], matrix.weights(self.sums)
-        traces = self.inputs.moments[owner].diagonal.sum(1)  # A factor's Hessian has been divided by its trace.
-        for index, count in enumerate(self.inputs.moments[owner].counts):
-            own, first = slice(index, index + 1), self.early_counts.get(owner, [0] * len(changes))[index]
-            if not 0 < first < count:
-                changes[own] = 0
-                continue
-            sums, part = _sample(changes[own]).clone(), first / count
-            spread = (self.early[matrix.name][own] - part * sums) / math.sqrt(part * (1 - part))
-            both = factor[own].solve(torch.cat([changes[own], spread], 1))
-            refit, noise = both.split([changes.shape[1], spread.shape[1]], 1)
-            share = 1 - (noise * spread).sum() / (_sample(refit) * sums).sum().clamp(min=1e-30)
-            changes[own] = refit * (share.clamp(min=0) / traces[index])
-        return changes
-
-
-def _sample(matrices: Tensor) -> Tensor:
-    return matrices[:, :: matrices.shape[1] // _SAMPLED_ROWS | 1]
+        """Return the step towards the least-squares refit of a matrix that reads the input."""
+        changes = self.shortfalls.sums(matrix.parameter, matrix.rows)[:, :, matrix.columns]
+        for index, count in enumerate(self.moments.counts):
+            own, part = slice(index, index + 1), self.early_counts[index] / max(1, count)
+            refit.to_step(changes[own], self.early[matrix.name][own], part, factor[own])
+        traces = self.moments.diagonal.sum(1).clamp(min=1e-20)  # A factor's Hessian has been divided by its trace.
+        return changes.div_(traces[:, None, None])
 
 
 class Twin:
@@ -72,51 +57,45 @@ class Twin:
     def order_of_use(self) -> list[str]:
         """Name the parameters in the order in which the block first multiplies with them."""
         used: dict[str, None] = {}
-        with MatmulHooks(self.original, lambda name, *_: used.setdefault(name)):
+        with hooks.MatmulHooks(self.original, lambda name, *_: used.setdefault(name)):
             self._run(HIDDEN, self._walk.batches[0])
         return list(used)
 
-    def drift(self, matrices: Sequence[Matrix], later: Collection[str]) -> Drift:
-        """Measure the inputs of these matrices. A pass stops before it multiplies with a `later` parameter."""
-        inputs, own = ActivationStatistics(), {matrix.parameter: matrix for matrix in matrices}
-        sums = {name: torch.zeros_like(self.original[name]) for name in own}
-        observe, seen = inputs.watcher(matrices, rough=True), deque[Tensor]()
+    def drift(self, matrices: Sequence[Matrix], later: Collection[str]) -> Drift | None:
+        """Measure the input that these matrices share, if any token reaches it.
 
-        def in_rounded(name: str, index: int, vectors: Tensor) -> None:
-            observe(name, index, vectors)
+        They are in the order of use, and the `later` parameters have no part in that input.
+        """
+        first, inputs, seen = matrices[0], ActivationStatistics(), deque[Tensor]()
+        shortfalls = refit.Shortfalls({matrix.parameter: matrix.view(self.original) for matrix in matrices})
+        observe = inputs.watcher([first], rough=True)
+
+        def in_rounded(index: int, vectors: Tensor) -> None:
+            observe(first.parameter, index, vectors)
             seen.append(vectors.reshape(-1, vectors.shape[-1]))
 
-        def in_original(name: str, index: int, vectors: Tensor) -> None:
+        def in_original(index: int, vectors: Tensor) -> None:
             if not seen or (drifted := seen.popleft()).numel() != vectors.numel():
                 raise QuantmillError("effort: quantmill cannot follow how this model chooses experts; use `normal`")
-            lacking = (vectors.reshape(drifted.shape) - drifted) @ own[name].view(self.original)[index].T
-            lacking /= drifted.square().sum(1, keepdim=True).clamp_(min=1e-30)  # Every token counts equally.
-            if precision.halves(drifted):
-                lacking, drifted = precision.halved(lacking), precision.halved(drifted)
-            own[name].view(sums)[index].add_(lacking.T @ drifted)
+            shortfalls.add(vectors.reshape(drifted.shape), drifted, index)
 
-        def until_later(watcher: Watcher) -> Watcher:
-            def watch(name: str, index: int, vectors: Tensor) -> None:
-                if vectors.is_floating_point():
-                    if name in own:
-                        watcher(name, index, vectors)
-                    if name in later:
-                        raise ReachedError
-
-            return watch
+        def sample(matrix: Matrix) -> Tensor:
+            rows = torch.arange(matrix.view(self.original).shape[1], device=self._walk.model.device)[matrix.rows]
+            return shortfalls.sums(matrix.parameter, rows[refit.sampled_rows(len(rows))])[:, :, matrix.columns]
 
         with self._fast():
             for index, batch in enumerate(self._walk.batches):
                 if index == len(self._walk.batches) // 2:
-                    early = {matrix.name: _sample(matrix.weights(sums)).clone() for matrix in matrices}
-                    early_counts = {name: list(moments.counts) for name, moments in inputs.moments.items()}
+                    early = {matrix.name: sample(matrix) for matrix in matrices}
+                    early_counts = list(inputs.moments[first.name].counts) if inputs.moments else [0] * first.shape[0]
                 choices = _SameExperts()
-                with choices, MatmulHooks(self.rounded, until_later(in_rounded)), suppress(ReachedError):
+                with choices, _UpTo(first, later, self.rounded, in_rounded), suppress(ReachedError):
                     self._run(ROUNDED, batch)
                 choices.repeats = True
-                with choices, MatmulHooks(self.original, until_later(in_original)), suppress(ReachedError):
+                with choices, _UpTo(first, later, self.original, in_original), suppress(ReachedError):
                     self._run(HIDDEN, batch)
-        return Drift(inputs, sums, early, early_counts)
+        inputs.check()
+        return Drift(inputs.moments[first.name], shortfalls, early, early_counts) if inputs.moments else None
 
     def advance(self) -> None:
         """Write the hidden states that leave the block in both models, and free the disk of those that entered."""
@@ -143,6 +122,35 @@ class Twin:
 
     def _fast(self) -> Bfloat16Matmuls:
         return Bfloat16Matmuls(self.original | {f"{ROUNDED} {name}": values for name, values in self.rounded.items()})
+
+
+class _UpTo(TorchFunctionMode):
+    """This mode shows `watch` the inputs of a matrix, and spares the work from there on.
+
+    The pass ends at a dense matrix. Experts take turns, so their products and all later ones give zeros instead.
+    """
+
+    def __init__(
+        self,
+        matrix: Matrix,
+        later: Collection[str],
+        parameters: Mapping[str, Tensor],
+        watch: Callable[[int, Tensor], None],
+    ) -> None:
+        super().__init__()
+        self._matrix, self._watch = matrix, watch
+        self._spared = hooks.matrices({name: parameters[name] for name in [matrix.parameter, *later]})
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if (positions := hooks.PRODUCTS.get(func)) and len(args) > positions[1]:
+            inputs, weights = (args[position] for position in positions)
+            if inputs.is_floating_point() and (found := self._spared.get((weights.data_ptr(), weights.numel()))):
+                if found[0] == self._matrix.parameter:
+                    self._watch(found[1], inputs)
+                    if not self._matrix.fused:
+                        raise ReachedError
+                return inputs.new_zeros(*inputs.shape[:-1], weights.numel() // inputs.shape[-1])
+        return func(*args, **(kwargs or {}))
 
 
 class _SameExperts(TorchFunctionMode):

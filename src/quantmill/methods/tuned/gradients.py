@@ -24,7 +24,7 @@ class Gradients:
     scales: Tensor  # A fold multiplies the columns by these, [matrices, columns].
     halves: list[Moments]  # Each half of the tokens gives a Hessian of the outputs, if the tensor is to have one.
     energy: Tensor  # This would be the loss if every weight were off by the same small amount.
-    costliest: Candidates
+    costliest: Candidates | None = None  # Only a block whose sinks are weighed keeps these.
 
     @staticmethod
     def empty(matrix: Matrix, parameters: Mapping[str, Tensor], scales: Tensor | None, tokens: int) -> "Gradients":
@@ -40,8 +40,7 @@ class Gradients:
         halves = [
             Moments.empty(1, rows, weights.device) for _ in range(2 * compensates_rows(matrix.name, rows, tokens))
         ]
-        costliest = Candidates.empty(tokens, columns, weights.device)
-        return Gradients(Sketch.empty(sample, sizes), scales, halves, weights.new_zeros(()), costliest)
+        return Gradients(Sketch.empty(sample, sizes), scales, halves, weights.new_zeros(()))
 
     def fold(self, scales: Tensor) -> None:
         """Take on scales that were chosen after the gradients were summed."""
@@ -68,7 +67,8 @@ def watcher(
             found, slopes = gradients[matrix.name], gradient.reshape(len(vectors), -1)[:, matrix.rows]
             ordered, costs = vectors[:, matrix.columns], (slopes.norm(dim=1) * vectors.norm(dim=1)).square()
             found.sketch.add(ordered, slopes, index)
-            found.costliest.add(ordered, costs, index)
+            if found.costliest:
+                found.costliest.add(ordered, costs, index)
             found.energy += costs.sum()
             for moments, half in zip(found.halves, slopes.tensor_split(2), strict=False):
                 moments.add(half, rough=rough)

@@ -19,7 +19,7 @@ from quantmill.model.matrices import Matrix
 from quantmill.quant import balance, factor, sensitivity
 from quantmill.quant.factor import Factor, factorize
 from quantmill.quant.grids import STEP
-from quantmill.quant.sinks import Sinks
+from quantmill.quant.sinks import Candidates, Sinks
 
 _WORTHWHILE_SHARE = 0.97  # Rows make up for each other only if that leaves at most this share of the loss.
 BANDS = 12  # Rows that make up for each other are cut into about this many bands.
@@ -45,7 +45,7 @@ class Part:
         """Add attention sinks to the Hessians. Tensors that share one get the sinks of whichever suffers most."""
         for owner, moments in self.inputs.moments.items():
             readers = (found for name, found in gradients.items() if self.inputs.owners[name] == owner)
-            sinks = max((found.costliest.sinks(found.energy) for found in readers), key=lambda own: own.share)
+            sinks = max((r.costliest.sinks(r.energy) for r in readers if r.costliest), key=lambda own: own.share)
             moments.add_sinks(sinks)
             self._sinks[owner] = sinks
 
@@ -66,7 +66,10 @@ class Part:
         """Return empty sums of gradients for the matrices that the forward pass reached."""
         scales = {name: self._scales[producer] for producer, names in self._folds.items() for name in names}
         reached = (matrix for matrix in matrices if matrix.name in self.inputs.owners)
-        return {m.name: Gradients.empty(m, parameters, scales.get(m.name), self.tokens) for m in reached}
+        sums = {m.name: Gradients.empty(m, parameters, scales.get(m.name), self.tokens) for m in reached}
+        for own in sums.values() if self.version.weighs_sinks else ():
+            own.costliest = Candidates.empty(self.tokens, own.scales.shape[1], own.scales.device)
+        return sums
 
     def finish(self, held_out: ActivationStatistics, gradients: Mapping[str, Gradients], to: Path) -> None:
         def factors(*, folded: bool) -> dict[str, Factor]:

@@ -50,28 +50,42 @@ def calibration_footprint(model: ModelShapes, held_out_tokens: int, length: int,
 
 
 def sequential_footprint(model: ModelShapes, length: int, *, eager: bool) -> Footprint:
-    """Count a part's weights twice, the changes to its largest matrices, their Hessians, and what rounding takes."""
+    """Count a part's weights twice, and the largest of the stages that take turns: passes, solving and the head."""
 
-    def held_bytes(part: PartShapes) -> int:
-        largest = max((math.prod(shape) for shape in part.matrices.values()), default=0)
-        widest = max((columns for _, _, columns in part.matrices.values()), default=0)
-        return 2 * part.held_bytes + 8 * largest + 3 * hessian_entries(part.matrices, 0) + 12 * widest**2
+    def largest(part: PartShapes) -> int:
+        return max((math.prod(shape) for shape in part.matrices.values()), default=part.parameters)
 
-    work_bytes, tokens_bytes = rounding_bytes(model), 2 * token_bytes(model, length, eager=eager)
-    outer_bytes = held_bytes(model.outer) + max(work_bytes, 32 * LOGIT_TOKENS * model.vocabulary)
-    return Footprint(outer_bytes, max(map(held_bytes, model.blocks)) + work_bytes, tokens_bytes, length)
+    def squared_width(part: PartShapes) -> int:
+        return max((columns**2 for _, _, columns in part.matrices.values()), default=0)
+
+    def passing_bytes(block: PartShapes) -> int:
+        return 2 * block.held_bytes + 8 * largest(block) + 2 * hessian_entries(block.matrices, 0)
+
+    def solving_bytes(block: PartShapes) -> int:
+        held_bytes = 8 * block.parameters + 12 * largest(block) + 3 * hessian_entries(block.matrices, 0)
+        return held_bytes + max(12 * squared_width(block), work_bytes)
+
+    work_bytes = rounding_bytes(model, version=2)
+    outer_bytes = 8 * model.outer.parameters + 4 * largest(model.outer) + 32 * squared_width(model.outer)
+    outer_bytes += max(BATCH_BYTES["cpu"], 32 * LOGIT_TOKENS * model.vocabulary)
+    return Footprint(
+        max(outer_bytes, *map(solving_bytes, model.blocks)),
+        max(map(passing_bytes, model.blocks)),
+        2 * token_bytes(model, length, eager=eager),
+        length,
+    )
 
 
 def piece_bytes(rows: int, columns: int, *, codebook: bool, banded: bool) -> int:
-    """Estimate the memory to round these rows of one matrix. A codebook type factorizes its Hessian again."""
+    """Estimate the memory to round these rows of a matrix. In version 1 a codebook type factorizes a Hessian again."""
     return BYTES_PER_WEIGHT * rows * columns + (20 if codebook else 4) * columns**2 + 4 * rows**2 * banded
 
 
-def rounding_bytes(model: ModelShapes) -> int:
+def rounding_bytes(model: ModelShapes, version: int) -> int:
     """Estimate the most that rounding takes on a CPU, whichever types the tensors get."""
     pieces = [BATCH_BYTES["cpu"]]
     for name, (_, rows, columns) in (entry for block in model.blocks for entry in block.matrices.items()):
         banded = compensates_rows(name, rows, _MOST_HELD_OUT_TOKENS)  # Any other matrix is cut into slabs of rows.
         height = rows if banded else min(rows, BATCH_BYTES["cpu"] // (BYTES_PER_WEIGHT * columns))
-        pieces.append(piece_bytes(height, columns, codebook=columns % 256 == 0, banded=banded))
+        pieces.append(piece_bytes(height, columns, codebook=version == 1 and columns % 256 == 0, banded=banded))
     return max(pieces)

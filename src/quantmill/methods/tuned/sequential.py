@@ -55,8 +55,9 @@ class SequentialBuilder(Builder):
         for index in tqdm(range(walk.depth), "Rounding in order", unit="block"):
             with walk.holding(index) as parameters:
                 twin = self._hold(walk, index, parameters, [n for n in self._left if n.startswith(f"blk.{index}.")])
-                for matrices, later in self._stages(twin):
-                    self._refit(twin, matrices, later)
+                order = twin.order_of_use()
+                for matrices in self._stages(order):
+                    self._refit(twin, matrices, order)
                 twin.advance()
                 self._keep(twin)
                 rounded = [m for m in self._matrices.values() if kinds[m.name] not in FLOATS]
@@ -104,35 +105,30 @@ class SequentialBuilder(Builder):
         self._values = twin.rounded
         return twin
 
-    def _stages(self, twin: Twin) -> list[tuple[list[Matrix], list[str]]]:
-        """Group a block's matrices by their input, in the order of use, each with the parameters that come later."""
-        order, stages = twin.order_of_use(), dict[str, list[Matrix]]()
-        used = (matrix for name in order for matrix in self._matrices.values() if matrix.parameter == name)
-        for matrix in used:
+    def _stages(self, order: Sequence[str]) -> list[list[Matrix]]:
+        """Group a block's matrices by their input, in the order in which their parameters are used."""
+        stages: dict[str, list[Matrix]] = {}
+        for matrix in (matrix for name in order for matrix in self._matrices.values() if matrix.parameter == name):
             stages.setdefault(self._statistics.tensors[matrix.name].inputs, []).append(matrix)
-        # Experts take turns, so a pass cannot stop at one of their tensors.
-        dense = [name for name in order if twin.original[name].dim() == 2]
-        return [
-            (matrices, [name for name in dense if order.index(name) > order.index(matrices[-1].parameter)])
-            for matrices in stages.values()
-        ]
+        return list(stages.values())
 
-    def _refit(self, twin: Twin, matrices: Sequence[Matrix], later: Sequence[str]) -> None:
+    def _refit(self, twin: Twin, matrices: Sequence[Matrix], order: Sequence[str]) -> None:
         """Refit and round matrices that read one input."""
         if compensated := [matrix for matrix in matrices if matrix.name in self._compensated]:
-            drift, factors = twin.drift(compensated, later), dict[str, Factor]()
-            drift.inputs.check()
-            for matrix in (matrix for matrix in compensated if matrix.name in drift.inputs.owners):
-                owner, producer = drift.inputs.owners[matrix.name], self._producers.get(matrix.name)
-                if owner not in factors:
-                    if matrix.name.startswith("blk."):
-                        drift.inputs.moments[owner].add_sinks(self._statistics.sinks(owner, self._device))
-                    scales = self._statistics.scales(producer, slice(None), self._device) if producer else None
-                    factors[owner] = factorize(drift.inputs.moments[owner], STEP, together=STEP, scales=scales)
-                self._factors[matrix.name] = factors[owner]
-                self._changes[matrix.name] = drift.changes(matrix, factors[owner])
+            self._measure(twin, compensated, order[order.index(compensated[0].parameter) + 1 :])
         self._write_now([matrix.name for matrix in matrices])
         self._changes, self._factors = {}, {}
+
+    def _measure(self, twin: Twin, matrices: Sequence[Matrix], later: Sequence[str]) -> None:
+        """Give these matrices the factor of the input that they now get, and their steps towards a refit."""
+        if drift := twin.drift(matrices, later):
+            if (name := matrices[0].name).startswith("blk."):
+                drift.moments.add_sinks(self._statistics.sinks(name, self._device))
+            producer = self._producers.get(name)
+            scales = self._statistics.scales(producer, slice(None), self._device) if producer else None
+            factor = factorize(drift.moments, STEP, together=STEP, scales=scales)
+            self._factors = {matrix.name: factor for matrix in matrices}
+            self._changes = {matrix.name: drift.changes(matrix, factor) for matrix in matrices}
 
     def _write_now(self, names: Sequence[str]) -> None:
         if pairs := [self._left.pop(name) for name in names]:

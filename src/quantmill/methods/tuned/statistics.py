@@ -76,13 +76,11 @@ class Statistics:
 
     def sinks(self, name: str, device: str) -> "Sinks":
         """Return the attention sinks among the inputs of a block's tensor."""
-        from safetensors import safe_open
-
         from quantmill.quant.sinks import Sinks
 
         found = self.tensors[name]
-        with safe_open(self.folder / f"{found.part}.safetensors", "pt") as file:
-            return Sinks(*(file.get_tensor(f"sinks/{found.inputs}/{key}").to(device) for key in Sinks._fields))
+        names = (f"sinks/{found.inputs}/{key}" for key in Sinks._fields)
+        return Sinks(*self._read(found.part, names, slice(None), device))
 
     def importance(self, name: str) -> list["Tensor"]:
         """Return the sums of the squares of a tensor's inputs, and how many tokens each of its matrices had."""
@@ -95,4 +93,4 @@ class Statistics:
 
         with safe_open(self.folder / f"{part}.safetensors", "pt") as file:
             arrays = map(file.get_slice, names)
-            return [array[matrices if array.get_shape()[0] > 1 else slice(1)].to(device) for array in arrays]
+            return [array[matrices if array.get_shape()[0] != 1 else slice(1)].to(device) for array in arrays]
