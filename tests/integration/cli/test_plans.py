@@ -49,6 +49,14 @@ def test_an_example_fits_the_machine_that_it_names(here, capsys, name, gpu, ram_
     assert "Every job fits" in printed and set(verdicts.values()) == {"fits"} and "calibrate" in verdicts
 
 
+def test_high_effort_on_a_32b_model_is_planned_on_a_card_of_24_gb(here, capsys):
+    text = (ROOT / "config/examples/qwen3-32b-on-24gb.yaml").read_text()
+    (here / "config.yaml").write_text(text.replace("method: tuned,", "method: tuned, effort: high,"))
+    printed, verdicts = named_plan(capsys, here / "config.yaml", "RTX 4090", 64, 16)
+    assert "tuned-Q4_K_M-high" in printed and verdicts["tuned"] == "fits"
+    assert named_plan(capsys, here / "config.yaml", "RTX 4080", 64, 16)[1]["tuned"].startswith("on the CPU")
+
+
 def test_a_smaller_machine_is_told_what_does_not_fit(here, capsys):
     text = (ROOT / "config/examples/qwen3-32b-on-24gb.yaml").read_text()
     (here / "config.yaml").write_text(text.replace("stand_in: Q4_K_M", ""))

@@ -19,7 +19,8 @@ from quantmill.config.sizes import parse_bytes
 from quantmill.errors import QuantmillError
 from quantmill.evaluate import verify
 from quantmill.methods import stock
-from quantmill.methods.tuned import allocating, budget, distilling, drift, making, matching
+from quantmill.methods.calibration import memory as calibration_memory
+from quantmill.methods.tuned import allocating, budget, distilling, drift, making, matching, memory
 from quantmill.methods.tuned.gradients import Gradients
 from quantmill.methods.tuned.shares import Share
 from quantmill.methods.tuned.statistics import Statistics
@@ -33,7 +34,7 @@ from quantmill.quant import precision
 from quantmill.quant.moments import Moments
 from quantmill.runtimes.llamacpp import tables, tools
 from quantmill.workflow import lifecycle
-from support import tiny
+from support import strict_device, tiny
 from support.tuning import Tuner
 
 NORMS = ["attn_norm", "ffn_norm"]
@@ -366,6 +367,22 @@ def test_a_gpu_rounds_a_mixture_of_experts_as_well_as_a_cpu(experts, monkeypatch
         klds.append(experts.kld(path))
     assert klds[1] == pytest.approx(klds[0], rel=0.25) and (device_usage is None or device_usage.flops)
     assert effort == "high" or any(choice.type in gguf_types.CODEBOOK_TYPES for choice in allocation.tensors.values())
+
+
+@pytest.mark.parametrize("keys", [{"intermediate_size": 2048}, {"vocab_size": 16384}], ids=["block", "head"])
+def test_high_effort_takes_about_the_planned_memory(engine, tmp_path, spm, monkeypatch, keys):
+    source = tiny.roughen(tiny.model(tmp_path / "m", spm, num_hidden_layers=1, tie_word_embeddings=False, **keys))
+    tuner = Tuner(engine, source, 4)
+    tuner.calibrate(tuner.folder)
+    monkeypatch.setattr(calibration_memory, "_BASE_BYTES", 0)  # These allowances would hide a model of this size.
+    for device in ("cpu", "gpu"):
+        monkeypatch.setitem(memory.BATCH_BYTES, device, 10**7)
+    with strict_device.attached() as usage:
+        tuner.make(Target(match="Q4_K_M"), effort="high")
+    planned_bytes = memory.sequential_footprint(shapes.from_config(source / "config.json"), 64, eager=False).peak_bytes(
+        2
+    )
+    assert 0.5 < usage.peak_bytes / planned_bytes < 1
 
 
 def test_weights_that_are_not_finite_are_named(tuner, tmp_path, monkeypatch):
