@@ -124,6 +124,15 @@ def test_a_tuned_file_is_closer_than_the_stock_file_of_its_size(engine, tmp_path
         assert high.mean() < normal.mean()
 
 
+def test_the_progress_of_high_effort_never_goes_back(experts, capsys):
+    assert experts.statistics
+    capsys.readouterr()
+    experts.make(Target(match="Q4_K_M"), effort="high")
+    bars = re.findall(r"(Rounding in order|Distilling): +(\d+)%", capsys.readouterr().err)
+    percents = [int(percent) for _, percent in bars]
+    assert percents == sorted(percents) and bars[0] == ("Rounding in order", "0") and 90 < percents[-1] < 100
+
+
 def test_high_effort_lowers_the_divergence_of_a_small_file(tuner):
     normal, high = (tuner.kld(tuner.make(Target(bpw=2.6), effort=effort)[0]) for effort in ("normal", "high"))
     assert high < 0.95 * normal

@@ -4,12 +4,11 @@ Each step walks some windows forwards and backwards through the rounded model, a
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 import torch
 from torch import Tensor
-from tqdm import tqdm
 
 from quantmill.methods.calibration.memory import LOGIT_TOKENS
 from quantmill.methods.calibration.walk import GRADIENTS, HIDDEN, CalibrationWalk, batched
@@ -42,12 +41,15 @@ class Distiller:
         scratch.mkdir()
         self._walk = CalibrationWalk(rounded, [windows[index] for index in self._order], batches, scratch)
 
-    def run(self) -> tuple[float, float]:
-        """Tune the gains. Return the KLD of the windows that the steps leave out, before and after."""
+    def run(self, advance: Callable[[float], object]) -> tuple[float, float]:
+        """Tune the gains. Return the KLD of the windows that the steps leave out, before and after.
+
+        `advance` is told each share of the work that gets done.
+        """
         self._walk.embed()
         before, changes = self._pass(self._checked, learn=False), self._gains.changes
         means, squares = ({name: torch.zeros_like(own) for name, own in changes.items()} for _ in range(2))
-        for index, batches in enumerate(tqdm(self._steps, "Distilling", unit="step")):
+        for index, batches in enumerate(self._steps):
             self._pass(batches, learn=True)
             rate = _RATE * math.sqrt(before) * (1 - index / len(self._steps))
             for name, change in changes.items():
@@ -56,6 +58,7 @@ class Distiller:
                     means[name].lerp_(gradient, 1 - _MOMENTUM)
                     squares[name].lerp_(gradient.square(), 1 / (index + 1))
                     change.data.addcdiv_(means[name], squares[name].sqrt().clamp_(min=1e-20), value=-rate)
+            advance(1 / (len(self._steps) + 1))  # The last check takes about as long as a step.
         return before, self._pass(self._checked, learn=False)
 
     def _pass(self, batches: Sequence[range], *, learn: bool) -> float:

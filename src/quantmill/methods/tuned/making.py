@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from numpy.typing import NDArray
+from tqdm import tqdm
 
 from quantmill.methods.tuned import budget, versions
 from quantmill.methods.tuned.building import Builder, copy_tensor
@@ -22,6 +23,8 @@ from quantmill.runtimes.llamacpp.library import Library, open_library
 if TYPE_CHECKING:
     from quantmill.methods.tuned.calibration import Calibration
     from quantmill.model.streamed import StreamedModel
+
+_IN_ORDER_PERCENT = 62  # Rounding in order takes about this much of the time of `effort: high`.
 
 
 class Source(NamedTuple):
@@ -91,11 +94,15 @@ class Rounding:
         builder = SequentialBuilder(
             self.statistics, versions.THOROUGH, *self._rounding, walk.model.device, self.max_memory_bytes
         )
-        with wide_products():
-            gains = builder.write_in_order(walk, sources, targets, rounded := scratch / "model")
+        # One bar covers both stages, since the time left of a whole run is estimated from it.
+        with wide_products(), tqdm(total=100, desc="Rounding in order", unit="%", unit_scale=True, miniters=0) as bar:
+            rounded = scratch / "model"
+            gains = builder.write_in_order(walk, sources, targets, rounded, lambda s: bar.update(s * _IN_ORDER_PERCENT))
+            bar.set_description("Distilling")
             model = source._replace(folder=rounded).model()
             model.move_to(walk.model.device)
-            before, after = Distiller(walk, model, source.windows, gains, scratch / "distilling").run()
+            distiller = Distiller(walk, model, source.windows, gains, scratch / "distilling")
+            before, after = distiller.run(lambda share: bar.update(share * (100 - _IN_ORDER_PERCENT)))
         verdict = "are kept" if after < before else "do not help, and are left out"
         print(f"The distilled scales {verdict}: the KLD of the checked windows goes from {before:.4g} to {after:.4g}")
         if after < before:

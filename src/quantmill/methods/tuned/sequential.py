@@ -4,12 +4,11 @@ Each matrix is first moved towards its least-squares refit, with which the input
 its original outputs. It is then rounded with the Hessian of those inputs. Only one block is held at a time.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 
 import torch
 from torch import Tensor
-from tqdm import tqdm
 
 from quantmill.methods.calibration.walk import CalibrationWalk, batched
 from quantmill.methods.tuned import folds, matching
@@ -41,9 +40,17 @@ def plan_walk(
 
 class SequentialBuilder(Builder):
     def write_in_order(
-        self, walk: CalibrationWalk, sources: Sequence[StoredTensor], targets: Sequence[StoredTensor], folder: Path
+        self,
+        walk: CalibrationWalk,
+        sources: Sequence[StoredTensor],
+        targets: Sequence[StoredTensor],
+        folder: Path,
+        advance: Callable[[float], object],
     ) -> Gains:
-        """Round the model, and write it to `folder` for transformers too. Return the gains that can be tuned in it."""
+        """Round the model, and write it to `folder` for transformers too. Return the gains that can be tuned in it.
+
+        `advance` is told each share of the work that gets done.
+        """
         self._model, self._shards, gains = walk.model, Shards(folder), Gains()
         self._left = {source.name: (source, target) for source, target in zip(sources, targets, strict=True)}
         self._changes: dict[str, Tensor] = {}
@@ -52,7 +59,7 @@ class SequentialBuilder(Builder):
         self._matrices: dict[str, Matrix] = {}
         self._replaced, kinds = set[str](), {target.name: target.kind for target in targets}
         self._embeddings(walk)
-        for index in tqdm(range(walk.depth), "Rounding in order", unit="block"):
+        for index in range(walk.depth):
             with walk.holding(index) as parameters:
                 twin = self._hold(walk, index, parameters, [n for n in self._left if n.startswith(f"blk.{index}.")])
                 order = twin.order_of_use()
@@ -64,6 +71,7 @@ class SequentialBuilder(Builder):
                 gains.add(rounded, folds.norms(matching.in_part(sources, index), parameters), parameters)
                 del twin
                 self._values, self._matrices = {}, {}
+            advance(1 / walk.depth)
         with walk.holding(walk.depth) as parameters:
             gains.add([], folds.norms(matching.in_part(sources, None), parameters), parameters)
             if HEAD in self._left:
