@@ -21,7 +21,6 @@ from quantmill.config.expansion import Target
 from quantmill.methods.tuned import allocating, budget, costs, making, memory
 from quantmill.methods.tuned.statistics import Statistics
 from quantmill.model import shapes
-from quantmill.model.folder import lost_prediction_layers
 from quantmill.runtimes.llamacpp import converter
 from support import convert_all, strict_device, tiny
 from support.project import engine_for
@@ -64,7 +63,7 @@ def main() -> None:
     arguments = parser.parse_args()
     with tempfile.TemporaryDirectory() as scratch:
         source, engine = write_blocks(arguments, Path(scratch)), engine_for(path=arguments.engine)
-        options = ["--no-mtp"] * (lost_prediction_layers(source) and converter.keeps_prediction(engine))
+        options = converter.prediction_options(engine, source)
         reference = convert_all.convert(str(engine.layout.converter), source, *options)
         folder = Path(scratch, "statistics")
         text = making.Source(source, torch.randint(1024, (arguments.windows, arguments.length)).tolist())

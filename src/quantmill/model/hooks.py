@@ -32,6 +32,15 @@ def matrices(parameters: Mapping[str, Tensor]) -> dict[tuple[int, int], tuple[st
     }
 
 
+def product(func: Any, args: Any, known: Mapping[tuple[int, int], tuple[str, int]]) -> tuple[str, int, Tensor] | None:
+    """If a call multiplies with one of the `known` matrices, return its parameter's name, its index and the input."""
+    if (positions := PRODUCTS.get(func)) and len(args) > positions[1]:
+        inputs, weights = (args[position] for position in positions)
+        if found := known.get((weights.data_ptr(), weights.numel())):
+            return *found, inputs
+    return None
+
+
 class MatmulHooks(TorchFunctionMode):
     """This mode shows a watcher each product with these weights. It knows even one expert's slice, by its address."""
 
@@ -42,11 +51,9 @@ class MatmulHooks(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         listener = None
-        if (positions := PRODUCTS.get(func)) and len(args) > positions[1]:
-            inputs, weights = (args[position] for position in positions)
-            if found := self._matrices.get((weights.data_ptr(), weights.numel())):
-                with torch.no_grad():
-                    listener = self._watcher(*found, inputs)
+        if found := product(func, args, self._matrices):
+            with torch.no_grad():
+                listener = self._watcher(*found)
         output = func(*args, **(kwargs or {}))
         if listener:
             if not output.requires_grad:

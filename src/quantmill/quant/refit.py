@@ -30,10 +30,11 @@ class Shortfalls:
         """Add the inputs [tokens, columns] of one matrix. Every token counts equally, whatever its length."""
         shifts = (original - drifted) / drifted.square().sum(1, keepdim=True).clamp_(min=1e-30)
         shorten = precision.halved if precision.halves(drifted) else Tensor.detach
+        drifted = shorten(drifted)
         if self._of_inputs is not None:
-            self._of_inputs[matrix] += shorten(shifts).T @ shorten(drifted)
+            self._of_inputs[matrix] += shorten(shifts).T @ drifted
         for name, sums in self._of_outputs.items():
-            sums[matrix] += shorten(shifts @ self._weights[name][matrix].T).T @ shorten(drifted)
+            sums[matrix] += shorten(shifts @ self._weights[name][matrix].T).T @ drifted
 
     def sums(self, name: str, rows: Tensor | slice) -> Tensor:
         """Return the sums so far for some rows of these weights. For a slice they may be a view."""

@@ -142,13 +142,14 @@ class _UpTo(TorchFunctionMode):
         self._spared = hooks.matrices({name: parameters[name] for name in [matrix.parameter, *later]})
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if (positions := hooks.PRODUCTS.get(func)) and len(args) > positions[1]:
-            inputs, weights = (args[position] for position in positions)
-            if inputs.is_floating_point() and (found := self._spared.get((weights.data_ptr(), weights.numel()))):
-                if found[0] == self._matrix.parameter:
-                    self._watch(found[1], inputs)
+        if found := hooks.product(func, args, self._spared):
+            name, index, inputs = found
+            if inputs.is_floating_point():
+                if name == self._matrix.parameter:
+                    self._watch(index, inputs)
                     if not self._matrix.fused:
                         raise ReachedError
+                weights = args[hooks.PRODUCTS[func][1]]
                 return inputs.new_zeros(*inputs.shape[:-1], weights.numel() // inputs.shape[-1])
         return func(*args, **(kwargs or {}))
 

@@ -80,11 +80,8 @@ class _RowGains(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         output = func(*args, **(kwargs or {}))
-        if (positions := hooks.PRODUCTS.get(func)) and len(args) > positions[1]:
-            weights = args[positions[1]]
-            if found := self._matrices.get((weights.data_ptr(), weights.numel())):
-                biases = [own for at, own in enumerate(args) if at not in positions and own is not None]
-                return torch.addcmul(
-                    output, output - biases[0] if biases else output, self._changes[found[0]][found[1]]
-                )
+        if found := hooks.product(func, args, self._matrices):
+            name, index, _ = found
+            biases = [own for at, own in enumerate(args) if at not in hooks.PRODUCTS[func] and own is not None]
+            return torch.addcmul(output, output - biases[0] if biases else output, self._changes[name][index])
         return output

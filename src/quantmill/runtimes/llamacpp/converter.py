@@ -70,16 +70,18 @@ def readable(model: WeightsResult, name: str, beside: Path, repairs: list[str]) 
 def convert(engine: Engine, source: Path, output: Path) -> str:
     """Convert without loss, and return the type that the file has."""
     kind = weight_files.lossless_type(source)
-    options = ["--outtype", kind.lower()]
-    if folder.lost_prediction_layers(source) and keeps_prediction(engine):
-        options.append("--no-mtp")
-    _run(engine, source, output, *options)
+    _run(engine, source, output, "--outtype", kind.lower(), *prediction_options(engine, source))
     return kind
 
 
 def convert_projector(engine: Engine, source: Path, output: Path, kind: str) -> None:
     """Convert a multimodal model's encoders, and what maps their output to its embeddings."""
     _run(engine, source, output, "--mmproj", "--outtype", kind.lower())
+
+
+def prediction_options(engine: Engine, source: Path) -> list[str]:
+    """Return the options that stop the converter from expecting prediction layers which the model has lost."""
+    return ["--no-mtp"] if folder.lost_prediction_layers(source) and keeps_prediction(engine) else []
 
 
 def keeps_prediction(engine: Engine) -> bool:
