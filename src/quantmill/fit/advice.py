@@ -179,7 +179,7 @@ def command(path: str, setup: Setup, shares: Sequence[memory.Share], flags: Sequ
         if ram_bytes := shares[-1].capacity_bytes:  # The prompt cache gets the RAM that the model leaves.
             spare_mib = (ram_bytes - shares[-1].total_bytes[1]) // 2**20
             words += ["--cache-ram", max(0, min(spare_mib, _PROMPT_CACHE_MIB))]
-    return shlex.join(map(str, words))
+    return shlex.join(map(str, [*words, *setup.server.address]))
 
 
 def warnings(model: Anatomy, setup: Setup) -> list[str]:

@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from quantmill.config.gguf_types import CACHE_BITS
 
 LLAMA_CPP, VLLM, MLX_LM = "llama.cpp", "vllm", "mlx-lm"
+_LOOPBACK = ("--host", "127.0.0.1")
 
 
 @dataclass(frozen=True)
@@ -21,6 +22,7 @@ class Server:
     caches: Mapping[str, float]  # These are the bits of a value in each type of cache.
     small_caches: tuple[str, ...]  # These types are suggested when memory is short, the best first.
     offloads: bool  # It can keep a part of the model in the host's memory.
+    address: tuple[str, ...]  # These words end each of its commands, so that only this machine can reach it.
     caveat: str | None = None
 
 
@@ -33,6 +35,7 @@ SERVERS = {
         caches=CACHE_BITS,
         small_caches=("q8_0", "q4_0"),
         offloads=True,
+        address=(*_LOOPBACK, "--port", "8080"),  # The default port differs between releases.
     ),
     VLLM: Server(
         title="vLLM",
@@ -42,6 +45,7 @@ SERVERS = {
         caches={"f16": 16.0, "bf16": 16.0, "fp8": 8.0},
         small_caches=("fp8",),
         offloads=False,
+        address=_LOOPBACK,
         caveat="estimates of vLLM's memory are checked against published logs only, and those of its speed not at all",
     ),
     MLX_LM: Server(
@@ -52,6 +56,7 @@ SERVERS = {
         caches={"f16": 16.0},
         small_caches=(),
         offloads=False,
+        address=_LOOPBACK,
         caveat="the working memory and the speeds of mlx-lm are taken to be those of llama.cpp on the same Mac, and "
         "were never measured; its server sets no limit to the context",
     ),

@@ -354,8 +354,16 @@ def test_the_prompt_cache_gets_only_what_is_left_of_unified_memory(large):
         fit = advice.assess(model, candidate, on(name))
         (use,), words = fit.devices, shlex.split(fit.command)
         spare_mib = (use.capacity_bytes - use.weight_bytes - use.cache_bytes - use.working_bytes[1]) // 2**20
-        assert words[-2:] == ["--cache-ram", str(sorted([0, spare_mib, 8192])[1])]
+        assert words[words.index("--cache-ram") + 1] == str(sorted([0, spare_mib, 8192])[1])
     assert "--cache-ram" not in advice.assess(model, candidate, on("H200")).command
+
+
+@pytest.mark.parametrize(
+    ("server", "gpu", "end"),
+    [("llama.cpp", "H200", " --port 8080"), ("vllm", "H200", ""), ("mlx-lm", "M3 Ultra", "")],
+)
+def test_a_launch_command_listens_on_loopback_only(large, server, gpu, end):
+    assert advice.assess(*large, on(gpu, engine=server)).command.endswith(f" --host 127.0.0.1{end}")
 
 
 def test_an_iq4_nl_cache_is_for_cpus_only(large):

@@ -82,8 +82,8 @@ def test_the_launch_command_gives_each_gpu_what_the_fit_model_says(
     ]
     candidate = advice.Candidate("", str(scored[0]), gguf_sizes(outline))
     fit = advice.assess(anatomy(outline), candidate, Setup(tuple(cards), 1000, **options))
-    # This tool takes llama-server's flags, and ends by itself.
-    flags = [*shlex.split(fit.command)[1:], "-p", "a", "-n", 1, "-no-cnv", "--no-warmup", "-v"]
+    # This tool takes llama-server's flags but for the address, and ends by itself.
+    flags = [*shlex.split(fit.command.partition(" --host")[0])[1:], "-p", "a", "-n", 1, "-no-cnv", "--no-warmup", "-v"]
     log = engine_for(path=str(tmp_path)).run("llama-completion", *flags, with_errors=True)
     assert all(use.layers for use in fit.devices[:2])
     for index, use in enumerate(fit.devices[:2]):
