@@ -83,11 +83,11 @@ def main() -> None:
 
         def rounding(kind: str) -> making.Rounding:
             statistics, target = Statistics.load(folder), budget.resolve(engine, reference, Target(match=kind), ())
-            return making.Rounding(engine, reference, statistics, allocating.allocate(target, statistics, fold=True))
+            return making.Rounding(engine, reference, statistics, allocating.allocate(target, statistics, fold=False))
 
         for kind in arguments.match:
             ready = rounding(kind)
-            with measured(kind, costs.rounding_peak_bytes(known, ready.version, None, gpu=True)):
+            with measured(kind, costs.rounding_peak_bytes(known, None, gpu=True)):
                 ready.write(Path(scratch, "tuned.gguf"))
         for kind in arguments.high:
             ready = rounding(kind)

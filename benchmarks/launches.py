@@ -1,4 +1,4 @@
-"""This counts the launches and the FLOPs of rounding a model on a GPU, by each version of the tuned method.
+"""This counts the launches and the FLOPs of rounding a model on a GPU by the tuned method.
 
 python -m benchmarks.launches [--types Q4_K IQ3_XXS]
 
@@ -17,8 +17,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from quantmill.methods.tuned.measuring import BANDS
 from quantmill.methods.tuned.memory import BATCH_BYTES, compensates_rows, piece_bytes
-from quantmill.methods.tuned.versions import CURRENT
 from quantmill.quant import precision, solver
+from quantmill.quant.codebooks import GGUF_GRIDS
 from quantmill.quant.factor import Factor
 from quantmill.quant.grids import STEP, Grid, Rounded
 from quantmill.quant.replay import Replayer
@@ -103,19 +103,18 @@ def factor(matrices: int, size: int, step: int) -> Factor:
     return Factor(step, values.long(), strips, values, values)
 
 
-def count(model: str, grid: Grid, version: int) -> Counter[str]:
-    """Version 1 is counted as it was released, with batches of alike matrices from all the blocks."""
+def count(model: str, grid: Grid) -> Counter[str]:
     (blocks, matrices), total = MODELS[model], Counter[str]()
     solver.plain(torch.empty(1, 1, 256, device=_META), grid, torch.empty(1, 256, device=_META))  # This builds tables.
     for name, (alike, rows, columns) in matrices.items():
         band = band_height(rows, BANDS) if compensates_rows(f"blk.0.{name}", rows, 16384) else None
-        fitting = BATCH_BYTES["gpu"] // piece_bytes(rows, columns, codebook=False, banded=bool(band))
-        batch = min(fitting, alike * (blocks if version == 1 else 1), 2 * solver.rows_at_once(_META) // (band or rows))
+        fitting = BATCH_BYTES["gpu"] // piece_bytes(rows, columns, banded=bool(band))
+        batch = min(fitting, alike, 2 * solver.rows_at_once(_META) // (band or rows))
         inputs, outputs = factor(batch, columns, STEP), factor(batch, rows, band) if band else None
         with Counting() as counting:
-            rounder = solver.GPTQ(inputs) if version == 1 else Wavefront(inputs, Graphs(counting.counts))
+            rounder = Wavefront(inputs, Graphs(counting.counts))
             rounder.solve(torch.empty(batch, rows, columns, device=_META), Remembered(grid, counting.counts), outputs)
-        batches = -(-alike * blocks // batch) if version == 1 else blocks * -(-alike // batch)
+        batches = blocks * -(-alike // batch)
         total += {
             key: value * (alike * blocks / batch if "torch" in key else batches)
             for key, value in counting.counts.items()
@@ -125,14 +124,14 @@ def count(model: str, grid: Grid, version: int) -> Counter[str]:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--types", nargs="+", default=["Q4_K", "IQ3_XXS"], choices=CURRENT.grids)
+    parser.add_argument("--types", nargs="+", default=["Q4_K", "IQ3_XXS"], choices=GGUF_GRIDS)
     kinds = parser.parse_args().types
     precision._has_bfloat16 = lambda device: True
     for model in MODELS:
-        for kind, version in [(kinds[0], 1), *((kind, 2) for kind in kinds)]:
-            found = count(model, CURRENT.grids[kind], version)
+        for kind in kinds:
+            found = count(model, GGUF_GRIDS[kind])
             print(
-                f"{model} at {kind}, version {version}: {found['launches'] / 1e6:.2f}M kernels, "
+                f"{model} at {kind}: {found['launches'] / 1e6:.2f}M kernels, "
                 f"{(found['launches'] - found['in graphs']) / 1e6:.2f}M launches by the host, TFLOP: "
                 f"{found['torch.float32'] / 1e12:.1f} in float32 and {found['torch.bfloat16'] / 1e12:.1f} in bfloat16",
                 flush=True,

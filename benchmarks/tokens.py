@@ -19,9 +19,9 @@ from transformers import AutoConfig, AutoModel, AutoTokenizer
 
 from benchmarks import texts
 from quantmill.corpus import builtin
-from quantmill.methods.tuned.versions import CURRENT
 from quantmill.model.walk import ReachedError
 from quantmill.quant import solver
+from quantmill.quant.codebooks import GGUF_GRIDS
 from quantmill.quant.factor import factorize
 from quantmill.quant.grids import STEP, Grid
 from quantmill.quant.moments import Moments
@@ -63,7 +63,7 @@ def main() -> None:
     parser.add_argument("--prose", type=Path, required=True, help="WikiText-2's test set")
     parser.add_argument("--block", type=int, default=1)
     parser.add_argument("--windows", type=int, nargs="+", default=[8, 16, 32, 64, 128, 256], help="of 512 tokens")
-    parser.add_argument("--type", default="Q4_K", choices=CURRENT.grids)
+    parser.add_argument("--type", default="Q4_K", choices=GGUF_GRIDS)
     args = parser.parse_args()
     config, tokenizer = AutoConfig.from_pretrained(args.model), AutoTokenizer.from_pretrained(args.model)
     config.num_hidden_layers = args.block + 1
@@ -91,7 +91,7 @@ def main() -> None:
     for start, stop in itertools.pairwise([0, *sorted(args.windows)]):
         feed(model, windows[start:stop], lambda name, inputs: moments[name].add(inputs))
         for name, own in weights.items():
-            figures = ratios(own, moments[name], CURRENT.grids[args.type], unseen[name])
+            figures = ratios(own, moments[name], GGUF_GRIDS[args.type], unseen[name])
             cells = ", ".join(f"{kind} {ratio:.3f}" for kind, ratio in figures.items())
             place = f"{name}, {own.shape[2]} columns, {stop * _LENGTH} tokens"
             print(f"{place}: {cells}, mean {geometric_mean(figures.values()):.3f}", flush=True)

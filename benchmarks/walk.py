@@ -24,9 +24,9 @@ from benchmarks.streaming import peak_bytes, write_model
 from quantmill.methods.tuned.building import Builder
 from quantmill.methods.tuned.calibration import Calibration
 from quantmill.methods.tuned.statistics import Statistics
-from quantmill.methods.tuned.versions import CURRENT
 from quantmill.model.stored import StoredTensor
 from quantmill.model.streamed import StreamedModel
+from quantmill.quant.codebooks import GGUF_GRIDS
 
 _BITS = {"IQ2_XS": 2.3125, "IQ3_XXS": 3.0625, "IQ4_XS": 4.25, "Q4_K": 4.5, "Q5_K": 5.5, "Q6_K": 6.5625}
 _NAMES = {
@@ -71,7 +71,7 @@ def measure(folder: Path, device: str, arguments: argparse.Namespace) -> Figures
     windows = torch.randint(arguments.vocabulary, shape, generator=generator).tolist()
     start = time.perf_counter()
     model = StreamedModel(folder, device=device, exact=False)
-    Calibration(model, tensors, names, windows, CURRENT, work, arguments.max_memory).run()
+    Calibration(model, tensors, names, windows, work, arguments.max_memory).run()
     middle, walk_bytes, statistics = time.perf_counter(), peak_bytes(device), Statistics.load(work)
     for kind, bits in _BITS.items():
         (output := folder / "tuned").write_bytes(b"")
@@ -80,7 +80,7 @@ def measure(folder: Path, device: str, arguments: argparse.Namespace) -> Figures
             size_bytes = int(tensor.elements * bits / 8)
             targets.append(replace(tensor, path=output, kind=kind, offset=offset, size_bytes=size_bytes))
             offset += size_bytes
-        Builder(statistics, CURRENT, names, statistics.folds, device, arguments.max_memory).write(tensors, targets)
+        Builder(statistics, GGUF_GRIDS, names, {}, device, arguments.max_memory).write(tensors, targets)
     predicted = sum(min(found.losses["Q4_K"]) for found in statistics.tensors.values())
     return Figures(middle - start, time.perf_counter() - middle, walk_bytes, peak_bytes(device), predicted)
 

@@ -44,7 +44,7 @@ class Tuner:
             self.calibrate(self.folder)
         return Statistics.load(self.folder)
 
-    def make(self, target, keep=(), fold=True, effort="normal"):
+    def make(self, target, keep=(), fold=False, effort="normal"):
         allocation = allocating.allocate(
             budget.resolve(self.engine, self.reference, target, keep), self.statistics, fold=fold
         )

@@ -74,7 +74,7 @@ class Variant(Strict):
     entry: int  # Messages name the variant by this index in `variants`.
     target: Target | None = None  # This field and the next two apply to tuned variants.
     keep: list[Keep] = []
-    fold: bool = True
+    fold: bool = False
     pad: bool = Field(default=False, exclude_if=lambda value: not value)
     raise_unreached: bool = True
     max_memory_bytes: int | None = None

@@ -147,7 +147,9 @@ class VariantEntry(Strict):
         description="Patterns of tensors to leave unquantized or, for `tuned`, patterns with types. "
         "Default: `lm_head`; none for `tuned`.",
     )
-    fold: bool = Field(True, description="For `tuned`: move scales between neighbouring tensors. LoRA needs `false`.")
+    fold: bool = Field(
+        False, description="For `tuned`: move scales between neighbouring tensors. LoRA adapters then do not fit."
+    )
     pad: bool = Field(False, description="For `tuned`: pad feed-forward widths to multiples of 256 with zeros.")
     effort: Annotated[list[Effort], listed(Effort)] = Field(
         [], description="For `tuned`: `high` refits each matrix in turn, then distils the scales. Default: `normal`."

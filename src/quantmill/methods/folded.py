@@ -30,7 +30,6 @@ _LIMIT = 0.05  # The logits may differ by this much, because the scaled weights 
 
 
 class Folded(stock.Stock):
-    version = 1
     keys = ("bits", "type", "raise_unreached", "max_memory")
 
     def __init__(self, method: SafetensorsMethod) -> None:
@@ -45,9 +44,6 @@ class Folded(stock.Stock):
 
     def can_be_static(self, word: str) -> bool:
         return False
-
-    def at_version(self, variant: Variant, version: int) -> Variant:
-        return variant  # The scales come from the text, whatever the type.
 
     def expand(self, entry: VariantEntry) -> Iterator[Choice]:
         for kind in [*map(str.upper, entry.type)] or [_TYPES_BY_BITS[bits] for bits in entry.bits or [4]]:

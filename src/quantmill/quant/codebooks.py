@@ -5,14 +5,14 @@ belongs to a group of 16 or 32. The nearest codewords are found for each multipl
 """
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from quantmill.quant.grids import STEP, SUPERBLOCK, Rounded, as_half, position_of_least
+from quantmill.quant.grids import GRIDS, STEP, SUPERBLOCK, Grid, Rounded, as_half, position_of_least
 from quantmill.quant.nearest import Cells, Finder
 from quantmill.quant.packing import bit_fields
 
@@ -45,7 +45,6 @@ class CodebookGrid:
     reach: float = 1.15  # A block's largest scale is this many times the one that its widest group needs.
     tries: int = 4  # This many multiples are tried, around the one that is estimated for a group.
     step: int = STEP
-    slow: bool = True
 
     @property
     def _highest_scale(self) -> int:
@@ -217,3 +216,7 @@ CODEBOOK_GRIDS = {
         CodebookGrid("IQ3_S", 32, 1, _iq3_s, Cells(0, 17, 17, 4), gain=1.16),
     )
 }
+
+GGUF_GRIDS: dict[str, Grid] = {**GRIDS, **CODEBOOK_GRIDS}
+# `effort: high` tries more scales for each group of a codebook type.
+THOROUGH_GRIDS = GGUF_GRIDS | {kind: replace(own, tries=7) for kind, own in CODEBOOK_GRIDS.items()}

@@ -101,15 +101,6 @@ class Factor:
         solved = torch.linalg.solve_triangular(lower.mT, halfway, upper=True, left=False)
         return torch.empty_like(rows).scatter_(2, order, solved).div_(spread)
 
-    def regrouped(self, step: int) -> "Factor":
-        """Return a factor of the same Hessian for a grid that rounds another number of columns together."""
-        if step == self.step:
-            return self
-        lower = self._lower()
-        lower = lower.gather(2, self.order.argsort(1)[:, None].expand_as(lower))
-        order = _costliest_first(self.importance[: len(lower)], step)
-        return replace(self, step=step, order=order, strips=_cholesky(lower.mT @ lower, order, step))
-
     def lower_strips(self) -> Iterator[tuple[int, Tensor]]:
         return ((start, strip.float()) for start, strip in self._strips())
 

@@ -28,7 +28,6 @@ class Float4(Uniform):
     group: int = 32
     dtype: torch.dtype | None = None
     floating: bool = True
-    slow: bool = False
 
     @property
     def step(self) -> int:

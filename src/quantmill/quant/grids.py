@@ -32,10 +32,6 @@ class Grid(Hashable, Protocol):
     def step(self) -> int:
         """Return the number of columns that `round` takes."""
 
-    @property
-    def slow(self) -> bool:
-        """Say whether the grid searches a codebook, so that its losses are better tried on a few rows only."""
-
     def units(self, weights: Tensor) -> Tensor:
         """Return the scales that several steps share and so must be settled first, as [matrices, steps, any, rows]."""
 
@@ -61,7 +57,6 @@ class BlockGrid:
     multiples: tuple[int, int] | None = None
     reach: float = 1.0  # A block's largest scale is this many times the one that spans its widest group.
     step: int = STEP
-    slow: bool = False
 
     @property
     def _has_minimum(self) -> bool:

@@ -19,7 +19,6 @@ from quantmill.quant.grids import Grid
 from quantmill.quant.moments import Moments
 
 _ROWS, _EXPERT_ROWS = 64, 8  # This many rows of a matrix are rounded on trial.
-_SLOW_ROWS = 8  # Only this many are tried on a grid that is slow to search.
 _PASSAGE = 128  # A passage has this many tokens.
 _SLOTS = 64  # The passages that share a slot are independent, so their squares still add up.
 _LEVEL_GRIDS = 3  # The sketch weighs the errors of this many grids, which averages out some of its noise.
@@ -93,7 +92,6 @@ class Sketch:
 class Trial(NamedTuple):
     sketch: Sketch
     inputs: Factor  # This comes from other tokens than the sketch does.
-    scales: Tensor  # The columns of the sample were multiplied by these, [matrices, columns].
 
 
 def estimate(trials: Sequence[Trial], grids: Mapping[str, Grid], tokens: int) -> list[dict[str, Losses]]:
@@ -103,7 +101,7 @@ def estimate(trials: Sequence[Trial], grids: Mapping[str, Grid], tokens: int) ->
     with little noise. The errors that they would leave follow linearly, and the sketch gives the level of their loss.
     """
     sample = torch.cat([trial.sketch.sample for trial in trials])
-    inputs, matrices = Factor.join([trial.inputs.scaled(trial.scales) for trial in trials]), len(trials[0].scales)
+    inputs, matrices = Factor.join([trial.inputs for trial in trials]), len(trials[0].sketch.sample)
     squares, left = sample.square().sum(2).clamp(min=1e-30), inputs.compensated_importance()
 
     def per_trial(rows: Tensor) -> Tensor:
@@ -111,7 +109,7 @@ def estimate(trials: Sequence[Trial], grids: Mapping[str, Grid], tokens: int) ->
 
     def measured(errors: Tensor) -> Tensor:
         pairs = zip(trials, errors.split(matrices), strict=True)
-        return torch.stack([trial.sketch.loss(own / trial.scales[:, None]) for trial, own in pairs])
+        return torch.stack([trial.sketch.loss(own) for trial, own in pairs])
 
     costs, distortions, misses = {}, {}, dict[str, Tensor]()
     for name, grid in grids.items():
@@ -131,49 +129,6 @@ def estimate(trials: Sequence[Trial], grids: Mapping[str, Grid], tokens: int) ->
     swelling = {name: 1 / (1 - growth * distortion).clamp(min=0.5) for name, distortion in distortions.items()}
     losses = torch.stack([torch.stack([plain_level, level * swelling[name]]) * costs[name] for name in grids])
     return [dict(zip(grids, map(Losses._make, own), strict=True)) for own in losses.permute(2, 0, 1).tolist()]
-
-
-def predict(trials: Sequence[Trial], grids: Mapping[str, Grid], tokens: int) -> list[dict[str, Losses]]:
-    """Predict what `estimate` does as version 1 of the method did, by the solver. The first grid has the usual step.
-
-    The Hessian ranks grids with little noise, but only on its own tokens. So the ratios between grids are taken from
-    it, and the level of each kind of rounding from the sketch.
-    """
-    sample = torch.cat([trial.sketch.sample for trial in trials])
-    factors = [trial.inputs.scaled(trial.scales) for trial in trials]
-    inputs, matrices = Factor.join(factors), len(trials[0].scales)
-    squares = sample.square().sum(2).clamp(min=1e-30)
-
-    costs: dict[str, Tensor] = {}  # Each is [plain or compensated, trials].
-    levels, gptq, first = [], solver.GPTQ(inputs), None
-    for name, grid in grids.items():
-        if not grid.slow:
-            both = solver.plain(sample, grid, inputs.importance), gptq.solve(sample, grid)
-            relative = torch.stack([solution.costs / squares for solution in both]).unflatten(1, (-1, matrices))
-            first = relative if first is None else first
-            costs[name] = relative.mean((2, 3)).clamp(min=1e-30)
-            measured = [
-                trial.sketch.loss(errors / trial.scales[:, None])
-                for solution in both
-                for trial, errors in zip(trials, solution.errors.split(matrices), strict=True)
-            ]
-            levels.append(torch.stack(measured).view(2, -1) / costs[name])
-
-    if first is not None and (slow := {name: grid for name, grid in grids.items() if grid.slow}):
-        busiest = [max(range(matrices), key=trial.sketch.passages.__getitem__) for trial in trials]
-        few = (torch.arange(len(trials)), torch.tensor(busiest), slice(_SLOW_ROWS))
-        sample, squares = (tensor.unflatten(0, (-1, matrices))[few] for tensor in (sample, squares))
-        step = next(iter(slow.values())).step
-        inputs = Factor.join([factor[at : at + 1].regrouped(step) for factor, at in zip(factors, busiest, strict=True)])
-        gptq = solver.GPTQ(inputs)
-        whole = first.mean((2, 3)) / torch.stack([kind[few].mean(1) for kind in first]).clamp(min=1e-30)
-        for name, grid in slow.items():
-            both = solver.plain(sample, grid, inputs.importance), gptq.solve(sample, grid)
-            costs[name] = whole * torch.stack([(solution.costs / squares).mean(1) for solution in both])
-
-    level = torch.stack(levels).mean(0) / tokens
-    losses = {name: (level * cost).T.tolist() for name, cost in costs.items()}
-    return [{name: Losses(*losses[name][index]) for name in grids} for index in range(len(trials))]
 
 
 def band_height(rows: int, bands: int) -> int:

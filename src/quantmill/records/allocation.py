@@ -8,6 +8,9 @@ from quantmill.schema import Strict
 
 FORMAT_VERSION = 1
 
+FOLDED_KEY = "quantmill.folded"  # A GGUF has this key if scales were moved between its tensors.
+FOLDED_KEY_BYTES = 32  # The key makes a header longer by at most this.
+
 
 class Choice(Strict):
     type: str

@@ -1,6 +1,5 @@
 """Tuned files whose work is shared among jobs, and stock files that share their calibration."""
 
-import json
 from pathlib import Path
 
 import numpy as np
@@ -90,19 +89,3 @@ def test_a_shared_importance_matrix_is_that_of_llama_imatrix(alone, engine, tmp_
             tensor, _, part = name.rpartition(".")
             values = Statistics.load(folder).importance(tensor)[part == "counts"].numpy().ravel()
             assert np.linalg.norm(values - matrix[name].ravel()) < tolerance * np.linalg.norm(values), name
-
-
-@pytest.mark.parametrize(
-    ("variant", "key"),
-    [
-        ({"method": "tuned", "bpw": 4, "effort": "high"}, "effort"),
-        ({"method": "stock", "type": "Q4_0", "imatrix": "shared"}, "imatrix"),
-    ],
-)
-def test_a_project_on_version_1_is_told_how_to_get_what_is_new(alone, tmp_path, variant, key):
-    project = alone.copy(tmp_path / "old")
-    lock = project.folder / "my config.lock.json"
-    lock.write_text(json.dumps(json.loads(lock.read_text()) | {"methods": {}}))
-    project.config["variants"] = [variant]
-    output = project.command("quantmill", "plan", status=1)
-    assert f"variants[0].{key}: this needs version 2" in output and "lock --update" in output

@@ -111,7 +111,7 @@ def test_a_tuned_file_is_closer_than_the_stock_file_of_its_size(engine, tmp_path
     (ours, allocation), theirs = tuner.make(Target(match="Q4_K_M")), stock_file(tuner, "Q4_K_M")
     assert 0.995 * theirs.stat().st_size <= ours.stat().st_size <= theirs.stat().st_size
     assert all(choice.measured for choice in allocation.tensors.values())
-    assert {name.split(".")[2] for name in allocation.folds if name.startswith("blk.0.")} == set(folds)
+    assert not allocation.folds
     measured = tuner.kld(ours)
     assert measured < 0.7 * tuner.kld(theirs)
     predicted = sum(choice.predicted_kld[choice.type] for choice in allocation.tensors.values())
@@ -122,6 +122,9 @@ def test_a_tuned_file_is_closer_than_the_stock_file_of_its_size(engine, tmp_path
         assert high.median() < 1.1 * normal.median()
     else:
         assert high.mean() < normal.mean()
+    folded, allocation = tuner.make(Target(match="Q4_K_M"), fold=True)
+    assert {name.split(".")[2] for name in allocation.folds if name.startswith("blk.0.")} == set(folds)
+    assert tuner.kld(folded) < 0.7 * tuner.kld(theirs)
 
 
 def test_the_progress_of_high_effort_never_goes_back(experts, capsys):
@@ -264,13 +267,12 @@ def test_statistics_with_unknown_fields_name_the_fix(tuner, tmp_path):
         Statistics.load(tmp_path)
 
 
-@pytest.mark.parametrize(("version", "unscored"), [(1, []), (2, [0])])
-def test_no_gradient_starts_at_the_first_token_of_a_window(engine, tuner, tmp_path, version, unscored):
-    with making.calibration(engine, tuner.text, tuner.reference, tmp_path, version=version) as found:
+def test_no_gradient_starts_at_the_first_token_of_a_window(engine, tuner, tmp_path):
+    with making.calibration(engine, tuner.text, tuner.reference, tmp_path) as found:
         hidden = shutil.copy(found.pass_forwards(Share(0, 1), None), tmp_path / "hidden")
         stored = bytearray(found.pass_backwards(Share(1, 1), hidden, None).read_bytes())
     gradients = torch.frombuffer(stored, dtype=torch.bfloat16).view(found.held_out_tokens // 64, 64, -1)
-    assert (gradients == 0).all(2).all(0).nonzero().flatten().tolist() == unscored
+    assert (gradients == 0).all(2).all(0).nonzero().flatten().tolist() == [0]
 
 
 def test_a_tensor_with_unreached_experts_is_raised_if_the_rest_can_pay(engine, tuner):

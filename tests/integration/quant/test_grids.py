@@ -1,6 +1,5 @@
 """Every grid against ggml's own decoder and encoder, and the solver on top of them."""
 
-import numpy as np
 import pytest
 import torch
 
@@ -9,7 +8,8 @@ from quantmill.quant import factor, sensitivity, solver
 from quantmill.quant.codebooks import CODEBOOK_GRIDS
 from quantmill.quant.grids import GRIDS, STEP
 from quantmill.quant.wavefront import Wavefront
-from quantmill.runtimes.llamacpp import encoder, tables
+from quantmill.runtimes.llamacpp import tables
+from support.ggml import Ggml
 from support.tiny import DEVICES
 from support.vectors import correlated, hessian, moments
 
@@ -21,9 +21,9 @@ def grids():
     return GRIDS | CODEBOOK_GRIDS
 
 
-def decoded(library, kind, packed):
-    values = library.call("decode_rows", tables.types(library)[kind].number, packed.cpu().numpy().tobytes())
-    return torch.from_numpy(np.frombuffer(values, np.float32).copy()).view(*packed.shape[:2], -1)
+@pytest.fixture(scope="module")
+def ggml(engine):
+    return Ggml(engine)
 
 
 def awkward_weights(seed, columns):
@@ -43,9 +43,9 @@ def awkward_weights(seed, columns):
 
 @pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize("kind", KINDS)
-def test_ggml_decodes_what_the_solver_thinks_it_wrote(library, grids, kind, device):
+def test_ggml_decodes_what_the_solver_thinks_it_wrote(library, ggml, grids, kind, device):
     grid, columns = grids[kind], 96 if kind in gguf_types.NARROW_TYPES else 512
-    inputs = hessian(*(correlated(2000, columns, seed).to(device) for seed in range(2))).regrouped(grid.step)
+    inputs = hessian(*(correlated(2000, columns, seed).to(device) for seed in range(2)))
     outputs = factor.factorize(moments(correlated(200, 12).to(device)), 5, together=1)
     for seed in range(4 if kind in GRIDS else 1):
         weights, gptq = awkward_weights(seed, columns).to(device), Wavefront(inputs)
@@ -54,33 +54,26 @@ def test_ggml_decodes_what_the_solver_thinks_it_wrote(library, grids, kind, devi
         for packed, errors, _ in solutions:
             assert packed.shape[2] == tables.types(library)[kind].bytes_for(columns)
             slack = 1e-5 * torch.maximum(weights.abs(), errors.abs()).amax(2, keepdim=True).cpu() + 1e-12
-            assert ((decoded(library, kind, packed) - (weights - errors).cpu()).abs() <= slack).all()
+            assert ((ggml.decode(kind, packed) - (weights - errors).cpu()).abs() <= slack).all()
         assert (solutions[0].errors.norm(dim=2) <= 0.7 * weights.norm(dim=2) + 1e-4)[:, 8:].all()
 
 
 @pytest.mark.parametrize("kind", CODEBOOK_GRIDS)
-def test_a_codebook_type_decodes_bit_for_bit(library, kind):
+def test_a_codebook_type_decodes_bit_for_bit(ggml, kind):
     grid, weights = CODEBOOK_GRIDS[kind], awkward_weights(0, 256).mT.contiguous()
     steps = zip(weights.split(STEP, 1), grid.units(weights).unbind(1), strict=True)
     rounded = [grid.round(step.contiguous(), torch.ones(2, STEP), units) for step, units in steps]
     packed = grid.pack(tuple(torch.stack(part, 1) for part in zip(*(step.parts for step in rounded), strict=True)))
-    assert torch.equal(decoded(library, kind, packed), torch.cat([step.values for step in rounded], 1).mT)
-
-
-def test_version_1_still_compensates_with_the_encoder_of_ggml(library):
-    grid, weights = encoder.grids(library, 2)["IQ3_XXS"], torch.randn(1, 16, 768)
-    inputs = hessian(correlated(8000, 768)).regrouped(grid.step)
-    plain, solved = solver.plain(weights, grid, inputs.importance), solver.GPTQ(inputs).solve(weights, grid)
-    assert torch.allclose(decoded(library, "IQ3_XXS", solved.packed), weights - solved.errors, atol=1e-4)
-    assert (solved.errors @ (tokens := correlated(500, 768, 5).T)).norm() < 0.85 * (plain.errors @ tokens).norm()
+    assert torch.equal(ggml.decode(kind, packed), torch.cat([step.values for step in rounded], 1).mT)
 
 
 @pytest.mark.parametrize("kind", KINDS)
-def test_the_scale_search_is_as_good_as_that_of_ggml(library, grids, kind):
+def test_the_scale_search_is_as_good_as_that_of_ggml(ggml, grids, kind):
     torch.manual_seed(0)
     weights, importance = 0.05 * torch.randn(1, 64, 512), torch.rand(1, 512) + 0.5
-    theirs = encoder.EncoderGrid(library, tables.types(library)[kind].number, 256, 2)
-    ours, theirs = (solver.plain(weights, grid, importance).costs.sum() for grid in (grids[kind], theirs))
+    decoded = ggml.decode(kind, ggml.encode(kind, weights, importance / importance.mean()))
+    theirs = ((weights - decoded).square() * importance).sum()
+    ours = solver.plain(weights, grids[kind], importance).costs.sum()
     assert ours < 1.03 * theirs
 
 
@@ -91,7 +84,7 @@ def test_the_scale_search_is_as_good_as_that_of_ggml(library, grids, kind):
 def test_compensation_lowers_the_error_on_other_tokens(grids, kind, share, device):
     torch.manual_seed(1)
     weights, grid = torch.randn(1, 96, 768).to(device), grids[kind]
-    inputs = hessian(correlated(8000, 768).to(device)).regrouped(grid.step)
+    inputs = hessian(correlated(8000, 768).to(device))
     outputs, expected = sensitivity.row_factor(
         [moments(correlated(1000, 96, seed).to(device)) for seed in (2, 3)], weights.norm(dim=2), 12
     )

@@ -12,7 +12,6 @@ from quantmill.quant import allocation
 from quantmill.records.allocation import Allocation, Choice
 from quantmill.records.results import BudgetResult
 
-_CODEBOOK_HANDICAP = 1.25  # Version 1 is slow to make codebook types, and takes them only if they are clearly better.
 _UNMEASURED_QUANTILE = 0.9
 _GUARD_COST = 1.1  # Raising tensors without statistics may multiply the predicted KLD by at most this.
 
@@ -22,7 +21,7 @@ _UNMEASURED = "calibration gave no statistics"
 Losses = dict[str, dict[str, float]]  # This gives the loss of each tensor at each type.
 
 
-def allocate(budget: BudgetResult, statistics: Statistics, *, fold: bool, version: int = 2) -> Allocation:
+def allocate(budget: BudgetResult, statistics: Statistics, *, fold: bool) -> Allocation:
     measured = statistics.tensors
     highest = [min(found.losses[gguf_types.HIGHEST_TYPE]) / budget.elements[name] for name, found in measured.items()]
     cautious = float(np.quantile(highest, _UNMEASURED_QUANTILE))
@@ -38,7 +37,7 @@ def allocate(budget: BudgetResult, statistics: Statistics, *, fold: bool, versio
         return float(loss * 4 ** (gguf_types.HIGHEST_BITS - 8 * budget.options[name][kind] / elements))
 
     losses = {name: {kind: predicted(name, kind) for kind in sizes} for name, sizes in budget.options.items()}
-    choose = partial(_choose, statistics, losses, _CODEBOOK_HANDICAP if version == 1 else 1.0)
+    choose = partial(_choose, statistics, losses)
     free = choose(budget)
     chosen = _guarded(budget, statistics, losses, free, choose)
 
@@ -62,14 +61,8 @@ def allocate(budget: BudgetResult, statistics: Statistics, *, fold: bool, versio
     return Allocation(target=budget.target, tensors=tensors, folds=folds)
 
 
-def _choose(statistics: Statistics, losses: Losses, handicap: float, budget: BudgetResult) -> dict[str, str]:
-    options = [
-        [
-            (size, losses[name][kind] * (handicap if kind in gguf_types.CODEBOOK_TYPES else 1))
-            for kind, size in sizes.items()
-        ]
-        for name, sizes in budget.options.items()
-    ]
+def _choose(statistics: Statistics, losses: Losses, budget: BudgetResult) -> dict[str, str]:
+    options = [[(size, losses[name][kind]) for kind, size in sizes.items()] for name, sizes in budget.options.items()]
     bounds_bytes = budget.most_bytes, budget.least_bytes
     if budget.stock_types and gguf_types.DECODE_TIMES.keys() >= {*budget.stock_types.values()}:
         times = [

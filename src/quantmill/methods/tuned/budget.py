@@ -37,11 +37,13 @@ def resolve(
     wide: Collection[str] = (),
     taken_bytes: int = 0,
     unpadded: Path | None = None,
+    added_header_bytes: int = 0,
 ) -> BudgetResult:
     """Return each tensor's options and their budget.
 
     `wide` names the tensors with values beyond F16's range, and a projector has `taken_bytes` of the devices' memory.
     A reference that is padded takes its `match` and its bits per weight from the one that is `unpadded`.
+    The file's header will be longer than the reference's by `added_header_bytes`.
     """
     with open_library(engine.layout) as library:
         tensors, known = tables.tensors(library, reference), tables.types(library)
@@ -68,7 +70,7 @@ def resolve(
         for tensor in tensors
         if tensor.name in quantized
     }
-    header_bytes = 0 if target.bpw else tensors[0].offset
+    header_bytes = 0 if target.bpw else tensors[0].offset + added_header_bytes
     fixed_bytes = header_bytes + sum(stored_bytes(t, t.kind) for t in tensors if t.name not in quantized)
     if recipe := _recipe(engine, unpadded or reference, tensors, target.match) | unrounded if target.match else {}:
         total_bytes = header_bytes + sum(stored_bytes(tensor, recipe[tensor.name]) for tensor in originals)
@@ -90,7 +92,8 @@ def resolve(
             for sizes in [options.get(tensor.name, {tensor.kind: 0})]
         }
         data_bytes = [known[smallest[tensor.name]].bytes_for(tensor.elements) for tensor in tensors]
-        file_bytes, bpw = tensors[0].offset + sum(map(padded, data_bytes)), 8 * sum(data_bytes) / parameters
+        file_bytes = tensors[0].offset + added_header_bytes + sum(map(padded, data_bytes))
+        bpw = 8 * sum(data_bytes) / parameters
         raise QuantmillError(
             f"{target.label} is too small: the smallest possible file has {file_bytes} bytes "
             f"({math.ceil(file_bytes / 1e4) / 100:.2f} MB, {math.ceil(100 * bpw) / 100:.2f} bpw); "

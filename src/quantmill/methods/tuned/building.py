@@ -7,17 +7,16 @@ import torch
 from torch import Tensor
 from tqdm import tqdm
 
-from quantmill.config import gguf_types
 from quantmill.errors import QuantmillError
 from quantmill.methods.tuned.memory import BATCH_BYTES, BYTES_PER_WEIGHT, piece_bytes
 from quantmill.methods.tuned.statistics import Statistics
-from quantmill.methods.tuned.versions import Solver, Version
 from quantmill.model.stored import StoredTensor
 from quantmill.model.values import FLOATS, read_rows
 from quantmill.quant import precision, solver
 from quantmill.quant.factor import Factor
-from quantmill.quant.grids import STEP, SUPERBLOCK
+from quantmill.quant.grids import STEP, SUPERBLOCK, Grid
 from quantmill.quant.replay import Replayer
+from quantmill.quant.wavefront import Wavefront
 
 _COPIED_BYTES = 2**26
 
@@ -56,8 +55,7 @@ class _Recipe(NamedTuple):
 
     @property
     def work_bytes(self) -> int:
-        codebook = self.kind in gguf_types.CODEBOOK_TYPES
-        return piece_bytes(self.rows, self.columns, codebook=codebook, banded=bool(self.band))
+        return piece_bytes(self.rows, self.columns, banded=bool(self.band))
 
 
 class Builder:
@@ -69,20 +67,20 @@ class Builder:
     def __init__(
         self,
         statistics: Statistics,
-        version: Version,
+        grids: Mapping[str, Grid],
         compensated: Collection[str],
         folds: Mapping[str, Sequence[str]],
         device: str,
         max_memory_bytes: int | None = None,
     ) -> None:
         """GPTQ rounds the tensors that `compensated` names. `folds` gives the consumers of each fold's producer."""
-        self._statistics, self._version, self._device = statistics, version, device
+        self._statistics, self._grids, self._device = statistics, grids, device
         self._compensated, self._folds = compensated, folds
         self._producers = {consumer: producer for producer, consumers in folds.items() for consumer in consumers}
         self._max_memory_bytes = max_memory_bytes
         self._width = solver.rows_at_once(torch.device(device))
         self._last_key: list[tuple[str, int]] = []
-        self._gptq: Solver | None = None
+        self._gptq: Wavefront | None = None
         self._replayer = Replayer()
 
     def write(self, sources: Sequence[StoredTensor], targets: Sequence[StoredTensor], *, quiet: bool = False) -> None:
@@ -140,14 +138,14 @@ class Builder:
         return solution.packed
 
     def _solve(self, recipe: _Recipe, batch: Sequence[Piece], weights: Tensor) -> solver.Solution:
-        grid = self._version.grids[recipe.kind]
+        grid = self._grids[recipe.kind]
         if not recipe.compensated:
             return solver.plain(weights, grid, torch.cat([self._importance(piece) for piece in batch]))
         # The slabs of a tall matrix follow one another, and share its factor.
         if (key := [(piece.source.name, piece.matrix) for piece in batch]) != self._last_key or not self._gptq:
             self._gptq = None  # This frees the old factor before the new one is read.
-            inputs = Factor.join([self._inputs(piece) for piece in batch]).regrouped(grid.step)
-            self._last_key, self._gptq = key, self._version.solver(inputs, self._replayer)
+            inputs = Factor.join([self._inputs(piece) for piece in batch])
+            self._last_key, self._gptq = key, Wavefront(inputs, self._replayer)
         outputs = Factor.join([self._factor(piece, recipe.band) for piece in batch]) if recipe.band else None
         return self._gptq.solve(weights, grid, outputs)
 

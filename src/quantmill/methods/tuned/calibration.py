@@ -23,7 +23,6 @@ from quantmill.methods.tuned import folds, gradients, matching, memory
 from quantmill.methods.tuned.measuring import Part
 from quantmill.methods.tuned.outer import Outer, start_gradients
 from quantmill.methods.tuned.shares import Share
-from quantmill.methods.tuned.versions import Version
 from quantmill.model.stored import StoredTensor
 from quantmill.model.streamed import StreamedModel
 from quantmill.quant import precision
@@ -46,14 +45,13 @@ class Calibration:
         tensors: Sequence[StoredTensor],
         quantized: Collection[str],
         windows: Sequence[Sequence[int]],
-        version: Version,
         folder: Path,
         max_memory_bytes: int | None = None,
     ) -> None:
         """Prepare to measure into `folder` those `tensors` of the model's GGUF that `quantized` names."""
         if len(windows) < 2:
             raise QuantmillError("a tuned variant needs two calibration windows, to hold one out; raise `samples`")
-        self._model, self._quantized, self._version, self._folder = model, quantized, version, folder
+        self._model, self._quantized, self._folder = model, quantized, folder
         self._tensors, self._scratch, length = tensors, folder / _SCRATCH, len(windows[0])
         held_out = memory.held_out(len(windows), length)
         self._held_out_count, self.held_out_tokens = len(held_out), len(held_out) * length
@@ -109,7 +107,7 @@ class Calibration:
         walk, blocks = self._walk, share.blocks(self._walk.depth)
         self._take(hidden, blocks.start, gradients, blocks.stop)
         if gradients is None:
-            start_gradients(walk, _unwatched, self._held_out_count, self._version.unscored)
+            start_gradients(walk, _unwatched, self._held_out_count)
         walk.forward(blocks[:-1], batches=self._held_out)
         for index in tqdm(blocks[::-1], "Passing backwards", unit="block"):
             walk.backward(range(index, index + 1), _unwatched, self._held_out)
@@ -161,40 +159,30 @@ class Calibration:
 
     def _head(self) -> None:
         outer = Outer(self.held_out_tokens)
-        outer.add_head(self._walk, self._measured(None), self._rest, self._held_out_count, self._version.unscored)
+        outer.add_head(self._walk, self._measured(None), self._rest, self._held_out_count)
         self._save(_OUTER, outer)
         self._once_counted.append(partial(self._walk.discard, HIDDEN, self._walk.depth))
 
     def _backward(self, index: int) -> None:
         walk, tensors, held_out = self._walk, matching.in_part(self._tensors, index), ActivationStatistics()
-        inputs, again = self._load(f"inputs-{index}"), self._version.refactorizes
-        part = Part(
-            f"block-{index}",
-            inputs.cast(torch.float32) if again else inputs,
-            self.held_out_tokens,
-            self._version,
-            again,
-        )
+        part = Part(f"block-{index}", self._load(f"inputs-{index}"), self.held_out_tokens)
         with walk.holding(index) as parameters:
             matrices, run = matching.match(tensors, parameters), partial(walk.residual, index)
             places = folds.norms(tensors, parameters), partial(folds.up_projections, matrices)
             possible = search(run, self._model.module, parameters, matrices, self._quantized, *places)
-            if not self._version.weighs_sinks:
-                part.balance(possible, parameters, {})
             found = part.prepare(matrices, parameters)
             reached = [matrix for matrix in matrices if matrix.name in found]
-            watcher = gradients.watcher(reached, held_out, found, rough=not again)
+            watcher = gradients.watcher(reached, held_out, found, rough=True)
             walk.backward(range(index, index + 1), watcher, self._held_out)
-            if self._version.weighs_sinks:
-                part.weigh_sinks(found)
-                part.balance(possible, parameters, found)
+            part.weigh_sinks(found)
+            part.balance(possible, parameters)
         part.finish(held_out, found, self._folder)
         self._once_counted += [partial(walk.discard, HIDDEN, index), partial(walk.discard, GRADIENTS, index + 1)]
 
     def _embeddings(self) -> None:
         outer = self._load(_OUTER)
         outer.add_embeddings(self._walk, self._measured(None), self._held_out)
-        part = Part(_OUTER, outer.inputs, outer.tokens, self._version, refactorizes=True)
+        part = Part(_OUTER, outer.inputs, outer.tokens, refactorizes=True)
         part.finish(outer.held_out, outer.gradients, self._folder)
 
     def _measured(self, index: int | None) -> list[StoredTensor]:

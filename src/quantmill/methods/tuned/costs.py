@@ -56,8 +56,8 @@ def calibration(work: Workload) -> Cost:
 
 
 def rounding(work: Workload) -> Cost:
-    part, version = _fraction(work), work.spec.settings.get("version", 1)
-    peak_bytes = rounding_peak_bytes(work.shapes, version, work.limit_bytes, gpu=work.gpu)
+    part = _fraction(work)
+    peak_bytes = rounding_peak_bytes(work.shapes, work.limit_bytes, gpu=work.gpu)
     memory_bytes = work.bounded(peak_bytes if part else _IDLE_BYTES)
     seconds = 4 + (part or 1) * work.copying_seconds + part * work.rounding_seconds * (0.3 if work.gpu else 2)
     if work.spec.settings.get("effort") == "high":
@@ -69,12 +69,12 @@ def rounding(work: Workload) -> Cost:
     return Cost(int((part or 1) * work.file_bytes), memory_bytes, seconds)
 
 
-def rounding_peak_bytes(shapes: ModelShapes, version: int, limit_bytes: int | None, *, gpu: bool) -> int:
+def rounding_peak_bytes(shapes: ModelShapes, limit_bytes: int | None, *, gpu: bool) -> int:
     """Estimate the memory of a rounding job. A GPU takes larger batches than a CPU, as far as the limit allows."""
     room_bytes = limit_bytes - _IDLE_BYTES if limit_bytes else BATCH_BYTES["gpu"]
     parameters = sum(part.parameters for part in [shapes.outer, *shapes.blocks])
     batch_bytes = min(BATCH_BYTES["gpu"], BYTES_PER_WEIGHT * parameters, room_bytes)
-    return _IDLE_BYTES + max(rounding_bytes(shapes, version), gpu * batch_bytes)
+    return _IDLE_BYTES + max(rounding_bytes(shapes), gpu * batch_bytes)
 
 
 def _token_seconds(work: Workload) -> float:

@@ -21,31 +21,19 @@ class Gradients:
     """This sums up the gradients of one tensor over the held-out tokens."""
 
     sketch: Sketch
-    scales: Tensor  # A fold multiplies the columns by these, [matrices, columns].
     halves: list[Moments]  # Each half of the tokens gives a Hessian of the outputs, if the tensor is to have one.
     energy: Tensor  # This would be the loss if every weight were off by the same small amount.
-    costliest: Candidates | None = None  # Only a block whose sinks are weighed keeps these.
+    costliest: Candidates | None = None  # The head and the embeddings have none.
 
     @staticmethod
-    def empty(matrix: Matrix, parameters: Mapping[str, Tensor], scales: Tensor | None, tokens: int) -> "Gradients":
-        weights, (count, rows, columns) = matrix.weights(parameters), matrix.shape
-        scales = (weights.new_ones(1, 1) if scales is None else scales).expand(count, columns)
-        sizes = torch.stack(
-            [
-                torch.cat([(some * scale).norm(dim=1) for some in own.split(4096)])
-                for own, scale in zip(weights, scales, strict=True)
-            ]
-        )
-        sample = weights[:, Sketch.trial_rows(count, rows)] * scales[:, None]
+    def empty(matrix: Matrix, parameters: Mapping[str, Tensor], tokens: int) -> "Gradients":
+        weights, (count, rows, _) = matrix.weights(parameters), matrix.shape
+        sizes = torch.stack([torch.cat([some.norm(dim=1) for some in own.split(4096)]) for own in weights])
+        sample = weights[:, Sketch.trial_rows(count, rows)]
         halves = [
             Moments.empty(1, rows, weights.device) for _ in range(2 * compensates_rows(matrix.name, rows, tokens))
         ]
-        return Gradients(Sketch.empty(sample, sizes), scales, halves, weights.new_zeros(()))
-
-    def fold(self, scales: Tensor) -> None:
-        """Take on scales that were chosen after the gradients were summed."""
-        self.scales = scales.expand_as(self.scales)
-        self.sketch.sample *= self.scales[:, None]
+        return Gradients(Sketch.empty(sample, sizes), halves, weights.new_zeros(()))
 
 
 def watcher(

@@ -6,7 +6,7 @@ from quantmill import files, paths
 from quantmill.config.expansion import Variant
 from quantmill.jobs.costs import LIBRARY_BYTES, Cost
 from quantmill.jobs.harness import Job
-from quantmill.methods.tuned.method import add_calibration, require_current_version
+from quantmill.methods.tuned.method import add_calibration
 from quantmill.methods.tuned.statistics import Statistics
 from quantmill.records.jobs import Link
 from quantmill.records.results import CorpusResult, ImatrixResult
@@ -19,7 +19,6 @@ if TYPE_CHECKING:
 
 
 def add(model: "PlannedModel", variant: Variant) -> Link:
-    require_current_version(model, f"{variant.key}.imatrix")
     parents = model.calibration(variant) | model.proven | {"statistics": add_calibration(model, variant)[0]}
     return model.add("shared_imatrix", [str(variant.calibration)], **parents)
 

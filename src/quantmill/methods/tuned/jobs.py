@@ -41,10 +41,10 @@ def calibration(job: Job, work: Path) -> Iterator["Calibration"]:
     """Yield the calibration of a job's model on its corpus, which writes into the folder `work`."""
     from quantmill.methods.tuned import making
 
-    limit_bytes, version = Manifest.load().max_memory_bytes(job.spec.link), job.spec.settings.get("version", 1)
+    limit_bytes = Manifest.load().max_memory_bytes(job.spec.link)
     with (
         _source(job) as source,
-        making.calibration(job.engine, source, job.file("reference"), work, limit_bytes, version) as found,
+        making.calibration(job.engine, source, job.file("reference"), work, limit_bytes) as found,
     ):
         yield found
 
@@ -74,8 +74,8 @@ def rounding(job: Job) -> "Rounding":
     from quantmill.methods.tuned.making import Rounding
 
     statistics, allocation = Statistics.load(job.file("statistics")), Allocation.load(job.file("allocation"))
-    limit_bytes, version = Manifest.load().max_memory_bytes(job.spec.link), job.spec.settings.get("version", 1)
-    return Rounding(job.engine, job.file("reference"), statistics, allocation, limit_bytes, version)
+    limit_bytes = Manifest.load().max_memory_bytes(job.spec.link)
+    return Rounding(job.engine, job.file("reference"), statistics, allocation, limit_bytes)
 
 
 def _shares(job: Job) -> list[Path]:
@@ -103,14 +103,14 @@ def _resolve_budget(job: Job) -> BudgetResult:
     eyes = job.result("projector", ProjectorResult) if "projector" in job.spec.parents else None
     taken_bytes = eyes.bytes + eyes.working_bytes if eyes else 0
     unpadded = job.file("unpadded") if "unpadded" in job.spec.parents else None
-    return budget.resolve(job.engine, job.file("reference"), target, keep, devices, wide, taken_bytes, unpadded)
+    reference, added_bytes = job.file("reference"), settings.get("added_header_bytes", 0)
+    return budget.resolve(job.engine, reference, target, keep, devices, wide, taken_bytes, unpadded, added_bytes)
 
 
 def _allocate(job: Job) -> AllocateResult:
     """Give each tensor of a tuned variant its type."""
     bounds, statistics = job.result("budget", BudgetResult), Statistics.load(job.file("statistics"))
-    settings = job.spec.settings
-    allocation = allocating.allocate(bounds, statistics, fold=settings["fold"], version=settings.get("version", 1))
+    allocation = allocating.allocate(bounds, statistics, fold=job.spec.settings["fold"])
     choices = allocation.tensors
     with job.output() as path:
         allocation.save(path)

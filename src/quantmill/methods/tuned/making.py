@@ -9,14 +9,15 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from numpy.typing import NDArray
 from tqdm import tqdm
 
-from quantmill.methods.tuned import budget, versions
+from quantmill.methods.tuned import budget
 from quantmill.methods.tuned.building import Builder, copy_tensor
 from quantmill.methods.tuned.shares import Share
 from quantmill.methods.tuned.statistics import Statistics
 from quantmill.model.stored import StoredTensor
+from quantmill.quant.codebooks import GGUF_GRIDS, THOROUGH_GRIDS
 from quantmill.quant.precision import usual_device, wide_products
-from quantmill.records.allocation import Allocation
-from quantmill.runtimes.llamacpp import encoder, tables
+from quantmill.records.allocation import FOLDED_KEY, Allocation
+from quantmill.runtimes.llamacpp import tables
 from quantmill.runtimes.llamacpp.core import Engine
 from quantmill.runtimes.llamacpp.library import Library, open_library
 
@@ -45,15 +46,15 @@ class Source(NamedTuple):
 
 @contextmanager
 def calibration(
-    engine: Engine, source: Source, reference: Path, folder: Path, max_memory_bytes: int | None = None, version: int = 2
+    engine: Engine, source: Source, reference: Path, folder: Path, max_memory_bytes: int | None = None
 ) -> Iterator["Calibration"]:
     """Prepare to write the statistics of the GGUF `reference` into `folder`."""
     from quantmill.methods.tuned.prediction import WholeCalibration
 
     with open_library(engine.layout, engine.threads) as library:
-        tensors, method = tables.tensors(library, reference), _version(library, engine.threads, version)
-        quantized = budget.quantized_names(engine, reference, tensors)
-        yield WholeCalibration(source.model(), tensors, quantized, source.windows, method, folder, max_memory_bytes)
+        tensors = tables.tensors(library, reference)
+    quantized = budget.quantized_names(engine, reference, tensors)
+    yield WholeCalibration(source.model(), tensors, quantized, source.windows, folder, max_memory_bytes)
 
 
 @dataclass
@@ -65,7 +66,6 @@ class Rounding:
     statistics: Statistics
     allocation: Allocation
     max_memory_bytes: int | None = None
-    version: int = 2
 
     def write(self, output: Path, label: str | None = None, shares: Sequence[Path] = ()) -> None:
         """Write the tuned file, from the files of its shares if it has any.
@@ -75,7 +75,7 @@ class Rounding:
         with open_library(self.engine.layout, self.engine.threads) as library:
             targets = self._start(library, output, label)
             if not shares:
-                return self._builder(library).write(tables.tensors(library, self.reference), targets)
+                return self._builder().write(tables.tensors(library, self.reference), targets)
         with output.open("r+b") as file:
             for number, path in enumerate(shares):
                 own = Share(number, len(shares)).tensors(targets)
@@ -92,7 +92,7 @@ class Rounding:
             block_bytes = {kind: own.block_bytes for kind, own in tables.types(library).items()}
         walk = plan_walk(source.model(), sources, source.windows, scratch, self.max_memory_bytes)
         builder = SequentialBuilder(
-            self.statistics, versions.THOROUGH, *self._rounding, walk.model.device, self.max_memory_bytes
+            self.statistics, THOROUGH_GRIDS, *self._rounding, walk.model.device, self.max_memory_bytes
         )
         # One bar covers both stages, since the time left of a whole run is estimated from it.
         with wide_products(), tqdm(total=100, desc="Rounding in order", unit="%", unit_scale=True, miniters=0) as bar:
@@ -119,15 +119,15 @@ class Rounding:
                 for source, kind in zip(sources, kinds, strict=True)
             ]
             if targets:
-                self._builder(library).write(sources, _end_to_end(targets, output))
+                self._builder().write(sources, _end_to_end(targets, output))
 
     def _start(self, library: Library, output: Path, label: str | None) -> list[StoredTensor]:
         kinds = {name: choice.type for name, choice in self.allocation.tensors.items()}
-        return tables.start_file(library, self.reference, output, kinds, label)
+        marks = [FOLDED_KEY] if self.allocation.folds else []
+        return tables.start_file(library, self.reference, output, kinds, label, marks)
 
-    def _builder(self, library: Library) -> Builder:
-        method = _version(library, self.engine.threads, self.version)
-        return Builder(self.statistics, method, *self._rounding, usual_device(), self.max_memory_bytes)
+    def _builder(self) -> Builder:
+        return Builder(self.statistics, GGUF_GRIDS, *self._rounding, usual_device(), self.max_memory_bytes)
 
     @property
     def _rounding(self) -> tuple[set[str], dict[str, list[str]]]:
@@ -142,7 +142,3 @@ def _end_to_end(tensors: Sequence[StoredTensor], path: Path) -> list[StoredTenso
         placed.append(replace(tensor, path=path, offset=offset))
         offset += tensor.size_bytes
     return placed
-
-
-def _version(library: Library, threads: int, number: int) -> versions.Version:
-    return versions.CURRENT if number > 1 else versions.first(encoder.grids(library, threads))

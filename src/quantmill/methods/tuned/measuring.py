@@ -14,9 +14,9 @@ from quantmill.methods.calibration.folds import Fold, Norm
 from quantmill.methods.calibration.statistics import ActivationStatistics
 from quantmill.methods.tuned.gradients import Gradients
 from quantmill.methods.tuned.statistics import Measurement, Statistics
-from quantmill.methods.tuned.versions import Version
 from quantmill.model.matrices import Matrix
 from quantmill.quant import balance, factor, sensitivity
+from quantmill.quant.codebooks import GGUF_GRIDS
 from quantmill.quant.factor import Factor, factorize
 from quantmill.quant.grids import STEP
 from quantmill.quant.sinks import Candidates, Sinks
@@ -33,8 +33,7 @@ class Part:
     name: str
     inputs: ActivationStatistics
     tokens: int  # This many tokens are held out, and have gradients.
-    version: Version
-    refactorizes: bool  # The held-out tokens join the Hessians once they have served to predict the losses.
+    refactorizes: bool = False  # The held-out tokens join the Hessians once they have served to predict the losses.
 
     def __post_init__(self) -> None:
         self._folds: dict[str, list[str]] = {}
@@ -49,8 +48,11 @@ class Part:
             moments.add_sinks(sinks)
             self._sinks[owner] = sinks
 
-    def balance(self, folds: Sequence[Fold], parameters: Mapping[str, Tensor], summed: Mapping[str, Gradients]) -> None:
-        """Choose the scales of each fold, which make the columns of its consumers alike, and tell `summed` of them."""
+    def balance(self, folds: Sequence[Fold], parameters: Mapping[str, Tensor]) -> None:
+        """Choose the scales of each fold, which make the columns of its consumers alike.
+
+        Losses are predicted without them, since most files are not folded.
+        """
         for producer, _, consumers in folds:
             if measured := [matrix for matrix in consumers if matrix.name in self.inputs.owners]:
                 weights = [matrix.weights(parameters) for matrix in measured]
@@ -59,26 +61,21 @@ class Part:
                     importance = importance.mean(0, keepdim=True)
                 self._scales[producer.name] = balance.column_scales(weights, importance)
                 self._folds[producer.name] = [matrix.name for matrix in consumers]
-                for name in summed.keys() & self._folds[producer.name]:
-                    summed[name].fold(self._scales[producer.name])
 
     def prepare(self, matrices: Sequence[Matrix], parameters: Mapping[str, Tensor]) -> dict[str, Gradients]:
         """Return empty sums of gradients for the matrices that the forward pass reached."""
-        scales = {name: self._scales[producer] for producer, names in self._folds.items() for name in names}
         reached = (matrix for matrix in matrices if matrix.name in self.inputs.owners)
-        sums = {m.name: Gradients.empty(m, parameters, scales.get(m.name), self.tokens) for m in reached}
-        for own in sums.values() if self.version.weighs_sinks else ():
-            own.costliest = Candidates.empty(self.tokens, own.scales.shape[1], own.scales.device)
+        sums = {}
+        for matrix in reached:
+            own = sums[matrix.name] = Gradients.empty(matrix, parameters, self.tokens)
+            own.costliest = Candidates.empty(self.tokens, matrix.shape[2], own.energy.device)
         return sums
 
     def finish(self, held_out: ActivationStatistics, gradients: Mapping[str, Gradients], to: Path) -> None:
-        def factors(*, folded: bool) -> dict[str, Factor]:
-            return {
-                name: factorize(moments, STEP, together=STEP, scales=gradients[name].scales if folded else None)
-                for name, moments in self.inputs.moments.items()
-            }
+        def factors() -> dict[str, Factor]:
+            return {name: factorize(moments, STEP, together=STEP) for name, moments in self.inputs.moments.items()}
 
-        inputs = factors(folded=not self.refactorizes)
+        inputs = factors()
         losses = self._losses(inputs, gradients)
         active = {name: mean(moments.counts) / self.tokens for name, moments in held_out.moments.items()}
         arrays = {f"scales/{name}": scales for name, scales in self._scales.items()}
@@ -92,7 +89,7 @@ class Part:
                 moments.merge(both.pop())
         if self.refactorizes:
             inputs.clear()
-            inputs = factors(folded=True)
+            inputs = factors()
 
         statistics, stored = Statistics(to, folds=self._folds), {f"inputs/{name}": own for name, own in inputs.items()}
         for name, found in gradients.items():
@@ -109,7 +106,6 @@ class Part:
     def _losses(
         self, inputs: Mapping[str, Factor], gradients: Mapping[str, Gradients]
     ) -> dict[str, dict[str, sensitivity.Losses]]:
-        grids = self.version.grids
         alike: dict[torch.Size, list[str]] = {}
         for name, found in gradients.items():
             if not (found.sketch.sizes.isfinite().all() and found.sketch.gradients.isfinite().all()):
@@ -117,12 +113,9 @@ class Part:
             alike.setdefault(found.sketch.sample.shape, []).append(name)
         losses: dict[str, dict[str, sensitivity.Losses]] = {}
         for (matrices, _, columns), names in alike.items():
-            offered = {kind: grids[kind] for kind in gguf_types.candidates(columns) if kind in grids}
+            offered = {kind: GGUF_GRIDS[kind] for kind in gguf_types.candidates(columns) if kind in GGUF_GRIDS}
             count = max(1, _TRIAL_ELEMENTS // (matrices * columns**2))
             for batch in (names[first : first + count] for first in range(0, len(names), count)):
-                trials = [
-                    sensitivity.Trial(gradients[name].sketch, inputs[self.inputs.owners[name]], gradients[name].scales)
-                    for name in batch
-                ]
-                losses.update(zip(batch, self.version.predict(trials, offered, self.tokens), strict=True))
+                trials = [sensitivity.Trial(gradients[name].sketch, inputs[self.inputs.owners[name]]) for name in batch]
+                losses.update(zip(batch, sensitivity.estimate(trials, offered, self.tokens), strict=True))
         return losses

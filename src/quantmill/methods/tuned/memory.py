@@ -65,7 +65,7 @@ def sequential_footprint(model: ModelShapes, length: int, *, eager: bool) -> Foo
         held_bytes = 8 * block.parameters + 12 * largest(block) + 3 * hessian_entries(block.matrices, 0)
         return held_bytes + max(12 * squared_width(block), work_bytes)
 
-    work_bytes = rounding_bytes(model, version=2)
+    work_bytes = rounding_bytes(model)
     outer_bytes = 8 * model.outer.parameters + 4 * largest(model.outer) + 32 * squared_width(model.outer)
     outer_bytes += max(BATCH_BYTES["cpu"], 32 * LOGIT_TOKENS * model.vocabulary)
     return Footprint(
@@ -76,16 +76,16 @@ def sequential_footprint(model: ModelShapes, length: int, *, eager: bool) -> Foo
     )
 
 
-def piece_bytes(rows: int, columns: int, *, codebook: bool, banded: bool) -> int:
-    """Estimate the memory to round these rows of a matrix. In version 1 a codebook type factorizes a Hessian again."""
-    return BYTES_PER_WEIGHT * rows * columns + (20 if codebook else 4) * columns**2 + 4 * rows**2 * banded
+def piece_bytes(rows: int, columns: int, *, banded: bool) -> int:
+    """Estimate the memory to round these rows of a matrix."""
+    return BYTES_PER_WEIGHT * rows * columns + 4 * columns**2 + 4 * rows**2 * banded
 
 
-def rounding_bytes(model: ModelShapes, version: int) -> int:
+def rounding_bytes(model: ModelShapes) -> int:
     """Estimate the most that rounding takes on a CPU, whichever types the tensors get."""
     pieces = [BATCH_BYTES["cpu"]]
     for name, (_, rows, columns) in (entry for block in model.blocks for entry in block.matrices.items()):
         banded = compensates_rows(name, rows, _MOST_HELD_OUT_TOKENS)  # Any other matrix is cut into slabs of rows.
         height = rows if banded else min(rows, BATCH_BYTES["cpu"] // (BYTES_PER_WEIGHT * columns))
-        pieces.append(piece_bytes(height, columns, codebook=version == 1 and columns % 256 == 0, banded=banded))
+        pieces.append(piece_bytes(height, columns, banded=banded))
     return max(pieces)

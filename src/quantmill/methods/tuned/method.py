@@ -11,13 +11,13 @@ from quantmill.config.expansion import Keep, Target, Variant
 from quantmill.config.gguf_types import FLOAT_TYPES, HIGHEST_TYPE, candidates
 from quantmill.config.sizes import parse_bytes
 from quantmill.config.variants import FitTarget, VariantEntry
-from quantmill.errors import QuantmillError
 from quantmill.evaluate.vision.calibration import with_images
 from quantmill.evaluate.vision.measurement import add_projectors
 from quantmill.fit import anatomy, memory
 from quantmill.fit.setup import Setup
 from quantmill.methods.tuned import budget, choosing, jobs, scatter
 from quantmill.model import walkable, widths
+from quantmill.records.allocation import FOLDED_KEY_BYTES
 from quantmill.records.jobs import Link
 from quantmill.records.lock import ModelPin
 from quantmill.registry.method import GGUF, Choice, Method
@@ -29,7 +29,6 @@ if TYPE_CHECKING:
 
 class Tuned(Method):
     name, format = "tuned", GGUF
-    version = 2
     targets, target_example = ("match", "bpw", "size", "fit"), "match: Q4_K_M"
     keys = (*targets, "keep", "fold", "effort", "pad", "prune_if_better", "max_memory")
 
@@ -65,21 +64,22 @@ class Tuned(Method):
         if variant.prune_if_better:
             return choosing.add_jobs(model, variant)
         statistics, source = add_calibration(model, variant)
-        key, version = [variant.name], _pinned_version(model)
+        key = [variant.name]
         wanted = {"keep": [], **variant.model_dump(include={"target", "keep"}, exclude_defaults=True)}
         if variant.target and (fit := variant.target.fit):
             wanted["devices"] = [*map(asdict, hardware.resolve(fit.gpu, hardware.table(model.plan.config.devices)))]
+        if variant.fold:
+            wanted["added_header_bytes"] = FOLDED_KEY_BYTES
         parents = {"engine": source["engine"], "reference": source["reference"]}
         parents |= (unpadded := {"unpadded": model.unpadded} if model.unpadded else {})
         # The file leaves room for the projector that its launch command names.
         if "devices" in wanted and (first := add_projectors(model.whole).get("projector_0")):
             parents["projector"] = first
         bounds = model.add("budget", key, wanted, **parents)
-        allocation = model.add("allocate", key, {"fold": variant.fold} | version, budget=bounds, statistics=statistics)
+        allocation = model.add("allocate", key, {"fold": variant.fold}, budget=bounds, statistics=statistics)
         made = {"statistics": statistics, "allocation": allocation}
-        settings = version | {"label": variant.recipe} if version else {}
+        settings = {"label": variant.recipe}
         if variant.effort == "high":
-            require_current_version(model, f"{variant.key}.effort")
             settings, more = settings | {"effort": "high"}, _walked(model, variant)
         else:
             more = scatter.add_rounding(model, variant.name, settings, made | source)
@@ -118,28 +118,14 @@ def add_calibration(model: "PlannedModel", variant: Variant) -> tuple[Link, dict
     walked, source, name = _walked(model, variant), dict(model.proven), str(variant.calibration)
     if model.pin.is_gguf:  # The reference's tensors must have the values of the unpacked model's.
         source["reference"] = model.add("stock", ["@BF16"], {"type": "BF16", "grow": True}, **model.proven)
-    parents, version = walked | source, _pinned_version(model)
-    shares = scatter.add_calibration(model, name, version, parents)
-    return model.add("calibrate", [name], version, **parents, **shares), source
+    parents = walked | source
+    shares = scatter.add_calibration(model, name, parents)
+    return model.add("calibrate", [name], **parents, **shares), source
 
 
 def _walked(model: "PlannedModel", variant: Variant) -> dict[str, Link]:
     """Return the parents of a job that passes the variant's calibration windows through the model."""
     return {"corpus": with_images(model, str(variant.calibration)), "weights": model.walkable()}
-
-
-def require_current_version(model: "PlannedModel", where: str) -> None:
-    if not _pinned_version(model):
-        raise QuantmillError(
-            f"{where}: this needs version 2 of `tuned`, and the lock has version 1; take it up with "
-            "`quantmill lock --update`, or remove the key"
-        )
-
-
-def _pinned_version(model: "PlannedModel") -> dict[str, int]:
-    """Return the setting that names the lock's version of the method. Specs of the first version have none."""
-    pinned = model.plan.pins.lock.version_of(Tuned.name)
-    return {"version": pinned} if pinned > 1 else {}
 
 
 def _fit_word(fit: FitTarget) -> str:

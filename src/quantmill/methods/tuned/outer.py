@@ -17,6 +17,11 @@ from quantmill.model.matrices import Matrix
 from quantmill.model.stored import EMBEDDINGS, HEAD, StoredTensor
 from quantmill.quant.moments import Moments
 
+# This many positions at the start of a window give no gradients. The first token carries massive activations, which a
+# late block cancels again. Its logits are so sensitive that they would claim that block's bits, although no answer is
+# ever drawn from them.
+_UNSCORED = 1
+
 
 @dataclass
 class Outer:
@@ -28,12 +33,7 @@ class Outer:
     gradients: dict[str, Gradients] = field(default_factory=dict)
 
     def add_head(
-        self,
-        walk: CalibrationWalk,
-        tensors: Sequence[StoredTensor],
-        rest: Sequence[range],
-        held_out: int,
-        unscored: int,
+        self, walk: CalibrationWalk, tensors: Sequence[StoredTensor], rest: Sequence[range], held_out: int
     ) -> None:
         """Gather the head's inputs, and start the gradients of the first `held_out` windows."""
         with walk.holding(walk.depth) as parameters:
@@ -41,8 +41,8 @@ class Outer:
             has_head = any(matrix.name == HEAD for matrix in matrices)  # A file can hold tied embeddings twice.
             multiplied = [matrix for matrix in matrices if not (has_head and matrix.name == EMBEDDINGS)]
             walk.observe(walk.depth, self.inputs.watcher(multiplied), rest)
-            self.gradients = {m.name: Gradients.empty(m, parameters, None, self.tokens) for m in matrices}
-            start_gradients(walk, watcher(multiplied, self.held_out, self.gradients), held_out, unscored)
+            self.gradients = {m.name: Gradients.empty(m, parameters, self.tokens) for m in matrices}
+            start_gradients(walk, watcher(multiplied, self.held_out, self.gradients), held_out)
 
     def add_embeddings(self, walk: CalibrationWalk, tensors: Sequence[StoredTensor], held_out: Sequence[range]) -> None:
         """Gather the gradients at the first block, which are to the embeddings what inputs are to a matrix.
@@ -88,10 +88,10 @@ class Outer:
         self.gradients = {name: found for name, found in self.gradients.items() if name in self.inputs.owners}
 
 
-def start_gradients(walk: CalibrationWalk, watch: Watcher, windows: int, unscored: int) -> None:
+def start_gradients(walk: CalibrationWalk, watch: Watcher, windows: int) -> None:
     """Write the gradients of the last hidden states of the first windows."""
     draw = partial(_draw, torch.Generator().manual_seed(0))
-    walk.backward_from_logits(draw, watch, batched(range(windows), 1), bfloat16=False, unscored=unscored)
+    walk.backward_from_logits(draw, watch, batched(range(windows), 1), bfloat16=False, unscored=_UNSCORED)
 
 
 def _match(walk: CalibrationWalk, tensors: Sequence[StoredTensor], parameters: Mapping[str, Tensor]) -> list[Matrix]:

@@ -28,7 +28,7 @@ _OUTER_NAMES = {"blk.0.nextn.embed_tokens.weight": EMBEDDINGS, "blk.0.nextn.shar
 class WholeCalibration(Calibration):
     def _head(self) -> None:
         """The layer is measured here because the states that leave the last block are gone afterwards."""
-        if self._version.number > 1 and (layer := prediction.find(self._model, self._tensors)):
+        if layer := prediction.find(self._model, self._tensors):
             self._measure(layer)
         super()._head()
 

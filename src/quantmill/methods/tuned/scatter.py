@@ -27,11 +27,11 @@ class ShareResult(Strict):
     """A share leaves only its file."""
 
 
-def add_calibration(model: "PlannedModel", corpus: str, settings: Mapping[str, Any], parents: Parents) -> Parents:
+def add_calibration(model: "PlannedModel", corpus: str, parents: Parents) -> Parents:
     """Add the shares of a calibration, if the model has any, and return them as parents of the job that gathers."""
     if not (shares := _shares(model)):
         return {}
-    add = partial(_add, model, corpus, settings, parents)
+    add = partial(_add, model, corpus, {}, parents)
     entering: list[Parents] = [{}]  # Each of these gives the hidden states that enter a share, or the head.
     for share in shares:
         entering.append({"hidden": add("forwards", share, entering[-1])})

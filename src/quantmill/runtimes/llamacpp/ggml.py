@@ -2,15 +2,13 @@
 
 import ctypes
 import math
-from collections.abc import Callable, Iterator
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
 from quantmill.runtimes.llamacpp.header import Headers
 
 _SHAPE_OFFSET = 16  # In a ggml_tensor, the shape comes after the type and the buffer.
-_ROWS_PER_TASK = 4
 _VALUE_TYPES: dict[str, Any] = {"BOOL": ctypes.c_bool, "FLOAT32": ctypes.c_float, "FLOAT64": ctypes.c_double}
 _VALUE_TYPES |= {f"{u}INT{n}": getattr(ctypes, f"c_{u.lower()}int{n}") for u in ("", "U") for n in (8, 16, 32, 64)}
 
@@ -58,11 +56,13 @@ class Ggml:
                     found[key] = list((item * count).from_address(self.c.gguf_get_arr_data(file, index)))
         return {key: value for key, value in found.items() if _is_finite(value)}
 
-    def write_header(self, source: str, target: str, kinds: dict[str, int], file_type: str) -> None:
-        """Write the header of `source` with other tensor types, which leaves its length as it was."""
+    def write_header(self, source: str, target: str, kinds: dict[str, int], file_type: str, marks: list[str]) -> None:
+        """Write the header of `source` with other tensor types, and with the keys in `marks` set to true."""
         with self._open(source) as (file, _):
             for name, kind in kinds.items():
                 self.c.gguf_set_tensor_type(file, name.encode(), kind)
+            for key in marks:
+                self.c.gguf_set_val_bool(file, key.encode(), True)
             self.c.gguf_set_val_u32(file, b"general.file_type", self.headers.constant(f"LLAMA_FTYPE_{file_type}"))
             if not self.c.gguf_write_to_file(file, target.encode(), True):
                 raise RuntimeError("cannot write the file")
@@ -93,32 +93,6 @@ class Ggml:
         if not written:
             raise RuntimeError("cannot write the file")
 
-    def encode_rows(self, kind: int, values: bytes, importance: bytes, columns: int, threads: int) -> bytes:
-        """Quantize float32 matrices of one shape, each with the importance of its columns."""
-        rows = len(values) // len(importance)
-        row_bytes = self.c.ggml_row_size(kind, columns)
-        packed = ctypes.create_string_buffer(len(values) // (4 * columns) * row_bytes)
-        quantize = self.c.ggml_quantize_chunk
-        self.c.ggml_quantize_init(kind)
-
-        def task(start: tuple[int, int]) -> None:
-            matrix, row = start
-            weights = _address(importance) + 4 * columns * matrix
-            first, count = (matrix * rows + row) * columns, min(_ROWS_PER_TASK, rows - row)
-            quantize(kind, _address(values), packed, first, count, columns, weights)
-
-        matrices = range(len(importance) // (4 * columns))
-        _spread(task, [(matrix, row) for matrix in matrices for row in range(0, rows, _ROWS_PER_TASK)], threads)
-        return packed.raw
-
-    def decode_rows(self, kind: int, packed: bytes) -> bytes:
-        """Dequantize packed rows to the float32 values that the engine computes with."""
-        traits = self.headers.struct("ggml_type_traits").from_address(self.c.ggml_get_type_traits(kind))
-        count = len(packed) // traits.type_size * traits.blck_size
-        values = ctypes.create_string_buffer(4 * count)
-        ctypes.CFUNCTYPE(None, ctypes.c_char_p, ctypes.c_void_p, ctypes.c_int64)(traits.to_float)(packed, values, count)
-        return values.raw
-
     def _name(self, kind: int) -> str:
         return str(self.c.ggml_type_name(kind).decode().upper())
 
@@ -137,16 +111,3 @@ class Ggml:
 
 def _is_finite(value: Any) -> bool:
     return isinstance(value, str) or all(map(math.isfinite, value if isinstance(value, list) else [value]))
-
-
-def _address(data: bytes) -> int:
-    return ctypes.cast(ctypes.c_char_p(data), ctypes.c_void_p).value or 0
-
-
-def _spread(task: Callable[[Any], None], items: list[Any], threads: int) -> None:
-    def share(first: int) -> None:
-        for item in items[first::threads]:
-            task(item)
-
-    with ThreadPoolExecutor(threads) as pool:
-        list(pool.map(share, range(threads)))

@@ -1,7 +1,7 @@
 """This module reads and writes the headers of GGUF files, through the engine's own library."""
 
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from quantmill.config.gguf_types import RECIPES, shard_names
@@ -54,7 +54,12 @@ def outline(library: Library, path: Path) -> tuple[Outline, int]:
 
 
 def start_file(
-    library: Library, source: Path, target: Path, kinds: Mapping[str, str], recipe: str | None = None
+    library: Library,
+    source: Path,
+    target: Path,
+    kinds: Mapping[str, str],
+    recipe: str | None = None,
+    marks: Sequence[str] = (),
 ) -> list[StoredTensor]:
     """Write the header of `source` with these tensor types and room for the data, and return the tensors' places."""
     known, elements = types(library), Counter[str]()
@@ -65,7 +70,7 @@ def start_file(
     recipe = RECIPES.get(recipe, recipe) if recipe else main
     label = "ALL_F32" if recipe == "F32" else f"MOSTLY_{recipe}" + "_M" * (recipe in ("Q3_K", "Q4_K", "Q5_K"))
     numbers = {name: known[kind].number for name, kind in kinds.items()}
-    library.call("write_header", str(source), str(target), numbers, label)
+    library.call("write_header", str(source), str(target), numbers, label, list(marks))
     placed = tensors(library, target)
     with target.open("r+b") as file:
         file.truncate(placed[-1].offset + padded(placed[-1].size_bytes))
