@@ -29,6 +29,7 @@ class Hub:
         self.blobs, self.uploads, self.private = {}, [], {}
         self.history = []  # Each request to upload or commit adds its kind, its repository and the gating then.
         self.uploads_left = None  # If this is set, later uploads are refused.
+        self.refusal = None  # If this is set, uploads are forbidden with these words.
         self.on_write = lambda: None  # This is called after each change, before the client hears of it.
         self.garbles = False  # If this is set, an upload is stored with another last byte.
 
@@ -105,7 +106,8 @@ class _Handler(BaseHTTPRequestHandler):
         hub.requests.append((self.command, path, int(first)))
         route = re.fullmatch(r"(?:/api)?(?:/models|/datasets)?/([^/]+/[^/]+)(?:/([\w-]+)/([^/]+)/?(.*))?", path)
         repo, action, revision, name = route.groups() if route else [None] * 4
-        if repo not in hub.heads or (hub.token and self.headers.get("Authorization") != f"Bearer {hub.token}"):
+        key = hub.token or (hub.private.get(repo) and hub.writer)
+        if repo not in hub.heads or (key and self.headers.get("Authorization") != f"Bearer {key}"):
             return self.reply(404, X_Error_Code="RepoNotFound")
         if hub.gated and action == "resolve":
             return self.reply(403, X_Error_Code="GatedRepo")
@@ -117,7 +119,7 @@ class _Handler(BaseHTTPRequestHandler):
             return self.reply(404, X_Error_Code="RevisionNotFound")
         files = hub.commits[repo, commit]
         if action in (None, "revision"):
-            info = {"id": repo, "sha": commit, "gated": hub.gates.get(repo, False)}
+            info = {"id": repo, "sha": commit, "gated": hub.gates.get(repo, False), "private": bool(key)}
             return self.reply(200, info | {"siblings": [{"rfilename": file} for file in files]})
         if action == "paths-info":
             return self.reply(200, [_entry(file, data) for file, data in files.items() if file in posted])
@@ -146,8 +148,11 @@ class _Handler(BaseHTTPRequestHandler):
         hub, data = self.server.hub, self.rfile.read(int(self.headers["Content-Length"]))
         if settings := re.fullmatch(r"/api/models/(.+)/settings", self.path):
             status = hub.settings_status if self.headers.get("Authorization") == f"Bearer {hub.writer}" else 403
-            if status == 200:
-                hub.gates[settings[1]] = json.loads(data)["gated"]
+            asked = json.loads(data) if status == 200 else {}
+            if "gated" in asked:
+                hub.gates[settings[1]] = asked["gated"]
+            if "visibility" in asked:
+                hub.private[settings[1]] = asked["visibility"] == "private"
             return self.reply(status, {})
         if hub.uploads_left is not None and len(hub.uploads) >= hub.uploads_left:
             return self.reply(400)
@@ -175,6 +180,8 @@ class _Handler(BaseHTTPRequestHandler):
             return self.reply(200, {"url": f"{hub.url}/{repo}"})
         if path.endswith("/objects/batch"):
             repo = path[1:].partition(".git/")[0]
+            if hub.refusal:
+                return self.reply(403, {"error": hub.refusal}, Content_Type="application/json")
             hub.history.append(("upload", repo, hub.gates.get(repo, False)))
             put = {"actions": {"upload": {"href": f"{hub.url}/upload?signature=secret"}}}
             asked = json.loads(body)["objects"]

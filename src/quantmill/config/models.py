@@ -40,6 +40,7 @@ BUILTIN_HELDOUT = "builtin-heldout"
 DEFAULT_TYPES = ["Q8_0", "Q6_K", "Q5_K_M", "Q4_K_M", "Q3_K_M"]
 DEFAULT_GPUS = ["RTX 4090"]
 DEFAULT_LENGTH = 512
+LONGEST_HUB_NAME = 96
 
 _MOST_TIMINGS = 1000
 _SPLIT = re.compile(r"(?P<name>[\w.-]+)(?:\[(?P<start>\d*):(?P<stop>\d*)\])?")
@@ -73,7 +74,7 @@ def _check_gpu_types(kinds: list[str]) -> list[str]:
 
 
 def _check_repo_part(name: str) -> str:
-    if not re.fullmatch(r"[A-Za-z0-9]+([._-][A-Za-z0-9]+)*", name) or len(name) > 96:
+    if not re.fullmatch(r"[A-Za-z0-9]+([._-][A-Za-z0-9]+)*", name) or len(name) > LONGEST_HUB_NAME:
         raise ValueError(f'"{name}" is not a name on the Hub; use letters and digits, with single - _ or . between')
     return name
 
@@ -339,8 +340,11 @@ class Publish(Strict):
     owner: RepoPart = Field(description="The user or organization on the Hub that the release is for.")
     catalog: RepoPart = Field("quantmill-catalog", description="The name of the catalog's own repository.")
     shard_size: Size = Field("48GB", description="A larger GGUF is split into shards of about this size.")
-    withhold: Texts = Field([], description="Corpora and tasks whose text may not be shared. Only their hashes are.")
-    private: bool = Field(False, description="Create the repositories as private ones.")
+    share: Texts = Field([], description="Your own corpora and tasks to release. Of any other, only hashes are.")
+    withhold: Texts = Field([], description="Corpora and tasks never to release, even if built in or in `share`.")
+    private: bool | None = Field(
+        None, description="Whether the repositories are private. Default: if their source is local or private."
+    )
     repositories: Annotated[dict[Text, Text], AfterValidator(_check_repositories)] = Field(
         {},
         description="Names for the repositories of a method, or of `gguf`, `safetensors` or `mlx` files. "

@@ -41,7 +41,7 @@ class Release(Strict):
     format_version: int = FORMAT_VERSION
     owner: str
     catalog: str
-    private: bool
+    private: bool | None  # This is `publish.private`. With None, each repository follows its source.
     repos: list[Repo]
     inputs: list[str]  # A rebuild needs these local files and folders, named as in the published config.
     corpora: list[str]  # The release carries the text of these.

@@ -12,7 +12,7 @@ from quantmill.records.catalog import Catalog, Entry
 from quantmill.records.jobs import Manifest
 from quantmill.records.lock import WEIGHT_SUFFIXES
 from quantmill.records.release import SUMS
-from quantmill.release import names, sums, transfer
+from quantmill.release import audience, names, sums, transfer
 from quantmill.schema import Strict
 
 
@@ -45,14 +45,21 @@ def note(
 
 
 def check(manifest: Manifest, *, take_over: bool = False) -> None:
-    """Refuse to publish over a release that this project did not make, unless it has all the same files."""
+    """Refuse to publish over a release that this project did not make, unless it has all the same files.
+
+    A public repository is refused too, if a private source's files would go there.
+    """
     settings, entries = manifest.publish, collect.collect(manifest).variants
     assert settings
     catalog, hashes = f"{settings.owner}/{settings.catalog}", {entry.sha256 for entry in entries}
-    wanted = (f"{settings.owner}/{names.repo(row, settings)}" for row in manifest.rows if names.is_released(row))
+    models = audience.repositories(manifest)
     listed: set[str] = set()  # The project's catalog on the Hub has these repositories.
-    for repository in dict.fromkeys([catalog, *wanted]):
-        if SUMS not in (transfer.listing(repository) or ()):
+    for repository in dict.fromkeys([catalog, *models]):
+        there = transfer.listing(repository)
+        if there is None:
+            continue
+        audience.visibility(manifest, repository, models[repository], exists=True)
+        if SUMS not in there:
             continue
         digest = files.sha256(theirs := transfer.fetch(repository, SUMS))
         if repository == catalog:

@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from quantmill import paths
 from quantmill.config.gguf_types import with_recipes
 from quantmill.config.matrix import PINNED_TYPES
-from quantmill.config.models import Publish
+from quantmill.config.models import LONGEST_HUB_NAME, Publish
 from quantmill.config.sizes import parse_bytes
 from quantmill.errors import QuantmillError
 from quantmill.methods.existing import Existing
@@ -17,7 +17,6 @@ from quantmill.registry.method import GGUF, MLX
 
 KEYS = ("owner", "repositories", "shard_size")  # These keys of `publish` decide where a file goes.
 
-_LONGEST_NAME = 96
 # llama.cpp does not take a file for a model if its name has one of these.
 _NO_MODEL = ("imatrix", "mmproj", "mtp-", "dflash-", "eagle3-", "dspark-")
 
@@ -48,7 +47,7 @@ def check(rows: Sequence[Row], settings: Publish) -> None:
     """Refuse names that the Hub would not take, or that would put two things in one place."""
     owners = {settings.catalog.casefold(): "publish.catalog"}
     for row in filter(is_released, rows):
-        if len(name := repo(row, settings)) > _LONGEST_NAME or not plain(row.model):
+        if len(name := repo(row, settings)) > LONGEST_HUB_NAME or not plain(row.model):
             raise QuantmillError(f"{name} cannot be a name on the Hub; give {row.model} a short `name` in ASCII")
         title = f"{row.model} {row.name}"
         claims = {name: f"the GGUFs of {row.model}" if row.format == GGUF else title, f"{name}/{stem(row)}": title}

@@ -18,7 +18,7 @@ from quantmill.records.custody import HubCopy
 from quantmill.records.jobs import Link, Manifest
 from quantmill.records.lock import WEIGHT_SUFFIXES, PinnedFile
 from quantmill.registry.method import GGUF
-from quantmill.release import claims, names, origin, placing, transfer
+from quantmill.release import audience, claims, names, origin, placing, transfer
 from quantmill.system import hub, locks
 
 
@@ -33,7 +33,7 @@ def upload(manifest: Manifest, settings: Publish, entry: Entry, file: Link) -> l
     local = placing.local_files(manifest, entry, settings)
     # The Hub refuses a commit while another is being made in the same repository.
     with locks.acquire(Path(paths.LOCKS) / f"upload-{names.repo(entry, settings)}"):
-        _send(manifest, settings, entry.model, repository, local)
+        _send(manifest, entry.model, repository, local)
         commit = transfer.head(repository)
     theirs = transfer.listing(repository, commit) or {}
     if wrong := next((name for name, path in local.items() if not transfer.has_file(theirs.get(name), path)), None):
@@ -58,17 +58,17 @@ def upload(manifest: Manifest, settings: Publish, entry: Entry, file: Link) -> l
     return list(local)
 
 
-def _send(manifest: Manifest, settings: Publish, model: str, repository: str, local: dict[str, Path]) -> None:
+def _send(manifest: Manifest, model: str, repository: str, local: dict[str, Path]) -> None:
     """Commit a variant with its source's licence. A gated repository approves nobody until its card has the terms."""
     front_matter, licences = origin.read(manifest, model)
     gate, theirs = origin.gating(manifest, model, front_matter), transfer.listing(repository)
+    visibility = audience.visibility(manifest, repository, model, exists=theirs is not None)
     with transfer.explained(repository):
         needs_gate = bool(gate) and (theirs is None or not hub.gating(repository))
     added = {name: path for name, path in local.items() if not transfer.has_file((theirs or {}).get(name), path)}
     added = {name: path for name, path in licences.items() if name not in (theirs or ())} | added
     claims.note(repository, added, awaits_card=needs_gate or None)
-    change = transfer.Change(repository, theirs is None, added, 0, "manual" if needs_gate else False)
-    transfer.apply(change, private=settings.private)
+    transfer.apply(transfer.Change(repository, theirs is None, added, 0, "manual" if needs_gate else False, visibility))
 
 
 def _header_of(file: Link, hashes: dict[str, str]) -> Path:

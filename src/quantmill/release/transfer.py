@@ -1,6 +1,7 @@
 """This module compares local files with a repository on the Hub, and commits those that it lacks."""
 
 import hashlib
+import re
 import sys
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
@@ -17,6 +18,7 @@ from quantmill.records.lock import WEIGHT_SUFFIXES, PinnedFile
 from quantmill.system import hub
 
 Gate = Literal["auto", "manual", False]
+Visibility = Literal["public", "private", "made private"]  # The last is that of a repository that is public so far.
 
 _FILES_PER_COMMIT = 50  # The Hub limits the commits of an hour, and advises 50 to 100 files in each.
 
@@ -28,11 +30,13 @@ class Change:
     added: dict[str, Path]  # These are keyed by their names in the repository.
     unchanged: int
     gate: Gate  # This is the approval to turn on. False leaves the setting alone.
+    visibility: Visibility
     deleted: list[str] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
 
     def describe(self) -> str:
         lines = [f"{self.repo}{' (new)' * self.is_new}: {self.unchanged} files unchanged"]
+        lines.append("  make it private first" if self.visibility == "made private" else f"  it is {self.visibility}")
         if self.gate:
             approval = "automatic" if self.gate == "auto" else "manual"
             lines.append(f"  gate it with {approval} approval, as its source has terms to accept")
@@ -52,16 +56,38 @@ def explained(repo: str) -> Iterator[None]:
     except QuantmillError:
         raise
     except Exception as error:  # The client lets the errors of its HTTP library through.
-        if (status := getattr(getattr(error, "response", None), "status_code", None)) in (401, 403):
-            raise QuantmillError(f"the Hub refuses this token for {repo}; use one that may write there") from error
-        # An upload's address is signed, and so is a secret too.
-        reason = " ".join(word.partition("?")[0] for word in one_line(error).split())
-        if token := hf.get_token():
-            reason = reason.replace(token, "***")
+        status = getattr(getattr(error, "response", None), "status_code", None)
+        if status in (401, 403):
+            raise _refusal(repo, _without_secrets(getattr(error, "server_message", None) or "")) from error
+        reason = _without_secrets(one_line(error))
         wait = f"{hub.RATE_LIMITED}, so wait for up to an hour and " * (status == 429)
         raise QuantmillError(
             f"cannot publish {repo} ({reason}); {wait}run the same command to go on from there"
         ) from error
+
+
+def _refusal(repo: str, reason: str) -> QuantmillError:
+    """The Hub answers 403 for a full storage quota as it does for a token, and only its own words tell them apart."""
+    if re.search("storage|quota", reason, re.IGNORECASE):
+        return QuantmillError(
+            f"the Hub has no room for {repo} ({reason}); free or buy storage there, then run the same command to go on"
+        )
+    said = f" ({reason})" if reason else ""
+    return QuantmillError(f"the Hub refuses this token for {repo}{said}; use one that may write there")
+
+
+def _without_secrets(reason: str) -> str:
+    """Take the token out of a message, and the signature out of an upload's address."""
+    reason, token = " ".join(word.partition("?")[0] for word in reason.split()), hf.get_token()
+    return reason.replace(token, "***") if token else reason
+
+
+def is_hidden(repo: str) -> bool:
+    """Say whether a repository that exists is private, by asking for it as a stranger would."""
+    try:
+        return bool(hub.retried(hf.model_info, repo, token=False).private)
+    except errors.RepositoryNotFoundError:
+        return True
 
 
 def listing(repo: str, commit: str | None = None) -> dict[str, hf.RepoFile] | None:
@@ -102,12 +128,14 @@ def lacking(theirs: Mapping[str, hf.RepoFile], uploaded: Mapping[str, PinnedFile
     return [name for name, file in uploaded.items() if not is_there(theirs.get(name), file)]
 
 
-def apply(change: Change, *, private: bool) -> None:
-    """Gate the repository if it needs that, upload the weights, and commit the card once they are all there."""
+def apply(change: Change) -> None:
+    """Hide and gate the repository as needed, upload the weights, and commit the card once they are all there."""
     weights = [name for name in change.added if name.endswith(WEIGHT_SUFFIXES)]
     with explained(change.repo):
         if change.is_new:
-            hub.retried(hf.create_repo, change.repo, private=private, exist_ok=True)
+            hub.retried(hf.create_repo, change.repo, private=change.visibility != "public", exist_ok=True)
+        if change.visibility == "made private":
+            hub.retried(hf.update_repo_settings, change.repo, private=True)
         if change.gate:  # The terms are in the card, so nobody is approved automatically before it is there.
             hub.retried(hf.update_repo_settings, change.repo, gated="manual")
         for start in range(0, len(weights), _FILES_PER_COMMIT):

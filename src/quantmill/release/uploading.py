@@ -11,9 +11,8 @@ from quantmill.catalog import writing
 from quantmill.errors import QuantmillError
 from quantmill.plan import staleness
 from quantmill.records.jobs import Manifest
-from quantmill.records.lock import PinnedFile
-from quantmill.records.release import CARD, SUMS, Release, Sent
-from quantmill.release import claims, folders, origin, placing, sums, transfer
+from quantmill.records.release import CARD, CORPORA, DEFINITIONS, SUMS, Release, Sent
+from quantmill.release import audience, claims, folders, origin, placing, sums, transfer
 from quantmill.system import hub
 
 
@@ -31,31 +30,41 @@ def publish(manifest: Manifest, *, confirmed: bool, take_over: bool = False) -> 
     release = settled(manifest)
     changes = _changes(manifest, release) if hf.get_token() else []
     print("\n".join(change.describe() for change in changes) or _contents(release))
-    print(f"New repositories on {constants.ENDPOINT} are {'private' if release.private else 'public'}.")
-    if release.corpora:
-        print(f"The text of {', '.join(release.corpora)} is included; `publish.withhold` leaves a corpus out.")
+    print(*audience.text_notice(manifest.parsed_config()) if changes else audience.notice(manifest), sep="\n")
     for warning in (*release.warnings, *(warning for change in changes for warning in change.warnings)):
         print(f"warning: {warning}", file=sys.stderr)
     if not confirmed:
         print("Nothing was uploaded. To do so, add --yes.")
         return
-    _apply(changes, release)
+    _apply(changes)
     print(f"The catalog is at {constants.ENDPOINT}/{changes[-1].repo}")
 
 
 def send(manifest: Manifest, release: Release) -> Sent:
-    """Upload a release as part of a run. That deletes nothing, because the Hub may have a file's only copy."""
+    """Upload a release as part of a run. That deletes only text, because the Hub may have a file's only copy."""
     changes = _changes(manifest, release)
     warnings = [warning for change in changes for warning in change.warnings]
-    for change in (change for change in changes if change.deleted):
-        warnings.append(
-            f"{change.repo} still has {', '.join(change.deleted)}, which left the release; "
-            "`quantmill publish --yes` deletes that"
-        )
-        claims.note(change.repo, change.deleted)
-        change.deleted = []
-    _apply(changes, release)
+    for change in changes:
+        if staying := _keep_all_but_text(change):
+            warnings.append(
+                f"{change.repo} still has {', '.join(staying)}, which left the release; "
+                "`quantmill publish --yes` deletes that"
+            )
+    _apply(changes)
     return Sent(files=[f"{change.repo}/{name}" for change in changes for name in change.added], warnings=warnings)
+
+
+def _is_text(name: str) -> bool:
+    return name.startswith((f"{CORPORA}/", f"{DEFINITIONS}/tasks/"))
+
+
+def _keep_all_but_text(change: transfer.Change) -> list[str]:
+    """Put off a change's deletions, except those of text that is no longer shared, and return the names that stay."""
+    staying = [name for name in change.deleted if not _is_text(name)]
+    if staying:
+        claims.note(change.repo, staying)
+    change.deleted = [name for name in change.deleted if _is_text(name)]
+    return staying
 
 
 def settled(manifest: Manifest) -> Release:
@@ -74,7 +83,7 @@ def settled(manifest: Manifest) -> Release:
     failed = [spec.link.title for spec in found.due if spec.key and spec.link.error()]
     if failed and not release.repos:
         raise QuantmillError(f"the catalog is incomplete, and has no file to publish, as {failed[0]} failed; mend that")
-    notes = [f"{title} failed, so the release leaves out what needs it, and deletes nothing" for title in failed]
+    notes = [f"{title} failed, so the release leaves out what needs it, and deletes no file" for title in failed]
     return release.model_copy(update={"warnings": release.warnings + notes, "complete": not failed})
 
 
@@ -92,15 +101,19 @@ def _contents(release: Release) -> str:
 
 def _changes(manifest: Manifest, release: Release) -> list[transfer.Change]:
     claims.check(manifest)
-    gates = {repo.name: origin.gating(manifest, repo.model, repo.front_matter) for repo in release.repos}
-    gates[release.catalog] = False  # The catalog goes last, as it points to the others.
-    return [
-        _compare(release, name, gate, placing.away(manifest, f"{release.owner}/{name}")) for name, gate in gates.items()
+    changes = [
+        _compare(manifest, release, repo.name, repo.model, origin.gating(manifest, repo.model, repo.front_matter))
+        for repo in release.repos
     ]
+    # The catalog goes last, as it points to the others.
+    return [*changes, _compare(manifest, release, release.catalog, None, False)]
 
 
-def _compare(release: Release, name: str, gate: transfer.Gate, away: dict[str, PinnedFile]) -> transfer.Change:
+def _compare(
+    manifest: Manifest, release: Release, name: str, model: str | None, gate: transfer.Gate
+) -> transfer.Change:
     repo, folder = f"{release.owner}/{name}", Path(paths.RELEASE) / name
+    away = placing.away(manifest, repo)
     ours = sums.verified(folder, "use `quantmill run`", [name for name in away if not (folder / name).exists()])
     theirs, claim = transfer.listing(repo), claims.of(repo)
     local = {name: folder / name for name in ours if (folder / name).exists()}
@@ -109,8 +122,9 @@ def _compare(release: Release, name: str, gate: transfer.Gate, away: dict[str, P
             f"{repo} no longer has {lost[0]}, which was deleted from the disk; set `publish.upload: true` and use "
             "`quantmill run --forcerun upload`, which fetches it from the repository's history"
         )
+    visibility = audience.visibility(manifest, repo, model, exists=theirs is not None)
     if theirs is None:
-        return transfer.Change(repo, True, local, 0, gate)
+        return transfer.Change(repo, True, local, 0, gate, visibility)
     with transfer.explained(repo):
         if gate and hub.gating(repo) and not claim.awaits_card:  # The owner may have chosen the kind of approval.
             gate = False
@@ -118,9 +132,16 @@ def _compare(release: Release, name: str, gate: transfer.Gate, away: dict[str, P
     # Only what an earlier release put there is deleted.
     earlier = sums.read(transfer.fetch(repo, SUMS)) if SUMS in theirs else {}
     deleted = [name for name in dict.fromkeys([*earlier, *claim.names]) if name in theirs and name not in ours]
+    change = transfer.Change(repo, False, added, len(ours) - len(added), gate, visibility, deleted)
     if not release.complete:
-        claims.note(repo, deleted)
-    change = transfer.Change(repo, False, added, len(ours) - len(added), gate, deleted * release.complete)
+        _keep_all_but_text(change)
+    if withdrawn := [name for name in deleted if _is_text(name)]:
+        change.warnings.append(
+            f"deleting {', '.join(withdrawn)} from {repo} leaves that text in the repository's history, where its "
+            "readers can still fetch it; to be rid of it, delete the repository on the Hub and publish again"
+        )
+    if visibility == "made private":
+        change.warnings.append(f"{repo} was public, so others may have copies of all that is in it and in its history")
     if (
         CARD in added
         and CARD in theirs
@@ -134,9 +155,9 @@ def _compare(release: Release, name: str, gate: transfer.Gate, away: dict[str, P
     return change
 
 
-def _apply(changes: list[transfer.Change], release: Release) -> None:
+def _apply(changes: list[transfer.Change]) -> None:
     for change in changes:
         own = Path(paths.RELEASE) / change.repo.partition("/")[2] / SUMS
         claims.note(change.repo, change.added, files.sha256(own))
-        transfer.apply(change, private=release.private)
+        transfer.apply(change)
         claims.note(change.repo, awaits_card=False)
