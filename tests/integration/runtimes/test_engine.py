@@ -119,6 +119,18 @@ def test_a_git_ref_is_built_at_its_commit(tree):
         git.resolve(str(tree), "b2")
 
 
+def test_latest_is_a_release_and_no_nightly_build(tree, tmp_path):
+    git_in(tree, "init")
+    commits = {}
+    for tag in ("v1.9.0", "b100", "v1.10.0", "v1.11.0-rc1", "b101"):
+        git_in(tree, "commit", "--allow-empty", "-m", tag)
+        git_in(tree, "tag", "-a", tag, "-m", tag)
+        commits[tag] = git_in(tree, "rev-parse", "HEAD")
+    assert git.resolve(str(tree), "latest") == commits["v1.10.0"]
+    git.checkout(str(tree), commits["v1.10.0"], tmp_path / "checkout")
+    assert git.release(tmp_path / "checkout") == "v1.10.0"
+
+
 def test_latest_is_the_highest_release_and_stays_pinned_until_it_is_updated(tree, llama, tmp_path):
     def release(tag):
         git_in(tree, "commit", "--allow-empty", "-m", tag)

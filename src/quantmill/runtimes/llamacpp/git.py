@@ -40,10 +40,18 @@ def _listing(url: str, *patterns: str) -> dict[str, str]:
     return {name.removesuffix("^{}"): commit for commit, name in map(str.split, listing.stdout.splitlines())}
 
 
-def _releases(url: str) -> dict[int, str]:
-    """Return the commit of each release, by its number. llama.cpp tags release 9222 as b9222."""
-    tags = _listing(url, "refs/tags/b*").items()
-    return {int(found[1]): commit for name, commit in tags if (found := re.fullmatch(r"refs/tags/b(\d+)", name))}
+def _releases(url: str) -> dict[str, str]:
+    """Return the commit of each release by its tag, the newest last.
+
+    A release is tagged as v1.2.3. Tags such as b9222 mark nightly builds, which need not compile, so they count only
+    in a repository that has no others.
+    """
+    listed = _listing(url, "refs/tags/v*", "refs/tags/b*")
+    commits = {name.removeprefix("refs/tags/"): commit for name, commit in listed.items()}
+    tags = [tag for tag in commits if re.fullmatch(r"v\d+\.\d+\.\d+", tag)]
+    tags = tags or [tag for tag in commits if re.fullmatch(r"b\d+", tag)]
+    tags.sort(key=lambda tag: [int(number) for number in tag[1:].split(".")])
+    return {tag: commits[tag] for tag in tags}
 
 
 def resolve(url: str, ref: str) -> str:
@@ -55,14 +63,14 @@ def resolve(url: str, ref: str) -> str:
         if name in commits:
             return commits[name]
     if ref == LATEST and (releases := _releases(url)):
-        return releases[max(releases)]
-    what = "release tag, such as b9222" if ref == LATEST else f'tag or branch "{ref}"'
+        return list(releases.values())[-1]
+    what = "release tag, such as v1.0.0" if ref == LATEST else f'tag or branch "{ref}"'
     raise QuantmillError(f"engine.ref: {url} has no {what}; name a tag, a branch, or a commit in all 40 digits")
 
 
 def checkout(url: str, commit: str, folder: Path) -> None:
     """Fetch one commit into a new folder. If the commit is a release, it gets that tag there too."""
-    tags = [f"b{number}" for number, tagged in _releases(url).items() if tagged == commit]
+    tags = [tag for tag, tagged in _releases(url).items() if tagged == commit]
     for arguments in (
         ["init", "--quiet", str(folder)],
         ["-C", str(folder), "fetch", "--quiet", "--depth=1", "--", _remote(url), commit],
