@@ -70,6 +70,18 @@ def test_a_model_is_scored_and_timed_with_as_much_on_the_gpus_as_fits(
     assert b"blk.3.ffn_down_exps.weight.in_sum2" in (tmp_path / "matrix.gguf").read_bytes()
 
 
+def test_a_shared_cache_is_placed_at_the_size_that_is_opened(engine, spm, tmp_path, monkeypatch, capsys):
+    if not DRIVERS or not list(engine.layout.library.parent.glob("libggml-vulkan*")):
+        pytest.skip("needs Mesa's Vulkan drivers and an engine with that backend")
+    model = tiny.convert(engine, tiny.model(tmp_path / "m", spm, "gemma3_text", sliding_window=32))
+    show_gpus(engine, folder := tmp_path / "engine", monkeypatch, 1)
+    replace(folder / "bin/llama-fit-params", f'#!/bin/sh\nexec "{engine.layout.tools}/llama-fit-params" -v "$@"')
+    with open_runtime(engine_for(path=str(folder)), model, length=4096, shared=True):
+        pass
+    fitted, *_, opened = re.findall(r"creating +SWA KV cache, size = (\d+)", capsys.readouterr().out)
+    assert fitted == opened == "4096"
+
+
 @pytest.mark.parametrize("options", [{}, {"gpu_layers": 4}, {"cpu_experts": 2, "cache_type": "q8_0", "sequences": 2}])
 def test_the_launch_command_gives_each_gpu_what_the_fit_model_says(
     engine, sizer, scored, tmp_path, monkeypatch, options

@@ -39,7 +39,8 @@ class LlamaCpp(Backend):
         return job.engine.info
 
     def identity(self, job: Job) -> object:
-        return job.spec.parents["engine"].fingerprint + (job.spec.header or "")
+        arithmetic = "rounded for BLAS" if job.engine.uses_blas else ""
+        return job.spec.parents["engine"].fingerprint + (job.spec.header or "") + arithmetic
 
     def scorers(self, job: Job, length: int) -> AbstractContextManager[Sequence[Runtime]]:
         return open_scorers(job.engine, job.file("file"), length)

@@ -60,9 +60,9 @@ class Engine:
         self._usages: dict[str, str] = {}
 
     @cached_property
-    def _probe(self) -> tuple[str, list[tuple[str, str]]]:
+    def _probe(self) -> tuple[str, list[tuple[str, str]], bool]:
         with open_library(self.layout) as library:
-            return library.call("system_info"), library.call("gpus")
+            return library.call("system_info"), library.call("gpus"), bool(library.call("blas"))
 
     @property
     def version(self) -> str:
@@ -72,9 +72,13 @@ class Engine:
     def gpus(self) -> list[str]:
         return [name for _, name in self._probe[1]]
 
+    @property
+    def uses_blas(self) -> bool:
+        return self._probe[2]
+
     @cached_property
     def info(self) -> EngineInfo:
-        system_info, gpus = self._probe
+        system_info, gpus, _ = self._probe
         features = re.findall(r"(\w+) = 1\b", system_info.partition("CPU :")[2])
         return EngineInfo(
             **self._provenance.model_dump(),
@@ -123,8 +127,13 @@ class Engine:
             raise QuantmillError(f"engine: {self.layout.tools}/llama-quantize lists no types; check that it runs")
         return types
 
-    def offload(self, model: Path, context: int, sequences: int = 1, settings: Settings | None = None) -> Offload:
-        """Ask llama-fit-params how much of the model fits in the free memory of the visible GPUs."""
+    def offload(
+        self, model: Path, context: int, sequences: int = 1, settings: Settings | None = None, *, shared: bool = False
+    ) -> Offload:
+        """Ask llama-fit-params how much of the model fits in the free memory of the visible GPUs.
+
+        A cache that is `shared` between sequences keeps the whole context in its sliding-window layers too.
+        """
         if not self.gpus:
             return Offload(gpu_layers=0)
         if not (self.layout.tools / "llama-fit-params").exists():
@@ -133,5 +142,5 @@ class Engine:
                 'or hide the GPUs with CUDA_VISIBLE_DEVICES=""'
             )
         settings = settings or Settings(batch=BATCH_TOKENS, micro_batch=BATCH_TOKENS)
-        sizes = ["-c", context, "-np", sequences, *settings.arguments()]
+        sizes = ["-c", context, "-np", sequences, *settings.arguments(), *["--swa-full"] * shared]
         return Offload.parse(self.run("llama-fit-params", "-m", model.absolute(), *sizes))

@@ -11,6 +11,7 @@ from quantmill.errors import QuantmillError
 _SCALARS: dict[str, Any] = {
     "void": None,
     "bool": ctypes.c_bool,
+    "char": ctypes.c_char,
     "int": ctypes.c_int,
     "float": ctypes.c_float,
     "double": ctypes.c_double,
@@ -57,10 +58,21 @@ class Headers:
         return value
 
     def _declaration(self, text: str) -> tuple[str, Any]:
-        found = re.fullmatch(r"([\w\s*]+?)\b([A-Za-z_]\w*)", text.strip())
+        found = re.fullmatch(r"([\w\s*]+?)\b([A-Za-z_]\w*)(?:\[(.+)\])?", text.strip())
         if not found:
             raise _unverifiable(f"`{text.strip()}`")
-        return found[2], self._ctype(found[1])
+        kind = self._ctype(found[1])
+        return found[2], kind * self._length(found[3]) if found[3] else kind
+
+    def _length(self, text: str) -> int:
+        """Return the length of an array. It is a number or a macro for one, perhaps over the size of a type."""
+        if text.isdigit():
+            return int(text)
+        if quotient := re.fullmatch(r"(\w+) */ *sizeof\((\w+)\)", text):
+            return self._length(quotient[1]) // ctypes.sizeof(self._ctype(quotient[2]))
+        if macro := re.search(rf"#\s*define\s+{re.escape(text)}\s+(\d+)\s", self._text):
+            return int(macro[1])
+        raise _unverifiable(f"the length `{text}`")
 
     def _ctype(self, text: str) -> Any:
         words = [word for word in text.replace("*", " * ").split() if word != "const"]

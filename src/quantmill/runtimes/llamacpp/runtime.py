@@ -83,7 +83,7 @@ def open_runtime(
     context = (1 if shared else sequences) * _rounded(length)
     attention = "DISABLED" if check else "ENABLED" if CACHE_BITS[cache_type] < 16 else "AUTO"
     settings = Settings(batch=BATCH_TOKENS, micro_batch=BATCH_TOKENS, cache_type=cache_type)
-    offload = Offload(gpu_layers=0) if check else engine.offload(model, context, sequences, settings)
+    offload = Offload(gpu_layers=0) if check else engine.offload(model, context, sequences, settings, shared=shared)
     with open_library(engine.layout, engine.threads) as library:
         vocab_size = library.call("load", str(model), offload.gpu_layers, offload.split, offload.overrides, check)
         cache = "F32" if check else cache_type.upper()

@@ -17,6 +17,7 @@ from pathlib import Path
 from typing import Any
 
 from quantmill.errors import QuantmillError
+from quantmill.runtimes.llamacpp.blas import ActivationRounder
 from quantmill.runtimes.llamacpp.ggml import Ggml
 from quantmill.runtimes.llamacpp.header import Functions, Headers
 from quantmill.runtimes.llamacpp.mtmd import Mtmd
@@ -30,7 +31,7 @@ class Llama(Ggml, Mtmd):
     """Each method is a request. Only plain values cross the socket."""
 
     def start(self, library: str, headers: list[str], backends: str) -> None:
-        self.headers = Headers(map(Path, headers))
+        self.library, self.headers = library, Headers(map(Path, headers))
         self.c = Functions(library, self.headers)
         if not self.c.ggml_backend_reg_count():
             self.c.ggml_backend_load_all_from_path(backends.encode())
@@ -67,12 +68,17 @@ class Llama(Ggml, Mtmd):
             if self.c.ggml_backend_dev_type(device) not in hosts
         ]
 
+    def blas(self) -> int | None:
+        """Return the BLAS device, if large batches go to it. A GPU would take them instead."""
+        return None if self.gpus() else self.c.ggml_backend_dev_by_name(b"BLAS")
+
     def load(
         self, path: str, gpu_layers: int, split: list[float], overrides: list[tuple[str, str]], check: bool
     ) -> int:
         """Load a model and return the size of its vocabulary."""
         params = self.c.llama_model_default_params()
         params.n_gpu_layers, params.check_tensors = gpu_layers, check
+        self.is_check = check
         # The model keeps pointers into these arrays.
         self.no_devices = _array(ctypes.c_void_p, [None])
         self.split = (ctypes.c_float * self.c.llama_max_devices())(*split)
@@ -131,6 +137,10 @@ class Llama(Ggml, Mtmd):
         params.n_threads = params.n_threads_batch = threads
         params.type_k = params.type_v = self.headers.constant(f"GGML_TYPE_{cache}")
         params.flash_attn_type = self.headers.constant(f"LLAMA_FLASH_ATTN_TYPE_{attention}")
+        blas = self.blas()
+        if blas and not self.is_check:
+            self.rounder = ActivationRounder(self.library, self.c, self.headers, blas)
+            params.cb_eval = ctypes.cast(self.rounder.callback, ctypes.c_void_p)
         self.context = self.c.llama_init_from_model(self.model, params)
         if not self.context:
             raise RuntimeError(f"cannot allocate a context of {tokens} tokens")
