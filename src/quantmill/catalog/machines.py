@@ -3,7 +3,21 @@
 from collections.abc import Sequence
 from pathlib import Path
 
-from quantmill.records.catalog import Catalog
+from quantmill.records.catalog import Catalog, Entry
+from quantmill.records.jobs import Row
+
+_TIMED = ("model", "name", "method", "type", "status", "tensor_types", "bpw", "speed", "serving")
+
+
+def speeds_alone(path: str, rows: Sequence[Row]) -> Catalog:
+    """Return what `merge` reads of another machine's catalog. The rest may be private, so a release leaves it out."""
+    other, ours = Catalog.load(Path(path).expanduser()), {(row.model, row.name) for row in rows}
+    timed = [
+        Entry(**{name: getattr(entry, name) for name in _TIMED}, calibration=None, error=None, flags=[], divergence={})
+        for entry in other.variants
+        if (entry.model, entry.name) in ours
+    ]
+    return Catalog(quantmill=other.quantmill, models=[], variants=timed, warnings=[])
 
 
 def merge(catalog: Catalog, others: Sequence[str]) -> Catalog:

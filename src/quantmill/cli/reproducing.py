@@ -32,7 +32,7 @@ from quantmill.records.release import (
     SUMS,
     Release,
 )
-from quantmill.release import cards, comparison, folders, narrowing, portable, sums
+from quantmill.release import cards, comparison, folders, inputs, narrowing, portable, sums
 from quantmill.runtimes.llamacpp import git
 from quantmill.system import hub
 from quantmill.workflow import lifecycle
@@ -84,7 +84,7 @@ def rebuild(
     if not trusted:
         _refuse_code(config, pins, release, is_own=folders.authorship_note(folder).exists())
     unneeded = _inputs(whole, pins) - _inputs(config, pins) | set([] if part.measured else release.task_inputs)
-    _link_inputs(release, unneeded, _local_inputs(folder) | dict(map(_named_path, given)))
+    _link_inputs(release, unneeded, _local_inputs(folder), dict(map(_named_path, given)))
     files.write_text(Path(CONFIG), yaml.safe_dump(written, sort_keys=False))
     files.copy(paths.lock_for(folder / CONFIG), paths.lock_for(Path(CONFIG)))
 
@@ -106,8 +106,10 @@ def rebuild(
 
 
 def _inputs(config: Config, pins: Lock) -> set[str]:
-    used = [corpus.removesuffix("@long") for corpus in matrix.used_corpora(config)]
-    return set(portable.local_inputs(config, pins, used))
+    found = list(inputs.of_weights_and_programs(config, pins))
+    for corpus in matrix.used_corpora(config):
+        found += inputs.of_corpus(config, corpus.removesuffix("@long"))
+    return {each.path for each in found}
 
 
 def _refuse_code(config: Config, pins: Lock, release: Release, *, is_own: bool) -> None:
@@ -117,7 +119,7 @@ def _refuse_code(config: Config, pins: Lock, release: Release, *, is_own: bool) 
     """
     code = [f"the code of {model.source}" for model in config.models if model.trust_remote_code]
     named = [] if is_own else [task.include for task in config.evaluate.tasks]
-    for engine in portable.engines(config, pins):
+    for engine in inputs.engines(config, pins):
         named += [engine.git and engine.git.removesuffix(".git"), engine.source, engine.path, engine.converter]
     if config.vllm:  # Some of vLLM's options name classes to import, or places to send data to.
         named.append(config.vllm.path)
@@ -142,19 +144,25 @@ def _local_inputs(folder: Path) -> dict[str, str]:
     return {os.path.normpath(name): place for name, place in known.items() if Path(place).exists()}
 
 
-def _link_inputs(release: Release, unneeded: set[str], places: Mapping[str, str]) -> None:
+def _link_inputs(release: Release, unneeded: set[str], known: Mapping[str, str], given: Mapping[str, str]) -> None:
+    places = {**known, **given}
     wanted = [os.path.normpath(name) for name in release.inputs]
     for name in wanted:
         if Path(name).is_absolute() or Path(name).parts[:1] in ((), ("..",), (CORPORA,), (SPEEDS,), (DEFINITIONS,)):
             raise QuantmillError(f"the catalog's input {name} has no place in this directory; do not use this catalog")
-    if unknown := next((name for name in places if name not in wanted), None):
+    if unknown := next((name for name in given if name not in wanted), None):
         raise QuantmillError(f"--input {unknown}: the catalog has no such input; {suggestion(unknown, wanted)}")
-    needed = (os.path.normpath(name) for name in release.inputs if name not in unneeded)
-    if lost := [name for name in needed if name not in places and not Path(name).exists()]:
-        flags = " ".join(f'--input "{name}=PATH"' for name in lost)
-        raise QuantmillError(f"the catalog was made from local files that it does not carry; name yours with {flags}")
+    needed = {os.path.normpath(name): release.purposes.get(name) for name in release.inputs if name not in unneeded}
+    lines = [
+        f'  --input "{name}=PATH"' + (f"  for {purpose}" if purpose else "")
+        for name, purpose in needed.items()
+        if name not in places and not Path(name).exists()
+    ]
+    if lines:
+        opening = "the catalog was made from files that it does not carry; name your copy of each with these flags:"
+        raise QuantmillError("\n".join([opening, *lines]))
     for name, place in places.items():
-        if not (target := portable.located(place)).exists():
+        if not (target := inputs.located(place)).exists():
             raise QuantmillError(f"--input {name}: {target} does not exist; correct the path")
         Path(name).parent.mkdir(parents=True, exist_ok=True)
         for ours, theirs in zip(shard_names(name), shard_names(str(target)), strict=False):

@@ -27,7 +27,7 @@ class Repo(Strict):
     front_matter: dict[str, Any]  # These keys are taken over from the source's card.
     type_lists: dict[str, str] = {}  # This names the list of each tuned variant's types.
     prompt_format: str | None = None  # This is a short conversation as the model's chat template writes it.
-    unfolded: list[str] = []  # These tuned variants have the source's own scales, so a LoRA adapter applies to them.
+    unfolded: list[str] = []  # Only older releases fill this in. Each row says whether it is folded.
 
 
 class Sent(Strict):
@@ -48,6 +48,7 @@ class Release(Strict):
     libraries: dict[str, str]
     warnings: list[str]
     task_inputs: list[str] = []  # Only the tasks need these of the `inputs`.
+    purposes: dict[str, str] = {}  # This says what each of the `inputs` is.
     complete: bool = True  # If a variant failed, the release has the others.
 
     @staticmethod

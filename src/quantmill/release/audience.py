@@ -7,6 +7,7 @@ from quantmill.config.models import Config
 from quantmill.errors import QuantmillError
 from quantmill.records.jobs import Manifest
 from quantmill.release import names, origin, transfer
+from quantmill.system import hub
 
 
 def carried_corpora(config: Config) -> list[str]:
@@ -25,6 +26,18 @@ def shared_tasks(config: Config) -> list[str]:
     return [
         name for name in matrix.tasks(config) if name in config.publish.share and name not in config.publish.withhold
     ]
+
+
+def private_datasets(manifest: Manifest) -> list[str]:
+    """List the datasets of the Hub whose names a release leaves out, which are those not seen to be public."""
+    found = []
+    for name in dict.fromkeys(key.partition("@")[0] for key in manifest.lock.datasets):
+        try:
+            with hub.explained(name, "main"):
+                found += [name] if transfer.is_hidden(name, "dataset") else []
+        except QuantmillError:
+            found.append(name)
+    return found
 
 
 def repositories(manifest: Manifest) -> dict[str, str | None]:

@@ -1,14 +1,12 @@
 """This module notes what a project has put in each repository, and refuses one that holds another project's release."""
 
-import glob
 from collections.abc import Iterable
 from pathlib import Path
 
 from quantmill import files, paths
 from quantmill.catalog import collect
-from quantmill.config.metadata import AUTHOR_KEY
 from quantmill.errors import QuantmillError
-from quantmill.records.catalog import Catalog, Entry
+from quantmill.records.catalog import Catalog
 from quantmill.records.jobs import Manifest
 from quantmill.records.lock import WEIGHT_SUFFIXES
 from quantmill.records.release import SUMS
@@ -69,11 +67,7 @@ def check(manifest: Manifest, *, take_over: bool = False) -> None:
                 row.published.repository if row.published else f"{settings.owner}/{names.repo(row, settings)}"
                 for row in rows
             }
-            other = [
-                f"{row.name} of {row.model}"
-                for row in rows
-                if row.sha256 not in hashes and not _is_early(manifest, row)
-            ]
+            other = [f"{row.name} of {row.model}" for row in rows if row.sha256 not in hashes]
         else:
             weights = ((name, sha) for name, sha in sums.read(theirs).items() if name.endswith(WEIGHT_SUFFIXES))
             other = [name for name, sha in weights if sha not in hashes and repository not in listed]
@@ -85,10 +79,3 @@ def check(manifest: Manifest, *, take_over: bool = False) -> None:
                 f"{repository} holds a release that this folder did not publish, with {other[0]}; give this project "
                 f"another name in `publish.{key}`, or use `quantmill publish --take-over` to replace that release"
             )
-
-
-def _is_early(manifest: Manifest, row: Entry) -> bool:
-    """Say whether this folder made a row before quantmill kept such notes, when it did not sign its files either."""
-    is_signed = row.model in manifest.edits and AUTHOR_KEY in manifest.edits[row.model].metadata
-    records = Path(paths.MANIFEST).parent.glob(f"*/{glob.escape(row.model)}/{glob.escape(row.name)}.json")
-    return not is_signed and any(records)

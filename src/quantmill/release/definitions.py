@@ -1,7 +1,7 @@
-"""A published catalog carries the small files that its config names: templates, tasks' YAML and lists of types.
+"""A published catalog carries the small files that its config names: templates, lists of types and shared tasks' YAML.
 
 It also carries the importance matrices that the user brought. The other local files, such as a task's data, are only
-named.
+named, and only if they are shared.
 """
 
 import copy
@@ -16,7 +16,7 @@ from quantmill.config.metadata import AUTHOR_KEY
 from quantmill.evaluate.tasks import index, local
 from quantmill.records.jobs import Manifest, Row
 from quantmill.records.release import CARD_TEMPLATE, DEFINITIONS
-from quantmill.release import extras, portable
+from quantmill.release import audience, extras, inputs
 from quantmill.schema import fingerprint
 
 
@@ -24,11 +24,12 @@ class Definitions(NamedTuple):
     texts: dict[str, bytes]  # These are keyed by their paths in the catalog's folder.
     includes: dict[str, str]  # This gives the new `include` of each task whose YAML is carried.
     task_inputs: list[str]  # The tasks need these local files too.
+    unnamed: list[str]  # They also need these, whose names only a YAML that is not shared gives.
     warnings: list[str]
 
 
 def gather(manifest: Manifest) -> Definitions:
-    config, found = manifest.parsed_config(), Definitions({}, {}, [], [])
+    config, found = manifest.parsed_config(), Definitions({}, {}, [], [], [])
     assert config.publish
     for model, edits in manifest.edits.items():
         if edits.template:
@@ -38,7 +39,7 @@ def gather(manifest: Manifest) -> Definitions:
     for name, task in matrix.tasks(config).items():
         found.task_inputs.extend(task.data.values())
         if task.include:
-            _add_task(found, name, task, may_share=name not in config.publish.withhold)
+            _add_task(found, name, task, is_shared=name in audience.shared_tasks(config))
     return found
 
 
@@ -46,19 +47,23 @@ def _template(model: str) -> str:
     return f"{DEFINITIONS}/templates/{model}.jinja"
 
 
-def _add_task(found: Definitions, name: str, task: Task, *, may_share: bool) -> None:
+def _add_task(found: Definitions, name: str, task: Task, *, is_shared: bool) -> None:
     definition, include = index.define(task), Path(str(task.include)).expanduser().absolute()
     data = [] if local.locations(task, definition) else local.files_of(task, definition)
     root = (include if include.is_dir() else include.parent).resolve()
     code = [Path(path).resolve() for path in definition.all("code_files")]
-    fixed = [path for path in data if portable.leaves_directory(str(path))]
+    fixed = [path for path in data if inputs.leaves_directory(str(path))]
+    data = [path for path in data if path not in fixed]
+    if not is_shared:
+        found.task_inputs.append(str(task.include))
+        found.unnamed.extend(map(str, data))
+        return
     if fixed:
         found.warnings.append(
             f"the task {name} reads {fixed[0].name} from outside the run's directory, so others must edit its YAML to "
             "reproduce it; give it a relative path, or name the file with `data`"
         )
-    data = [path for path in data if path not in fixed]
-    if may_share and code and not fixed and all(path.is_relative_to(root) for path in code):
+    if code and not fixed and all(path.is_relative_to(root) for path in code):
         place = Path(DEFINITIONS, "tasks", name)
         found.texts.update({str(place / path.relative_to(root)): path.read_bytes() for path in code})
         found.includes[name] = str(place if include.is_dir() else place / include.resolve().name)
@@ -67,7 +72,7 @@ def _add_task(found: Definitions, name: str, task: Task, *, may_share: bool) -> 
         data = [
             path
             for path in data
-            if portable.leaves_directory(str(task.include)) or not path.absolute().is_relative_to(include)
+            if inputs.leaves_directory(str(task.include)) or not path.absolute().is_relative_to(include)
         ]
     found.task_inputs.extend(map(str, data))
 
@@ -95,13 +100,12 @@ def write(found: Definitions, manifest: Manifest, config: dict[str, Any], folder
 def _carry_given(row: Row, variant: Variant, config: dict[str, Any], folder: Path) -> None:
     """Carry a stock variant's matrix and list of types, and make its entry in `config` name the copies."""
     carried = {}
-    if job := row.imatrix:
-        carried["imatrix"] = f"{DEFINITIONS}/matrices/{row.model}/{job.artifact.name}"
-        if not (target := folder / carried["imatrix"]).exists():
-            files.copy(job.artifact if job.is_done() else portable.located(variant.imatrix), target)
+    if row.imatrix and row.imatrix.is_done():  # The user's own file names the text that it was measured on.
+        carried["imatrix"] = f"{DEFINITIONS}/matrices/{row.model}/{row.imatrix.key['corpus']}.gguf"
+        files.copy(row.imatrix.artifact, folder / carried["imatrix"])
     if variant.tensor_types:
         text = type_lists.text_of(variant.type_rules)
-        carried["tensor_types"] = f"{DEFINITIONS}/types/{fingerprint(text)[:12]}/{Path(variant.tensor_types).stem}.txt"
+        carried["tensor_types"] = f"{DEFINITIONS}/types/{fingerprint(text)[:12]}.txt"
         files.write_text(folder / carried["tensor_types"], text)
     if carried:
         (config if variant.owner is None else config["models"][variant.owner])["variants"][variant.entry] |= carried

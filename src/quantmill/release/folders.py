@@ -12,7 +12,8 @@ import yaml
 from huggingface_hub import constants
 
 from quantmill import files, paths
-from quantmill.catalog import writing
+from quantmill.catalog import machines, writing
+from quantmill.config import matrix
 from quantmill.config.models import Publish
 from quantmill.corpus import carried
 from quantmill.errors import QuantmillError
@@ -20,7 +21,20 @@ from quantmill.records import custody, lock
 from quantmill.records.catalog import Catalog, Entry
 from quantmill.records.jobs import Manifest
 from quantmill.records.release import CONFIG, CORPORA, INDEX, RECORDS, SUMS, Release, Repo
-from quantmill.release import cards, definitions, extras, merging, names, origin, placing, portable, prompting, sums
+from quantmill.release import (
+    audience,
+    cards,
+    definitions,
+    extras,
+    inputs,
+    merging,
+    names,
+    origin,
+    placing,
+    portable,
+    prompting,
+    sums,
+)
 
 
 def libraries() -> dict[str, str]:
@@ -48,13 +62,19 @@ def write(manifest: Manifest) -> Release:
         grouped[names.repo(entry, settings)].append(entry)
     placing.drop_unused_shards({placing.shard_folder(entry, settings) for some in grouped.values() for entry in some})
 
-    built = (spec.link for spec in manifest.jobs if spec.step == "corpus")
-    used, long = [*dict.fromkeys(job.key["corpus"] for job in built)], config.evaluate.long_context
-    bases = {name: long.corpus if long and name == long.built_name else name for name in used}
-    shared = [name for name in used if bases[name] not in settings.withhold]
-    defined, renamed = definitions.gather(manifest), portable.Portable(config, manifest.lock)
-    inputs = portable.local_inputs(config, manifest.lock, [bases[name] for name in used if name not in shared])
-    task_inputs = [path for path in dict.fromkeys(defined.task_inputs) if path not in inputs]
+    carried_names = audience.carried_corpora(config)
+    used = [name.removesuffix("@long") for name in matrix.used_corpora(config)]
+    built = dict.fromkeys(spec.key["corpus"] for spec in manifest.jobs if spec.step == "corpus")
+    private_datasets, defined = audience.private_datasets(manifest), definitions.gather(manifest)
+    renamed = portable.Portable(config, manifest.lock, private_datasets)
+    lacking = [each.path for each in inputs.of_weights_and_programs(config, manifest.lock)]
+    for name in (name for name in used if name not in carried_names):
+        lacking += (each.path for each in inputs.of_corpus(config, name, private_datasets))
+    lacking += (
+        row.variant.imatrix for row in manifest.rows if row.variant and row.imatrix and not row.imatrix.is_done()
+    )
+    task_inputs = [path for path in dict.fromkeys(defined.task_inputs) if path not in lacking]
+    lacking = list(dict.fromkeys(lacking + task_inputs))
 
     files.sweep(top)
     with files.scratch(top) as fresh:  # It lies as deep as the release, so that its relative links hold there too.
@@ -64,9 +84,10 @@ def write(manifest: Manifest) -> Release:
         release = Release(
             **settings.model_dump(include={"owner", "catalog", "private"}),
             repos=repos,
-            inputs=renamed(inputs + task_inputs),
-            task_inputs=renamed(task_inputs),
-            corpora=shared,
+            inputs=[*map(renamed.name, lacking)],
+            task_inputs=[*map(renamed.name, task_inputs)],
+            purposes={each.path: each.purpose for path, each in renamed.inputs.items() if path in lacking},
+            corpora=[name for name in built if name.removesuffix("@long") in carried_names],
             libraries=libraries(),
             warnings=[*map(warning.format, unlicensed), *defined.warnings],
             complete=all(entry.status == "ok" for entry in catalog.variants),
@@ -81,7 +102,7 @@ def write(manifest: Manifest) -> Release:
         away = placing.away(manifest, f"{release.owner}/{repo.name}")
         sums.write(top / repo.name, {name: str(file.sha256) for name, file in away.items() if name in listed})
     sums.write(own := top / release.catalog)
-    places = {renamed(path): str(portable.located(path)) for path in inputs + task_inputs}
+    places = {renamed.name(path): str(inputs.located(path)) for path in lacking + defined.unnamed}
     files.write_text(inputs_note(own), json.dumps(places))
     files.write_text(authorship_note(own), "")
     return release.model_copy(update={"warnings": release.warnings + kept})
@@ -126,7 +147,6 @@ def _write_repo(manifest: Manifest, settings: Publish, entries: Sequence[Entry],
         raise QuantmillError(f"publish.files: {folder.name} has a {taken} of its own; rename yours")
     for name, path in (licences | added).items():
         files.copy(path, folder / name)
-    variants = (row.variant for name, row in rows.items() if name in placed)
     return Repo(
         name=folder.name,
         model=model,
@@ -138,7 +158,6 @@ def _write_repo(manifest: Manifest, settings: Publish, entries: Sequence[Entry],
         licences=list(licences),
         front_matter=front_matter,
         prompt_format=prompting.example(manifest, model),
-        unfolded=[variant.name for variant in variants if variant and not variant.fold],
     )
 
 
@@ -156,11 +175,7 @@ def _write_catalog(
         if link.key["corpus"] in release.corpora and link.is_done():
             carried.put(folder / CORPORA, link, renamed)
     for path, name in renamed.speeds.items():
-        other = Catalog.load(Path(path).expanduser())
-        timed = [entry.model_copy(update={"error": None, "flags": [], "fit": []}) for entry in other.variants]
-        files.write_text(
-            folder / name, Catalog(quantmill=other.quantmill, models=[], variants=timed, warnings=[]).model_dump_json()
-        )
+        files.write_text(folder / name, machines.speeds_alone(path, manifest.rows).model_dump_json())
     with contextlib.chdir(folder):
         catalog = writing.write(portable.unpack(Path(RECORDS)), with_files=False, release=release)
         for written in map(Path, paths.CATALOG_FILES):

@@ -9,10 +9,9 @@ from quantmill import files, paths
 from quantmill.errors import QuantmillError
 from quantmill.records.lock import WEIGHT_SUFFIXES
 from quantmill.records.release import SUMS
-from quantmill.release import sums
 
-_NOTE = Path(paths.RELEASE) / ".written.json"
-_ANY_LINK = "link"
+NOTE = Path(paths.RELEASE) / ".written.json"
+ANY_LINK = "link"
 
 
 def merge(fresh: Path) -> list[str]:
@@ -22,14 +21,14 @@ def merge(fresh: Path) -> list[str]:
 
     def is_ours(name: str) -> bool:
         path, known = top / name, written.get(name, ())
-        return not os.path.lexists(path) or _marks(path)[0] in known or (path.is_symlink() and _ANY_LINK in known)
+        return not os.path.lexists(path) or _marks(path)[0] in known or (path.is_symlink() and ANY_LINK in known)
 
     kept = [name for name in new if not is_ours(name) and _marks(top / name)[0] not in new[name]]
     if weights := next((name for name in kept if name.endswith(WEIGHT_SUFFIXES)), None):
         raise QuantmillError(f"{top / weights} is not the file that the catalog measured; move it out of {top}")
     dropped = [name for name in written if name not in new and is_ours(name)]
     # Both old and new count as ours until every file is moved, in case the job is killed.
-    files.write_text(_NOTE, json.dumps({name: [*written.get(name, ()), *new.get(name, ())] for name in written | new}))
+    files.write_text(NOTE, json.dumps({name: [*written.get(name, ()), *new.get(name, ())] for name in written | new}))
     files.remove(Path(paths.GENERATED))
     for name in new:
         target = (Path(paths.GENERATED) if name in kept else top) / name
@@ -41,7 +40,7 @@ def merge(fresh: Path) -> list[str]:
         (top / name).unlink(missing_ok=True)
         with suppress(OSError):  # A folder stays while it holds anything.
             os.removedirs((top / name).parent)
-    files.write_text(_NOTE, json.dumps(new))
+    files.write_text(NOTE, json.dumps(new))
     return [
         f"{top / name} was edited, so it stays as it is and may be out of date; {Path(paths.GENERATED) / name} is the "
         "one that quantmill would write, and takes its place once you delete yours"
@@ -56,10 +55,10 @@ def _marks(path: Path) -> list[str]:
 
 
 def _written() -> dict[str, list[str]]:
-    """Return the marks of the files that quantmill wrote. An earlier version left only the checksums to go by."""
-    if _NOTE.exists():
-        with suppress(ValueError):
-            return dict(json.loads(_NOTE.read_bytes()))
-        raise QuantmillError(f"{_NOTE} is damaged; save your own files in {paths.RELEASE}, and delete that folder")
-    lists = Path(paths.RELEASE).glob(f"*/{SUMS}")
-    return {f"{at.parent.name}/{name}": [sha, _ANY_LINK] for at in lists for name, sha in sums.read(at).items()}
+    """Return the marks of the files that quantmill wrote."""
+    try:
+        return dict(json.loads(NOTE.read_bytes())) if NOTE.exists() else {}
+    except ValueError as error:
+        raise QuantmillError(
+            f"{NOTE} is damaged; save your own files in {paths.RELEASE}, and delete that folder"
+        ) from error

@@ -82,10 +82,10 @@ def _without_secrets(reason: str) -> str:
     return reason.replace(token, "***") if token else reason
 
 
-def is_hidden(repo: str) -> bool:
+def is_hidden(repo: str, kind: str = "model") -> bool:
     """Say whether a repository that exists is private, by asking for it as a stranger would."""
     try:
-        return bool(hub.retried(hf.model_info, repo, token=False).private)
+        return bool(hub.retried(hf.repo_info, repo, repo_type=kind, token=False).private)
     except errors.RepositoryNotFoundError:
         return True
 
