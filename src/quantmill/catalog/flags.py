@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping
 from quantmill import text
 from quantmill.config.gguf_types import BLIND_BITS, FLOAT_TYPES
 from quantmill.fit import vllm
-from quantmill.records.catalog import NO_VLLM, Flag
+from quantmill.records.catalog import FOLDED, NO_VLLM, Flag
 from quantmill.records.jobs import Row
 from quantmill.records.lock import ModelPin
 from quantmill.records.results import AllocateResult, Divergence, FileResult, ParityResult
@@ -46,6 +46,9 @@ def of_file(row: Row, file: FileResult, twins: list[str]) -> list[Flag]:
     flags = []
     if row.parity and (parity := row.parity.find(ParityResult)) and parity.mismatch:
         flags.append(Flag(code="mismatch", message=f"the GGUF is not the same model as its source: {parity.mismatch}"))
+    if row.variant and row.variant.fold:
+        message = "scales are moved between its tensors, so a LoRA adapter of the original model does not fit it"
+        flags.append(Flag(code=FOLDED, message=message))
     if file.fallback_tensors:
         total = sum(kind != "F32" for kind in file.tensor_types.values())
         used = ", ".join(sorted({file.tensor_types[name] for name in file.fallback_tensors}))

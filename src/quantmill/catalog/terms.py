@@ -59,6 +59,8 @@ COMMAND_FLAGS = {
     "--mmproj": "names the projector, with which the model reads images",
     "-hf": "downloads the file from this repository on Hugging Face",
     "-hff": "names the file in that repository",
+    "--host": "lets only this machine reach the server",
+    "--port": "is the port that the server listens on",
     "-c": "is the context of all users together",
     "-np": "is the number of users at once",
     "-ngl": "is the number of layers on the GPU, where 999 means all",

@@ -1,11 +1,12 @@
 """This module expands the entries of a config into variants, and names them."""
 
 import itertools
+import re
 import unicodedata
 from collections.abc import Iterator
 from typing import Any
 
-from pydantic import ConfigDict, Field
+from pydantic import ConfigDict
 
 from quantmill import registry
 from quantmill.config.models import Config
@@ -15,6 +16,8 @@ from quantmill.config.variants import MEASURED_MATRICES, MOST_VARIANTS, FitTarge
 from quantmill.errors import QuantmillError
 from quantmill.registry.method import GGUF, SAFETENSORS, Method
 from quantmill.schema import Strict
+
+_SAYS_FOLDED = re.compile(r"(^|[-_.])folded", re.IGNORECASE)
 
 
 class Target(Strict):
@@ -56,9 +59,10 @@ class Scheme(Strict):
     bpw: float | None = None  # An adaptive variant sets exactly one of these three.
     size_bytes: int | None = None
     kld: float | None = None
-    types: str | None = Field(default=None, exclude_if=lambda value: value is None)  # An example is "nvfp4+fp8".
-    cache_scales: bool = Field(default=False, exclude_if=lambda value: not value)
-    format: str = Field(default=SAFETENSORS, exclude_if=lambda value: value == SAFETENSORS)
+    types: str | None = None  # An example is "nvfp4+fp8".
+    cache_scales: bool = False
+    fold: bool | None = None  # Scales are moved between tensors only if this is true.
+    format: str = SAFETENSORS
 
 
 class Pruning(Strict):
@@ -72,25 +76,25 @@ class Variant(Strict):
     type: str | None  # This is the type that llama-quantize is to make.
     calibration: str | None  # It is None for a method that needs no text.
     entry: int  # Messages name the variant by this index in `variants`.
-    target: Target | None = None  # This field and the next two apply to tuned variants.
+    target: Target | None = None  # This field and the next apply to tuned variants.
     keep: list[Keep] = []
-    fold: bool = False
-    pad: bool = Field(default=False, exclude_if=lambda value: not value)
+    fold: bool = False  # Scales are moved between tensors, on request or by the method's definition.
+    pad: bool = False
     raise_unreached: bool = True
     max_memory_bytes: int | None = None
     scheme: Scheme | None = None
     source: str | None = None  # This names an existing file.
     model: str | None = None  # If this is set, the variant is of that model alone.
-    effort: str = Field(default="normal", exclude_if=lambda value: value == "normal")
-    imatrix: str = Field(default="own", exclude_if=lambda value: value == "own")
-    tensor_types: str | None = Field(default=None, exclude_if=lambda value: value is None)  # This is a path.
+    effort: str = "normal"
+    imatrix: str = "own"
+    tensor_types: str | None = None  # This is a path.
     # These two are filled in from those files when the config is pinned.
-    imatrix_sha256: str | None = Field(default=None, exclude_if=lambda value: value is None)
-    type_rules: list[TypeRule] = Field(default=[], exclude_if=lambda value: not value)
-    pruning: Pruning | None = Field(default=None, exclude_if=lambda value: value is None)
-    prune_if_better: list[float] = Field(default=[], exclude_if=lambda value: not value)
+    imatrix_sha256: str | None = None
+    type_rules: list[TypeRule] = []
+    pruning: Pruning | None = None
+    prune_if_better: list[float] = []
     # If the entry is in a model's own `variants`, this is the index of that model.
-    owner: int | None = Field(default=None, exclude_if=lambda value: value is None)
+    owner: int | None = None
 
     @property
     def key(self) -> str:
@@ -173,6 +177,8 @@ def _expanded(entry: VariantEntry, owner: int | None, index: int, method: Method
             words = {"method": method.name, "type": word, "target": word, "calibration": calibration}
             for key, value in (words | {"bits": str(scheme.bits) if scheme else word}).items():
                 name = name.replace(f"{{{key}}}", value)
+            if entry.given(method).get("fold") and not _SAYS_FOLDED.search(name):
+                name += "-folded"
             plain = Variant(name=unicodedata.normalize("NFC", name), calibration=calibration or None, **shared | fields)
             for share in entry.prune_experts or [0]:
                 yield _pruned(plain, share, calibration or corpora[0] or usual) if share else plain

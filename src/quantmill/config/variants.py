@@ -148,7 +148,9 @@ class VariantEntry(Strict):
         "Default: `lm_head`; none for `tuned`.",
     )
     fold: bool = Field(
-        False, description="For `tuned`: move scales between neighbouring tensors. LoRA adapters then do not fit."
+        False,
+        description="For `tuned`, `gptq`, `nvfp4`, `mxfp4` and `int8`: move scales between neighbouring tensors. "
+        "The name then ends in `-folded`, and the original's LoRA adapters do not fit.",
     )
     pad: bool = Field(False, description="For `tuned`: pad feed-forward widths to multiples of 256 with zeros.")
     effort: Annotated[list[Effort], listed(Effort)] = Field(
@@ -200,6 +202,13 @@ class VariantEntry(Strict):
     def given(self, method: Method) -> dict[str, Any]:
         """Return the keys that are set, of those that this method takes."""
         return {key: getattr(self, key) for key in method.keys if self._is_set(key)}
+
+    def require_folding(self, method: str) -> None:
+        """Refuse `fold: false` for a method that is a fold by definition."""
+        if "fold" in self.model_fields_set and not self.fold:
+            raise ValueError(
+                f"{method} always folds; remove `fold`, or use tuned or gptq for a file that takes adapters"
+            )
 
     def _is_set(self, key: str) -> bool:
         return bool(getattr(self, key) != type(self).model_fields[key].default)

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 from quantmill.config.expansion import Scheme
+from quantmill.config.variants import VariantEntry
 from quantmill.methods.safetensors.method import GROUPED_KEYS, SafetensorsMethod
 
 if TYPE_CHECKING:
@@ -13,8 +14,12 @@ if TYPE_CHECKING:
 
 
 class Awq(SafetensorsMethod):
-    name, keys, bits = "awq", ("bits", "symmetric", "cache_scales", *GROUPED_KEYS), (4, 8)
+    name, keys, bits = "awq", ("bits", "symmetric", "fold", "cache_scales", *GROUPED_KEYS), (4, 8)
     calibrated = True
+
+    def check_entry(self, entry: VariantEntry) -> None:
+        super().check_entry(entry)
+        entry.require_folding(self.name)
 
     def round(self, scheme: Scheme, given: "Unrounded") -> "Rounded":
         from quantmill.methods.safetensors import rounding

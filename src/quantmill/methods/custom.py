@@ -1,8 +1,7 @@
 """This module takes in what a user brings for a stock file: an importance matrix, and a list of tensor types."""
 
-import re
 from collections.abc import Collection, Sequence
-from pathlib import Path, PureWindowsPath
+from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
@@ -41,21 +40,13 @@ def read_files(variant: Variant) -> Variant:
 
 
 def add_matrix(model: "PlannedModel", variant: Variant) -> Link:
-    """Add the job that takes a variant's matrix in. The copy keeps its name, which each file's header repeats."""
-    path = str(variant.imatrix_file)
-    for other in model.variants:
-        is_namesake = other.imatrix_file and _stem(other.imatrix_file).casefold() == _stem(path).casefold()
-        if is_namesake and other.imatrix_sha256 != variant.imatrix_sha256:
-            raise QuantmillError(f"{variant.key}.imatrix: {path} has the name of {other.imatrix_file}; rename one")
-    return model.add("given_imatrix", [_stem(path)], {"path": path, "sha256": variant.imatrix_sha256}, **model.proven)
-
-
-def _stem(path: str) -> str:
-    return re.sub(r"[^\w.+-]+", "-", Path(path).stem, flags=re.ASCII)[-60:].strip(".-") or "given"
+    """Add the job that takes a variant's matrix in. Each file's header names the copy, so that goes by its hash."""
+    settings = {"path": str(variant.imatrix_file), "sha256": variant.imatrix_sha256}
+    return model.add("given_imatrix", [str(variant.imatrix_sha256)[:12]], settings, **model.proven)
 
 
 def _take_in(job: Job) -> ImatrixResult:
-    """Check a matrix against the model, and write it as a GGUF that has no local path in it.
+    """Check a matrix against the model, and write it as a GGUF that has no name of a local file in it.
 
     Taking that copy in again gives the same bytes, so a release can carry it in place of the user's file.
     """
@@ -71,7 +62,7 @@ def _take_in(job: Job) -> ImatrixResult:
         entries = {
             name: _shaped(source, tensors[name], *found) for name, found in given.entries.items() if name in tensors
         }
-        importance.write(path, entries, PureWindowsPath(given.dataset).name or "unknown", given.chunks, given.length)
+        importance.write(path, entries, "given", given.chunks, given.length)
         warnings = importance.check(library, job.file("reference"), path)
         if unknown:
             warnings.append(f"{len(unknown)} entries, such as {unknown[0]}, are for no tensor, and are left out")
@@ -79,7 +70,7 @@ def _take_in(job: Job) -> ImatrixResult:
             sha256=files.sha256(path),
             tokens=given.chunks * given.length,
             engine=job.engine.info,
-            warnings=[f"{model}, {source.name}: {warning}" for warning in warnings],
+            warnings=[f"{model}, the given importance matrix: {warning}" for warning in warnings],
         )
 
 

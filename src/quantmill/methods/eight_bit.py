@@ -16,20 +16,20 @@ if TYPE_CHECKING:
 
 
 class Int8(SafetensorsMethod):
-    name, keys = "int8", ("granularity", "symmetric", "range", "activations", "cache_scales", "keep", "max_memory")
+    name, smooths = "int8", True
+    keys = ("granularity", "symmetric", "range", "activations", "fold", "cache_scales", "keep", "max_memory")
     defaults = {"bits": 8, "granularity": "channel", "range": "minmax"}
 
     def check_entry(self, entry: VariantEntry) -> None:
         super().check_entry(entry)
         if "block" in entry.granularity:
             raise ValueError("`granularity: block` applies only to fp8; give int8 an entry of its own")
+        if entry.fold and entry.activations != [True]:
+            raise ValueError("`fold` smooths the activations of int8; set `activations: true`, or remove it")
 
     def needs_calibration(self, scheme: Scheme) -> bool:
-        """Quantized activations are smoothed first, as in SmoothQuant, which needs their statistics."""
-        return scheme.activations
-
-    def folds(self, scheme: Scheme) -> bool:
-        return scheme.activations
+        """Smoothing needs the statistics of the activations."""
+        return self.folds(scheme)
 
 
 class Fp8(SafetensorsMethod):

@@ -14,12 +14,14 @@ from quantmill.jobs.tokenizers import source_tokenizer
 from quantmill.methods import awq, reference, sinq, stock
 from quantmill.methods.safetensors.method import SafetensorsMethod, walk_bytes
 from quantmill.model import walkable
+from quantmill.records.allocation import FOLDED_KEY
 from quantmill.records.jobs import Link
 from quantmill.records.lock import ModelPin
 from quantmill.records.results import FileResult
 from quantmill.registry.job_kind import GpuUse, JobKind
 from quantmill.registry.method import Choice
-from quantmill.runtimes.llamacpp import converter
+from quantmill.runtimes.llamacpp import converter, rewriting
+from quantmill.runtimes.llamacpp.library import open_library
 
 if TYPE_CHECKING:
     from quantmill.plan.graph import PlannedModel
@@ -30,12 +32,13 @@ _LIMIT = 0.05  # The logits may differ by this much, because the scaled weights 
 
 
 class Folded(stock.Stock):
-    keys = ("bits", "type", "raise_unreached", "max_memory")
+    keys = ("bits", "type", "fold", "raise_unreached", "max_memory")
 
     def __init__(self, method: SafetensorsMethod) -> None:
         self.name, self.bits, self._calibrated = method.name, method.bits, method.calibrated
 
     def check_entry(self, entry: VariantEntry) -> None:
+        entry.require_folding(f"{self.name} with `format: gguf`")
         if entry.bits and entry.type:
             raise ValueError("bits and type both choose the GGUF type; remove one")
 
@@ -47,7 +50,7 @@ class Folded(stock.Stock):
 
     def expand(self, entry: VariantEntry) -> Iterator[Choice]:
         for kind in [*map(str.upper, entry.type)] or [_TYPES_BY_BITS[bits] for bits in entry.bits or [4]]:
-            fields = {"type": kind, "raise_unreached": entry.raise_unreached}
+            fields = {"type": kind, "fold": True, "raise_unreached": entry.raise_unreached}
             yield Choice(f"{self.name}-{kind}", kind, fields, self._calibrated)
 
     def add_jobs(self, model: "PlannedModel", variant: Variant) -> dict[str, Link]:
@@ -74,6 +77,8 @@ def _fold(job: Job) -> FileResult:
         kind = converter.convert(job.engine, folder, path)
         with source_tokenizer(job) as tokenizer:
             reference.settle(job.engine, path, path, tokenizer)
+        with open_library(job.engine.layout) as library:  # llama-quantize copies the key into each file.
+            rewriting.rewrite(library, path, path, {FOLDED_KEY: True})
         return verify.read_back(job.engine, path, kind)
 
 

@@ -1,4 +1,4 @@
-"""The `nvfp4` and `mxfp4` methods even out the columns by a fold, and round to 4-bit floats with compensation."""
+"""The `nvfp4` and `mxfp4` methods round to 4-bit floats with compensation."""
 
 from collections.abc import Iterable
 from typing import TYPE_CHECKING
@@ -15,7 +15,8 @@ if TYPE_CHECKING:
 
 
 class Float4(Gptq):
-    keys, bits = ("activations", "cache_scales", "keep", "max_memory"), ()
+    keys, bits = ("activations", "fold", "cache_scales", "keep", "max_memory"), ()
+    defaults, smooths = {"fold": False}, True
 
     def __init__(self, name: str, group: int) -> None:
         self.name, self.type_label, self._group = name, name.upper().removesuffix("4"), group
@@ -27,9 +28,6 @@ class Float4(Gptq):
 
     def group_size(self, scheme: Scheme, shapes: Iterable[tuple[int, int]]) -> int:
         return groups.fixed(self._group, shapes, self.name)
-
-    def folds(self, scheme: Scheme) -> bool:
-        return True
 
     def weight_bits(self, scheme: Scheme) -> float:
         return 4 + 8 / self._group

@@ -12,7 +12,7 @@ if TYPE_CHECKING:
 
 class Gptq(SafetensorsMethod):
     name = "gptq"
-    keys: Sequence[str] = ("bits", "symmetric", "cache_scales", *GROUPED_KEYS)
+    keys: Sequence[str] = ("bits", "symmetric", "fold", "cache_scales", *GROUPED_KEYS)
     bits: Sequence[int] = (4, 8)
     calibrated = needs_hessians = True
 

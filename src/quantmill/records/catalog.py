@@ -22,6 +22,7 @@ from quantmill.schema import Strict
 
 SCHEMA_VERSION = 1
 NO_VLLM = "no-vllm"  # A row with this flag is never offered for vLLM.
+FOLDED = "folded"  # The original's adapters do not fit a row with this flag.
 
 
 class Flag(Strict):
@@ -85,6 +86,7 @@ class Entry(Strict):
     padded_widths: dict[int, int] = {}
     flags: list[Flag]
     divergence: dict[str, Divergence]
+    seen_corpora: list[str] = []  # Its calibration saw text of these evaluation sets, so no claim rests on them.
     against_stock: AgainstStock | None = None
     tasks: dict[str, TaskEntry] = {}
     long_context: list[LongContextResult] = []
@@ -95,13 +97,17 @@ class Entry(Strict):
     images: list[ImageDivergence] = []
     speculative: list[Speculation] = []
     mlx_lm: MlxCheck | None = None  # Only an MLX variant has this.
-    rejected: bool = False  # A gate rejected the variant, and a flag names that gate.
+    rejected: bool = False  # A gate or a failed check rejected the variant, and a flag says which.
     speed: list[Speed]
     source_speed: list[Speed] = []  # This is the speed of a safetensors variant's source, in the same runtime.
     skipped_speed: list[Skipped] = []
     vllm: VllmEntry | None = None  # Only a row whose layout vLLM reads has this field and the next.
     serving: list[Serving] = []
     fit: list[Fit] = []
+
+    @property
+    def folded(self) -> bool:
+        return any(flag.code == FOLDED for flag in self.flags)
 
     def headline_speeds(self) -> list[Speed]:
         """Return the run that decodes fastest on the first machine, for each depth."""

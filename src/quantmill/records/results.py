@@ -2,8 +2,6 @@
 
 from typing import Literal
 
-from pydantic import Field
-
 from quantmill.records.checkpoints import Probe, Quantization
 from quantmill.records.experts import Candidate
 from quantmill.records.lock import EngineRequest as EngineRequest
@@ -36,6 +34,7 @@ class WeightsResult(Strict):
 class DocumentsResult(Strict):
     sha256: str
     python: str  # Built-in text comes from the standard library of this version.
+    warnings: list[str] = []  # These name what a source holds that is not read.
 
 
 class SourceShare(Strict):
@@ -53,6 +52,7 @@ class CorpusResult(Strict):
     template_tokens: list[list[int]]  # The chat template adds these to any conversation.
     warnings: list[str]
     template_sha256: str | None = None  # This is the hash of the chat template that rendered its conversations.
+    groups: list[int] | None = None  # Windows with one number come from one document. None means that no two do.
 
 
 class OverlapResult(Strict):
@@ -119,7 +119,7 @@ class AllocateResult(Strict):
     unmeasured_tensors: list[str]
     unreached_experts: dict[str, list[int]]  # The keys are tensor names.
     raised_tensors: list[str] = []  # These got more bits because they are unmeasured or have unreached experts.
-    candidates: list[Candidate] = Field(default=[], exclude_if=lambda value: not value)
+    candidates: list[Candidate] = []
 
 
 class Divergence(Strict):

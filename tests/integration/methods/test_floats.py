@@ -38,7 +38,7 @@ def test_a_weight_goes_to_the_nearest_4_bit_float():
 
 @pytest.mark.parametrize(("kind", "device"), [("llama", "cpu"), ("qwen3_moe", tiny.DEVICES[1])])
 def test_4_bit_floats_load_as_they_were_made_and_beat_plain_rounding(sources, tmp_path, kind, device):
-    entries = {"nvfp4": {}, "mxfp4": {}, "rtn": {"group_size": 32}}
+    entries = {"nvfp4": {"fold": True}, "mxfp4": {}, "rtn": {"group_size": 32}}
     found = {k: make(sources[kind], tmp_path / k, {"method": k} | own, device) for k, own in entries.items()}
     assert found["nvfp4"][1] < found["mxfp4"][1] < found["rtn"][1]
     for name, bits in {"nvfp4": 4.5, "mxfp4": 4.25}.items():

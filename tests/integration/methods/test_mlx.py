@@ -103,7 +103,7 @@ def test_a_variant_keeps_its_budget_and_is_closer_than_mlx_lms_own(kind, tied, d
     more = {"num_hidden_layers": 2 if device == "cpu" else 1}
     more |= {} if kind == "llama" else tiny.EXPERTS | {"moe_intermediate_size": 64}
     source = tiny.roughen(tiny.model(tmp_path / "source", spm, kind, tie_word_embeddings=tied, **SMALL, **rope, **more))
-    folder, made = mlx.make(source, tmp_path, device, bpw=4.5)
+    folder, made = mlx.make(source, tmp_path, device, bpw=4.5, fold=True)
     assert 4.47 < made.bpw <= 4.5 and len({kind for kind in made.tensor_types.values() if "INT" in kind}) > 1
     assert "INT" in made.tensor_types["model.embed_tokens.weight"] and ("lm_head.weight" in made.tensor_types) != tied
     theirs, _ = checking.logits(folder, mlx.PROBE)
@@ -127,7 +127,7 @@ def small(spm, tmp_path_factory):
 
 
 def test_a_size_holds_with_all_files_and_kept_tensors_stay_as_they_are(small, tmp_path):
-    builder = mlx.builder_for(small, size="750KB", keep=["lm_head", "layers.0"], fold=False)
+    builder = mlx.builder_for(small, size="750KB", keep=["lm_head", "layers.0"])
     measured = measuring.measure(builder, tmp_path, tmp_path / "moments")
     made = building.build(builder, building.allocate(measured, builder.scheme), tmp_path / "moments", tmp_path / "made")
     assert 700_000 < made.bytes <= 750_000

@@ -49,7 +49,7 @@ def sources(spm, tmp_path_factory):
     [
         ({"method": "int8"}, 0.002),
         ({"method": "int8", "granularity": "tensor", "symmetric": False, "range": "mse"}, 0.03),
-        ({"method": "int8", "range": "percentile", "activations": True}, 0.01),
+        ({"method": "int8", "range": "percentile", "activations": True, "fold": True}, 0.01),
         ({"method": "fp8"}, 0.02),
         ({"method": "fp8", "granularity": "tensor", "activations": False}, 0.02),
         ({"method": "gptq", "bits": 8, "symmetric": False, "keep": []}, 0.002),

@@ -6,6 +6,7 @@ import torch
 import transformers
 
 from quantmill.config.expansion import Scheme
+from quantmill.formats import gguf_header
 from quantmill.methods.safetensors.building import Builder
 from quantmill.model.streamed import StreamedModel
 from quantmill.runtimes.llamacpp import tools
@@ -49,6 +50,8 @@ def test_safetensors_variants_are_measured_beside_gguf_ones(project, llama):
     module = transformers.AutoModelForCausalLM.from_pretrained(project.folder / adaptive["path"])
     assert module(torch.tensor([[1, 2]])).logits.isfinite().all()
     assert (folded["name"], folded["format"]) == ("awq-Q8_0", "gguf") and 0 < folded["divergence"]["mine"]["kld"] < 0.01
+    assert "folded" in codes(folded) and "folded" not in codes(adaptive) + codes(reference)
+    assert "quantmill.folded" in gguf_header.read(project.folder / folded["path"]).entries
     assert "adaptive-14bpw" in project.command("quantmill", "plan")
 
 

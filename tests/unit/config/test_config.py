@@ -69,8 +69,9 @@ variants:
     )
     variants = {variant.name: variant for variant in expansion.variants(config)}
     assert {name: bool(variant.calibration) for name, variant in variants.items()} == {
-        **dict.fromkeys(["int8-a8", "int8-tensor-a8", "adaptive-kld0.01", "awq-Q4_K_M"], True),
+        **dict.fromkeys(["adaptive-kld0.01", "awq-Q4_K_M"], True),
         **dict.fromkeys(["rtn-3bit", "rtn-3bit-g32", "sinq-3bit", "sinq-3bit-g32", "sinq-Q4_K_M"], False),
+        **dict.fromkeys(["int8-a8", "int8-tensor-a8"], False),
     }
     assert [variants[name].scheme.keep for name in ("int8-a8", "adaptive-kld0.01")] == [["lm_head"], ["layers.0"]]
 

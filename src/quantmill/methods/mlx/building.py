@@ -17,7 +17,6 @@ from quantmill.methods.calibration.statistics import ActivationStatistics
 from quantmill.methods.calibration.walk import HIDDEN, CalibrationWalk, batched
 from quantmill.methods.mlx import memory
 from quantmill.methods.mlx.measuring import USUAL_GROUP, load_moments
-from quantmill.methods.mlx.method import folds
 from quantmill.methods.mlx.writing import Contents, Writer
 from quantmill.methods.safetensors import folding, rounding
 from quantmill.methods.safetensors.building import Builder
@@ -62,7 +61,10 @@ def build(given: Builder, chosen: Mapping[str, Option], embedding_moments: Path,
     rounder = _Rounder(given, contents, grids, Writer(contents, target))
     with tempfile.TemporaryDirectory(dir=target) as scratch:
         logits = rounder.run(Path(scratch), embedding_moments)
-    tensor_bytes, names = rounder.writer.finish(), {matrix.name: grid.name for matrix, grid in grids.items()}
+    tensor_bytes, names = (
+        rounder.writer.finish(folded=bool(given.scheme.fold)),
+        {matrix.name: grid.name for matrix, grid in grids.items()},
+    )
     hashes = {str(path.relative_to(target)): files.sha256(path) for path in files.walk(target)}
     plain = "F16" if contents.dtype == torch.float16 else "BF16"
     is_full = all(grid.bits == 8 for grid in grids.values())
@@ -123,7 +125,7 @@ class _Rounder:
                 elif own:
                     walk.observe(index, watcher, batches)
                 inputs.check()
-                if is_block and folds(given.scheme):
+                if is_block and given.scheme.fold:
                     folding.apply(method_of(given.scheme), walk, index, own, inputs, USUAL_GROUP)
                 walk.discard(HIDDEN, index)
                 self.unreached += inputs.unreached(own)

@@ -19,7 +19,7 @@ from quantmill.formats.mlx_families import GROUPS
 from quantmill.methods.calibration.statistics import ActivationStatistics
 from quantmill.methods.calibration.walk import GRADIENTS, HIDDEN, CalibrationWalk, batched
 from quantmill.methods.mlx import memory
-from quantmill.methods.mlx.method import BITS, folds
+from quantmill.methods.mlx.method import BITS
 from quantmill.methods.mlx.writing import Contents
 from quantmill.methods.safetensors import folding, rounding
 from quantmill.methods.safetensors.adaptive import held_out_windows, sampled_gradient
@@ -91,7 +91,7 @@ class _Measurer:
             own = [matrix for matrix in self._found if matrix.name in parameters]
             walk.observe(index, inputs.watcher(own, rough=True, share_experts=False), self._seen)
             inputs.check()
-            if folds(self._scheme):
+            if self._scheme.fold:
                 folding.apply(method_of(self._scheme), walk, index, own, inputs, USUAL_GROUP)
             self._try(own, parameters, inputs)
             walk.backward(range(index, index + 1), self._watch, self._held_out)

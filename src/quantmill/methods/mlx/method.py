@@ -1,6 +1,6 @@
 """This module registers `tuned` with `format: mlx`, and its jobs. Each job imports torch only when it runs."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -26,8 +26,6 @@ from quantmill.registry.method import MLX, Choice
 from quantmill.schema import fingerprint
 
 if TYPE_CHECKING:
-    from torch import Tensor
-
     from quantmill.methods.safetensors.rounding import Rounded, Unrounded
     from quantmill.plan.graph import PlannedModel
     from quantmill.resources.workloads import SizedModel
@@ -61,9 +59,7 @@ class TunedMlx(SafetensorsMethod):
         return None if checking.installed_version() else f"it will not be checked, as {checking.NOT_INSTALLED}"
 
     def expand(self, entry: VariantEntry) -> Iterator[Choice]:
-        common = {"method": self.name, "format": MLX, "keep": list(entry.keep)} | (
-            {} if entry.fold else {"fold": False}
-        )
+        common = {"method": self.name, "format": MLX, "keep": list(entry.keep), "fold": entry.fold}
         targets = [(f"{bits:g}bpw", {"bpw": bits}) for bits in entry.bpw]
         for word, target in targets + [
             ("".join(size.split()), {"size_bytes": parse_bytes(size)}) for size in entry.size
@@ -89,13 +85,6 @@ class TunedMlx(SafetensorsMethod):
     def smallest_bytes(self, model: "SizedModel", variant: Variant) -> int:
         return anatomy.mlx_sizes(model.outline, LEAST_BPW).file_bytes if model.outline else 0
 
-    def fold_scales(self, weights: Sequence["Tensor"], importance: "Tensor | None", group: int) -> "Tensor":
-        from quantmill.quant import balance
-
-        if importance is None:
-            return weights[0].new_ones(weights[0].shape[::2])
-        return balance.column_scales(weights, importance, group=group)
-
     def round(self, scheme: Scheme, given: "Unrounded") -> "Rounded":
         import torch
 
@@ -106,10 +95,6 @@ class TunedMlx(SafetensorsMethod):
         parts = [rounding.compensated(piece, given.grid, given.factor) for piece in pieces]
         scales = Scales(*(torch.cat(arrays, 1) for arrays in zip(*(part.scales for part in parts), strict=True)))
         return rounding.Rounded(given.grid, torch.cat([part.levels for part in parts], 1), scales)
-
-
-def folds(scheme: Scheme) -> bool:
-    return getattr(scheme, "fold", True)
 
 
 def _measure(job: Job) -> MlxSensitivityResult:

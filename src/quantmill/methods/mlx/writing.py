@@ -17,6 +17,7 @@ from quantmill.model import folder, matrices, patterns, shards
 from quantmill.model.matrices import Matrix
 from quantmill.model.streamed import OUTSIDE_BLOCKS, StreamedModel
 from quantmill.quant.affine import Affine
+from quantmill.records.allocation import FOLDED_KEY
 
 _KEY_BYTES = 400  # A stored tensor takes up to this much in a header, the index and the config.
 
@@ -112,11 +113,13 @@ class Writer:
                 for key, values in zip(keys, stored.chunk(len(keys), -2) if keys[1:] else [stored], strict=True):
                     self._shards.add(key, values)
 
-    def finish(self) -> int:
+    def finish(self, *, folded: bool) -> int:
         """Write the config, in which each layer has its own bits and group, and return the bytes of all tensors."""
         self._shards.finish(self._contents.model.checkpoint.folder, None)
         (usual, _), *_ = Counter(tuple(layer.items()) for layer in self._layers.values()).most_common()
         settings = dict(usual) | {"mode": "affine"}
         config = self._contents.config() | {mlx_families.KEY: settings | self._layers, "quantization_config": settings}
+        if folded:
+            config[FOLDED_KEY] = True
         (self._shards.folder / "config.json").write_text(json.dumps(config, indent=2) + "\n")
         return sum(self._shards.sizes.values())

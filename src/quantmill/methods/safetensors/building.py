@@ -92,7 +92,10 @@ class Builder:
                 progress.update()
 
             logits = model.logits(self.probe, prepare=prepare)
-        return Built(logits, writer, writer.finish(), group, len(folded) if folds else None, unreached)
+        tensor_bytes = writer.finish()
+        if folded:
+            writer.mark_as_folded()
+        return Built(logits, writer, tensor_bytes, group, len(folded) if folds else None, unreached)
 
     def _write(self, part: str, inputs: ActivationStatistics, changed: set[str], writer: writers.Writer) -> None:
         parameters = self.model.parameters(part)

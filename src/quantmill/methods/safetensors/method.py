@@ -58,6 +58,7 @@ class SafetensorsMethod(Method):
     type_label = "INT"  # With the number of bits, this names the type of a quantized tensor.
     largest_auto_group = 128
     takes_biased_experts = False
+    smooths = False  # A fold then shares each column's unevenness between inputs and weights, as in SmoothQuant.
 
     def grid(self, scheme: Scheme, matrix: "Matrix", bits: int, group: int | None, dtype: "torch.dtype") -> "Uniform":
         """Return a matrix's number format. That of experts is symmetric, as transformers reads no zeros for them."""
@@ -91,18 +92,17 @@ class SafetensorsMethod(Method):
 
     def folds(self, scheme: Scheme) -> bool:
         """Say whether `fold_scales` are folded into each block before it is rounded."""
-        return False
+        return bool(scheme.fold)
 
     def fold_scales(self, weights: Sequence["Tensor"], importance: "Tensor | None", group: int) -> "Tensor":
-        """Return the scales [sets, columns] for matrices [sets, rows, columns] that read one input.
-
-        By default the inputs and the weights share each column's unevenness, as in SmoothQuant.
-        """
+        """Return the scales [sets, columns] for matrices [sets, rows, columns] that read one input."""
         from quantmill.quant import balance
 
         if importance is None:
             return weights[0].new_ones(weights[0].shape[::2])
-        return balance.smoothing(weights, importance)
+        if self.smooths:
+            return balance.smoothing(weights, importance)
+        return balance.column_scales(weights, importance, group=group)
 
     def writer(self) -> type["Writer"]:
         from quantmill.methods.safetensors.compressed_writer import CompressedWriter
@@ -172,7 +172,8 @@ class SafetensorsMethod(Method):
         for values in itertools.product(*lists.values()):
             chosen = {key: value for key, value in zip(lists, values, strict=True) if value not in ("auto", None)}
             words = [f"{chosen.get('bits', usual['bits'])}bit"] * bool(self.bits)
-            unusual = ((key, value) for key, value in chosen.items() if key != "bits" and value != usual.get(key))
+            named = (key for key in chosen if key not in ("bits", "fold"))
+            unusual = ((key, chosen[key]) for key in named if chosen[key] != usual.get(key))
             words += [
                 f"{key}{value}" if key in self.new_keys else _word(key, value, usual["bits"]) for key, value in unusual
             ]
@@ -182,7 +183,8 @@ class SafetensorsMethod(Method):
                 chosen["keep"] = list(entry.keep)
             scheme = Scheme(**usual | chosen)
             calibrated = self.needs_calibration(scheme) or scheme.cache_scales
-            yield Choice("-".join([self.name, *words]), "-".join(words), {"scheme": scheme}, calibrated)
+            fields = {"scheme": scheme, "fold": self.folds(scheme)}
+            yield Choice("-".join([self.name, *words]), "-".join(words), fields, calibrated)
 
     def add_jobs(self, model: "PlannedModel", variant: Variant, **inputs: Link) -> dict[str, Link]:
         weights, settings = model.walkable(), scheme_of(variant).model_dump(exclude_defaults=True)

@@ -11,10 +11,12 @@ from quantmill.config.expansion import Scheme
 from quantmill.formats import sinq
 from quantmill.methods.calibration.walk import CalibrationWalk
 from quantmill.methods.safetensors.rounding import Rounded
+from quantmill.model.folder import read_json
 from quantmill.model.matrices import Matrix, find
 from quantmill.model.shards import Shards
 from quantmill.model.streamed import StreamedModel
 from quantmill.quant.uniform import Uniform
+from quantmill.records.allocation import FOLDED_KEY
 
 
 class Writer:
@@ -62,6 +64,11 @@ class Writer:
                 self._shards.add(names.get(key, key), checkpoint.plain(key))
         self._shards.finish(checkpoint.folder, self._settings())
         return sum(self._shards.sizes.values())
+
+    def mark_as_folded(self) -> None:
+        """Say in the finished folder's config that its tensors do not each stand for the original's."""
+        path = self.folder / "config.json"
+        path.write_text(json.dumps(read_json(path) | {FOLDED_KEY: True}, indent=2) + "\n")
 
     def _new_names(self) -> dict[str, str]:
         return {}

@@ -2,7 +2,7 @@
 
 import ctypes
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
@@ -71,7 +71,9 @@ class Ggml:
         with self._open(path) as (file, _):
             return [self.c.gguf_get_key(file, index).decode() for index in range(self.c.gguf_get_n_kv(file))]
 
-    def write_joined_header(self, shards: list[str], target: str, values: dict[str, int], dropped: list[str]) -> None:
+    def write_joined_header(
+        self, shards: list[str], target: str, values: Mapping[str, int | str], dropped: list[str]
+    ) -> None:
         """Write one header with the first shard's metadata, changed as given, and the tensors of all the shards."""
         joined = self.c.gguf_init_empty()
         for shard in shards:
@@ -85,9 +87,12 @@ class Ggml:
         for key in dropped:
             self.c.gguf_remove_key(joined, key.encode())
         for key, value in values.items():
-            (self.c.gguf_set_val_bool if isinstance(value, bool) else self.c.gguf_set_val_u32)(
-                joined, key.encode(), value
-            )
+            if isinstance(value, str):
+                self.c.gguf_set_val_str(joined, key.encode(), value.encode())
+            elif isinstance(value, bool):
+                self.c.gguf_set_val_bool(joined, key.encode(), value)
+            else:
+                self.c.gguf_set_val_u32(joined, key.encode(), value)
         written = self.c.gguf_write_to_file(joined, target.encode(), True)
         self.c.gguf_free(joined)
         if not written:
