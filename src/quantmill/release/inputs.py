@@ -11,6 +11,7 @@ from typing import NamedTuple
 
 from quantmill import files
 from quantmill.config import expansion, matrix
+from quantmill.config.accuracy import Task
 from quantmill.config.models import Config, Engine
 from quantmill.corpus import rows
 from quantmill.plan import pinning
@@ -74,6 +75,14 @@ def of_corpus(config: Config, name: str, private_datasets: Collection[str] = ())
             yield Input(source.label, f"text of the corpus {name}, which is not shared", stem)
 
 
+def local_paths(config: Config, lock: Lock) -> list[str]:
+    """List every local file that a config's jobs may read."""
+    found = [*of_weights_and_programs(config, lock), *_carried(config)]
+    found += (each for name in config.corpora for each in of_corpus(config, name))
+    found += (each for name, task in matrix.tasks(config).items() for each in _of_task(name, task))
+    return [each.path for each in found]
+
+
 def published_names(config: Config, lock: Lock, private_datasets: Collection[str]) -> dict[str, Input]:
     """Return each local path of a config as an input whose `path` is the one to publish."""
     found = [*of_weights_and_programs(config, lock), *_of_text(config, private_datasets), *_carried(config)]
@@ -93,19 +102,26 @@ def _of_text(config: Config, private_datasets: Collection[str]) -> Iterator[Inpu
         else:
             yield from of_corpus(config, name, private_datasets)
     for name, task in matrix.tasks(config).items():
-        own = [Input(path, f"items of the task {name}", f"{name}-{split}") for split, path in task.data.items()]
-        own += [Input(task.include, f"the YAML of the task {name}", name)] if task.include else []
-        yield from (each._replace(stem=None, is_shared=True) if name in shared else each for each in own)
+        yield from (
+            each._replace(stem=None, is_shared=True) if name in shared else each for each in _of_task(name, task)
+        )
+
+
+def _of_task(name: str, task: Task) -> Iterator[Input]:
+    yield from (Input(path, f"items of the task {name}", f"{name}-{split}") for split, path in task.data.items())
+    if task.include:
+        yield Input(task.include, f"the YAML of the task {name}", name)
 
 
 def _carried(config: Config) -> Iterator[Input]:
     """Yield the files of which a release has a copy, so that nobody is asked for them."""
-    assert config.publish
-    named = [("chat-template", model.chat_template) for model in config.models] + [("card", config.publish.card)]
+    named = [("chat-template", model.chat_template) for model in config.models]
+    if config.publish:
+        named.append(("card", config.publish.card))
+        yield from (Input(path, "a file of the publisher's") for path in config.publish.files)
     for variant in expansion.variants(config):
         named += [("imatrix", variant.imatrix_file), ("types", variant.tensor_types)]
     yield from (Input(path, f"a given {stem}", stem) for stem, path in named if path)
-    yield from (Input(path, "a file of the publisher's") for path in config.publish.files)
 
 
 def _free_name(each: Input, taken: Collection[str]) -> str:
