@@ -54,6 +54,12 @@ def of_file(row: Row, file: FileResult, twins: list[str]) -> list[Flag]:
         used = ", ".join(sorted({file.tensor_types[name] for name in file.fallback_tensors}))
         message = f"{len(file.fallback_tensors)} of {total} matrices fell back to {used}"
         flags.append(Flag(code="fallback", message=f"{message}, as their rows do not divide into blocks"))
+    if (swept := file.first_tokens) and swept.failed:
+        message = (
+            f"it fails on a text that opens with {swept.worst_token!r}: its KLD there is {swept.worst_kld:.3g}, "
+            f"against {swept.median_kld:.3g} after most tokens; choose a larger size"
+        )
+        flags.append(Flag(code="first-token", message=message))
     flags += _raised(file.raised_tensors)
     if (names := file.wide_tensors) and row.variant and file.type not in ("BF16", "F32"):
         message = f"{len(names)} tensors, such as {names[0]}, have values beyond F16's range and are not quantized"

@@ -60,6 +60,16 @@ class OverlapResult(Strict):
     warnings: list[str]
 
 
+class FirstTokens(Strict):
+    """A file's KLD on one short text, which is opened with each of many tokens in turn."""
+
+    tokens: int  # This many first tokens were tried.
+    median_kld: float
+    worst_kld: float
+    worst_token: str  # This is spelled as in the GGUF's vocabulary.
+    failed: list[str]  # After each of these tokens, the KLD is far above the median.
+
+
 class FileResult(Strict):
     """This describes a GGUF that has been read back, or a safetensors folder."""
 
@@ -76,6 +86,7 @@ class FileResult(Strict):
     raised_tensors: list[str] = []  # These got more bits because the importance matrix does not cover them.
     unreached_experts: dict[str, list[int]] = {}  # The keys are tensor names.
     repairs: list[str] = []  # Each describes a fault of the source that was repaired.
+    first_tokens: FirstTokens | None = None  # Only a tuned GGUF has this.
     quantization: Quantization | None = None  # Only a safetensors folder has this field and the next.
     probe: Probe | None = None
 

@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 import yaml
 
+from quantmill import files
 from quantmill.formats import imatrix
 from quantmill.runtimes.llamacpp import importance
 from support.project import QuickProject, small_config
@@ -71,9 +72,8 @@ def test_a_given_matrix_and_list_reach_the_plan_the_card_and_a_rebuild(first, pr
     project.config["publish"] = {"owner": "me"}
     planned = {file["name"]: file for file in json.loads(project.command("quantmill", "plan", "--json"))["files"]}
     made = {job for job in project.run() if not job.startswith("header")}
-    assert made - {"catalog", "release"} == {
-        *("given_imatrix/tiny/same", "stock/tiny/same", "given_imatrix/tiny/their-imatrix", "stock/tiny/custom-Q4_K_M")
-    }
+    taken_in = {f"given_imatrix/tiny/{files.sha256(path)[:12]}" for path in (dat, project.folder / "same.gguf")}
+    assert made - {"catalog", "release"} == {"stock/tiny/same", "stock/tiny/custom-Q4_K_M", *taken_in}
     row, plain = project.rows["custom-Q4_K_M"], first.folder / first.rows["Q4_K_M"]["path"]
     tensors = read_gguf(plain)[1]
     assert read_gguf(project.folder / project.rows["same"]["path"])[1] == tensors
@@ -81,14 +81,12 @@ def test_a_given_matrix_and_list_reach_the_plan_the_card_and_a_rebuild(first, pr
     assert types_of(project.folder / row["path"]) == types_of(plain) | changed | {"blk.0.ffn_down.weight": "Q8_0"}
     keys, own = read_gguf(project.folder / row["path"])
     assert all(own[name] == tensors[name] for name in tensors.keys() - changed)
-    assert keys["quantize.imatrix.dataset"] == "private.txt" and row["calibration"] is None
+    assert keys["quantize.imatrix.dataset"] == "given" and row["calibration"] is None
     assert planned["custom-Q4_K_M"]["bpw"] == pytest.approx(row["bpw"], abs=0.01) != planned["same"]["bpw"]
 
     release = project.folder / "results/release"
-    assert (
-        "importance matrix from their imatrix.dat, tensor types from types.txt"
-        in (release / "tiny-GGUF/README.md").read_text()
-    )
+    card = (release / "tiny-GGUF/README.md").read_text()
+    assert "a given importance matrix" in card and "given tensor types" in card and "their imatrix" not in card
     assert (release / "tiny-tuned-GGUF/tiny-tuned-3.5bpw.types.txt").read_text().startswith("^")
     types.write_text(types.read_text() + "# A comment changes no rule.\n")
     assert project.run() == set()
