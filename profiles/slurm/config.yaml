@@ -4,6 +4,7 @@ default-resources:
   slurm_account: my-account   # remove it if the cluster has no accounts
   slurm_partition: cpu
   gpu_partition: gpu          # without GPUs, the same as above
+  # gpu_model: a100           # the type of GPU, if the partition has several
   # gpu_memory_mb: 80000      # of one GPU, which decides how many a large model gets. Default: 40000
 
 executor: slurm

@@ -1,8 +1,9 @@
 """This module decides the cores, memory, time and GPUs that a job asks for, on a workstation or on a cluster."""
 
 import math
-from collections.abc import Mapping
-from dataclasses import dataclass, field
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from quantmill.records.jobs import Spec
@@ -23,6 +24,7 @@ _MOST_CORES, _CORES_PER_GPU, _PARAMETERS_PER_CORE = 32, 8, 250_000_000
 class Request:
     threads: int
     resources: dict[str, int | str | None]
+    most_minutes: int | None = None  # This is the time limit of its partition.
 
 
 def uses_gpu(spec: Spec) -> bool:
@@ -78,7 +80,16 @@ class Cluster:
     def place(self, spec: Spec) -> tuple[bool, str | None]:
         """Say whether the job is for a GPU node, and which type of GPU it needs."""
         kind = spec.key["variant"].partition("@")[2] if spec.kind.exclusive else spec.settings.get("gpu_type")
-        return uses_gpu(spec), kind or None
+        return (True, kind or self._profile_gpu_type) if uses_gpu(spec) else (False, None)
+
+    @property
+    def _gpu_gres(self) -> re.Match[str] | None:
+        """Match a profile that asks for GPUs with `gres`, as some clusters demand. The group is their type."""
+        return re.fullmatch(r"gpu(?::(?!\d+$)([^:]+))?(?::\d+)?", self.profile.get("gres", ""))
+
+    @property
+    def _profile_gpu_type(self) -> str | None:
+        return self.profile.get("gpu_model") or (self._gpu_gres and self._gpu_gres[1]) or None
 
     def partition(self, gpu: bool) -> str | None:
         name = (gpu and self.profile.get("gpu_partition")) or self.profile.get("slurm_partition")
@@ -87,6 +98,7 @@ class Cluster:
     def most_gpus(self, kind: str | None = None) -> int:
         if self.nodes is None:
             return _USUAL_NODE_GPUS
+        kind = kind or self._profile_gpu_type
         found = slurm.select(self.nodes, self.partition(True), kind)
         return max(node.gpus[kind] if kind else sum(node.gpus.values()) for node in found)
 
@@ -114,19 +126,38 @@ class Cluster:
         memory_mb = growth * math.ceil(needed_bytes / 2**20)  # SLURM's megabytes
         minutes = growth * math.ceil(_SPARE_MINUTES + _TIME_MARGIN * seconds / 60)
         extra = ["--exclusive" * spec.kind.exclusive, self.profile.get("slurm_extra")]
-        if gpus and kind and "-" in kind:  # The plugin refuses a hyphen in `gpu_model`, so SLURM is asked directly.
-            extra, gpus, kind = [*extra, f"--gpus-per-node={kind}:{gpus}"], 0, None
+        gres = None if self._gpu_gres else self.profile.get("gres")
+        asked: dict[str, int | str | None] = {"gpu": gpus, "gpu_model": kind, "gres": gres}
+        if gpus and kind and "-" in kind:  # The plugin refuses a hyphen in a type, so SLURM is asked directly.
+            extra.append(f"--gres=gpu:{kind}:{gpus}" if self._gpu_gres else f"--gpus-per-node={kind}:{gpus}")
+            asked, gpus = {"gpu": 0, "gres": gres}, 0
+        elif gpus and self._gpu_gres:
+            asked = {"gpu": 0, "gres": f"gpu:{kind}:{gpus}" if kind else f"gpu:{gpus}"}
+        most_minutes = node.minutes if node else None
         return Request(
             threads,
             {
                 "mem_mb": min(memory_mb, node.memory_mb) if node else memory_mb,
-                "runtime": min(minutes, node.minutes) if node and node.minutes else minutes,
-                "gpu": gpus,
-                "gpu_model": kind,
+                "runtime": min(minutes, most_minutes or minutes),
+                **asked,
                 "slurm_partition": self.partition(wants_gpu),
                 "slurm_extra": " ".join(filter(None, extra)) or None,
                 "nodes": 1,
                 "tasks": 0 if gpus else 1,  # the plugin would otherwise start the job once for each GPU
                 "turn": 1,  # of which a node has one, so the jobs of a group run one after another
             },
+            most_minutes,
         )
+
+
+def total_minutes(group: Sequence[Request]) -> int:
+    """Return the time that SLURM is asked for when these jobs are submitted as one."""
+    return sum(int(request.resources["runtime"] or 0) for request in group)
+
+
+def within_group(request: Request, group: Sequence[Request]) -> Request:
+    """Cut a job's time by the share by which its whole group would pass the partition's limit."""
+    if not request.most_minutes or total_minutes(group) <= request.most_minutes:
+        return request
+    minutes = total_minutes([request]) * request.most_minutes // total_minutes(group)
+    return replace(request, resources=request.resources | {"runtime": max(minutes, 1)})

@@ -58,6 +58,8 @@ def select(known: list[Node], partitions: str | None, gpu_type: str | None = Non
     found = [node for node in known if node.partition in names]
     kinds = sorted({kind for node in found for kind in node.gpus if kind})
     if gpu_type and gpu_type not in kinds:
-        fix = suggestion(gpu_type, kinds) if kinds else "its GPUs have no types, so remove the key"
-        raise QuantmillError(f'evaluate.gpu_types: the partition {",".join(names)} has no "{gpu_type}"; {fix}')
+        fix = suggestion(gpu_type, kinds) if kinds else "it names no types of GPU, so ask for none"
+        raise QuantmillError(
+            f'evaluate.gpu_types or the profile: the partition {",".join(names)} has no "{gpu_type}"; {fix}'
+        )
     return [node for node in found if not gpu_type or gpu_type in node.gpus]

@@ -2,6 +2,7 @@
 
 import os
 import sys
+from collections import defaultdict
 from collections.abc import Callable
 from functools import cached_property
 from typing import Any
@@ -12,13 +13,25 @@ from quantmill.plan import staleness
 from quantmill.records.jobs import Link, Manifest, Spec
 from quantmill.records.lock import EngineRequest
 from quantmill.registry.job_kind import JobKind
-from quantmill.resources.requests import Cluster, Request, Workstation
+from quantmill.resources.requests import Cluster, Request, Workstation, total_minutes, within_group
 from quantmill.resources.workloads import Workloads
 from quantmill.steps.engines import BUILD
 from quantmill.system import devices, slurm
 from quantmill.workflow.snakemake_api import Snakemake, refuse
 
-_RESOURCES = ("mem_mb", "runtime", "gpu", "gpu_model", "slurm_partition", "slurm_extra", "nodes", "tasks", "turn")
+_RESOURCES = (
+    "mem_mb",
+    "runtime",
+    "gpu",
+    "gpu_model",
+    "gres",
+    "slurm_partition",
+    "slurm_extra",
+    "nodes",
+    "tasks",
+    "turn",
+)
+_GROUPED = ("divergence", "chat")  # The rules of these kinds ask for a `group`.
 _GROUP_SIZE = 16
 _RULE_NAMES = {"unpack": "unpack_gguf"}  # In a Snakefile, `unpack` is a function of Snakemake's.
 
@@ -145,15 +158,35 @@ class Rules:
             def of(wildcards: Any, attempt: int) -> Any:
                 if self.snakemake.on_node:  # The job has all that SLURM gave it.
                     return {"mem_mb": 0, "gpu": 0}.get(name)
-                return self.request(self._job(kind, wildcards), attempt).resources.get(name)
+                request = self.request(self._job(kind, wildcards), attempt)
+                if name == "runtime" and kind in _GROUPED:
+                    request = within_group(request, [self.request(spec, attempt) for spec in self._members(wildcards)])
+                return request.resources.get(name)
 
             return of
 
         return {name: amount(name) for name in _RESOURCES}
 
+    @cached_property
+    def _groups(self) -> dict[tuple[str, str], list[Spec]]:
+        groups = defaultdict(list)
+        for spec in self.manifest.jobs:
+            if spec.step in _GROUPED:
+                groups[spec.key["model"], spec.key["variant"]].append(spec)
+        return groups
+
+    def _members(self, wildcards: Any) -> list[Spec]:
+        """Return the jobs of a file's group. It has none if they would pass the partition's time limit together."""
+        if self.snakemake.on_node or "gpu_partition" not in self.snakemake.default_resources:
+            return []
+        members = self._groups[wildcards.model, wildcards.variant]
+        requests = [self.request(spec) for spec in members]
+        limit = requests[0].most_minutes
+        return [] if limit and total_minutes(requests) > limit else members
+
     def group(self, wildcards: Any) -> str | None:
         """Put a file's short measurements into one cluster job. If one fails, only that row loses the others."""
-        if self.snakemake.on_node or "gpu_partition" not in self.snakemake.default_resources:
+        if not self._members(wildcards):
             return None
         name = f"{wildcards.model}/{wildcards.variant}".replace("/", "+").replace(" ", "_")
         self.snakemake.set_group_size(name, _GROUP_SIZE)

@@ -1,13 +1,19 @@
 """What jobs ask for at the sizes of real models, and how they share a workstation's GPUs."""
 
+from collections import Counter
+from types import SimpleNamespace
+
 import pytest
+from snakemake.iocontainers import Wildcards
 
 from quantmill import files
+from quantmill.errors import QuantmillError
 from quantmill.records.accuracy import PROGRAM_MEMORY_BYTES
 from quantmill.resources.requests import Cluster, Workstation
 from quantmill.resources.workloads import Workloads
 from quantmill.system import devices, slurm
 from quantmill.workflow import lifecycle
+from quantmill.workflow.rules import Rules
 from support.shapes import described
 
 PROFILE = {"slurm_partition": "cpu", "gpu_partition": "gpu", "gpu_memory_mb": "80000"}
@@ -54,7 +60,54 @@ def test_a_gpu_type_with_a_hyphen_is_asked_of_slurm_directly(here):
     nodes = [NODES[0], slurm.parse("gpu|32|256000|infinite|gpu:a100-80gb:4")]
     speed = next(spec for spec in manifest.jobs if spec.step == "speed")
     asked = Cluster(Workloads(manifest), PROFILE, nodes).request(speed).resources
-    assert (asked["slurm_extra"], asked["gpu_model"]) == ("--exclusive --gpus-per-node=a100-80gb:1", None)
+    assert (asked["slurm_extra"], asked.get("gpu_model")) == ("--exclusive --gpus-per-node=a100-80gb:1", None)
+
+
+@pytest.mark.parametrize(
+    ("given", "on_gpu", "on_cpu"),
+    [
+        ({"gpu_model": "a100"}, {"gpu": 2, "gpu_model": "a100"}, {}),
+        ({"gres": "gpu:a100:1"}, {"gres": "gpu:a100:2"}, {}),
+        ({"gres": "gpu:1"}, {"gres": "gpu:3"}, {}),
+        ({"gres": "gpu", "gpu_model": "h100"}, {"gres": "gpu:h100:3"}, {}),
+        ({"gres": "scratch:50"}, {"gpu": 3, "gres": "scratch:50"}, {"gres": "scratch:50"}),
+    ],
+)
+def test_the_gpus_that_a_profile_names_reach_the_gpu_jobs_and_no_others(planned, given, on_gpu, on_cpu):
+    workloads, jobs = planned
+    cluster = Cluster(workloads, PROFILE | given, [*NODES, slurm.parse("gpu|32|256000|infinite|gpu:a100:2")])
+    for step, expected in (("reference_scores", on_gpu), ("convert", on_cpu)):
+        asked = cluster.request(jobs[step, "70b"]).resources
+        assert {name: asked[name] for name in ("gpu", "gpu_model", "gres") if asked.get(name)} == expected
+
+
+def test_a_profile_s_gpu_type_that_the_cluster_lacks_is_named(planned):
+    with pytest.raises(QuantmillError, match='has no "h10"; did you mean h100'):
+        Cluster(planned[0], PROFILE | {"gpu_model": "h10"}, NODES).most_gpus()
+
+
+def test_a_group_of_jobs_never_asks_for_more_time_than_the_partition_allows(here):
+    config = {"models": [described(here / "8b", 32, 4096)], "variants": [{"method": "stock", "type": "Q8_0"}]}
+    manifest = lifecycle.make_plan([], config | {"evaluate": {"divergence": ["builtin-heldout", "builtin-long"]}})
+    members = [spec for spec in manifest.jobs if spec.step in ("divergence", "chat") and spec.key["variant"] == "Q8_0"]
+
+    def submitted(limit, attempt):
+        """Return the minutes of each job that SLURM gets."""
+        snakemake = SimpleNamespace(on_node=False, default_resources=PROFILE, set_group_size=lambda *_: None)
+        rules, minutes = Rules(manifest, snakemake), Counter()
+        rules.machine = Cluster(Workloads(manifest), PROFILE, [slurm.parse(f"gpu|32|256000|{limit}:00|gpu:4")])
+        for spec in members:
+            wildcards = Wildcards(fromdict=spec.key)
+            job = rules.group(wildcards) or spec.link.fingerprint
+            minutes[job] += rules.resources(spec.step)["runtime"](wildcards, attempt)
+        return list(minutes.values())
+
+    (together,) = submitted(9000, 1)
+    assert submitted(9000, 2) == [2 * together]
+    (retried,) = submitted(together + 5, 2)
+    assert together <= retried <= together + 5
+    apart = submitted(together - 1, 1)
+    assert len(apart) == len(members) > 1 and sum(apart) == together
 
 
 def test_generated_programs_get_memory_for_as_many_as_run_at_once(here):
