@@ -169,9 +169,10 @@ def digests(paths: Sequence[Path], *, again: bool = False) -> list[str]:
 
 
 def remember(path: Path, digest: str, stamp: str | None = None) -> None:
-    """Note the SHA-256 of a file in the cache, so that `digests` need not read it."""
+    """Note the SHA-256 of a file in the cache, so that `digests` need not read it again."""
     if path.stat().st_size >= _REMEMBERED_BYTES:
-        write_text(_memo(path), f"{stamp or _stamp(path)} {digest}")
+        with suppress(OSError):  # The cache may be read-only or full, which costs only time.
+            write_text(_memo(path), f"{stamp or _stamp(path)} {digest}")
 
 
 def _remembered(path: Path) -> str | None:

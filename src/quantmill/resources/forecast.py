@@ -22,7 +22,7 @@ from quantmill.resources.budget import Budget
 from quantmill.resources.sizing import Sizer
 from quantmill.resources.workloads import Workloads
 from quantmill.runtimes.llamacpp import provision
-from quantmill.system import devices
+from quantmill.system import devices, disks
 
 _ROUGH_MARGIN = 2.0  # Nominal sizes leave out the types that recipes raise, and those that fall back.
 _NO_CHECK_VARIABLE = "QUANTMILL_NO_DISK_CHECK"
@@ -75,7 +75,12 @@ def _forecast(
 ) -> Forecast:
     request, gpus = provision.decide_cuda(manifest.engine), devices.visible_gpus()
     found = Forecast(" + ".join([*([named.describe()] if named else gpus), f"{cores} cores"]))
-    workloads = Workloads(manifest, Sizer(request) if exact else None)
+    try:
+        sizer = Sizer(request) if exact else None
+    except disks.CacheError as error:
+        sizer = None
+        found.warnings.append(f"sizes are rough guesses, as quantmill {error}")
+    workloads = Workloads(manifest, sizer)
     workloads = workloads.on(named.machine()) if named else workloads
     due = {spec.link.fingerprint for spec in jobs}
     for row in manifest.rows if exact else ():
@@ -127,7 +132,7 @@ def _forecast(
         found.disks = [disk._replace(needed_bytes=min(disk.needed_bytes, growth_bytes)) for disk in found.disks]
     if named:  # This machine's disk and memory say nothing of that one's.
         found.elapsed_seconds = placing.elapsed_seconds(manifest, found.placed, workloads.machine, cores)
-        found.warnings += placing.advice(found.placed, workloads.machine)
+        found.warnings += placing.advice(manifest, found.placed, workloads.machine)
         return found
     found.warnings += filter(None, map(_shortage, found.disks))
     peak_bytes = max((taken.memory_bytes for taken in taken_by_all), default=0)
@@ -151,16 +156,16 @@ def cautions(manifest: Manifest, jobs: Iterable[Spec]) -> list[str]:
 
 def _disks(needs: dict[Path, int]) -> list[Disk]:
     """Add up the needs of the folders that share a file system."""
-    disks: dict[int, Disk] = {}
+    found: dict[int, Disk] = {}
     for place, needed_bytes in needs.items():
         if needed_bytes > 0:
             there = next(path for path in (place.absolute(), *place.absolute().parents) if path.exists())
-            known = disks.get(number := there.stat().st_dev)
+            known = found.get(number := there.stat().st_dev)
             name = f"{known.place} and {place}" if known else str(place)
-            disks[number] = Disk(
+            found[number] = Disk(
                 name, needed_bytes + (known.needed_bytes if known else 0), shutil.disk_usage(there).free
             )
-    return list(disks.values())
+    return list(found.values())
 
 
 def _shortage(disk: Disk) -> str | None:

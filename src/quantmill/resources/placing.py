@@ -10,6 +10,7 @@ from quantmill.config import hardware
 from quantmill.errors import QuantmillError
 from quantmill.fit import host
 from quantmill.jobs.costs import Cost
+from quantmill.model import walkable
 from quantmill.records.jobs import Manifest, Spec
 from quantmill.registry.job_kind import GpuUse
 from quantmill.resources.requests import CUDA_BYTES, Workstation
@@ -107,19 +108,35 @@ def elapsed_seconds(manifest: Manifest, jobs: Sequence[Placed], machine: Machine
     return max(ends.values(), default=0)
 
 
-def advice(jobs: Sequence[Placed], machine: Machine) -> list[str]:
+def advice(manifest: Manifest, jobs: Sequence[Placed], machine: Machine) -> list[str]:
     """Say what to change for each model that has jobs which would crawl or fail."""
     fixes = {
         Outcome.ON_CPU: "a GPU with more memory would take them",
-        Outcome.PAGES: "if they read the reference, give the model a `stand_in`, and otherwise choose smaller variants",
+        Outcome.PAGES: "a machine with more memory would hold their files",
         Outcome.TOO_LARGE: "they need a machine with more RAM",
     }
     grouped: dict[tuple[str, Outcome], list[Placed]] = {}
     for job in (job for job in jobs if job.outcome in fixes):
         grouped.setdefault((job.spec.key.get("model", "the run"), job.outcome), []).append(job)
-    return [
-        f"{model}: jobs of {', '.join(dict.fromkeys(job.spec.step for job in own))} are {outcome.words}, with up to "
-        f"{text.memory(max(job.cost.memory_bytes for job in own))} of the usable {text.memory(machine.ram_bytes)} of "
-        f"RAM; {fixes[outcome]}"
-        for (model, outcome), own in grouped.items()
-    ]
+    lines = []
+    for (model, outcome), own in grouped.items():
+        steps = ", ".join(dict.fromkeys(job.spec.step for job in own))
+        most = text.memory(max(job.cost.memory_bytes for job in own))
+        others = _smaller_files(manifest, model) if outcome is Outcome.PAGES else ""
+        lines.append(
+            f"{model}: jobs of {steps} are {outcome.words}, with up to {most} of the usable "
+            f"{text.memory(machine.ram_bytes)} of RAM; {fixes[outcome]}{others}"
+        )
+    return lines
+
+
+def _smaller_files(manifest: Manifest, model: str) -> str:
+    """Return the end of the advice for jobs that page. It names a `stand_in` only to a model that may have one."""
+    pin, variants = manifest.pins[model], ". For those that read a variant, you can also choose a smaller one"
+    try:
+        walkable.check(pin, "it can have nothing smaller in place of its reference")
+    except QuantmillError as refusal:
+        return f"{variants}, but {refusal}"
+    if pin.is_gguf:
+        return variants
+    return f"{variants}, and for the others give the model a `stand_in` of a type that fits"

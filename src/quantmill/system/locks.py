@@ -41,14 +41,19 @@ def acquire(path: Path, *, blocking: bool = True) -> AbstractContextManager[Base
         ) from error
 
 
-@cache  # The cache also keeps the lock until the process ends.
-def claim_directory() -> BaseFileLock:
+def directory() -> AbstractContextManager[BaseFileLock]:
+    """Take the lock of the run's directory, and return a context that releases it."""
     try:
-        lock = acquire(Path(paths.LOCKS) / "run", blocking=False).__enter__()
+        return acquire(Path(paths.LOCKS) / "run", blocking=False)
     except Timeout:
         raise QuantmillError(
             f"another run is at work in {Path.cwd()}; wait for it, stop it, or use another directory"
         ) from None
+
+
+@cache  # The cache also keeps the lock until the process ends.
+def claim_directory() -> BaseFileLock:
+    lock = directory().__enter__()
     os.environ[_RUN_VARIABLE] = f"{os.getpid()}@{socket.gethostname()}"
     return lock
 

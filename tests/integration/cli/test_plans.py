@@ -3,6 +3,7 @@
 import re
 
 import pytest
+import yaml
 
 from quantmill import paths
 from quantmill.cli import commands
@@ -55,6 +56,14 @@ def test_high_effort_on_a_32b_model_is_planned_on_a_card_of_24_gb(here, capsys):
     printed, verdicts = named_plan(capsys, here / "config.yaml", "RTX 4090", 64, 16)
     assert "tuned-Q4_K_M-high" in printed and verdicts["tuned"] == "fits"
     assert named_plan(capsys, here / "config.yaml", "RTX 4080", 64, 16)[1]["tuned"].startswith("on the CPU")
+
+
+def test_a_model_that_can_have_no_stand_in_is_not_told_to_get_one(here, capsys):
+    (model,) = yaml.safe_load((ROOT / "config/examples/qwen3-32b-on-24gb.yaml").read_text())["models"]
+    shared = {"source": model["source"], "config": model["config"] | {"indexer_types": ["full", "shared"]}}
+    (here / "config.yaml").write_text(yaml.safe_dump({"models": [shared]}))
+    printed, verdicts = named_plan(capsys, here / "config.yaml", "RTX 4080", 32, 8)
+    assert verdicts["imatrix"] == "paged from disk" and "stand_in" not in printed and "more memory" in printed
 
 
 def test_a_smaller_machine_is_told_what_does_not_fit(here, capsys):

@@ -69,17 +69,20 @@ def _add_images(job: Job) -> CorpusResult:
     with open_viewer(job.engine, job.file("reference"), asked.text, add_special=asked.add_special) as viewer:
         viewer.use(job.file("projector_0"))
         prompt = np.array(viewer.prompt_tokens(drawn[0].pixels))  # All pictures have one size.
-        rows, table = int((prompt < 0).sum()), None
-        with files.staged(table_path) as path:
+        rows = int((prompt < 0).sum())
+        # The table is not mapped, as a full disk would then end the job with a signal.
+        with files.staged(table_path) as path, path.open("wb") as table:
             for number, at in enumerate(tqdm(_places(len(drawn), len(text)), "Encoding", unit="image")):
                 encoded = np.frombuffer(viewer.encode(drawn[number].pixels), np.float32).reshape(rows, -1)
-                if table is None:
-                    table = np.lib.format.open_memmap(path, "w+", np.float32, (len(drawn) * rows, encoded.shape[1]))
-                table[number * rows : (number + 1) * rows] = encoded
+                if number == 0:
+                    header = np.lib.format.header_data_from_array_1_0(encoded)
+                    np.lib.format.write_array_header_1_0(
+                        table, header | {"shape": (len(drawn) * rows, encoded.shape[1])}
+                    )
+                table.write(encoded.data)
                 first, *rest = np.where(prompt < 0, prompt - number * rows, prompt).tolist() + answers[number]
                 tokens = [first, *rest[1 - corpus.length :], *text[at].tokens[skip:]][: corpus.length]
                 text[at] = text[at].model_copy(update={"tokens": tokens})
-            del table
     with job.output() as path:
         windows.save(text, path)
     digest = fingerprint([files.sha256(text_path), files.sha256(table_path)])

@@ -92,6 +92,8 @@ def measure(
         stdout.seek(0)
         output = stdout.read()
     print(output, end="", flush=True)
+    if check and any("failed to write GGUF data" in line for line in tail):  # llama-imatrix exits with 0 even then.
+        raise QuantmillError(f"{name} wrote only a part of its file: {essence(tail)}")
     if check and child.returncode:
         raise failure(name, child.returncode, [*output.splitlines()[-50:], *tail])
     return output, 1024 * usage.ru_maxrss

@@ -31,7 +31,7 @@ def check_whole(library: Library, first_shard: Path) -> list[StoredTensor]:
     return tensors
 
 
-def rewrite(library: Library, source: Path, target: Path, values: Mapping[str, int]) -> None:
+def rewrite(library: Library, source: Path, target: Path, values: Mapping[str, int | str]) -> None:
     """Write a GGUF with new metadata `values`.
 
     If the header does not shrink, `target` may be `source`, to save disk.

@@ -12,12 +12,12 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import yaml
-from filelock import FileLock
 
 from quantmill import files, paths
 from quantmill.errors import QuantmillError
 from quantmill.runtimes.llamacpp import conda
 from quantmill.schema import fingerprint
+from quantmill.system import disks, locks
 
 _OLDEST_CMAKE = (3, 18)  # llama.cpp's CUDA backend asks for this version.
 _CONDA_PLATFORMS = {"x86_64": "linux-64"}
@@ -96,8 +96,7 @@ def _install(groups: Sequence[str]) -> Path:
     prefix = files.cache_dir() / "engines" / f"tools-{fingerprint(specs)[:16]}"
     marker = prefix / "complete"
     if not marker.exists():
-        prefix.parent.mkdir(parents=True, exist_ok=True)
-        with FileLock(prefix.with_suffix(".lock")):
+        with disks.installing("build tools"), locks.acquire(prefix.with_suffix(".lock")):
             if not marker.exists():
                 print(
                     f"Installing what this machine lacks from conda-forge, once: {', '.join(groups)}", file=sys.stderr

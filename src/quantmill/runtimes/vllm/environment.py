@@ -12,7 +12,7 @@ from quantmill.errors import QuantmillError
 from quantmill.records.results import EngineInfo
 from quantmill.records.vllm import VLLM, Environment
 from quantmill.runtimes.llamacpp import process
-from quantmill.system import locks
+from quantmill.system import disks, locks
 
 RELEASE = "0.32.0"  # A new lock pins this release.
 
@@ -75,8 +75,7 @@ def provide(wanted: Environment) -> Path:
         return Path(wanted.path)
     prefix = _prefix(wanted)
     if not is_ready(wanted):
-        prefix.parent.mkdir(parents=True, exist_ok=True)
-        with locks.acquire(prefix.with_name(f"{prefix.name}.lock")):
+        with disks.installing("vLLM"), locks.acquire(prefix.with_name(f"{prefix.name}.lock")):
             if not is_ready(wanted):
                 _install(prefix, wanted.packages[VLLM])
     return prefix
