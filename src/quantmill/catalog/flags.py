@@ -93,6 +93,9 @@ def of_origin(
         yield Flag(code="larger", message=message)
     if made := file.quantization:
         yield from (Flag(code="limited", message=note) for note in made.notes)
+        if not made.activations and "MXFP4" in file.tensor_types.values():
+            message = "on Blackwell cards vLLM rounds its activations to 4 bits too, which its KLD here leaves out"
+            yield Flag(code="limited", message=message)
         if made.unseen:
             message = f"calibration never reached {len(made.unseen)} matrices, such as {made.unseen[0]}"
             yield Flag(code="unreached", message=f"{message}, so they are rounded plainly; use more or wider text")

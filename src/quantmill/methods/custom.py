@@ -35,7 +35,10 @@ def read_files(variant: Variant) -> Variant:
         imatrix.read(path := Path(variant.imatrix_file).expanduser())
         (found["imatrix_sha256"],) = files.digests([path])
     if variant.tensor_types:
-        found["type_rules"] = type_lists.read(Path(variant.tensor_types).expanduser())
+        path = Path(variant.tensor_types).expanduser()
+        if path.resolve().is_relative_to(Path(paths.CATALOG_JSON).parent.resolve()):
+            raise QuantmillError(f"each run writes {path} anew, or deletes it; copy it out of {paths.RESULTS}/ first")
+        found["type_rules"] = type_lists.read(path)
     return variant.model_copy(update=found)
 
 

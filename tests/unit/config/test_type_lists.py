@@ -61,3 +61,12 @@ def test_a_list_can_need_the_calibration_that_its_type_does_not():
     entry = {"method": "stock", "type": "Q8_0", "tensor_types": "a.txt"}
     (variant,) = expansion.variants(reading.parse({"models": ["org/a"], "variants": [entry]}))
     assert variant.maker.at_version(variant, 2).calibration == "builtin-calibration"
+
+
+def test_a_list_that_the_next_run_would_replace_is_refused(here):
+    (listed := here / "results/catalog/types/a/tuned-4bpw.txt").parent.mkdir(parents=True)
+    listed.write_text("attn_v=Q8_0")
+    entry = {"method": "stock", "type": "Q4_0", "tensor_types": str(listed)}
+    (variant,) = expansion.variants(reading.parse({"models": ["org/a"], "variants": [entry]}))
+    with pytest.raises(QuantmillError, match="copy it out of results/"):
+        variant.maker.read_files(variant)
