@@ -1,6 +1,7 @@
-"""This module streams rows from the `datasets` library."""
+"""A dataset's rows are streamed through the `datasets` library."""
 
 import itertools
+from collections import Counter
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -11,10 +12,12 @@ from quantmill.corpus.rows import Rows
 from quantmill.errors import QuantmillError, one_line
 
 
-def read(source: Source, commit: str | None, passage_chars: int, enough_chars: int) -> Iterator[Document]:
+def read(
+    source: Source, commit: str | None, passage_chars: int, enough_chars: int, left_out: Counter[str]
+) -> Iterator[Document]:
     """Read all of a slice. Of a whole split, which may hold terabytes, read only the first `enough_chars`."""
     sliced = parse_split(source.split)[2] is not None
-    for document in local.in_passages(local.from_rows(rows(source, commit), source), passage_chars):
+    for document in local.in_passages(local.from_rows(rows(source, commit), source), passage_chars, left_out):
         yield document
         enough_chars -= documents.size_chars(document)
         if enough_chars < 0 and not sliced:

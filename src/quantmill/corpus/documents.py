@@ -1,28 +1,37 @@
-"""A corpus is made of documents. This module turns a row of a table or a dataset into one."""
+"""A corpus is made of documents, and each row of a table or a dataset gives one."""
 
-import ast
 import io
-import json
+import itertools
 import re
 from collections.abc import Collection, Iterator, Mapping
-from contextlib import suppress
-from typing import Any, TextIO
+from typing import Any, NamedTuple, TextIO
 
 from quantmill.config.fields import as_list
+from quantmill.corpus import turns
+from quantmill.corpus.turns import Turn
+from quantmill.corpus.values import Fields, as_text, decoded, field_name, is_empty, unread
 from quantmill.errors import QuantmillError, suggestion
 
-# A document is {"text": str}, or {"messages": [{"role", "content"}], "tools": list or None}.
+# A document is {"text": str}, or {"messages": list of turns, "tools": list or None}.
+# The passages of a long row have the same "row".
 Document = dict[str, Any]
 
 _CHAT_FIELDS = ("messages", "conversations", "conversation")
-_USUAL_FIELDS = (*_CHAT_FIELDS, "text", "content")
-REQUESTS, REPLIES = ("instruction", "prompt", "question"), ("output", "response", "completion", "answer")
-_ROLES = dict.fromkeys(["gpt", "chatgpt", "bot", "model", "function_call"], "assistant")
-_ROLES |= {"human": "user", "observation": "tool", "function_response": "tool"}
+_USUAL_FIELDS = (*_CHAT_FIELDS, "text", "content", "contents")
+REQUESTS = ("instruction", "prompt", "question", "query", "problem", "user", "human", "input")
+REPLIES = ("output", "response", "completion", "answer", "reply", "assistant", "chosen", "completions", "solution")
+_SYSTEMS = ("system", "system_prompt", "system_message", "system_instruction", "systeminstruction", "instructions")
+_HISTORIES = ("history", "chat_history", "conversation_history")
+
+
+class Found(NamedTuple):
+    field: str | None  # Plain text has none.
+    document: Document | None  # An empty row gives none.
+    left_out: Collection[str] = ()  # Each names something of the row that the document lacks.
 
 
 def size_chars(document: Document) -> int:
-    return len(document["text"]) if "text" in document else sum(len(turn["content"]) for turn in document["messages"])
+    return len(document["text"]) if "text" in document else sum(map(len, turns.texts(document["messages"])))
 
 
 def passages(stream: TextIO, size: int) -> Iterator[Document]:
@@ -45,88 +54,183 @@ def split(document: Document, size: int) -> Iterator[Document]:
 
 def names_text(names: Collection[str], field: str | None) -> bool:
     """Say whether a row with these columns or keys is known to hold a document."""
-    found = {name.strip().lower() for name in names}
-    return bool(found & {field and field.lower(), *_USUAL_FIELDS} or (found & {*REQUESTS} and found & {*REPLIES}))
+    found = set(map(field_name, names))
+    is_pair = found & {*REQUESTS} and found & {*REPLIES}
+    return bool(is_pair or found & {field and field_name(field), *_USUAL_FIELDS})
 
 
-def is_turn(item: Any) -> bool:
-    keys = item.keys() if isinstance(item, Mapping) else set()
-    return bool(keys & {"role", "from"} and keys & {"content", "value", "tool_calls"})
+def from_row(row: Any, field: str | None, where: str) -> Found:
+    """Read a row. Unless `field` says what to read, the result names any other field that holds text."""
+    reader = _Reader(row if isinstance(row, Mapping) else {"the whole row": row}, where)
+    document = reader.document(field)
+    if not field:
+        taken = [document["text"]] if document and "text" in document else turns.texts(reader.messages)
+        reader.left_out.update(f'the field "{name}"' for name in unread(reader.fields, taken))
+    names = " + ".join(reader.names) if isinstance(row, Mapping) else "the whole row"
+    return Found(names, document, reader.left_out)
 
 
-def decoded(text: Any) -> Any:
-    """Return the list or mapping that a cell spells in JSON, or as pandas writes one. Any other value stays."""
-    if isinstance(text, str) and text.lstrip().startswith(("[", "{")):
-        with suppress(ValueError, RecursionError):
-            return json.loads(text)
-        with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
-            if repr(value := ast.literal_eval(text)) == text.strip():  # NumPy's ['a' 'b'] would pass for ['ab'].
-                return value
-    return text
+class _Reader:
+    """This takes the parts of a document out of one row's fields."""
+
+    def __init__(self, row: Mapping[str, Any], where: str) -> None:
+        self.row, self.where, self.fields = row, where, Fields(row)
+        for envelope in ("request", "body"):  # Logs and batch files wrap what was sent.
+            if isinstance(sent := self.fields.get(envelope), Mapping) and "messages" in sent:
+                self.fields |= Fields(self.fields.pop(envelope))
+        self.names: list[str] = []
+        self.messages: list[Turn] = []
+        self.left_out: set[str] = set()
+
+    def document(self, field: str | None) -> Document | None:
+        name = self._named(field) if field else self._main()
+        value = self._take(name)
+        if name in REQUESTS and not field and self._reply_name() and not isinstance(value, list):
+            value = self._request(value)
+        if is_empty(value):
+            return None
+        if isinstance(value, str):
+            return {"text": as_text(value)}
+        if not isinstance(value, list):
+            found = type(value).__name__
+            raise QuantmillError(f"{self.where}: found {found}, not text or a conversation; set `field`")
+        self.messages = self._turns(value)
+        if name in (*REPLIES, "rejected") and self.fields.first(*REQUESTS):
+            self._prepend(self._said("user", self._take(self.fields.first(*REQUESTS))))
+        self._add_reply()
+        self._prepend(self._history())
+        if self.fields.first(*_SYSTEMS) and self.messages[0]["role"] != "system":
+            self._prepend(self._said("system", self._take(self.fields.first(*_SYSTEMS))))
+        return {"messages": self.messages, "tools": self._tools()}
+
+    def _named(self, field: str) -> str:
+        if field in self.row:
+            self.fields[field_name(field)] = self.row[field]
+        if field_name(field) not in self.fields:
+            raise QuantmillError(f'{self.where}: there is no field "{field}"; {suggestion(field, map(str, self.row))}')
+        return field_name(field)
+
+    def _main(self) -> str | None:
+        """Return the name of the field that holds the text, the conversation or the request."""
+        fields = self.fields
+        requests = [name for name in REQUESTS if name in fields]
+        if usual := fields.first(*_USUAL_FIELDS):
+            return usual
+        if requests and self._reply_name():
+            return fields.first(*requests) or requests[0]
+        if listed := [name for name in (*requests, "chosen") if _is_conversation(fields.get(name))]:
+            return listed[0]
+        empty = [name for name in _USUAL_FIELDS if name in fields]
+        if empty or len(fields) <= 1:
+            return next(iter(empty or fields), None)
+        raise QuantmillError(
+            f"{self.where}: cannot tell which field holds the text; set `field` to one of {', '.join(fields)}"
+        )
+
+    def _take(self, name: str | None) -> Any:
+        """Remove and return a field's value. A conversation that a cell spells is parsed."""
+        if name is None:
+            return None
+        self.names.append(name)
+        value = self.fields.pop(name)
+        if not (isinstance(value, str) and re.match(r"\s*\[\s*[{\]]", value)):
+            return value
+        if name in _CHAT_FIELDS and not isinstance(decoded(value), list):
+            raise QuantmillError(f'{self.where}: the conversation in "{name}" is not valid JSON; correct it')
+        return decoded(value) if name in _CHAT_FIELDS or _is_conversation(value) else value
+
+    def _reply_name(self) -> str | None:
+        return self.fields.first(*REPLIES) or next((name for name in REPLIES if name in self.fields), None)
+
+    def _request(self, request: Any) -> list[Turn] | None:
+        """Join a request with its input or context. A row in which it or the reply is null gives nothing."""
+        reply = self.fields[str(self._reply_name())]
+        if any(is_empty(value) and value != "" for value in (request, reply)):
+            if not (is_empty(request) and is_empty(reply)):
+                self.left_out.add("a request without a reply, or a reply without a request")
+            return None
+        parts = [turn["content"] for turn in self._said("user", request)]
+        for name in ("input", "context", "prompt", "question", "query"):
+            value = self.fields.get(name)
+            is_detail = name in ("input", "context")
+            if not isinstance(value, str | int | float) or _is_conversation(value):
+                continue
+            if is_detail or not (parts[0] in as_text(value) or as_text(value) in parts[0]):
+                parts += filter(None, [as_text(self._take(name))])
+        return [{"role": "user", "content": "\n\n".join(parts)}]
+
+    def _add_reply(self) -> None:
+        name = self._reply_name()
+        if self.messages[-1]["role"] == "assistant" and not (name and _is_conversation(self.fields[name])):
+            return
+        if name is None and _first_choice(self.fields):
+            name = "choices"
+        if name is None or (is_empty(self.fields[name]) and self.names[0] not in REQUESTS):
+            return
+        reply = _first_choice(self.fields) if name == "choices" else None
+        value = self._take(name)
+        said = self._said("assistant", reply or _first_choice(value) or value)
+        reasoning = self.fields.first(*turns.REASONING)
+        if reasoning and isinstance(self.fields[reasoning], str) and "reasoning_content" not in said[-1]:
+            said[-1]["reasoning_content"] = as_text(self._take(reasoning))
+        asked, self.messages = self.messages, said
+        self._prepend(asked)
+
+    def _history(self) -> list[Turn]:
+        """Return the earlier turns, which are logged as turns, as pairs of texts, or as texts in alternation."""
+        name = self.fields.first(*_HISTORIES) or "context"
+        history = decoded(self.fields.get(name))
+        if not isinstance(history, list) or (name == "context" and not _is_conversation(history)):
+            return []
+        self._take(name)
+        said = []
+        for item in history:
+            pair = Fields(item if isinstance(item, Mapping) and not turns.is_turn(item) else {})
+            is_pair = pair.first(*REQUESTS) and pair.first(*REPLIES)
+            said += [pair.take(*REQUESTS), pair.take(*REPLIES)] if is_pair else as_list(item)
+        roles = itertools.cycle(["user", "assistant"])
+        return self._turns(
+            [item if isinstance(item, Mapping) else {"role": next(roles), "content": item} for item in said]
+        )
+
+    def _tools(self) -> list[Any] | None:
+        name = self.fields.first("tools", "functions")
+        tools = decoded(self.fields[name]) if name else None
+        if not (isinstance(tools, list) and any(isinstance(tool, dict) for tool in tools)):
+            return None
+        self.fields.pop(str(name))
+        return [_as_function(tool) if name == "functions" or "input_schema" in tool else tool for tool in tools if tool]
+
+    def _prepend(self, earlier: list[Turn]) -> None:
+        """Put turns before the others and after their system prompt, unless they already start that way."""
+        start = int(self.messages[0]["role"] == "system" and self.messages[:1] != earlier[:1])
+        if self.messages[start : start + len(earlier)] != earlier:
+            self.messages[start:start] = earlier
+
+    def _said(self, role: str, value: Any) -> list[Turn]:
+        """Return the turns of a field, which holds either turns or what this role says."""
+        if any(map(turns.is_turn, as_list(value))):
+            return self._turns(as_list(value))
+        is_steps = isinstance(value, list) and all(isinstance(step, str) for step in value)
+        return self._turns([{"role": role, "content": "\n".join(value) if is_steps else value}])
+
+    def _turns(self, items: list[Any]) -> list[Turn]:
+        return turns.read(items, self.where, self.left_out)
 
 
-def from_row(row: Any, field: str | None, where: str) -> tuple[str, Document | None]:
-    """Return the name of the field that holds a row's text, and the document unless that field is empty."""
-    name, value = _value(row, field, where) if isinstance(row, Mapping) else ("the whole row", row)
-    if isinstance(value, str) and re.match(r"\s*\[\s*[{\]]", value):
-        turns = decoded(value)
-        if name.lower() in _CHAT_FIELDS and not isinstance(turns, list):
-            raise QuantmillError(f'{where}: the conversation in "{name}" is not valid JSON; correct it')
-        if name.lower() in _CHAT_FIELDS or (turns and is_turn(turns[0])):
-            value = turns
-    if _is_empty(value):
-        return name, None
-    if isinstance(value, str):
-        return name, {"text": _as_text(value)}
-    if not isinstance(value, list):
-        raise QuantmillError(f"{where}: found {type(value).__name__}, not text or a conversation; set `field`")
-    messages = [_message(turn, where) for turn in value]
-    extras = row if isinstance(row, Mapping) else {}
-    if isinstance(system := extras.get("system"), str) and system and messages[0]["role"] != "system":
-        messages.insert(0, {"role": "system", "content": system})
-    usable = isinstance(tools := decoded(extras.get("tools")), list) and any(isinstance(tool, dict) for tool in tools)
-    return name, {"messages": messages, "tools": tools if usable else None}
+def _is_conversation(value: Any) -> bool:
+    items = decoded(value)
+    return isinstance(items, list) and any(map(turns.is_turn, items[:1]))
 
 
-def _is_empty(value: Any) -> bool:
-    return value in (None, "", []) or value != value  # pandas writes a missing value as NaN.
+def _first_choice(response: Any) -> Any:
+    """Return the message in a response of OpenAI's API, if it is one."""
+    match response:
+        case {"choices": [{"message": message}, *_]}:
+            return message
+    return None
 
 
-def _as_text(value: Any) -> str:
-    """Return text that a tokenizer accepts. JSON can spell half of a surrogate pair, which none does."""
-    return "" if _is_empty(value) else str(value).encode(errors="replace").decode()
-
-
-def _value(row: Mapping[str, Any], field: str | None, where: str) -> tuple[str, Any]:
-    named = {str(name).strip().lower(): value for name, value in row.items()}
-    if field:
-        if field not in row and field.lower() not in named:
-            raise QuantmillError(f'{where}: there is no field "{field}"; {suggestion(field, map(str, row))}')
-        return field, row[field] if field in row else named[field.lower()]
-    usual = [name for name in _USUAL_FIELDS if name in named]
-    if filled := [name for name in usual if not _is_empty(named[name])]:
-        return filled[0], named[filled[0]]
-    request, reply = (next((key for key in keys if key in named), "") for keys in (REQUESTS, REPLIES))
-    if request and reply and not any(isinstance(named[key], list | dict) for key in (request, reply)):
-        details = [key for key in ("input", "context") if isinstance(named.get(key), str | int | float)]
-        asked = "\n\n".join([_as_text(named[request]), *filter(None, (_as_text(named[key]) for key in details))])
-        turns = [{"role": "user", "content": asked}, {"role": "assistant", "content": named[reply]}]
-        whole = all(named[key] == "" or not _is_empty(named[key]) for key in (request, reply))
-        return " + ".join([request, *details, reply]), turns if whole else None
-    if usual or len(row) <= 1:
-        return next(iter(usual or named), ""), None if usual else next(iter(row.values()), None)
-    raise QuantmillError(f"{where}: cannot tell which field holds the text; set `field` to one of {', '.join(named)}")
-
-
-def _message(turn: Any, where: str) -> dict[str, Any]:
-    if not isinstance(turn, Mapping) or not (role := turn.get("role") or turn.get("from")):
-        raise QuantmillError(f'{where}: a turn needs "role" and "content", or "from" and "value"; correct it')
-    calls = {key: turn[key] for key in ("tool_calls", "tool_call_id", "name") if turn.get(key)}
-    if not (calls or turn.keys() & {"content", "value"}):
-        raise QuantmillError(f'{where}: a turn of "{role}" has no "content" or "value"; correct it')
-    calls |= {"tool_calls": as_list(decoded(calls["tool_calls"]))} if "tool_calls" in calls else {}
-    content = turn.get("value") if _is_empty(turn.get("content")) else turn["content"]
-    if isinstance(content, list):  # These are typed parts, of which only text is of use.
-        content = "".join((part.get("text") or "") if isinstance(part, Mapping) else str(part) for part in content)
-    role = str(role).strip().lower()
-    return {"role": _ROLES.get(role, role), "content": _as_text(content), **calls}
+def _as_function(tool: dict[str, Any]) -> dict[str, Any]:
+    function = {"parameters" if key == "input_schema" else key: value for key, value in tool.items()}
+    return {"type": "function", "function": function}

@@ -1,16 +1,19 @@
-"""This module reads documents from local files, a row or a passage at a time."""
+"""Local files give their documents a row or a passage at a time."""
 
-import sys
+import zlib
+from collections import Counter
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from quantmill import files
 from quantmill.config.models import Source
 from quantmill.corpus import documents, rows
-from quantmill.corpus.documents import Document
+from quantmill.corpus.documents import Document, Found
 from quantmill.errors import QuantmillError
 
-Found = tuple[str | None, Document | None]  # These are the field, if it is a row, and the document unless left out.
+_POINTERS = {b"version https://git-lfs": "git lfs pull", b"/annex/objects/": "git annex get"}
+_MOST_POINTER_BYTES = 1024
+_MOST_NAMED = 8
 
 
 def paths_of(location: str) -> list[Path]:
@@ -20,12 +23,23 @@ def paths_of(location: str) -> list[Path]:
         raise QuantmillError(f"{location} does not exist; {fix or f'relative paths start from {Path.cwd()}'}")
     if not (found := list(files.walk(path)) if path.is_dir() else [path]):
         raise QuantmillError(f"{location} is an empty folder; put the text in it")
+    for file in found:
+        _refuse_pointer(file)
     return found
+
+
+def _refuse_pointer(path: Path) -> None:
+    content = path.read_bytes() if path.is_file() and path.stat().st_size < _MOST_POINTER_BYTES else b""
+    for start, command in _POINTERS.items():
+        if content.removeprefix(b"\xef\xbb\xbf").startswith(start):
+            raise QuantmillError(
+                f"{path} is only a Git LFS or git-annex pointer to the real file; run `{command}` in its repository"
+            )
 
 
 def scan(source: Source, passage_chars: int) -> Iterator[Found]:
     """Yield what each row or passage gives. A folder's binary files, such as a repository's pictures, are left out."""
-    paths, binary = paths_of(str(source.path)), []
+    paths, binary_count = paths_of(str(source.path)), 0
     for path in paths:
         if files.suffix(path) in rows.SUFFIXES:
             yield from from_rows(rows.read(path, source), source)
@@ -35,23 +49,37 @@ def scan(source: Source, passage_chars: int) -> Iterator[Found]:
                 texts = documents.passages(file, passage_chars)
                 long_enough = len(file.read(source.min_chars)) >= source.min_chars
                 file.seek(0)
-                yield from ((None, passage if long_enough else None) for passage in texts)
-        except files.BinaryFileError as error:
-            binary.append(error)
-            if len(binary) == len(paths):
+                yield from (Found(None, passage if long_enough else None) for passage in texts)
+        except files.BinaryFileError:
+            binary_count += 1
+            if binary_count == len(paths):
                 raise
-    if binary:
-        print(f"warning: {len(binary)} binary files are left out: {binary[0]}", file=sys.stderr)
+            yield Found(None, None, [f"binary {path.suffix.lower()} files".replace("  ", " ")])
 
 
 def from_rows(found: rows.Rows, source: Source) -> Iterator[Found]:
-    for field, document in (documents.from_row(row, source.field, where) for where, row in found):
-        yield field, document if document and documents.size_chars(document) >= source.min_chars else None
+    for where, row in found:
+        read = documents.from_row(row, source.field, where)
+        is_short = read.document and documents.size_chars(read.document) < source.min_chars
+        yield read._replace(document=None) if is_short else read
 
 
-def in_passages(found: Iterable[Found], passage_chars: int) -> Iterator[Document]:
-    return (part for _, document in found if document for part in documents.split(document, passage_chars))
+def in_passages(found: Iterable[Found], passage_chars: int, left_out: Counter[str]) -> Iterator[Document]:
+    """Yield the documents, with long rows cut into passages, and count in `left_out` what they lack."""
+    for field, document, lacking in found:
+        left_out.update(lacking)
+        parts = list(documents.split(document, passage_chars)) if document else []
+        if document and field is not None and len(parts) > 1:
+            row = zlib.crc32(" ".join(document["text"].split()).encode())
+            parts = [part | {"row": row} for part in parts]
+        yield from parts
 
 
 def read(source: Source, passage_chars: int) -> Iterator[Document]:
-    return in_passages(scan(source, passage_chars), passage_chars)
+    return in_passages(scan(source, passage_chars), passage_chars, Counter())
+
+
+def listing(left_out: Counter[str]) -> str:
+    """Name what was left out, with the number of rows, files or conversations for each."""
+    named = [f"{what[:100]} ({count:,})" for what, count in sorted(left_out.items(), key=lambda item: (-item[1], item))]
+    return ", ".join(named[:_MOST_NAMED]) + (f" and {len(named) - _MOST_NAMED} more" if named[_MOST_NAMED:] else "")

@@ -1,7 +1,8 @@
-"""This module measures how much of an evaluation set is also in a calibration set."""
+"""An evaluation set may share text with a calibration set, and the share of it is measured in tokens."""
 
 from collections.abc import Iterator, Sequence
 
+NOTABLE_SHARE = 0.01  # With this much overlap, a measurement flatters the variants that were calibrated.
 RUN_TOKENS = 24  # Chance and common phrases give shorter runs.
 _TEMPLATE_RUN_TOKENS = 6
 

@@ -31,13 +31,17 @@ def describe(jobs: Iterable[Spec]) -> str:
 def _summary(source: Source) -> list[str]:
     found = local.scan(source, _PASSAGE_CHARS) if source.path else local.from_rows(dataset.rows(source, None), source)
     counts: Counter[str] = Counter()
+    left_out: Counter[str] = Counter()
     fields: dict[str, None] = {}
     first, deadline, rest = None, 0.0, ""
-    for field, document in found:
+    for field, document, lacking in found:
         deadline = deadline or time.monotonic() + _MOST_SECONDS  # Importing a format's library does not count.
         if counts.total() >= _MOST_ROWS or time.monotonic() > deadline:
             rest = " Only the start was read."
             break
+        left_out.update(lacking)
+        if field is None and lacking:  # This is a binary file.
+            continue
         kept = document is not None and bool(document.get("text", "a conversation").strip())
         counts["left out" if not kept else "passage" if field is None else "row"] += 1
         if kept:
@@ -50,6 +54,7 @@ def _summary(source: Source) -> list[str]:
         f"Field: {'; '.join(name[:_SHOWN_CHARS] for name in [*fields][:_SHOWN_FIELDS])}",
         f"Taken: {read}, with {counts['left out']:,} left out as empty or shorter than min_chars.{rest}",
         f"First: {_start(first) if first else 'none yet'}",
+        *([f"Not read: {local.listing(left_out)}"] if left_out else []),
     ]
 
 

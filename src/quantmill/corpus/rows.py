@@ -1,4 +1,4 @@
-"""This module reads the rows of a JSON, JSONL, CSV, TSV or Parquet file, and holds only one at a time."""
+"""The rows of a JSON, JSONL, CSV, TSV or Parquet file are read one at a time."""
 
 import csv
 import itertools
@@ -14,15 +14,20 @@ import ijson
 
 from quantmill import files
 from quantmill.config.models import Source
-from quantmill.corpus import documents
+from quantmill.corpus import documents, turns
+from quantmill.corpus.values import PROSE
 from quantmill.errors import QuantmillError, one_line
 
 Rows = Iterator[tuple[str, Any]]  # Each row comes after its place in the file, as a message names it.
 
-SUFFIXES = (".json", ".jsonl", ".ndjson", ".csv", ".tsv", ".parquet")
+TABLES = (".csv", ".tsv")
+SUFFIXES = (".json", ".jsonl", ".ndjson", *TABLES, ".parquet")
 MOST_ROW_CHARS, _HEAD_CHARS, _HEAD_LINES, _MOST_DEPTH = 2**26, 2**16, 40, 500
 _TOO_LONG = f"a row has more than the limit of {MOST_ROW_CHARS} characters; split it"
 _LISTS, _SPLITS = ("data", "rows", "items", "records", "examples"), ("train", "test", "validation", "dev")
+_NAME = re.compile(r"[\w.:/#-]{1,8}|[\w.:/#-]{1,40}(?<=[!-~])")  # Some scripts have no spaces in a sentence.
+_NUMBER = re.compile(r"-?\d+([.,]\d+)?")
+_SENTENCE = re.compile(r"(\S+\s+){3}\S|\s.*[.!?]$|[。！？]|[^\x00-\x7f]{12}")
 
 
 def read(path: Path, source: Source | None = None, splits: Sequence[str] = ("train",)) -> Rows:
@@ -33,7 +38,7 @@ def read(path: Path, source: Source | None = None, splits: Sequence[str] = ("tra
         yield from _parquet(path)
         return
     with files.open_text(path, source.encoding if source else None) as file:
-        yield from _table(path, file, source) if suffix in (".csv", ".tsv") else _json(path, file, source, splits)
+        yield from _table(path, file, source) if suffix in TABLES else _json(path, file, source, splits)
 
 
 def _lines(path: Path, file: TextIO) -> Iterator[str]:
@@ -106,7 +111,7 @@ def _streamed(path: Path, file: TextIO, prefix: str) -> Rows:
 def _array(items: Rows, source: Source | None) -> Rows:
     """Yield an array's items as rows. If they are turns, and `field` names no key of theirs, they are one row."""
     for number, (where, item) in enumerate(items, 1):
-        if source and number == 1 and documents.is_turn(item) and not item.keys() & {"text", source.field}:
+        if source and number == 1 and turns.is_turn(item) and not item.keys() & {"text", source.field}:
             item = [item, *(turn for _, turn in items)]
         yield f"{where}, item {number}", item
 
@@ -115,11 +120,14 @@ def _table(path: Path, file: TextIO, source: Source | None) -> Rows:
     csv.field_size_limit(MOST_ROW_CHARS)
     lines, quotes = _lines(path, file), source.quotes if source else None
     start, mark = _find_header(path, top := list(itertools.islice(lines, _HEAD_LINES)), source)
+    known = _given_header(f"{path}, line {start + 1}", list(csv.reader(top[start:], delimiter=mark)), source)
+    if known:  # Each line is one text, in which a comma is only a comma unless the line is in quotes.
+        start, mark = 0, "\0"
     spaced = f"{mark} " in "".join(top[start : start + 1])  # Otherwise a leading space belongs to the text.
     options: Any = {"skipinitialspace": spaced, "quoting": csv.QUOTE_NONE if quotes is False else csv.QUOTE_MINIMAL}
     reader = csv.reader(itertools.chain(top[start:], lines), delimiter=mark, strict=True, **options)
     fix = "correct the quotes" + ", or set `quotes`: false if they are text, true if they enclose it" * bool(source)
-    where, header = f"{path}, line {start + 1}", list[str]()
+    where, header = f"{path}, line {start + 1}", known
     try:
         for cells in reader:
             header = header or cells
@@ -131,11 +139,42 @@ def _table(path: Path, file: TextIO, source: Source | None) -> Rows:
             if len(tabs) > 1 and min(tabs) == len(header) - 1 > 0 and not quotes:  # Much TSV has no quoting.
                 raise QuantmillError(f"{where}: a quoted cell holds lines that may be rows; {fix}")
             if "".join(cells).strip() and cells != header:
-                yield where, {name: cell for name, cell in itertools.zip_longest(header, cells) if (name or "").strip()}
+                yield where, _row(header, cells, keeps_unnamed=bool(source))
             where = f"{path}, line {start + reader.line_num + 1}"
     except csv.Error as error:
         problem = _TOO_LONG if "limit" in str(error) else f"a cell opens with a quote and does not end with one; {fix}"
         raise QuantmillError(f"{where}: {problem}") from error
+
+
+def _row(header: list[str], cells: list[str], *, keeps_unnamed: bool) -> dict[str, str | None]:
+    row = {}
+    for number, (name, cell) in enumerate(itertools.zip_longest(header, cells), 1):
+        if (name or "").strip():
+            row[name] = cell
+        elif keeps_unnamed and PROSE.search(cell or ""):
+            row[f"column {number}"] = cell
+    return row
+
+
+def _given_header(where: str, top: list[list[str]], source: Source | None) -> list[str]:
+    """Return a header for a single column of text that has none. Refuse a first row that may not be the header."""
+    first, *below = [[cell.strip() for cell in cells] for cells in top if "".join(cells).strip()] or [[]]
+    if not source or not first or documents.names_text(first, source.field):
+        return []
+    is_single = any(len(cells) == 1 for cells in (first, *below))
+    is_text = any(_SENTENCE.search(cell) for cell in first)
+    if is_text and is_single and not source.field:
+        return ["text"]
+    if len(first) > 1:
+        in_doubt = is_text or any(_NUMBER.fullmatch(cell) for cell in first)
+    else:
+        in_doubt = not _NAME.fullmatch(first[0]) or (bool(below) and all(_NAME.fullmatch(cells[0]) for cells in below))
+    if in_doubt and not source.field:
+        raise QuantmillError(
+            f"{where}: this may be the first row of a table without a header; put a header above it that names the "
+            "column of the text `text`, or if it is the header, name that column in `field`"
+        )
+    return []
 
 
 def _find_header(path: Path, top: list[str], source: Source | None) -> tuple[int, str]:

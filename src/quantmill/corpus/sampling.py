@@ -1,9 +1,10 @@
-"""This module draws a seeded sample of distinct documents from each source, in memory that does not grow with it."""
+"""Each source gives a seeded sample of distinct documents, in memory that does not grow with it."""
 
 import hashlib
 import heapq
 import json
 import unicodedata
+from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 
@@ -14,11 +15,17 @@ from quantmill.corpus.documents import Document
 _PASSAGE_CHARS_PER_TOKEN = 6  # With this many, a passage fills a window in nearly any tokenizer.
 _KEPT_CHARS_PER_TOKEN = 24
 _STREAMED_PER_KEPT = 10
+_LEAST_KEPT = 8
 _PARAGRAPH_CHARS = 200  # Shorter lines recur by nature, and are not taken for duplicates.
 
 
-def draw(corpus: Corpus, commits: Mapping[str, str]) -> Iterator[tuple[int, Document]]:
-    """Yield documents with the index of their source. `commits` pins Hub datasets, by that index."""
+def draw(
+    corpus: Corpus, commits: Mapping[str, str], left_out: dict[int, Counter[str]]
+) -> Iterator[tuple[int, Document]]:
+    """Yield documents with the index of their source.
+
+    By that index, `commits` pins Hub datasets, and `left_out` gets the counts of what a source holds that is not read.
+    """
     length = corpus.length or DEFAULT_LENGTH
     passage_chars = length * _PASSAGE_CHARS_PER_TOKEN
     taken: set[bytes] = set()
@@ -27,15 +34,19 @@ def draw(corpus: Corpus, commits: Mapping[str, str]) -> Iterator[tuple[int, Docu
         budget_chars = quota * length * _KEPT_CHARS_PER_TOKEN
         if source.builtin == "generated" or not quota:
             continue
+        unread = left_out.setdefault(index, Counter())
         if source.builtin:
             stream = builtin.read(source.builtin, source.split, passage_chars)
         elif source.dataset:
-            stream = dataset.read(source, commits.get(str(index)), passage_chars, budget_chars * _STREAMED_PER_KEPT)
+            enough_chars = budget_chars * _STREAMED_PER_KEPT
+            stream = dataset.read(source, commits.get(str(index)), passage_chars, enough_chars, unread)
         else:
-            stream = local.read(source, passage_chars)
-        for rank, document in _lowest_ranked(stream, corpus.seed, budget_chars, taken):
+            stream = local.in_passages(local.scan(source, passage_chars), passage_chars, unread)
+        for rank, document in _lowest_ranked(stream, corpus.seed, budget_chars, max(quota, _LEAST_KEPT), taken):
             taken.add(rank)
-            yield index, {"text": _without_repeats(document["text"], paragraphs)} if "text" in document else document
+            if "text" in document:
+                document["text"] = _without_repeats(document["text"], paragraphs)
+            yield index, document
 
 
 def save(drawn: Iterable[tuple[int, Document]], path: Path) -> None:
@@ -50,29 +61,36 @@ def load(path: Path, source: int) -> Iterator[Document]:
 
 
 def _lowest_ranked(
-    stream: Iterable[Document], seed: int, budget_chars: int, taken: set[bytes]
+    stream: Iterable[Document], seed: int, budget_chars: int, least_count: int, taken: set[bytes]
 ) -> list[tuple[bytes, Document]]:
     """Ranking by a seeded hash of the content shuffles and de-duplicates at once, whatever the order of the rows."""
+
+    def cost(document: Document) -> int:
+        """Return a document's size, capped so that long conversations do not crowd out the others."""
+        return min(documents.size_chars(document), budget_chars // least_count + 1)
+
     kept: dict[bytes, Document] = {}
     highest_first: list[tuple[int, bytes]] = []
     held = 0
     for document in stream:
-        turns = [f"{turn['role']}: {turn['content']}" for turn in document.get("messages", ())]
-        words = " ".join(document.get("text", " ".join(turns)).split())
-        rank = hashlib.sha256(f"{seed} {unicodedata.normalize('NFC', words)}".encode()).digest()
-        if not words or rank in kept or rank in taken:
+        rank = _rank(document, seed)
+        if not rank or rank in kept or rank in taken:
             continue
         kept[rank] = document
-        held += _cost(document, budget_chars)
+        held += cost(document)
         heapq.heappush(highest_first, (-int.from_bytes(rank), rank))
-        while held - _cost(kept[highest_first[0][1]], budget_chars) >= budget_chars:
-            held -= _cost(kept.pop(heapq.heappop(highest_first)[1]), budget_chars)
+        while held - cost(kept[highest_first[0][1]]) >= budget_chars:
+            held -= cost(kept.pop(heapq.heappop(highest_first)[1]))
     return sorted(kept.items())
 
 
-def _cost(document: Document, budget_chars: int) -> int:
-    """Return a document's size, capped so that one huge conversation does not crowd out all the others."""
-    return min(documents.size_chars(document), budget_chars // 8 + 1)
+def _rank(document: Document, seed: int) -> bytes | None:
+    """Hash a document's words, if it has any. Conversations with the same words may differ in reasoning or calls."""
+    messages = document.get("messages", ())
+    words = " ".join(document.get("text", " ".join(f"{turn['role']}: {turn['content']}" for turn in messages)).split())
+    others = [(turn.get("reasoning_content"), turn.get("tool_calls")) for turn in messages]
+    parts = f"{seed} {unicodedata.normalize('NFC', words)}", json.dumps(others, default=str)
+    return b"".join(hashlib.sha256(part.encode()).digest() for part in parts) if words else None
 
 
 def _without_repeats(text: str, seen: set[str]) -> str:

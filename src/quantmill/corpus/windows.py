@@ -1,15 +1,19 @@
 """A built corpus consists of windows, which are token sequences of one length."""
 
 import json
-from collections.abc import Iterable, Iterator
-from contextlib import suppress
-from copy import deepcopy
+from collections import Counter
+from collections.abc import Hashable, Iterable, Iterator
 from pathlib import Path
 
-from quantmill.corpus.documents import Document, decoded
+from quantmill.corpus import rendering
+from quantmill.corpus.documents import Document
 from quantmill.errors import QuantmillError
-from quantmill.model.tokenizer import Messages, RejectedConversationError, Tokenizer
+from quantmill.model.tokenizer import RejectedConversationError, Tokenizer
 from quantmill.schema import Strict
+
+Cut = tuple[list[int], Hashable]  # These are a window's tokens, and the document that gives most of them.
+
+_HELD_OUT_EVERY, MOST_HELD_OUT_TOKENS = 4, 32768
 
 
 class Window(Strict):
@@ -28,22 +32,50 @@ class Packer:
         self.room = length - len(self._start)
         self.tokens_found = 0
         self.rejections: list[str] = []
+        self.dropped: Counter[str] = Counter()  # This counts conversations by what the chat template left out.
+        self._openings: set[int] = set()  # These are hashes of how the documents so far start, at several lengths.
 
-    def windows(self, documents: Iterable[Document]) -> Iterator[list[int]]:
+    def windows(self, documents: Iterable[Document]) -> Iterator[Cut]:
         """A window starts where a document does, and short documents share one. What overflows is used last."""
         window: list[int] = []
+        origins: list[Hashable] = []  # Each token has its document's.
         overflow: list[int] = []
-        for document in documents:
-            tokens = self._encode(document)
+        overflow_origins: list[Hashable] = []
+        conversations = set()
+        for number, document in enumerate(documents):
+            tokens = self._after_shared_opening(self._encode(document))
             self.tokens_found += len(tokens)
+            if "messages" in document:
+                conversations.add(number)
             window += tokens
+            origins += [("row", document["row"]) if "row" in document else number] * len(tokens)
             if len(window) >= self.room:
-                yield self._start + window[: self.room]
+                yield self._cut(window, origins, 0)
                 overflow += window[self.room :]
-                window = []
-        rest = window + overflow
-        for start in range(0, len(rest) - self.room + 1, self.room):
-            yield self._start + rest[start : start + self.room]
+                overflow_origins += origins[self.room :]
+                window, origins = [], []
+        rest, origins = window + overflow, origins + overflow_origins
+        cuts = [self._cut(rest, origins, start) for start in range(0, len(rest) - self.room + 1, self.room)]
+        yield from _in_turns(cuts, conversations)
+
+    def _cut(self, tokens: list[int], origins: list[Hashable], start: int) -> Cut:
+        span = slice(start, start + self.room)
+        return self._start + tokens[span], Counter(origins[span]).most_common(1)[0][0]
+
+    def _after_shared_opening(self, tokens: list[int]) -> list[int]:
+        """Skip most of an opening that an earlier document has too, if it would take over half of a window.
+
+        Its end stays, as the context of what follows, and so does enough to fill a window.
+        """
+        step, opening, shared = max(1, self.room // 8), 0, 0
+        for start in range(0, len(tokens), step):
+            opening = hash((opening, *tokens[start : start + step]))
+            if opening in self._openings:
+                shared = start + step
+            self._openings.add(opening)
+        if shared <= self.room // 2:
+            return tokens
+        return tokens[max(0, min(shared - step, len(tokens) - self.room)) :]
 
     def _encode(self, document: Document) -> list[int]:
         if "text" in document:
@@ -52,25 +84,27 @@ class Packer:
         if not self._tokenizer.has_template:
             raise QuantmillError("it holds conversations, but the model has no chat template; use plain text for it")
         try:
-            return self._tokenizer.conversation(self._as_served(document), tools=document["tools"])
+            tokens, dropped = rendering.encode(self._tokenizer, document)
         except RejectedConversationError as error:
             self.rejections.append(str(error))
             return []
+        self.dropped.update(dropped)
+        return tokens
 
-    def _as_served(self, document: Document) -> Messages:
-        """Parse the arguments of tool calls, which APIs log as JSON text, unless the template prints that as it is."""
-        messages: Messages = deepcopy(document["messages"])
-        calls = [call for turn in messages for call in turn.get("tool_calls", ()) if isinstance(call, dict)]
-        functions = [call["function"] if isinstance(call.get("function"), dict) else call for call in calls]
-        if not (logged := [function for function in functions if isinstance(function.get("arguments"), str)]):
-            return messages
-        with suppress(RejectedConversationError):
-            text, texts = self._tokenizer.render(messages, tools=document["tools"]), [f["arguments"] for f in logged]
-            if all(own in text and json.dumps(own, ensure_ascii=False) not in text for own in texts):
-                return messages
-        for function in logged:
-            function["arguments"] = decoded(function["arguments"] or "{}")
-        return messages
+
+def _in_turns(cuts: list[Cut], conversations: set[int]) -> list[Cut]:
+    """Let conversations give their windows in turn. They may be of any length, while a passage is short."""
+    given: Counter[Hashable] = Counter()
+    rounds = []
+    for _, origin in cuts:
+        rounds.append(given[origin])
+        given[origin] += origin in conversations
+    return [cuts[index] for index in sorted(range(len(cuts)), key=rounds.__getitem__)]
+
+
+def held_out(count: int, length: int) -> range:
+    """Return the calibration windows that are kept for choices. They are spread, as a corpus is ordered by source."""
+    return range(1, count, max(_HELD_OUT_EVERY, count * length // MOST_HELD_OUT_TOKENS))
 
 
 def save(windows: Iterable[Window], path: Path) -> None:

@@ -12,6 +12,7 @@ from quantmill.errors import QuantmillError
 from quantmill.evaluate import scoring
 from quantmill.jobs.costs import Cost, Workload
 from quantmill.jobs.harness import Job
+from quantmill.maths.divergence import Groups
 from quantmill.model import folder
 from quantmill.records.catalog import Entry
 from quantmill.records.jobs import Link, Row, Spec
@@ -65,12 +66,27 @@ class DivergenceMeasurement(Measurement):
         return {f"KLD on {corpus}": (found.kld, found.kld_stderr) for corpus, found in entry.divergence.items()}
 
 
-def against_reference(model: "PlannedModel", name: str) -> dict[str, Link]:
-    """Return the jobs that give a corpus and the reference's distributions on it, adding the latter to the plan."""
+def against_reference(model: "PlannedModel", name: str, *, held_out: bool = False) -> dict[str, Link]:
+    """Return the jobs that give a corpus and the reference's distributions on it, adding the latter to the plan.
+
+    With `held_out`, only the windows that calibration holds out are scored.
+    """
     corpus = {"corpus": model.corpora[name]}
     source = {"weights": model.weights, "outline": model.outline} if model.stand_in else {}
     source |= {} if model.is_converted else {"weights": model.weights}
-    return corpus | {"reference_scores": model.add("reference_scores", [name], **corpus, **model.proven, **source)}
+    key, settings = (f"{name}@held-out", {"held_out": True}) if held_out else (name, {})
+    return corpus | {
+        "reference_scores": model.add("reference_scores", [key], settings, **corpus, **model.proven, **source)
+    }
+
+
+def _scored_windows(job: Job) -> tuple[scoring.Windows, Groups]:
+    tokens = [window.tokens for window in windows.load(job.file("corpus"))]
+    groups = job.result("corpus", CorpusResult).groups
+    if not job.spec.settings.get("held_out"):
+        return tokens, groups
+    chosen = windows.held_out(len(tokens), len(tokens[0]))
+    return [tokens[index] for index in chosen], groups and [groups[index] for index in chosen]
 
 
 def _walks(spec: Spec) -> bool:
@@ -100,7 +116,7 @@ def _open_reference(job: Job, length: int) -> Iterator[tuple[Sequence[Runtime], 
 def _sketch_reference(job: Job) -> Divergence:
     """Sketch the unquantized model's next-token distributions on an evaluation set."""
     corpus = job.result("corpus", CorpusResult)
-    tokens = [window.tokens for window in windows.load(job.file("corpus"))]
+    tokens, _ = _scored_windows(job)
     with job.output() as path, _open_reference(job, corpus.length) as (runtimes, engine):
         figures = scoring.score_reference(runtimes, tokens, path, job.threads)
         return Divergence(**figures, corpus_sha256=corpus.sha256, engine=engine)
@@ -117,9 +133,9 @@ def reference_scores(job: Job) -> Path:
 def _compare(job: Job) -> Divergence:
     """Compare a variant's next-token distributions with the reference's."""
     corpus, reference = job.result("corpus", CorpusResult), reference_scores(job)
-    tokens = [window.tokens for window in windows.load(job.file("corpus"))]
+    tokens, groups = _scored_windows(job)
     with job.backend.scorers(job, corpus.length) as runtimes:
-        figures = scoring.score_variant(runtimes, tokens, reference, job.threads)
+        figures = scoring.score_variant(runtimes, tokens, reference, job.threads, groups)
     return Divergence(**figures, corpus_sha256=corpus.sha256, engine=job.backend.info(job))
 
 

@@ -17,6 +17,7 @@ from quantmill.records.accuracy import LongContextResult
 from quantmill.records.catalog import Entry
 from quantmill.records.jobs import Row
 from quantmill.records.outline import Outline
+from quantmill.records.results import CorpusResult
 from quantmill.registry.backend import CACHE_TYPES
 from quantmill.registry.job_kind import GpuUse, HeaderUse, JobKind
 from quantmill.registry.measurement import Measurement
@@ -92,8 +93,9 @@ def _measure(job: Job) -> LongContextResult:
         encode = partial(runtime.tokenize, add_special=False)
         found = retrieval.measure(runtime, texts, job.spec.settings["depths"], encode, size)
         klds, agreed, _ = scoring.compare([runtime], texts, job.file("reference_scores"), job.threads)
-    kld, stderr = mean_and_stderr(klds)
-    return result(kld=kld, kld_stderr=stderr, positions=scoring.by_position(klds, agreed), retrieval=found)
+    groups = job.result("corpus", CorpusResult).groups
+    kld, stderr = mean_and_stderr(klds, groups)
+    return result(kld=kld, kld_stderr=stderr, positions=scoring.by_position(klds, agreed, groups), retrieval=found)
 
 
 REGISTERED = (

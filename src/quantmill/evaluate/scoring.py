@@ -36,8 +36,10 @@ def score_reference(runtimes: Sequence[Runtime], windows: Windows, output: Path,
     return summary(np.zeros(shape), np.ones(shape), nll)
 
 
-def score_variant(runtimes: Sequence[Runtime], windows: Windows, reference: Path, threads: int) -> dict[str, Any]:
-    return summary(*compare(runtimes, windows, reference, threads))
+def score_variant(
+    runtimes: Sequence[Runtime], windows: Windows, reference: Path, threads: int, groups: maths.Groups = None
+) -> dict[str, Any]:
+    return summary(*compare(runtimes, windows, reference, threads), groups)
 
 
 def compare(
@@ -66,11 +68,11 @@ def stored_dtype(reference: Path, shape: tuple[int, int], vocab_size: int) -> np
     return dtype
 
 
-def by_position(klds: maths.Floats, agreed: maths.Floats) -> list[Span]:
+def by_position(klds: maths.Floats, agreed: maths.Floats, groups: maths.Groups = None) -> list[Span]:
     """Summarize the divergence over spans of positions that double in length."""
     length, spans = klds.shape[1] + 1, []
     for start, end in itertools.pairwise([0, length // 8, length // 4, length // 2, length]):
-        kld, stderr = maths.mean_and_stderr(klds[:, start:end])
+        kld, stderr = maths.mean_and_stderr(klds[:, start:end], groups)
         spans.append(Span(start=start, end=end, kld=kld, kld_stderr=stderr, top1=float(agreed[:, start:end].mean())))
     return spans
 
@@ -117,8 +119,8 @@ def _scan(
     return nll
 
 
-def summary(klds: maths.Floats, agreed: maths.Floats, nll: maths.Floats) -> dict[str, Any]:
-    kld, stderr = maths.mean_and_stderr(klds)
+def summary(klds: maths.Floats, agreed: maths.Floats, nll: maths.Floats, groups: maths.Groups = None) -> dict[str, Any]:
+    kld, stderr = maths.mean_and_stderr(klds, groups)
     return {
         "kld": kld,
         "kld_stderr": stderr,

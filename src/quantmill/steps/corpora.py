@@ -10,7 +10,7 @@ import numpy as np
 
 from quantmill import files, paths
 from quantmill.config.models import Corpus
-from quantmill.corpus import build, carried, generate, overlap, sampling, windows
+from quantmill.corpus import build, carried, generate, local, overlap, sampling, windows
 from quantmill.errors import QuantmillError
 from quantmill.jobs.costs import LIBRARY_BYTES, TORCH_BYTES, Cost, Workload, trivial
 from quantmill.jobs.harness import Job
@@ -29,15 +29,19 @@ from quantmill.runtimes.llamacpp.runtime import open_runtime
 from quantmill.runtimes.runtime import Runtime
 from quantmill.runtimes.transformers import backend
 
-_NOTABLE_SHARE = 0.01
-
 
 def draw_documents(job: Job) -> DocumentsResult:
     """Draw a corpus's documents from its files and datasets. This does not depend on a model."""
     corpus = Corpus.model_validate(job.spec.settings["corpus"])
+    left_out: dict[int, Counter[str]] = {}
     with job.output() as path:
-        sampling.save(sampling.draw(corpus, job.spec.settings["commits"]), path)
-        return DocumentsResult(sha256=files.sha256(path), python=platform.python_version())
+        sampling.save(sampling.draw(corpus, job.spec.settings["commits"], left_out), path)
+        warnings = [
+            f"corpora.{job.spec.key['corpus']}.sources[{index}] holds more than is read: {local.listing(counts)}"
+            for index, counts in left_out.items()
+            if counts
+        ]
+        return DocumentsResult(sha256=files.sha256(path), python=platform.python_version(), warnings=warnings)
 
 
 def cut_windows(job: Job) -> CorpusResult:
@@ -86,7 +90,8 @@ def _build(job: Job, encoder: tokenizer.Tokenizer) -> CorpusResult:
             options: dict[str, Any] = {"split": split, "count": count, "length": length, "sequences": padded}
             return list(generate.windows(runtime, encoder, runtime.end_tokens(), random=random, **options))
 
-    built, warnings = build.build(job.spec.key["corpus"], corpus, length, job.file("documents"), encoder, generated)
+    name = job.spec.key["corpus"]
+    built, warnings, groups = build.build(name, corpus, length, job.file("documents"), encoder, generated)
     counts = Counter(window.source for window in built)
     with job.output() as path:
         windows.save(built, path)
@@ -100,6 +105,7 @@ def _build(job: Job, encoder: tokenizer.Tokenizer) -> CorpusResult:
             template_tokens=encoder.template_tokens(),
             warnings=warnings,
             template_sha256=encoder.template_sha256,
+            groups=groups,
         )
 
 
@@ -115,7 +121,7 @@ def check_overlap(job: Job) -> OverlapResult:
         f"{job.spec.key['model']}: evaluation set {job.spec.key['corpus']} overlaps calibration set {name} in "
         f"{share:.0%} of its tokens, which flatters the variants calibrated on it; evaluate on other text"
         for name, share in shares.items()
-        if share >= _NOTABLE_SHARE
+        if share >= overlap.NOTABLE_SHARE
     ]
     return OverlapResult(shares=shares, warnings=warnings)
 

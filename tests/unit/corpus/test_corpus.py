@@ -5,7 +5,7 @@ import pytest
 import transformers
 
 from quantmill.config.models import Corpus
-from quantmill.corpus import build, overlap, sampling
+from quantmill.corpus import build, overlap, rendering, sampling
 from quantmill.corpus.windows import Packer
 from quantmill.errors import QuantmillError
 from quantmill.model import tokenizer
@@ -31,7 +31,7 @@ def jsonl(path, rows):
 
 def windows(here, encoder, *sources, samples=8, length=64, seed=0):
     corpus = Corpus.model_validate({"sources": list(sources), "samples": samples, "length": length, "seed": seed})
-    sampling.save(sampling.draw(corpus, {}), here / "documents.jsonl")
+    sampling.save(sampling.draw(corpus, {}, {}), here / "documents.jsonl")
     return build.build("c", corpus, length, here / "documents.jsonl", encoder, None)
 
 
@@ -39,7 +39,7 @@ def test_a_mix_follows_its_weights_and_its_seed(here, with_bos):
     for name in "ab":
         (here / name).write_text(tiny.prose(name, 400))
     sources = {"path": "a", "weight": 3}, {"path": "b"}
-    built, _ = windows(here, with_bos, *sources)
+    built, *_ = windows(here, with_bos, *sources)
     assert Counter(window.source for window in built) == {0: 6, 1: 2}
     assert {len(window.tokens) for window in built} == {64}
     assert all(window.text[:40] in (here / "ab"[window.source]).read_text() for window in built)
@@ -68,7 +68,7 @@ def conversations(here, *extra):
 
 def test_a_window_has_one_bos_when_template_and_tokenizer_both_add_it(here, with_bos):
     (here / "html.txt").write_text(tiny.prose(3, 100).replace(".", " <s>old</s>"))
-    built, _ = windows(here, with_bos, conversations(here), {"path": "html.txt"})
+    built, *_ = windows(here, with_bos, conversations(here), {"path": "html.txt"})
     assert all(window.tokens[0] == 1 and window.tokens.count(1) == 1 for window in built)
     assert built[0].text.startswith("[user] ") and "[assistant] Hi</s>" in built[0].text
 
@@ -80,7 +80,7 @@ def test_a_template_keeps_a_bos_that_it_uses_as_a_marker(here, without_bos):
 
 def test_conversations_that_the_template_rejects_are_reported(here, with_bos):
     rejected = [[{"role": "tool", "content": str(number)}] for number in range(60)]
-    _, warnings = windows(here, with_bos, conversations(here, *rejected))
+    _, warnings, _ = windows(here, with_bos, conversations(here, *rejected))
     assert len(warnings) == 1 and "(no tools here)" in warnings[0]
 
 
@@ -102,7 +102,7 @@ def test_a_dataset_slice_is_streamed(here):
     (here / "data").mkdir()
     jsonl(here / "data/train.jsonl", [{"id": number, "body": f"row {number}"} for number in range(50)])
     corpus = Corpus.model_validate({"sources": [{"dataset": "data", "split": "train[10:13]", "field": "body"}]})
-    assert {document["text"] for _, document in sampling.draw(corpus, {})} == {"row 10", "row 11", "row 12"}
+    assert {document["text"] for _, document in sampling.draw(corpus, {}, {})} == {"row 10", "row 11", "row 12"}
 
 
 def test_overlap_counts_shared_text_but_not_the_chat_template(here, without_bos):
@@ -130,7 +130,7 @@ def test_logged_tool_arguments_are_rendered_as_when_served(bpe, printed, expecte
     calling.chat_template = "{% for call in messages[1].tool_calls %}<{{ " + printed + " }}>{% endfor %}"
     encoder, call = tokenizer.Tokenizer(calling), {"function": {"name": "stock", "arguments": '{"part":30}'}}
     document = {"messages": [TURNS[0], {"role": "assistant", "content": "", "tool_calls": [call]}], "tools": None}
-    (window, *_) = Packer(encoder, 40).windows([document] * 40)
+    ((window, _), *_) = Packer(encoder, 40).windows([document] * 40)
     assert encoder.decode(window).startswith(f"<{expected}>")
 
 
@@ -138,4 +138,74 @@ def test_a_dataset_script_is_named_as_the_cause(here):
     (here / "old").mkdir()
     (here / "old/old.py").write_text("")
     with pytest.raises(QuantmillError, match=r"made by a script.*`path`$"):
-        list(sampling.draw(Corpus.model_validate({"sources": [{"dataset": "old"}]}), {}))
+        list(sampling.draw(Corpus.model_validate({"sources": [{"dataset": "old"}]}), {}, {}))
+
+
+def chats(here, count, lines, system=""):
+    start = [{"role": "system", "content": system}] * bool(system)
+    asked = [tiny.prose(100 + number, lines) for number in range(count)]
+    rows = [[*start, {"role": "user", "content": text}, TURNS[1]] for text in asked]
+    return {"path": jsonl(here / "chats.jsonl", rows)}, asked
+
+
+@pytest.mark.parametrize("system_lines", [6, 20])
+def test_windows_spread_over_conversations_that_share_a_long_system_prompt(here, with_bos, system_lines):
+    source, asked = chats(here, 60, 60, system := tiny.prose(7, system_lines))
+    assert len(with_bos.text(system)) > 64
+    built, _, groups = windows(here, with_bos, source, length=128)
+    starts = [{text for text in asked if text[:150] in window.text} for window in built[1:]]
+    assert len(set.union(*starts)) == 7 and groups is None
+
+
+def test_few_long_conversations_give_windows_in_turn_and_count_as_few(here, with_bos):
+    source, asked = chats(here, 4, 100)
+    built, _, groups = windows(here, with_bos, source, samples=12)
+    assert sorted(Counter(groups).values()) == [3] * 4
+    middles = [window.text[len(window.text) // 2 :][:30] for window in built]
+    assert (
+        len({(group, next(t for t in asked if middle in t)) for group, middle in zip(groups, middles, strict=True)})
+        == 4
+    )
+
+
+def test_there_is_a_long_conversation_for_each_window(here, with_bos):
+    assert windows(here, with_bos, chats(here, 30, 100)[0], samples=24, length=16).groups is None
+
+
+def test_the_passages_of_one_row_are_one_document(here, with_bos):
+    source = {"path": jsonl(here / "a.jsonl", [tiny.prose(seed, 100) for seed in (1, 2)])}
+    assert set(windows(here, with_bos, source).groups) == {0, 1}
+
+
+def test_conversations_that_differ_only_in_their_calls_are_no_duplicates(here):
+    rows = [[TURNS[0], {"role": "assistant", "tool_calls": [{"name": name}]}] for name in "aab"]
+    corpus = Corpus.model_validate({"sources": [{"path": jsonl(here / "a.jsonl", rows)}]})
+    assert len(list(sampling.draw(corpus, {}, {}))) == 2
+
+
+def test_what_the_template_passes_over_is_named(here, without_bos):
+    reply = {"role": "assistant", "content": "", "reasoning": "Look it up", "tool_calls": [{"name": "w"}]}
+    rows = [{"messages": [{"role": "user", "content": tiny.prose(seed, 9)}, reply]} for seed in range(8)]
+    (warning,) = windows(here, without_bos, {"path": jsonl(here / "a.jsonl", rows)}).warnings
+    assert warning.endswith("the chat template leaves out reasoning (8), tool calls (8)")
+
+
+@pytest.mark.parametrize(
+    ("printed", "expected", "dropped"),
+    [
+        ("{{ turn.thinking }}{{ turn.content | tojson }}", '"Be brief""Hello"Hm"Hi"', set()),
+        ("{{ turn.content if turn.role != 'system' }}", "Be brief\n\nHelloHi", {"reasoning"}),
+        (
+            "{{ raise_exception('no') if turn.role == 'system' else turn.content }}",
+            "Be brief\n\nHelloHi",
+            {"reasoning"},
+        ),
+        ("{{ turn.reasoning_content or turn.content }}", "Be briefHelloHm", {'text of the role "assistant"'}),
+    ],
+)
+def test_a_template_gets_all_that_it_can_print(bpe, printed, expected, dropped):
+    own = transformers.AutoTokenizer.from_pretrained(bpe)
+    own.chat_template = "{% for turn in messages %}" + printed + "{% endfor %}"
+    turns = [{"role": "system", "content": "Be brief"}, TURNS[0], TURNS[1] | {"reasoning_content": "Hm"}]
+    tokens, found = rendering.encode(encoder := tokenizer.Tokenizer(own), {"messages": turns, "tools": None})
+    assert (encoder.decode(tokens), found) == (expected, dropped)

@@ -90,6 +90,14 @@ def test_every_file_format_gives_the_same_documents(here):
         ("a.csv", b'messages\n"[{""role"": "\n', {}, 'line 2: the conversation in "messages" is not valid JSON'),
         ("a.tsv", b'id\ttext\n1\t"Hello," she said.\n', {}, "line 2: a cell opens with a quote"),
         ("a.tsv", b'id\ttext\n1\t"Open\n\n2\tshut"\n', {}, "line 2: a quoted cell holds lines that may be rows"),
+        *(
+            (name, b"version https://git-lfs.github.com/spec/v1\noid sha256:12\nsize 9\n", {}, "run `git lfs pull`")
+            for name in ("a.txt", "a.csv", "a.parquet", "a.jsonl.gz")
+        ),
+        ("a.csv", b"Ships came\nNobody remembers\n", {}, "line 1: this may be the first row of a table without"),
+        ("a.csv", b"apple\npear\n", {}, "without a header"),
+        ("a.tsv", b"1\tShips\n2\tBoats\n", {}, "without a header"),
+        ("a.csv", b"Where is the harbour?,North\nWhy?,Because\n", {}, "without a header"),
         ("a.parquet", b"PAR1", {}, "not a whole Parquet file"),
     ],
     ids=lambda value: value[:30] if isinstance(value, str) else "",
@@ -112,6 +120,9 @@ def test_both_conversation_forms_read_alike(here):
         ("a.csv", "question,answer\na,b\n   \nc,d\n", {}, [("a", "b"), ("c", "d")]),
         ("a.csv", "sentence\na; b\ntext\nc\nd\n", {"field": "sentence"}, ["a; b", "text", "c", "d"]),
         ("a.csv", "sentence\na; b\nc\nd\n", {}, ["a; b", "c", "d"]),
+        ("a.csv", 'It opened in spring\nShips, too\n"A ""b"""\n', {}, ["It opened in spring", "Ships, too", 'A "b"']),
+        ("a.csv", "港は春に開かれた。\n船が来た。\n", {}, ["港は春に開かれた。", "船が来た。"]),
+        ("a.csv", "Review text\nShips came\n", {"field": "Review text"}, ["Ships came"]),
         ("a.csv", "Exported,today\nid,text\n1,a\n", {"field": "text"}, ["a"]),
         ("a.csv", f"messages\n{cell(json.dumps(TURNS, indent=1))}\n[]\n", {}, [CHAT]),
         ("a.csv", f"messages,text\n{cell(repr(TURNS))},\n,a\n", {}, [CHAT, "a"]),
@@ -192,12 +203,12 @@ def test_text_and_tables_mean_the_same_however_they_are_saved(here, encoding):
         assert [{key: row[key] for key in items[0]} for row in task_files.read(name)] == items
 
 
-def test_instructions_are_conversations_and_a_folder_s_pictures_are_left_out(here, capsys):
+def test_instructions_are_conversations_and_a_folder_s_pictures_are_left_out(here):
     (here / "a.jsonl").write_text(json.dumps({"instruction": "Add.", "input": "1, 2", "output": "3"}))
     (here / "logo.png").write_bytes(b"\x89PNG\0\0")
     (found,) = local.read(Source(path="."), 1000)
     assert [turn["content"] for turn in found["messages"]] == ["Add.\n\n1, 2", "3"]
-    assert "1 binary files are left out" in capsys.readouterr().err
+    assert [found.left_out for found in local.scan(Source(path="."), 1000)] == [set(), ["binary .png files"]]
 
 
 @pytest.mark.parametrize("suffix", ["json", "csv", "txt"])
@@ -209,7 +220,7 @@ def test_a_corpus_five_times_larger_takes_no_more_memory(here, suffix):
         (here / f"a.{suffix}").write_text(forms[suffix])
         corpus = Corpus.model_validate({"sources": [{"path": f"a.{suffix}"}], "samples": 8, "length": 64})
         tracemalloc.start()
-        assert list(sampling.draw(corpus, {}))
+        assert list(sampling.draw(corpus, {}, {}))
         peaks.append(tracemalloc.get_traced_memory()[1])
         tracemalloc.stop()
     assert peaks[1] < 1.2 * peaks[0]

@@ -48,6 +48,13 @@ def test_the_standard_error_is_taken_over_windows():
     assert maths.mean_and_stderr(np.ones((1, 10))) == (1, None)
 
 
+def test_more_windows_of_the_same_documents_do_not_shrink_the_error():
+    values = np.repeat([[1.0], [3.0]], 4, axis=0)
+    assert maths.mean_and_stderr(values, [0] * 4 + [5] * 4) == (2, pytest.approx(1))
+    assert maths.mean_and_stderr(values) == (2, pytest.approx(7**-0.5))
+    assert maths.mean_and_stderr(values, [0] * 8) == (2, None)
+
+
 @pytest.mark.parametrize("vocab", [256, 1024, 32000, 262144])
 def test_a_position_takes_at_most_a_tenth_of_a_full_table(vocab):
     assert maths.sketch_dtype(vocab).itemsize <= 2 * vocab / 10

@@ -32,7 +32,7 @@ def compare(job: Job) -> DivergenceResult:
             klds[window], covered[window] = maths.truncated_kld(sketch, ids[:, 1:], log_probs[:, 1:])
             agreed[window], nll[window] = maths.same_listed_top(sketch, ids[:, 1:], log_probs[:, 1:]), -log_probs[:, 0]
     found = TruncatedDivergence(
-        **scoring.summary(klds, agreed, nll),
+        **scoring.summary(klds, agreed, nll, corpus.groups),
         corpus_sha256=corpus.sha256,
         engine=loaded.engine,
         logprobs=logprobs,

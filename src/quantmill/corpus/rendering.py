@@ -1,0 +1,92 @@
+"""A conversation goes through the model's chat template as a server would send it, and what gets lost is named."""
+
+import json
+import re
+from collections.abc import Iterator
+from contextlib import suppress
+from copy import deepcopy
+from typing import Any
+
+from quantmill.corpus.documents import Document
+from quantmill.corpus.turns import REASONING, Turn
+from quantmill.corpus.values import decoded
+from quantmill.model.tokenizer import RejectedConversationError, Tokenizer
+
+_SYSTEM = 'text of the role "system"'
+
+
+def encode(tokenizer: Tokenizer, document: Document) -> tuple[list[int], set[str]]:
+    """Return a conversation's tokens, and the names of the parts that the template passes over.
+
+    If the template has no place for a system prompt, it opens the first request.
+    """
+    messages, tools = document["messages"], document["tools"]
+    opens_with_system = [turn["role"] for turn in messages[:2]] in (["system", "user"], ["developer", "user"])
+    try:
+        tokens, dropped = _encode(tokenizer, messages, tools)
+        if not (opens_with_system and _SYSTEM in dropped):
+            return tokens, dropped
+    except RejectedConversationError:
+        if not opens_with_system:
+            raise
+    system, request, *rest = messages
+    return _encode(tokenizer, [request | {"content": f"{system['content']}\n\n{request['content']}"}, *rest], tools)
+
+
+def _encode(tokenizer: Tokenizer, messages: list[Turn], tools: Any) -> tuple[list[int], set[str]]:
+    messages = deepcopy(messages)
+    for turn in messages:
+        if "reasoning_content" in turn:  # Templates differ in their name for it.
+            turn |= dict.fromkeys(REASONING, turn["reasoning_content"])
+    _parse_arguments(tokenizer, messages, tools)
+    return tokenizer.conversation(messages, tools=tools), _dropped(tokenizer, messages, deepcopy(tools))
+
+
+def _functions(calls_or_tools: Any) -> Iterator[dict[str, Any]]:
+    for item in calls_or_tools or ():
+        if isinstance(item, dict):
+            yield item["function"] if isinstance(item.get("function"), dict) else item
+
+
+def _parse_arguments(tokenizer: Tokenizer, messages: list[Turn], tools: Any) -> None:
+    """Give the arguments of tool calls as objects, or as JSON text if the template prints that as it is."""
+    functions = [call for turn in messages for call in _functions(turn.get("tool_calls")) if "arguments" in call]
+    if not functions:
+        return
+    given = [function["arguments"] for function in functions]
+    texts = [own if isinstance(own, str) else json.dumps(own, ensure_ascii=False, default=str) for own in given]
+    for function, text in zip(functions, texts, strict=True):
+        function["arguments"] = text
+    with suppress(RejectedConversationError):
+        rendered = tokenizer.render(messages, tools=tools)
+        if all(text in rendered and json.dumps(text, ensure_ascii=False) not in rendered for text in texts):
+            return
+    for function, text in zip(functions, texts, strict=True):
+        function["arguments"] = decoded(text or "{}")
+
+
+def _dropped(tokenizer: Tokenizer, messages: list[Turn], tools: Any) -> set[str]:
+    """Add a mark to each part, in place, and return the names of the parts whose marks the template does not print."""
+    marks: dict[str, str] = {}
+
+    def mark(name: str) -> str:
+        marks[text := f"QM{len(marks)}MQ"] = name
+        return text
+
+    for turn in messages:
+        if turn["role"] == "assistant" and "</think>" in turn["content"]:
+            turn["content"] = turn["content"].replace("</think>", mark("reasoning") + "</think>", 1)
+        if turn["content"].strip():
+            turn["content"] += mark(f'text of the role "{turn["role"]}"')
+        if "reasoning_content" in turn:
+            turn |= dict.fromkeys(REASONING, mark("reasoning"))
+        for call in _functions(turn.get("tool_calls")):
+            call["name"] = mark("tool calls")
+    for tool in _functions(tools):
+        tool["name"] = mark("the list of tools")
+    try:
+        rendered = tokenizer.render(messages, tools=tools)
+    except RejectedConversationError:  # A template may check names. It has taken the real conversation.
+        return set()
+    printed = set(re.findall(r"QM\d+MQ", rendered))
+    return {name for text, name in marks.items() if text not in printed}
