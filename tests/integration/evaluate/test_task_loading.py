@@ -1,5 +1,7 @@
 """lm-eval builds tasks on the data that one job fetched, and is left as it was."""
 
+import ast
+import csv
 import json
 import shutil
 import sys
@@ -12,7 +14,7 @@ import pytest
 from quantmill.config import reading
 from quantmill.config.accuracy import Task
 from quantmill.errors import QuantmillError
-from quantmill.evaluate.tasks import counting, data, index, loading, survey
+from quantmill.evaluate.tasks import counting, data, index, loading, local, survey
 from quantmill.plan import pinning
 from quantmill.records.accuracy import TaskDataResult
 from quantmill.resources.workloads import Workloads
@@ -136,15 +138,93 @@ def test_each_split_takes_its_own_list_of_one_file(here):
     assert all(prompt.startswith("Train: ") and "Test: " in prompt for prompt, _ in found)
 
 
-def test_a_csv_s_lists_and_numbers_are_choices_and_answers(here):
+def test_a_csv_s_answer_is_a_choice_or_counts_them(here):
     task = own_task(QUIZ | {"task": "own", "doc_to_choice": "picks"}, data="a.csv")
-    for picks, gold, expected in [("['a', 'b']", "1", 1), ("['1', '2']", "1", "1"), ("['a', 'b']", "b", "b")]:
-        (here / "a.csv").write_text(f'query,picks,gold\nQ,"{picks}",{gold}\n')
+    cases = [("['a', 'b']", "1", 1), ("['a', 'b']", "1.0", 1), ("['1', '2']", "2", "2"), ("['a', 'b']", "b", "b")]
+    for picks, gold, expected in [*cases, ("['True', 'False']", "True", "True")]:
+        (here / "a.csv").write_text(f'Query,picks,gold\nQ,"{picks}",{gold}\n')
         member = fetch(task).tasks["own"]
-        assert member.doc_to_target(member.eval_docs[0]) == expected and len(member.eval_docs[0]["picks"]) == 2
-    (here / "a.csv").write_text("query,picks,gold\nQ,\"['a', 'b']\",a\nQ,\"['a', 'b']\",B\n")
-    with pytest.raises(QuantmillError, match="answer 'B' of item 2 of own is neither"):
-        fetch(task)
+        assert member.eval_docs[0] == {"query": "Q", "picks": ast.literal_eval(picks), "gold": expected}
+
+
+@pytest.mark.parametrize(
+    ("choices", "golds", "message"),
+    [
+        ("['a', 'b']", "aB", "answer 'B' of item 2 of own is neither"),
+        ("['a', 'b']", "12", "answer 2 of item 2 of own is neither"),
+        ("['a', 'b']", "01O", "line 4: \"gold\" is 'O'"),
+        ("['1', '0']", "10", '"gold" may hold the right choice itself, or count'),
+    ],
+)
+def test_a_csv_s_answer_in_doubt_is_refused(here, choices, golds, message):
+    (here / "a.csv").write_text("query,choices,gold\n" + "".join(f'Q,"{choices}",{gold}\n' for gold in golds))
+    with pytest.raises(QuantmillError, match=message):
+        fetch(own_task(QUIZ | {"task": "own"}, data="a.csv"))
+
+
+YES_NO = {"doc_to_choice": ["no", "yes"]}
+WRITTEN = {"output_type": "generate_until", "doc_to_choice": None, "metric_list": [{"metric": "exact_match"}]}
+
+
+@pytest.mark.parametrize(
+    ("keys", "values"),
+    [
+        (YES_NO | {"doc_to_target": "{{1 if x else 0}}"}, [True, False]),
+        (YES_NO | {"doc_to_target": "x"}, [True, False]),
+        (YES_NO | {"doc_to_target": "{{0 if x == 0 else 1}}"}, [0, 1, 2]),
+        (YES_NO | {"doc_to_target": "{{0 if x == '0' else 1}}"}, ["0", "1", "2"]),
+        (YES_NO | {"doc_to_target": "{{0 if x == 'true' else 1}}"}, ["true", "false"]),
+        (YES_NO | {"doc_to_target": "{{1 if x > 0.5 else 0}}"}, [0.25, 1.0, -3e-05]),
+        (YES_NO | {"doc_to_target": "{{1 if x is none else 0}}"}, [3, None, 0]),
+        ({"doc_to_text": "{{query}}{% if x is not none %} Hint: {{x}}{% endif %}"}, ["a", None]),
+        ({"doc_to_text": "{{query}} {{x}}"}, ["a", "", "NA"]),
+        ({"doc_to_text": "{{query}} {{x}}"}, ["007", "1.10", "1e5", "+4"]),
+        ({"doc_to_text": "{{query}} {{x * 2}}"}, [3, 4]),
+        ({"doc_to_text": "{{x | join(' and ')}}"}, [["a", "b"], []]),
+        ({"doc_to_choice": "{{x.text}}"}, [{"text": ["a", "b"]}, {"text": ["c", "d"]}]),
+        ({"doc_to_choice": "{{[x, 'none']}}"}, ["12", "3.5"]),
+        ({"doc_to_text": "x"}, ["12", "13"]),
+        (WRITTEN | {"doc_to_target": "x"}, ["042", "7"]),
+        (WRITTEN | {"doc_to_target": "x"}, ["[1, 2]", "[3]"]),
+        (WRITTEN | {"doc_to_target": "x"}, [["Oslo", "Christiania"], ["Rome"]]),
+    ],
+)
+def test_a_table_gives_the_prompts_and_answers_of_the_same_items_in_jsonl(here, keys, values):
+    rows = [{"query": f"Q{at}", "choices": ["a", "b"], "gold": at % 2, "x": value} for at, value in enumerate(values)]
+    items.write(here / "a.jsonl", rows)
+    with (here / "a.csv").open("w", newline="") as file:
+        cells = ([json.dumps(v) if isinstance(v, list | dict) else v for v in row.values()] for row in rows)
+        csv.writer(file).writerows([rows[0], *cells])
+    config = QUIZ | {"task": "own"} | keys
+    expected = fetch(own_task(config, data="a.jsonl")).digest()
+    assert fetch(own_task(config, data="a.csv")).digest() == expected
+    named = {"dataset_path": "csv", "dataset_kwargs": {"data_files": {"test": "a.csv"}}}
+    assert fetch(own_task(config | named)).digest() == expected
+
+
+def test_a_column_that_only_the_task_s_python_compares_gets_its_type(here):
+    (here / "helper.py").write_text(
+        "def score(doc, results):\n    return {'acc': float(int(results[0]) == doc['x'])}\n"
+    )
+    config = json.dumps(QUIZ | WRITTEN | {"task": "own", "doc_to_target": "{{x}}"})
+    (here / "a.csv").write_text("query,x\nA,1\nB,2\n")
+    loaded = fetch(own_task(config[:-1] + ", process_results: !function helper.score }", data="a.csv"))
+    assert list(loaded.tasks["own"].eval_docs["x"]) == [1, 2]
+
+
+@pytest.mark.parametrize(
+    ("head", "message"),
+    [
+        ("Details,,Values\nquery,choices,gold\n", "line 2: .* a header of two rows"),
+        ("", 'needs the column "answerKey".*add a header'),
+        ("ask,choices,answerKey\n", 'needs the column "question", and a.csv has answerKey, ask, choices'),
+    ],
+)
+def test_a_table_without_the_task_s_columns_is_refused_by_the_plan(here, head, message):
+    (here / "a.csv").write_text(head + 'Why?,"[""a"", ""b""]",1\n' * 2 + 'How?,"[""a"", ""b""]",0\n')
+    task = Task(name="arc_easy", data="a.csv")
+    with pytest.raises(QuantmillError, match=message):
+        local.check_items(task, index.define(task))
 
 
 def test_files_on_the_hub_are_read_at_the_locked_commit(here, monkeypatch):

@@ -1,11 +1,11 @@
 """This module has lm-eval build a task's objects, as subclasses that get their data from one of `data`'s loaders."""
 
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from inspect import signature
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 from unittest import mock
 
 from lm_eval.api.task import ConfigurableTask
@@ -13,8 +13,23 @@ from lm_eval.tasks import TaskManager
 from lm_eval.tasks._index import Entry, Kind
 from lm_eval.tasks._yaml_loader import load_yaml
 
-from quantmill.evaluate.tasks.data import Loader, Request
 from quantmill.evaluate.tasks.index import Definition
+from quantmill.schema import fingerprint
+
+
+class Request(NamedTuple):
+    """These are the arguments of `datasets.load_dataset` for one of lm-eval's tasks."""
+
+    path: str
+    name: str | None
+    options: dict[str, Any]
+    own_loader: Callable[[], Any] | None  # A task may bring Python that loads or makes its data.
+
+    def place(self, folder: Path) -> Path:
+        return folder / fingerprint([self.path, self.name, {k: repr(value) for k, value in self.options.items()}])[:16]
+
+
+Loader = Callable[[Request], Any]
 
 
 def build(name: str, definition: Definition, loader: Loader) -> Any:

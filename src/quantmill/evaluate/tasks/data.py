@@ -1,9 +1,9 @@
 """One job fetches the datasets behind a task into a folder, and later jobs read them only from there."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from functools import cache
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 from urllib.parse import unquote
 
 import datasets
@@ -13,41 +13,28 @@ import pyarrow
 from quantmill.config.accuracy import Task
 from quantmill.corpus import dataset
 from quantmill.errors import QuantmillError, one_line
-from quantmill.evaluate.tasks import local
+from quantmill.evaluate.tasks import building, cells, local
+from quantmill.evaluate.tasks.building import Loader, Request
 from quantmill.evaluate.tasks.index import HUB_FILE, Definition
-from quantmill.schema import fingerprint
 from quantmill.system import hub
 
 
-class Request(NamedTuple):
-    """These are the arguments of `datasets.load_dataset` for one of lm-eval's tasks."""
-
-    path: str
-    name: str | None
-    options: dict[str, Any]
-    own_loader: Callable[[], Any] | None  # A task may bring Python that loads or makes its data.
-
-    def place(self, folder: Path) -> Path:
-        return folder / fingerprint([self.path, self.name, {k: repr(value) for k, value in self.options.items()}])[:16]
-
-
-Loader = Callable[[Request], Any]
-
-
 def fetching(task: Task, definition: Definition, commits: Mapping[str, str], folder: Path) -> Loader:
-    places, read, scored = local.locations(task, definition), cache(local.read), definition.all("scored_splits")
     dataset.use_endpoint_alone()
+    _work_quietly()
+    places = local.locations(task, definition) or local.own_tables(definition)
+    items = _local_items(task, definition, places) if places else {}
 
     def from_files(path: str, name: str | None) -> Any:
         splits = {}
-        for split in definition.all("splits"):
-            location = places.get(split) or places[scored[0]]
-            rows = read(location, local.lists_for(split, definition), tuple(definition.all("list_columns")))
+        for split, rows in items.items():
             try:
                 adapted = local.adapt(rows, path, name, several=len(definition.datasets) > 1)
-                splits[split] = datasets.Dataset.from_list(adapted)
+                splits[split] = _dataset(adapted)
             except (pyarrow.ArrowException, OverflowError) as error:
-                raise QuantmillError(f"{location}: a column mixes types ({one_line(error)}); correct it") from error
+                raise QuantmillError(
+                    f"{', '.join(dict.fromkeys(places.values()))}: a column mixes types ({one_line(error)}); correct it"
+                ) from error
         return splits
 
     def from_hub(request: Request) -> Any:
@@ -77,7 +64,41 @@ def fetching(task: Task, definition: Definition, commits: Mapping[str, str], fol
     return load
 
 
+def _local_items(task: Task, definition: Definition, places: Mapping[str, str]) -> dict[str, list[local.Row]]:
+    """Read each split's items, and give the cells of tables the types that the task works with."""
+    read, scored = cache(local.read), definition.all("scored_splits")[0]
+    files = {split: places.get(split) or places[scored] for split in definition.all("splits")}
+    columns = tuple(local.columns_of(definition))
+    items = {split: read(file, local.lists_for(split, definition), columns) for split, file in files.items()}
+    if not (tables := [split for split, file in files.items() if local.is_table(file)]):
+        return items
+
+    def members(rows: list[local.Row]) -> list[Any]:
+        def load(request: Request) -> Any:
+            sample = _dataset(local.adapt(rows, request.path, request.name, several=False))
+            return datasets.DatasetDict(dict.fromkeys(items, sample))
+
+        return list(building.build(task.name, definition, load)["tasks"].values())
+
+    every = [row for split in tables for row in items[split]]
+    tried = items[scored if scored in tables else tables[0]]
+    chosen = cells.reading(every, tried, members, executes=definition.executes)
+    return items | {split: cells.apply(chosen, items[split]) for split in tables}
+
+
+def _dataset(rows: list[local.Row]) -> Any:
+    """`from_list` alone would take the columns of the first row, and drop any other."""
+    columns = dict.fromkeys(column for row in rows for column in row)
+    return datasets.Dataset.from_list([columns | row for row in rows])
+
+
+def _work_quietly() -> None:
+    datasets.disable_caching()
+    datasets.disable_progress_bars()
+
+
 def fetched(folder: Path) -> Loader:
+    _work_quietly()
     huggingface_hub.constants.HF_HUB_OFFLINE = datasets.config.HF_HUB_OFFLINE = True
 
     def load(request: Request) -> Any:

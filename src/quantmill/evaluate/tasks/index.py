@@ -24,7 +24,7 @@ CODE_METRIC = "pass@1"
 HUMANEVAL, MBPP = "openai/openai_humaneval", "google-research-datasets/mbpp"
 _CODE_DATASETS = {HUMANEVAL, MBPP, "evalplus/humanevalplus", "evalplus/mbppplus"}
 _FILE_FORMATS = {"json", "csv", "parquet", "text", "arrow"}
-_INDEX_VERSION = 3
+_INDEX_VERSION = 4
 HUB_FILE = re.compile(
     r"(?:hf:/|https://huggingface\.co)/datasets/(?P<repo>[\w.-]+/[\w.-]+)"
     r"(?:(?:@|/resolve/)(?P<revision>refs/(?:convert|pr)/\w+|[^/]+))?/(?P<file>[^?]+)(?:\?.*)?"
@@ -45,7 +45,8 @@ class Entry(NamedTuple):
     code_files: Sequence[str] = ()  # Only a user's task has these.
     data_files: Sequence[str] = ()  # Of lm-eval's own tasks, these are only the files on the Hub.
     scored_files: Sequence[str] = ()  # These are the `data_files` of the scored split.
-    list_columns: Sequence[str] = ()  # The choices of an item are in these.
+    templates: Sequence[str] = ()  # These read the items as they are in the file. A bare name is a column.
+    tables: Sequence[Sequence[str]] = ()  # Each is a split and its CSV file, which a user's task names.
     executes: bool = False
     generates: bool = False
 

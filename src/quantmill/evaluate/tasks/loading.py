@@ -8,13 +8,13 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
-import datasets
 import numpy as np
 
 from quantmill.config.accuracy import Task
+from quantmill.config.fields import as_list
 from quantmill.errors import QuantmillError, one_line
 from quantmill.evaluate.tasks import building, local
-from quantmill.evaluate.tasks.data import Loader
+from quantmill.evaluate.tasks.building import Loader
 from quantmill.evaluate.tasks.index import Definition
 
 SEED = 1234  # This is lm-eval's default.
@@ -66,8 +66,6 @@ def explained(task: Task) -> Iterator[None]:
 
 def load(task: Task, definition: Definition, loader: Loader) -> Loaded:
     """Build a task on the loader's data. This seeds the global random generators, as lm-eval does."""
-    datasets.disable_caching()
-    datasets.disable_progress_bars()
     random.seed(0)
     np.random.seed(SEED)
 
@@ -86,7 +84,7 @@ def load(task: Task, definition: Definition, loader: Loader) -> Loaded:
                 f"{task.name}: the solved examples are other items of the scored file, so the score is not comparable "
                 f"with published ones; give `data` a file for each of {', '.join(definition.all('splits'))}"
             )
-        if task.data and member.OUTPUT_TYPE == "multiple_choice":
+        if (task.data or not definition.hub_datasets) and member.OUTPUT_TYPE == "multiple_choice":
             _check_answers(name, member)
         count = len(member.eval_docs)
         order = random.Random(SEED).sample(range(count), count) if task.shuffle else range(count)
@@ -109,18 +107,16 @@ def _configure(member: Any, task: Task, *, executes: bool) -> None:
 
 def _check_answers(name: str, member: Any) -> None:
     """Make sure that each right answer is a choice. lm-eval would score any other item as wrong, and go on."""
-    answers = [(member.doc_to_target(doc), member.doc_to_choice(doc)) for doc in member.eval_docs]
-    stray = [at for at, (answer, choices) in enumerate(answers) if isinstance(answer, str) and answer not in choices]
-    if not stray or member.multiple_input:
+    if callable(member.config.process_results):
         return
-    column = member.config.doc_to_target
-    if column not in member.features or not all(answer in map(str, range(len(some))) for answer, some in answers):
-        raise QuantmillError(
-            f"data: the answer {answers[stray[0]][0]!r} of item {stray[0] + 1} of {name} is neither one of its "
-            "choices nor a number that counts them from 0; correct it"
-        )
-    # A CSV's numbers are text, which lm-eval would look for among the choices.
-    member.config.doc_to_target = member.fewshot_cfg.doc_to_target = lambda doc: int(doc[column])
+    for number, doc in enumerate(member.eval_docs, 1):
+        answer = member.doc_to_text(doc) if member.multiple_input else member.doc_to_target(doc)
+        choices = member.doc_to_choice(doc)
+        if any(one not in choices and one not in range(len(choices)) for one in as_list(answer)):
+            raise QuantmillError(
+                f"data: the answer {answer!r} of item {number} of {name} is neither one of its choices nor a number "
+                "that counts them from 0; correct it"
+            )
 
 
 def _draws_on_scored_file(member: Any, places: dict[str, str]) -> bool:

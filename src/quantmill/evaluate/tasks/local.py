@@ -1,19 +1,26 @@
-"""This module reads a task's items from local files, into the columns that its lm-eval definition reads."""
+"""A task's items are read from local files, into the columns that its lm-eval definition reads."""
 
+import re
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from importlib.resources import files as package_files
 from pathlib import Path
 from typing import Any
 
+import jinja2.meta
+
 from quantmill import files
 from quantmill.config.accuracy import EVALUATED, Task
 from quantmill.corpus import documents, local
+from quantmill.corpus.rows import TABLES
 from quantmill.corpus.rows import read as read_rows
+from quantmill.corpus.values import decoded, field_name
 from quantmill.errors import QuantmillError, suggestion
 from quantmill.evaluate.tasks.index import HUMANEVAL, MBPP, Definition
 
 Row = dict[str, Any]
+
+WHERE = "_where"  # Until it is adapted, an item has its place in the file under this key.
 
 _MBPP_PROBLEMS, _MBPP_TEST_IDS = 974, range(11, 511)
 _PLAIN_COLUMNS = {"query", "choices", "gold"}
@@ -42,28 +49,79 @@ def lists_for(split: str, definition: Definition) -> tuple[str, ...]:
     return (split, *definition.all("scored_splits"), EVALUATED)
 
 
-def read(location: str, lists: Sequence[str] = (EVALUATED,), list_columns: Sequence[str] = ()) -> list[Row]:
-    items = []
+def own_tables(definition: Definition) -> dict[str, str]:
+    """Return the file of each split, if a user's task names one local table for each and says no more about them."""
+    tables = [entry.tables for entry in definition.entries.values() if entry.datasets]
+    return dict(tables[0]) if len(tables) == 1 and all(Path(file).is_file() for _, file in tables[0]) else {}
+
+
+def is_table(location: str) -> bool:
+    return all(files.suffix(path) in TABLES for path in local.paths_of(location))
+
+
+def columns_of(definition: Definition) -> list[str]:
+    """Return the columns that the task's templates need."""
+    columns, environment = set(), jinja2.Environment()
+    for template in definition.all("templates"):
+        if template.isidentifier():
+            columns.add(template)
+        elif not re.search(r"\b(defined|undefined|default)\b", template):
+            with suppress(jinja2.TemplateError):  # It may use a filter of lm-eval's.
+                columns |= jinja2.meta.find_undeclared_variables(environment.parse(template))
+    return sorted(columns)
+
+
+def check_items(task: Task, definition: Definition) -> None:
+    """Read a task's local items while it is planned, and make sure that they have the columns that it needs."""
+    places = locations(task, definition) if task.data else own_tables(definition)
+    needed = columns_of(definition)
+    for split in (split for split in definition.all("scored_splits") if split in places):
+        rows = read(places[split], lists_for(split, definition), needed)
+        found = {column for row in adapt(rows, definition.datasets[0][0], None, several=False) for column in row}
+        if missing := [column for column in needed if column not in found]:
+            fix = "; remove any line above the header, or add a header" if is_table(places[split]) else "; add it"
+            raise QuantmillError(
+                f'{task.name} needs the column "{missing[0]}", and {places[split]} has {", ".join(sorted(found))[:200]}'
+                + fix
+            )
+
+
+def read(location: str, lists: Sequence[str] = (EVALUATED,), columns: Sequence[str] = ()) -> list[Row]:
+    """Read a file's or a folder's items. A column that is one of `columns` but for its letter case gets that name."""
+    items, spelling = [], {field_name(column): column for column in columns}
     for path in local.paths_of(location):
         for where, row in read_rows(path, splits=lists):
             if not isinstance(row, dict):
                 raise QuantmillError(f'{where}: an item must have columns, as in {{"question": "..."}}; correct it')
             row = {str(column).strip(): value for column, value in row.items()}
-            if files.suffix(path) in (".csv", ".tsv"):
-                listed = [name for name in row if name.lower() in _LIST_COLUMNS or name in list_columns]
-                row |= {name: documents.decoded(row[name]) for name in listed}
+            for column in [column for column in row if column not in columns]:
+                if spelling.get(field_name(column), column) not in row:
+                    row[spelling[field_name(column)]] = row.pop(column)
+            if files.suffix(path) in TABLES:
+                row = {column: value or "" for column, value in row.items()}  # A row may end before its empty cells.
+                if not items:
+                    _refuse_second_header(where, row, {*spelling, *_NEEDED_COLUMNS, *_LIST_COLUMNS})
+                row |= {name: decoded(row[name]) for name in row if name.lower() in _LIST_COLUMNS}
             if any(str(value).strip() for value in row.values() if value is not None):
-                items.append({"_where": where} | row)
+                items.append({WHERE: where} | row)
     if not items:
         raise QuantmillError(f"{location} holds no items; add some")
     for column in (column for column in items[0] if 2 * sum(column in row for row in items) > len(items)):
         if lacking := next((row for row in items if column not in row), None):
-            raise QuantmillError(f'{lacking["_where"]}: it lacks "{column}", which the other items have; add it')
+            raise QuantmillError(f'{lacking[WHERE]}: it lacks "{column}", which the other items have; add it')
         blank = [at for at, row in enumerate(items) if row[column] in (None, "") and column in _NEEDED_COLUMNS]
-        if blank and len(items) > 2 and {*blank} <= {0, len(items) - 1} and files.suffix(path) in (".csv", ".tsv"):
+        if blank and len(items) > 2 and {*blank} <= {0, len(items) - 1} and files.suffix(path) in TABLES:
             fix = "fill it in, or remove the row if it holds units or totals"
-            raise QuantmillError(f'{items[blank[0]]["_where"]}: "{column}" is empty, unlike the other items\'; {fix}')
+            raise QuantmillError(f'{items[blank[0]][WHERE]}: "{column}" is empty, unlike the other items\'; {fix}')
     return items
+
+
+def _refuse_second_header(where: str, first: Row, known: set[str]) -> None:
+    in_header, in_row = (len(known & set(map(field_name, names))) for names in (first, first.values()))
+    if in_row > max(in_header, 1):
+        raise QuantmillError(
+            f"{where}: this row names the columns, so the table has a header of two rows; remove the row above it"
+        )
 
 
 def adapt(rows: list[Row], dataset: str, subset: str | None, *, several: bool) -> list[Row]:
@@ -79,9 +137,9 @@ def adapt(rows: list[Row], dataset: str, subset: str | None, *, several: bool) -
     convert, adapted = _CONVERTERS.get(dataset, dict), []
     for row in rows:
         try:
-            adapted.append(convert({column: value for column, value in row.items() if column != "_where"}))
+            adapted.append(convert({column: value for column, value in row.items() if column != WHERE}))
         except (ValueError, TypeError, AttributeError) as error:
-            raise QuantmillError(f"{row['_where']}: {error}; correct that item") from error
+            raise QuantmillError(f"{row[WHERE]}: {error}; correct that item") from error
     return adapted
 
 

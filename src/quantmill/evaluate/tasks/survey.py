@@ -12,6 +12,7 @@ from lm_eval.tasks._yaml_loader import load_yaml
 
 from quantmill import files
 from quantmill.config import syntax
+from quantmill.corpus.rows import TABLES
 from quantmill.errors import QuantmillError, one_line
 from quantmill.evaluate.tasks.index import HUB_FILE, Entry, builtin_folder, yaml_files
 
@@ -46,7 +47,6 @@ def _entry(entry: Any, *, own: bool) -> Entry:
     shots = [(config.get("fewshot_config") or {}).get("split") for config in configs]
     scored = [config.get("test_split") or config.get("validation_split") for config in configs]
     named = [given.get("data_files") for given in options]
-    choices = (re.fullmatch(r"[{ ]*(\w+)[\w. ]*}*", str(config.get("doc_to_choice", ""))) for config in configs)
     return Entry(
         kind=entry.kind.name,
         path=str(entry.yaml_path),
@@ -61,10 +61,28 @@ def _entry(entry: Any, *, own: bool) -> Entry:
         code_files=[str(path) for path in _code_files(entry.yaml_path)] if own else [],
         data_files=[name for name in _texts(named) if own or HUB_FILE.fullmatch(name)],
         scored_files=list(_texts([n.get(s) if isinstance(n, dict) else n for n, s in zip(named, scored, strict=True)])),
-        list_columns=[found[1] for found in choices if found],
+        templates=[template for config in configs for template in _templates(config)],
+        tables=_tables(entry.cfg) if own else [],
         executes=any(config.get("unsafe_code") for config in configs),
         generates=any(config.get("output_type") == "generate_until" for config in configs),
     )
+
+
+def _templates(config: Mapping[str, Any]) -> list[str]:
+    if config.keys() & {"process_docs", "class", "custom_dataset"}:  # Its Python may make other columns.
+        return []
+    keys = ["doc_to_text", "doc_to_choice"] + ([] if "process_results" in config else ["doc_to_target"])
+    return [config[key] for key in keys if isinstance(config.get(key), str)]
+
+
+def _tables(config: Mapping[str, Any]) -> list[list[str]]:
+    """Return each split with its table, unless the task has options for pandas, which then reads them."""
+    options = config.get("dataset_kwargs") or {}
+    if config.get("dataset_path") != "csv" or options.keys() != {"data_files"}:
+        return []
+    named = options["data_files"] if isinstance(options["data_files"], dict) else {"train": options["data_files"]}
+    is_plain = all(isinstance(file, str) and files.suffix(Path(file)) in TABLES for file in named.values())
+    return [[split, file] for split, file in named.items()] if is_plain else []
 
 
 def _configs(config: Mapping[str, Any]) -> Iterator[Mapping[str, Any]]:

@@ -20,6 +20,8 @@ from quantmill.records.results import EngineInfo, FileResult
 from quantmill.records.vllm import LOAD, VLLM, LoadResult
 from quantmill.schema import fingerprint
 
+_ANSWERS_VERSION = 2  # Raise it when a request would get another answer, so that no stored one is used.
+
 
 @dataclass
 class TaskRun:
@@ -66,7 +68,7 @@ def open_run(job: Job) -> Iterator[TaskRun]:
     task = Task.model_validate(job.spec.settings["task"])
     is_served = LOAD in job.spec.parents and job.result(LOAD, LoadResult).status == "loaded"
     runner = registry.runner_for(VLLM) if is_served else job.backend
-    owner, engine = [job.result("file", FileResult).sha256, runner.identity(job), job.spec.version], runner.info(job)
+    owner, engine = [job.result("file", FileResult).sha256, runner.identity(job), _ANSWERS_VERSION], runner.info(job)
     store = Path(paths.ANSWERS.format(**job.spec.key, owner=fingerprint([owner, engine.backend])[:12]))
     with loading.explained(task), ExitStack() as stack:
         model = ServedLM(job) if is_served else RuntimeLM(*stack.enter_context(job.backend.open(job)))
