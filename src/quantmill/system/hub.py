@@ -157,6 +157,16 @@ def small_file(repo: str, commit: str, name: str) -> Path:
         return Path(retried(hf.hf_hub_download, repo, name, revision=commit))
 
 
+def tensor_types(repo: str, commit: str, name: str) -> dict[str, str]:
+    """Return the type of each tensor in a safetensors file, of which only the header is fetched."""
+    if isinstance(cached := hf.try_to_load_from_cache(repo, name, revision=commit), str):
+        header = hf.parse_local_safetensors_file_metadata(cached)
+    else:
+        with explained(repo, commit):
+            header = retried(hf.parse_safetensors_file_metadata, repo, name, revision=commit)
+    return {key: tensor.dtype for key, tensor in header.tensors.items()}
+
+
 def files_named(pin: ModelPin, pattern: re.Pattern[str]) -> list[Path]:
     """Fetch the matching top-level files of a model's repository, pinned or not. Offline, return the cached ones."""
     commit = str(pin.commit)
@@ -185,10 +195,20 @@ def cached_bytes(pin: ModelPin, names: Sequence[str]) -> int:
 
 
 def evict(pin: ModelPin, names: Sequence[str]) -> None:
-    """Delete files of a pinned model from the cache."""
-    for place in (_place(pin, name) for name in names):
-        place.resolve().unlink(missing_ok=True)
-        place.unlink(missing_ok=True)
+    """Delete files of a pinned model from the cache, but not the bytes that another revision or repository shares."""
+    places = frozenset(_place(pin, name) for name in names)
+    links = (path for path in (_cached(pin) / "snapshots").rglob("*") if path.is_symlink())
+    blobs = {link: _cached(pin) / "blobs" / link.readlink().name for link in links}
+    shared = {blob for link, blob in blobs.items() if link not in places}
+    hf.DeleteCacheStrategy(
+        expected_freed_size=0,
+        files=places,
+        blobs=frozenset(blobs.values()) - shared,
+        refs=frozenset(),
+        repos=frozenset(),
+        snapshots=frozenset(),
+        cache_dir=_cached(pin).parent,
+    ).execute()
 
 
 def unsound(pin: ModelPin, names: Sequence[str], *, again: bool = False) -> list[str]:

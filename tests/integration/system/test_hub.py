@@ -5,7 +5,10 @@ import os
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
+import torch
 from huggingface_hub import constants, file_download
+from huggingface_hub.utils import _shared_blobs
+from safetensors.torch import save
 
 from quantmill import files
 from quantmill.errors import QuantmillError
@@ -246,3 +249,39 @@ def test_a_run_fetches_damaged_weights_and_a_damaged_file_of_others_again(hub, t
     assert (
         weights.read_bytes() == (llama / weights.name).read_bytes() and theirs.read_bytes() == llama_gguf.read_bytes()
     )
+
+
+def test_a_quantization_config_is_judged_by_the_headers_of_the_weights(hub, tmp_path, llama):
+    config = json.loads((llama / "config.json").read_text()) | {"quantization_config": {"quant_method": "awq"}}
+    stale = files_of(llama) | {"config.json": json.dumps(config).encode()}
+    hub.push("org/tiny", stale)
+    project = project_on(hub, tmp_path)
+    project.command("quantmill", "lock")
+    assert not lock_of(project)["models"]["org/tiny@main"]["shape"].get("quantization")
+    hub.push("org/tiny", stale | {"model.safetensors": save({"qweight": torch.zeros(4, dtype=torch.int32)})})
+    assert "already quantized with awq" in project.command("quantmill", "lock", "--update", status=2)
+
+
+def test_eviction_leaves_the_bytes_that_another_repository_or_revision_has(tmp_path, monkeypatch):
+    monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path))
+
+    def cached(repo, commit):
+        """Put the same Xet file into the cache, as the client does."""
+        top = tmp_path / f"models--org--{repo}"
+        blob, place = top / "blobs" / ("1" * 64), top / "snapshots" / commit / "model.safetensors"
+        place.parent.mkdir(parents=True)
+        if not blob.exists():
+            blob.parent.mkdir()
+            blob.write_bytes(b"weights")
+            where = {"blob_path": str(blob), "xet_hash": "2" * 64, "cache_dir": tmp_path, "expected_size": 7}
+            assert _shared_blobs.publish_blob_to_shared_store(**where)
+        place.symlink_to(f"../../blobs/{blob.name}")
+        return ModelPin(source=f"org/{repo}", commit=commit, files={}, shape=GGUF_SHAPE), place
+
+    users = [cached("ours", "a"), cached("ours", "b"), cached("theirs", "a")]
+    stored = users[0][1].resolve()
+    while users:
+        pin, place = users.pop(0)
+        client.evict(pin, [place.name])
+        assert not place.is_symlink() and all(other.read_bytes() == b"weights" for _, other in users)
+    assert not stored.exists()
