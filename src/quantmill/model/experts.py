@@ -25,13 +25,24 @@ def groups(config: dict[str, Any]) -> int:
     return int(folder.text_config(config).get("n_group") or 1)
 
 
+def check_prunable(config: dict[str, Any]) -> None:
+    """Refuse a model whose experts cannot be ranked, or whose routers could still name one that is gone."""
+    text = folder.text_config(config)
+    is_llama4 = str(text.get("model_type")).startswith("llama4")
+    obstacles = {
+        "this model has no experts": not count(config),
+        "Llama 4 weighs its experts' inputs, so they cannot be ranked": is_llama4,
+        "a fixed table sends each token to its experts, so none can go": walkable.experts_by_token(text),
+        "this model's routers also choose among experts that have no weights": text.get("zero_expert_num"),
+    }
+    if why := next((words for words, found in obstacles.items() if found), None):
+        raise QuantmillError(f"prune_experts: {why}; remove the key")
+
+
 def kept(config: dict[str, Any], share: float) -> int:
     """Return the experts that stay in each layer. Each group loses the whole number that is nearest to the share."""
     text, total, parts = folder.text_config(config), count(config), groups(config)
-    if not total:
-        raise QuantmillError("prune_experts: this model has no experts; remove the key")
-    if str(text.get("model_type")).startswith("llama4"):
-        raise QuantmillError("prune_experts: Llama 4 weighs its experts' inputs, so they cannot be ranked; remove it")
+    check_prunable(config)
     active, each = next(filter(None, map(text.get, _ACTIVE_KEYS)), 1), total // parts
     # A token's experts come from the chosen groups, and a group is scored by its best two.
     least = max(-(-active // (text.get("topk_group") or 1)), 2) if parts > 1 else active
@@ -55,6 +66,7 @@ def of_variant(pin: ModelPin, pruning: Pruning) -> PrunedExperts:
 
 def pruned_config(config: dict[str, Any], left: int) -> dict[str, Any]:
     """Return the config with fewer experts, and without prediction layers, whose own experts nothing can rank."""
+    check_prunable(config)
     config = copy.deepcopy(config)
     for part in (config, config.get("text_config") or {}):
         part |= {key: left for key in _COUNT_KEYS if part.get(key)} | {

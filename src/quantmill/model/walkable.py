@@ -1,8 +1,17 @@
 """This module refuses, from a config.json alone, a model that cannot be run one block at a time."""
 
+from typing import Any
+
 from quantmill.errors import QuantmillError
 from quantmill.model import folder
 from quantmill.records.lock import ModelPin
+
+
+def experts_by_token(config: dict[str, Any]) -> bool:
+    """Say whether some layers look a token's experts up in a table. DeepSeek-V4 has three unless it says otherwise."""
+    if "mlp_layer_types" in config:
+        return "hash_moe" in (config["mlp_layer_types"] or ())
+    return bool(config.get("num_hash_layers", config.get("model_type") == "deepseek_v4"))
 
 
 def check(pin: ModelPin, fix: str = "use `method: stock`, or a safetensors method without calibration") -> None:
@@ -14,6 +23,7 @@ def check(pin: ModelPin, fix: str = "use `method: stock`, or a safetensors metho
         "each block looks the tokens up again": config.get("hidden_size_per_layer_input"),
         "its blocks share their keys and values": config.get("num_kv_shared_layers"),
         "its blocks share their choice of tokens to attend to": "shared" in (config.get("indexer_types") or ()),
+        "some of its blocks choose their experts by the token": experts_by_token(config),
     }
     if why := next((words for words, found in obstacles.items() if found), None):
         raise QuantmillError(f"this model cannot be run one block at a time, as {why}; {fix}")

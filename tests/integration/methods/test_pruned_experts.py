@@ -161,3 +161,12 @@ def test_a_choice_that_cannot_be_made_is_refused_by_the_plan(choosing, here, key
     entry = {"method": "tuned", "prune_if_better": 0.25} | keys
     with pytest.raises(QuantmillError, match=message):
         lifecycle.make_plan([], small_config(choosing.config["models"][0], [entry], divergence=divergence))
+
+
+def test_a_model_that_looks_its_experts_up_in_a_table_is_not_pruned():
+    """The table would go on naming experts that are gone."""
+    released = {"model_type": "deepseek_v4", "n_routed_experts": 8, "num_experts_per_tok": 2}
+    for config in (released, transformers.AutoConfig.for_model(**released).to_dict()):
+        with pytest.raises(QuantmillError, match="a fixed table sends each token to its experts"):
+            experts.pruned_config(config, 4)
+    assert experts.kept(released | {"num_hash_layers": 0}, 0.5) == 4
