@@ -1,5 +1,6 @@
 """This measurement checks that a file is prompted as its source is, and stops at the end of its turn."""
 
+import re
 from collections.abc import Collection, Iterator, Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -55,12 +56,36 @@ def prompt_problem(source: Tokenizer, file: Tokenizer) -> str | None:
             return f"its chat template fails on a conversation that the source's takes ({error})"
         if own_tokens == tokens:
             continue
-        if own_text != text:
+        if source.encode(own_text, special=False) != source.encode(text, special=False):
             at = next((i for i, (a, b) in enumerate(zip(own_text, text, strict=False)) if a != b), -20)
             return f"its chat template writes {own_text[at:][:30]!r} where the source's writes {text[at:][:30]!r}"
         at = common_length(own_tokens, tokens)
-        return f"a chat prompt gets other tokens than from the source, from {source.decode(tokens[at : at + 4])!r} on"
+        where = source.decode(tokens[at : at + 4])
+        cause = _cause(source, file, own_text)
+        return f"a chat prompt gets other tokens than from the source, from {where!r} on, {cause}"
     return None
+
+
+def _cause(source: Tokenizer, file: Tokenizer, text: str) -> str:
+    """Say why two tokenizers split a prompt differently, and what cures it."""
+
+    def space_after(tokenizer: Tokenizer, token: str) -> int:
+        return tokenizer.decode(tokenizer.encode(f"{token}a", special=False)).count(" ")
+
+    for token in source.stripping_tokens():
+        before, after = rf"\s{re.escape(token.content)}", rf"{re.escape(token.content)}\s"
+        if (token.lstrip and re.search(before, text)) or (token.rstrip and re.search(after, text)):
+            return (
+                f"since {token.content} has {'rstrip' if token.rstrip else 'lstrip'} in tokenizer.json and swallows "
+                "whitespace, which llama.cpp keeps; give the model a `chat_template` without whitespace beside it"
+            )
+    markers = [token for token in source.added_tokens().values() if token in text]
+    if any(space_after(file, token) > space_after(source, token) for token in markers):
+        return (
+            "since llama.cpp puts a space after each special token; if the file is only for chats, set "
+            "`metadata: {tokenizer.ggml.add_space_prefix: false}` on the model"
+        )
+    return "since the tokenizers differ; check that the model's tokenizer files belong together, or try a newer engine"
 
 
 def prompts(tokenizer: Tokenizer, context: int) -> list[completion.Prompt]:
@@ -83,6 +108,8 @@ def converse(runtime: Runtime, tokenizer: Tokenizer, asked: Sequence[completion.
 def stop_problem(source: Tokenizer, ends: Collection[int], samples: Sequence[Sample]) -> str | None:
     if (markers := source.turn_ends()) and not set(markers) & set(ends):
         return f"the engine does not stop at {source.decode(markers[:1])}, which ends a turn"
+    if missed := [token for token in source.stop_tokens() if token not in ends]:
+        return f"the engine does not stop at {source.decode(missed[:1])}, at which the source's settings end generation"
     if endless := sum(not sample.stopped for sample in samples):
         return f"{endless} of {len(samples)} answers to short questions did not end"
     return None

@@ -15,7 +15,6 @@ SUMS, COUNTS = ".in_sum2", ".counts"
 class Matrix(NamedTuple):
     # Each tensor has its sums of squares, and what they are divided by: one count, or one for each expert.
     entries: dict[str, tuple[NDArray[Any], NDArray[Any]]]
-    dataset: str
     chunks: int
     length: int  # The older form does not give the length of a chunk, so it has 0.
 
@@ -41,11 +40,9 @@ def _read_gguf(path: Path) -> Matrix:
     reader = gguf.GGUFReader(path)
     tensors = {tensor.name: tensor.data.ravel() for tensor in reader.tensors}
     names = [name.removesuffix(SUMS) for name in tensors if name.endswith(SUMS)]
-    datasets, chunks, length = (
-        reader.fields[f"imatrix.{key}"].contents() for key in ("datasets", "chunk_count", "chunk_size")
-    )
+    chunks, length = (reader.fields[f"imatrix.{key}"].contents() for key in ("chunk_count", "chunk_size"))
     entries = {name: (tensors[name + SUMS], tensors[name + COUNTS]) for name in names}
-    return Matrix(entries, next(iter(datasets), ""), chunks, length)
+    return Matrix(entries, chunks, length)
 
 
 def _read_dat(data: memoryview) -> Matrix:
@@ -66,4 +63,4 @@ def _read_dat(data: memoryview) -> Matrix:
         if not name:
             raise ValueError("An entry has no name.")
     chunks = number() if offset < len(data) else 0
-    return Matrix(entries, str(take(number()), "utf-8", "replace") if offset < len(data) else "", chunks, 0)
+    return Matrix(entries, chunks, 0)

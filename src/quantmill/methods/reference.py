@@ -2,14 +2,16 @@
 
 from pathlib import Path
 
+from quantmill.config.metadata import TEMPLATE_KEY
 from quantmill.errors import QuantmillError
-from quantmill.model import folder
+from quantmill.model import folder, stripping
 from quantmill.model.tokenizer import Tokenizer
 from quantmill.runtimes.llamacpp import converter, rewriting
 from quantmill.runtimes.llamacpp.core import Engine
 from quantmill.runtimes.llamacpp.library import Library, open_library
 
-_END_KEYS = ("tokenizer.ggml.eot_token_id", "tokenizer.ggml.eom_token_id")
+# llama.cpp stops at the token of each of these keys, which are for the end of a turn, of a message, and for padding.
+_TURN_KEY, _MESSAGE_KEY, _PADDING_KEY = (f"tokenizer.ggml.{name}_token_id" for name in ("eot", "eom", "fim_pad"))
 
 
 def check_source(engine: Engine, source: Path) -> None:
@@ -47,15 +49,49 @@ def settle(engine: Engine, source: Path, target: Path, tokenizer: Tokenizer) -> 
     return repairs
 
 
-def end_repairs(library: Library, path: Path, tokenizer: Tokenizer) -> tuple[dict[str, int], list[str]]:
+def end_repairs(library: Library, path: Path, tokenizer: Tokenizer) -> tuple[dict[str, int | str], list[str]]:
     """Return the metadata that makes a GGUF end its turns properly, and a description of each repair."""
     library.call("load_vocabulary", str(path))
-    values, repairs = dict[str, int](), []
+    values, repairs = dict[str, int | str](), []
     if library.call("appends_eos"):
         values["tokenizer.ggml.add_eos_token"] = False
         repairs.append("its tokenizer puts EOS after every prompt, which is turned off")
-    free = [key for key in _END_KEYS if key not in library.call("keys", str(path))]
-    if free and (markers := tokenizer.turn_ends()) and not set(markers) & set(library.call("ends_generation")):
-        values[free[0]] = markers[0]
-        repairs.append(f"its chat template ends a turn with {tokenizer.decode(markers[:1])}, which is made to stop it")
+    taken, ends = library.call("keys", str(path)), set(library.call("ends_generation"))
+    free = [key for key in (_TURN_KEY, _MESSAGE_KEY, _PADDING_KEY) if key not in taken]
+    markers = tokenizer.turn_ends()
+    if markers and not ends.intersection(markers):
+        ends.add(markers[0])
+        outcome = _make_end(markers[0], free, values)
+        repairs.append(f"its chat template ends a turn with {tokenizer.decode(markers[:1])}, {outcome}")
+    free.sort(key=lambda key: key != _MESSAGE_KEY)  # llama.cpp may have found the end of a turn by its text.
+    for token in tokenizer.stop_tokens():
+        if token not in ends:
+            outcome = _make_end(token, free, values)
+            repairs.append(f"its settings end generation at {tokenizer.decode([token])!r} ({token}), {outcome}")
+    if template := _template_without_swallowed_space(library, tokenizer):
+        values[TEMPLATE_KEY] = template
+        repairs.append(
+            "its chat template has whitespace that tokens with lstrip or rstrip swallow in transformers but not in "
+            "llama.cpp, which is taken out"
+        )
     return values, repairs
+
+
+def _make_end(token: int, free: list[str], values: dict[str, int | str]) -> str:
+    """Give a token the next free key at which llama.cpp stops, and say what came of it."""
+    if not free:
+        return "at which llama.cpp will not stop, since the GGUF has no key left for it"
+    values[free.pop(0)] = token
+    return "which is made to stop it"
+
+
+def _template_without_swallowed_space(library: Library, tokenizer: Tokenizer) -> str | None:
+    """Return a template that is the same to the source's tokenizer, if llama.cpp needs it to give the same tokens."""
+    if not (tokenizer.template and (tokens := tokenizer.stripping_tokens())):
+        return None
+    eos = "" if tokenizer.eos is None else tokenizer.decode([tokenizer.eos])
+    template = stripping.without_swallowed_space(tokenizer.template, tokens, eos)
+    before, after = tokenizer.sample_chat(), tokenizer.sample_chat(template)
+    is_same = tokenizer.encode(before, special=False) == tokenizer.encode(after, special=False)
+    matters = library.call("tokenize", before, False) != library.call("tokenize", after, False)
+    return template if is_same and matters else None

@@ -14,7 +14,7 @@ from quantmill.records.lock import ADAPTER_CONFIG
 WEIGHT_SETS = ("adapter_model.safetensors", "adapter_model.bin")  # The first that an adapter has is used.
 TEMPLATE_FILES = re.compile(r"chat_template\.(jinja|json)|additional_chat_templates/.*\.jinja")
 TOKENIZER_FILES = re.compile(
-    r"(tokenizer(_config)?|special_tokens_map|added_tokens|vocab)\.json|merges\.txt|tokenizer\.model"
+    r"(tokenizer(_config)?|generation_config|special_tokens_map|added_tokens|vocab)\.json|merges\.txt|tokenizer\.model"
 )
 MERGE_IT = "merge it with peft's `merge_and_unload`, and name the result as the source"
 

@@ -17,6 +17,9 @@ from quantmill.model import weight_files
 
 _Reader = Callable[[], Tensor]
 
+_EIGHT_BITS = ("F8", "I8", "U8")
+_ACTIVATION_SCALES = ("input_scale", "input_scale_inv", "activation_scale", "qscale_act", ".k_scale", ".v_scale")
+
 
 class Checkpoint:
     """These are a model's stored tensors, under the `keys` that they would have unquantized and without wrappers."""
@@ -28,16 +31,28 @@ class Checkpoint:
         self.dtype = {"BF16": torch.bfloat16, "F16": torch.float16}.get(
             weight_files.lossless_type(folder), torch.float32
         )
+        types: dict[str, str] = {}
         for path in sorted(folder.glob("*.safetensors")):
-            self._readers |= {key: partial(_read, path, key) for key in weight_files.safetensors_header(path)}
+            types |= (own := weight_files.dtypes([path]))
+            self._readers |= {key: partial(_read, path, key) for key in own}
         for path in sorted(folder.glob("*.bin")):  # A pickle is loaded without running its code.
-            self._readers |= {key: partial(_read_pickled, path, key) for key in _pickled(path)}
-        self._readers = {own: self._readers[key] for key, own in weight_files.unwrapped(self._readers).items()}
-        settings = model_files.quantization(config := model_files.read_json(folder / "config.json"))
-        if method := settings.get("quant_method"):
-            {"mxfp4": self._mxfp4, "fp8": self._fp8, sinq.METHOD: self._sinq}.get(method, self._compressed)(settings)
-        elif mlx_families.is_quantized(config):
+            types |= (own := {key: _type_name(tensor) for key, tensor in _pickled(path).items()})
+            self._readers |= {key: partial(_read_pickled, path, key) for key in own}
+        plain_names = weight_files.unwrapped(self._readers)
+        self._readers = {name: self._readers[key] for key, name in plain_names.items()}
+        self._types = {name: types[key] for key, name in plain_names.items()}
+        config = model_files.read_json(folder / "config.json")
+        settings = model_files.quantization(config)
+        readers = {"mxfp4": self._mxfp4, sinq.METHOD: self._sinq, "compressed-tensors": self._compressed}
+        if "quant_method" not in settings and mlx_families.is_quantized(config):
             self._mlx(config)
+        else:
+            readers.get(settings.get("quant_method"), self._fp8)(settings)
+        if unscaled := self._eight_bit_keys():
+            raise QuantmillError(
+                f"{unscaled[0]} is stored in 8 bits, and has no scale in a layout that quantmill reads; "
+                "name a release that is unquantized"
+            )
         self.keys = sorted(self._readers)
 
     def read(self, key: str) -> Tensor:
@@ -69,14 +84,26 @@ class Checkpoint:
         for stem in self._stems("_blocks"):
             self._join(stem, [f"{stem}_blocks", f"{stem}_scales"], blocks.unpack_mxfp4)
 
-    def _fp8(self, settings: Mapping[str, Sequence[int]]) -> None:
-        unpack = partial(blocks.unpack_fp8, tile=settings.get("weight_block_size"))
-        for suffix in ("_scale_inv", "_scale"):
-            for stem in self._stems(suffix):
-                if stem.endswith((".input", ".activation")):
-                    del self._readers[stem + suffix]
-                elif stem in self._readers:
-                    self._join(stem, [stem, stem + suffix], unpack)
+    def _eight_bit_keys(self) -> list[str]:
+        """List the 8-bit tensors that are not unpacked yet."""
+        packed = (key for key in weight_files.packed(self._types) if self._types[key].startswith(_EIGHT_BITS))
+        return [key for key in packed if key in self._readers and key not in self._unpacked]
+
+    def _fp8(self, settings: Mapping[str, Any]) -> None:
+        """Join FP8 tensors with their scales. ModelOpt's checkpoints may have no settings to announce them."""
+
+        def unpack(key: str, weights: Tensor, scales: Tensor) -> Tensor:
+            try:
+                return blocks.unpack_fp8(weights, scales, settings.get("weight_block_size"))
+            except ValueError as error:
+                raise QuantmillError(f"cannot unpack {key}, as {error}; check `weight_block_size`") from error
+
+        readable = ("F8", "I8") if settings.get("quant_method") == "fp8" else "F8"
+        for key in self._eight_bit_keys():
+            if self._types[key].startswith(readable) and (scale := weight_files.scale_of(key, self._readers)):
+                self._join(key, [key, scale], partial(unpack, key))
+        if self._unpacked:
+            self._readers = {key: read for key, read in self._readers.items() if not key.endswith(_ACTIVATION_SCALES)}
 
     def _sinq(self, _settings: Mapping[str, object]) -> None:
         def unpack(settings: Mapping[str, object], *parts: Tensor) -> Tensor:
@@ -125,6 +152,13 @@ def _read(path: Path, key: str) -> Tensor:
 
 def _pickled(path: Path) -> dict[str, Tensor]:
     return dict(torch.load(path, map_location="cpu", mmap=True, weights_only=True))
+
+
+def _type_name(tensor: Tensor) -> str:
+    """Return as much of the name that safetensors has for a tensor's type as tells whether it is packed."""
+    if tensor.is_floating_point():
+        return "F8" if tensor.element_size() == 1 else "F32"
+    return {torch.int8: "I8", torch.uint8: "U8"}.get(tensor.dtype, "I64")
 
 
 def _read_pickled(path: Path, key: str) -> Tensor:

@@ -1,5 +1,6 @@
 """This module chooses which of a model's files to use, and refuses the kinds of model that cannot be used."""
 
+import copy
 import re
 from collections.abc import Callable, Collection, Mapping
 from pathlib import Path
@@ -8,11 +9,20 @@ from typing import Any
 from quantmill import files
 from quantmill.config.gguf_types import shard_names
 from quantmill.errors import QuantmillError
-from quantmill.model import adapters, folder, weight_files
-from quantmill.records.lock import ADAPTER_CONFIG, ADAPTER_SHAPE, GGUF_SHAPE, ModelPin, PinnedFile, Shape
+from quantmill.model import adapters, folder, mending, weight_files
+from quantmill.records.lock import (
+    ADAPTER_CONFIG,
+    ADAPTER_SHAPE,
+    GGUF_SHAPE,
+    WEIGHT_SUFFIXES,
+    ModelPin,
+    PinnedFile,
+    Shape,
+)
 from quantmill.system import hub
 
 _READABLE = ("mxfp4", "fp8", "compressed-tensors")
+_MODELOPT_CONFIG = "hf_quant_config.json"
 _SMALL_SUFFIXES = (".json", ".txt", ".model", ".jinja", ".tiktoken", ".py")
 _TOKENIZER_FILES = ("tokenizer.json", "vocab.json", "tekken.json", ".model", ".tiktoken")
 _WEIGHTS = re.compile(r"(pytorch_)?model(-\d+-of-\d+)?\.(safetensors|bin)(\.index\.json)?")
@@ -58,15 +68,21 @@ def choose_files(source: str, names: Collection[str], locate: Callable[[str], Pa
 
 
 def _weights(source: str, names: Collection[str], locate: Callable[[str], Path]) -> list[str]:
+    """Choose the weights. An index is passed over if none of its files is there, as when it came from another save."""
+    stale = None
     for single in folder.WEIGHT_SETS:
         if single in names:
             return [single]
-        if (index := single + folder.INDEX) in names:
-            if not (shards := sorted({*map(str, folder.read_json(locate(index)).get("weight_map", {}).values())})):
-                raise QuantmillError(f"the {index} of {source} lists no weights; download it again")
-            if lost := [shard for shard in shards if shard not in names]:
-                raise QuantmillError(f"{source} lacks {lost[0]}, which {index} lists; download that file")
+        if (index := single + folder.INDEX) not in names:
+            continue
+        shards = sorted({*map(str, folder.read_json(locate(index)).get("weight_map", {}).values())})
+        lost = [shard for shard in shards if shard not in names]
+        if shards and not lost:
             return [index, *shards]
+        problem = f"{source} lacks {lost[0]}, which {index} lists" if lost else f"the {index} of {source} is empty"
+        stale = QuantmillError(f"{problem}; download that file, or delete the index if it is from another save")
+        if lost != shards:
+            raise stale
     sets = {tuple(shard_names(name)) for name in names if re.fullmatch(r"model-\d{5}-of-\d{5}\.safetensors", name)}
     if len(sets) > 1:
         raise QuantmillError(f"{source} has shards of {len(sets)} sets and no index to choose by; keep one set")
@@ -74,7 +90,24 @@ def _weights(source: str, names: Collection[str], locate: Callable[[str], Path])
         if lost := [shard for shard in unlisted if shard not in names]:
             raise QuantmillError(f"{source} lacks the shard {lost[0]}; download that file")
         return list(unlisted)
-    raise QuantmillError(f"{source} has no {' or '.join(folder.WEIGHT_SETS)}, whole or in shards; add the weights")
+    raise stale or QuantmillError(
+        f"{source} has no {' or '.join(folder.WEIGHT_SETS)}, whole or in shards; add the weights"
+    )
+
+
+def _describe(
+    source: str, names: Collection[str], locate: Callable[[str], Path], is_quantized: Callable[[str], bool]
+) -> tuple[Shape, list[str]]:
+    """Return a model's shape and its files. `is_quantized` looks into a weight file, as a config may be out of date."""
+    check_listing(source, names)
+    config = folder.read_json(locate("config.json"))
+    if _MODELOPT_CONFIG in names and not folder.quantization(config):
+        settings = folder.read_json(locate(_MODELOPT_CONFIG)).get("quantization") or {}
+        config["quantization_config"] = {"quant_method": "modelopt"} | settings
+    chosen = choose_files(source, names, locate)
+    if folder.quantization(config) and not any(is_quantized(name) for name in chosen if name.endswith(WEIGHT_SUFFIXES)):
+        mending.drop_quantization(config)
+    return read_shape(source, config), chosen
 
 
 def read_shape(source: str, top: dict[str, Any]) -> Shape:
@@ -84,9 +117,18 @@ def read_shape(source: str, top: dict[str, Any]) -> Shape:
     if not (top.get("architectures") and isinstance(top["architectures"], list)):
         raise QuantmillError(f'the config.json of {source} has no "architectures"; add the model\'s class to it')
     _check_kind(source, top, wrapper=bool(towers and top.get("text_config")))
-    if (settings := folder.quantization(top)) and settings.get("quant_method") not in _READABLE:
+    try:
+        mending.merge_rope_blocks(copy.deepcopy(top))
+    except QuantmillError as error:
+        raise QuantmillError(f"{source}: {error}") from error
+    settings = folder.quantization(top)
+    method = settings.get("quant_method")
+    if method == "modelopt":
+        algorithm = str(settings.get("quant_algo"))
+        method = "fp8" if algorithm.startswith("FP8") else f"ModelOpt's {algorithm}"
+    if settings and method not in _READABLE:
         raise QuantmillError(
-            f"{source} is already quantized with {settings.get('quant_method', 'an unnamed method')}, which quantmill "
+            f"{source} is already quantized with {method or 'an unnamed method'}, which quantmill "
             f"cannot read; name a release that is unquantized, or in one of {', '.join(_READABLE)}"
         )
 
@@ -99,7 +141,7 @@ def read_shape(source: str, top: dict[str, Any]) -> Shape:
         hidden_size=number("hidden_size", "n_embd", "d_model"),
         vocab_size=number("vocab_size"),
         context=number("max_position_embeddings", "n_positions", "max_seq_len"),
-        quantization=settings.get("quant_method"),
+        quantization=method,
         towers=towers,
     )
 
@@ -111,6 +153,20 @@ def _check_kind(source: str, config: Mapping[str, Any], *, wrapper: bool) -> Non
         raise folder.not_a_decoder(source, f"an encoder-decoder model ({name})")
     if _OTHER_HEAD.search(name) and not (_WRITES_TEXT.search(name) or own_code or (wrapper and "Chat" in name)):
         raise folder.not_a_decoder(source, f"an encoder-only model, or one without a language head ({name})")
+
+
+def pin_hub(repo: str, revision: str) -> ModelPin:
+    """Pin a model or an adapter on the Hub, without fetching its weights."""
+    commit, listing = hub.model_listing(repo, revision)
+
+    def is_quantized(name: str) -> bool:  # The types in a pickle cannot be read from afar.
+        return name.endswith(".bin") or weight_files.is_quantized(hub.tensor_types(repo, commit, name))
+
+    if is_adapter(listing):
+        shape, chosen = ADAPTER_SHAPE, adapters.choose_files(repo, listing)
+    else:
+        shape, chosen = _describe(repo, listing, lambda name: hub.small_file(repo, commit, name), is_quantized)
+    return ModelPin(source=repo, commit=commit, files={name: listing[name] for name in chosen}, shape=shape)
 
 
 def pin_local(source: str) -> ModelPin:
@@ -129,12 +185,11 @@ def pin_local(source: str) -> ModelPin:
     names = [str(path.relative_to(root)) for path in inside if path.is_file() and not path.name.startswith(".")]
     if "config.json" not in names:
         names += [str(path.relative_to(root)) for depth in (1, 2) for path in root.glob("*/" * depth + "config.json")]
-    check_listing(source, names)
-    shape = read_shape(source, folder.read_json(root / "config.json"))
+    shape, usable = _describe(source, names, root.joinpath, lambda name: weight_files.holds_quantized(root / name))
     # A training run's logs and scripts change while the model does not. Code of its own may read any small file.
     configs = (root / name for name in ("config.json", "tokenizer_config.json") if name in names)
     own_code = any("auto_map" in folder.read_json(path) for path in configs)
-    chosen = [root / name for name in choose_files(source, names, root.joinpath) if own_code or is_needed(name)]
+    chosen = [root / name for name in usable if own_code or is_needed(name)]
     weight_files.check(path for path in chosen if path.suffix in (".safetensors", ".bin"))
     return ModelPin(source=source, commit=None, files=_hashed(root, chosen), shape=shape)
 

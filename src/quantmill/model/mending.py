@@ -6,10 +6,13 @@ Nothing here changes the user's files. Each repair is described by a sentence fo
 from collections.abc import Mapping
 from typing import Any
 
+from quantmill.errors import QuantmillError
+
 Settings = dict[str, Any]
 
 WRAPPED = "its tensors are named after a trainer's wrappers"
 
+_MERGED_ROPE = "its rope_scaling would hide its rope_parameters, or be ignored beside them, so the two are merged"
 _SPECIAL_TOKENS = ("bos", "eos", "unk", "sep", "pad", "cls", "mask", "eot", "eom")
 _USUAL_TRAINED_CONTEXT = 8192  # Converters assume this for Llama 3's rope scaling.
 # transformers always routes these models' experts by a sigmoid, and so saves no key for it. Engines assume softmax.
@@ -29,7 +32,7 @@ _KEEP_THEIR_KEY = ("phi3", "cohere2", "minimax_m2")  # transformers leaves that 
 
 def mend_config(config: Settings, vocab_size: int | None) -> list[str]:
     """Mend the content of a config.json or generation_config.json in place, and return the repairs."""
-    repairs = []
+    repairs = [_MERGED_ROPE] if merge_rope_blocks(config) else []
     for part in filter(None, (config, config.get("text_config"))):
         for key in (f"{token}_token_id" for token in _SPECIAL_TOKENS):
             ids = part[key] if isinstance(part.get(key), list) else [part.get(key)]
@@ -42,6 +45,48 @@ def mend_config(config: Settings, vocab_size: int | None) -> list[str]:
             part["scoring_func"] = "sigmoid"
             repairs.append("its config.json does not say that experts are routed by a sigmoid, which is added")
     return repairs
+
+
+def merge_rope_blocks(config: Settings) -> bool:
+    """Merge a `rope_scaling` block into `rope_parameters` in place, and say whether that saves a setting.
+
+    Model cards give such a block to paste in. transformers 5 reads it in place of the other, which has `rope_theta`,
+    and ignores it above a multimodal model's `text_config`.
+    """
+    text = config.get("text_config") or config
+    parameters = text.get("rope_parameters") or {}
+    theta = text.get("rope_theta")
+    if theta and parameters.get("rope_theta", theta) != theta:
+        raise QuantmillError(
+            f"config.json has a rope_theta of {theta}, and one of {parameters['rope_theta']} in rope_parameters; "
+            "give both the value that the model was trained with, in a local copy if it is from the Hub"
+        )
+    own, block = parameters.get("full_attention") or parameters, text.get("rope_scaling") or {}
+    is_ignored = "factor" in (config.get("rope_scaling") or {}) and "factor" not in own | block
+    if is_ignored:
+        block = _untyped(block) | config["rope_scaling"]
+    is_by_layer = any(isinstance(value, dict) for value in (own | block).values())
+    if is_by_layer or not (is_ignored or (own and block)):
+        return False
+    kind = block.get("rope_type") or block.get("type") or own.get("rope_type", "default")
+    merged = _untyped(own) | block | {"rope_type": kind}
+    if "full_attention" in parameters:
+        parameters["full_attention"] = merged
+        text.pop("rope_scaling", None)
+        return merged != own
+    text["rope_parameters"] = text["rope_scaling"] = merged  # transformers 4 reads only the second.
+    return is_ignored or any(key not in block and value != text.get(key) for key, value in _untyped(own).items())
+
+
+def _untyped(rope: Settings) -> Settings:
+    return {key: value for key, value in rope.items() if key not in ("rope_type", "type")}
+
+
+def drop_quantization(config: Settings) -> None:
+    """Remove from a config.json's content the keys which say that its weights are quantized."""
+    for part in (config, config.get("text_config") or {}):
+        part.pop("quantization_config", None)
+        part.pop("quantization", None)  # This is MLX's.
 
 
 def mend_tokenizer_config(config: Settings) -> list[str]:

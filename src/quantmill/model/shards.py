@@ -1,6 +1,7 @@
 """This module writes a model's folder, a shard at a time."""
 
 import json
+import re
 import shutil
 from collections.abc import Mapping
 from pathlib import Path
@@ -9,17 +10,28 @@ from typing import Any
 from safetensors.torch import save_file
 from torch import Tensor
 
+from quantmill.model import choosing, mending
 from quantmill.model.checkpoint import Checkpoint
 from quantmill.model.folder import read_json
 from quantmill.records.lock import WEIGHT_SUFFIXES
 
 _SHARD_BYTES = 2**29  # A shard's tensors wait in memory until it is full.
-_LEFT_OUT = (*WEIGHT_SUFFIXES, ".index.json", "README.md", "recipe.yaml")
+_LICENCE = re.compile(r"licen[cs]e|notice", re.IGNORECASE)
+_LEFT_OUT = (*WEIGHT_SUFFIXES, ".index.json", "README.md", "recipe.yaml", "hf_quant_config.json")
 
 
 def small_files(source: Path) -> list[Path]:
-    """List the files of a model's config, its tokenizer, its chat templates and its generation settings."""
-    return sorted(path for path in source.rglob("*") if path.is_file() and not path.name.endswith(_LEFT_OUT))
+    """List the files of a model's config, tokenizer, templates, licence and code. A run's own files are left out."""
+    found = sorted(path for path in source.rglob("*") if path.is_file() and not path.name.endswith(_LEFT_OUT))
+    readers = (path for path in found if path.name.endswith(("config.json", ".py")))
+    text = "\n".join(path.read_text(errors="replace") for path in readers)
+
+    def is_named(path: Path) -> bool:
+        stem = re.escape(path.stem)
+        as_module = rf'("|--){stem}\.[A-Z]|\.{stem} import'  # These are the forms in `auto_map` and in an import.
+        return bool(re.search(as_module, text)) if path.suffix == ".py" else path.name in text
+
+    return [path for path in found if choosing.is_needed(path.name) or _LICENCE.match(path.name) or is_named(path)]
 
 
 class Shards:
@@ -49,8 +61,7 @@ class Shards:
             (copy := self.folder / path.relative_to(source)).parent.mkdir(exist_ok=True)
             shutil.copyfile(path, copy)
         config = read_json(source / "config.json")
-        for part in (config, config.get("text_config") or {}):
-            part.pop("quantization_config", None)
+        mending.drop_quantization(config)
         config |= {"quantization_config": quantization} if quantization else {}
         (self.folder / "config.json").write_text(json.dumps(config, indent=2) + "\n")
 

@@ -6,7 +6,7 @@ from contextlib import suppress
 from datetime import datetime
 from functools import cached_property
 from itertools import takewhile
-from typing import Any
+from typing import Any, NamedTuple
 
 from jinja2 import TemplateError
 
@@ -30,11 +30,19 @@ class RejectedConversationError(QuantmillError):
     pass
 
 
+class StrippingToken(NamedTuple):
+    """In transformers, this token swallows the whitespace to its left, to its right, or both."""
+
+    content: str
+    lstrip: bool
+    rstrip: bool
+
+
 class Tokenizer:
     """This encodes text and conversations. `bos` is the token that the model puts before any text, if it has one."""
 
-    def __init__(self, tokenizer: Any) -> None:
-        self._tokenizer = tokenizer
+    def __init__(self, tokenizer: Any, stops: Sequence[int] = ()) -> None:
+        self._tokenizer, self._stops = tokenizer, stops
         whole, bare = tokenizer.encode("a"), tokenizer.encode("a", add_special_tokens=False)
         self.bos: int | None = whole[0] if whole[0] != bare[0] else None
         self._appends_eos = whole[-1] == tokenizer.eos_token_id != bare[-1]  # Fine-tuning leaves this on.
@@ -50,11 +58,15 @@ class Tokenizer:
         return self
 
     @property
-    def template_sha256(self) -> str | None:
+    def template(self) -> str | None:
         with suppress(ValueError):  # It has several templates, of which none is the default.
             if self.has_template:
-                return hashlib.sha256(self._tokenizer.get_chat_template().encode()).hexdigest()
+                return str(self._tokenizer.get_chat_template())
         return None
+
+    @property
+    def template_sha256(self) -> str | None:
+        return hashlib.sha256(self.template.encode()).hexdigest() if self.template else None
 
     @cached_property
     def size(self) -> int:
@@ -75,14 +87,22 @@ class Tokenizer:
         """Return the tokens of plain text, in which something that looks like a special token is just text."""
         return list(self._tokenizer.encode(text, add_special_tokens=False, split_special_tokens=True, verbose=False))
 
-    def render(self, messages: Messages, *, tools: Any = None, prompt: bool = False, **options: Any) -> str:
+    def render(
+        self,
+        messages: Messages,
+        *,
+        tools: Any = None,
+        prompt: bool = False,
+        template: str | None = None,
+        **options: Any,
+    ) -> str:
         try:
             rendered: str = self._tokenizer.apply_chat_template(
                 list(messages),
                 tools=tools,
                 tokenize=False,
                 add_generation_prompt=prompt,
-                chat_template=_FIXED_DATE + self._tokenizer.get_chat_template(tools=tools),
+                chat_template=_FIXED_DATE + (template or self._tokenizer.get_chat_template(tools=tools)),
                 **options,
             )
         except (TemplateError, TypeError, ValueError) as error:
@@ -125,6 +145,28 @@ class Tokenizer:
         common = [token for token, _ in takewhile(lambda pair: pair[0] == pair[1], zip(final, middle, strict=False))]
         return common or final or middle[:1]
 
+    def stop_tokens(self) -> list[int]:
+        """Return the tokens at which the model's settings end generation.
+
+        Settings that name no special token are left from another vocabulary, and would end an answer at a mere word.
+        """
+        if not self.added_tokens().keys() & set(self._stops):
+            return []
+        return [token for token in dict.fromkeys(self._stops) if token < self.size]
+
+    def stripping_tokens(self) -> list[StrippingToken]:
+        added = self._tokenizer.added_tokens_decoder.values()  # A GGUF's are plain texts.
+        stripping = (token for token in added if not isinstance(token, str) and (token.lstrip or token.rstrip))
+        return [StrippingToken(token.content, token.lstrip, token.rstrip) for token in stripping]
+
+    def sample_chat(self, template: str | None = None) -> str:
+        """Return the prompt of a short conversation, or nothing if the template refuses it."""
+        turns = [{"role": role, "content": content} for role, content in _EXCHANGE]
+        try:
+            return self.render(turns, prompt=True, template=template)
+        except RejectedConversationError:
+            return ""
+
     def added_tokens(self) -> dict[int, str]:
         return {token: str(added) for token, added in self._tokenizer.added_tokens_decoder.items()}
 
@@ -138,7 +180,8 @@ def load(model: WeightsResult, name: str) -> Tokenizer:
 
     with folder.view(model, name, weights=False) as files:
         try:
-            return Tokenizer(AutoTokenizer.from_pretrained(files, trust_remote_code=model.trust_remote_code))
+            loaded = AutoTokenizer.from_pretrained(files, trust_remote_code=model.trust_remote_code)
+            return Tokenizer(loaded, folder.stop_tokens(files))
         except Exception as error:  # The tokenizers library raises a plain Exception.
             raise QuantmillError(
                 f"transformers cannot load the tokenizer of {name} ({one_line(error)}); "

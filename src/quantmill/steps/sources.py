@@ -100,14 +100,6 @@ def prove(job: Job) -> ParityResult:
     name, model = job.spec.key["model"], job.result("weights", WeightsResult)
     result = parity.check(job.engine, job.file("reference"), model, name)
     if result.mismatch and not job.spec.settings["allow_mismatch"]:
-        repairs: list[str] = []
-        with folder.view(model, name, weights=False, repairs=repairs) as source:
-            repairs += converter.rope_repairs(source)
-        if lacking := [each for each in repairs if each not in job.result("reference", FileResult).repairs]:
-            raise QuantmillError(
-                f"an earlier quantmill converted {name} without a repair that it needs ({lacking[0]}); "
-                f"delete {job.file('reference')} and run again"
-            )
         raise QuantmillError(
             f"the GGUF is not the same model as {name}: {result.mismatch}. "
             "To measure it regardless, set `allow_mismatch: true` on the model"

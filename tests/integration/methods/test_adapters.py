@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 import torch
 import transformers
+from safetensors.torch import load_file, save_file
 
 from quantmill.errors import QuantmillError
 from quantmill.evaluate import parity
@@ -173,3 +174,39 @@ def test_an_adapter_on_the_hub_is_quantized_with_its_tokens_and_credited(llama, 
     assert gguf.GGUFReader(path).fields["general.source.url"].contents().endswith(f"org/tuned/tree/{commit}")
     terms = {path.name: path.read_text() for path in project.folder.glob("results/release/*GGUF/*LICENSE")}
     assert terms == {"LICENSE": "The adapter's terms", "BASE-LICENSE": "The base's terms"}
+
+
+def test_an_adapter_of_the_text_model_is_merged_into_a_multimodal_base(spm, tmp_path):
+    """peft saves `model.layers`, which are the base's `model.language_model.layers`."""
+    rope = {"rope_type": "default", "partial_rotary_factor": 0.25, "mrope_section": [3, 3, 2]}
+    text = tiny.SHAPE | {"vocab_size": 1024, "layer_types": ["full_attention"] * 2, "rope_parameters": rope}
+    vision = {"depth": 1, "hidden_size": 32, "intermediate_size": 32, "num_heads": 2, "out_hidden_size": 256}
+    base = shutil.copytree(spm, tmp_path / "base")
+    config = transformers.Qwen3_5Config(text_config=text, vision_config=vision)
+    transformers.Qwen3_5ForConditionalGeneration(config).save_pretrained(base)
+    settings = {"alpha_pattern": {"model.layers.1.mlp.down_proj": 20}, "modules_to_save": BOTH}
+    expected = adapters.train(base, tmp_path / "adapter", **settings)
+    found = merged_logits(base, tmp_path / "adapter", tmp_path / "merged")
+    assert parity.logit_errors(expected, found).max() < 1e-4
+
+
+@pytest.mark.parametrize(
+    ("old", "new"),
+    [
+        ("model.layers.", "model.language_model.layers."),
+        ("model.layers.", "language_model.model.layers."),
+        ("model.layers.", "layers."),
+        ("base_model.model.", "_orig_mod.base_model.model."),
+        (".mlp.", "._checkpoint_wrapped_module.mlp."),
+        (".weight", ".default.weight"),
+    ],
+)
+def test_an_adapter_is_merged_under_the_names_of_any_class_or_trainer(bases, tmp_path, old, new):
+    expected = adapters.train(bases["untied"], adapter := tmp_path / "adapter")
+    tensors = load_file(adapter / "adapter_model.safetensors")
+    save_file(
+        {key.replace(old, new): own.clone() for key, own in tensors.items()}, adapter / "adapter_model.safetensors"
+    )
+    (adapter / "generation_config.json").write_text('{"eos_token_id": [2, 7]}')
+    assert parity.logit_errors(expected, merged_logits(bases["untied"], adapter, tmp_path / "merged")).max() < 1e-4
+    assert json.loads((tmp_path / "merged/generation_config.json").read_text())["eos_token_id"] == [2, 7]

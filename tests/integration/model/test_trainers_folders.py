@@ -17,9 +17,6 @@ from safetensors.torch import load_file
 from quantmill.config import reading
 from quantmill.model import folder, tokenizer, weight_files
 from quantmill.plan import pinning
-from quantmill.records import integrity
-from quantmill.records.jobs import Manifest
-from quantmill.records.results import FileResult
 from quantmill.runtimes.llamacpp import converter
 from quantmill.runtimes.llamacpp.vocabulary import open_vocabulary
 from quantmill.runtimes.transformers import loading
@@ -89,24 +86,6 @@ def test_wrapped_pickled_weights_load_as_the_source_of_a_speed_test(tmp_path, ll
     torch.save({f"base_model.model.{name}": tensor for name, tensor in tensors.items()}, source / "pytorch_model.bin")
     assert weight_files.wrapped_name(source).startswith("base_model.model.") and not weight_files.wrapped_name(llama)
     assert all(torch.equal(tensor, tensors[name]) for name, tensor in loading.load(source).state_dict().items())
-
-
-def test_a_reference_from_before_a_repair_is_cured_by_its_advice(here, spm):
-    rope = {"rope_type": "llama3", "rope_theta": 10000.0, "factor": 8.0, "original_max_position_embeddings": 64}
-    source = tiny.model(here / "m", spm, rope_parameters=rope | {"low_freq_factor": 1.0, "high_freq_factor": 4.0})
-    project = QuickProject(here, small_config(source, divergence=False))
-    project.run("--until", "convert")
-    spec = next(spec for spec in Manifest.load().jobs if spec.step == "convert")
-    reader = gguf.GGUFReader(path := spec.link.artifact, "r+")
-    next(tensor for tensor in reader.tensors if tensor.name == "rope_freqs.weight").data[:] = 1
-    reader.data.flush()
-    unrepaired = spec.link.load(FileResult).model_copy(update={"repairs": []})
-    spec.link.save(unrepaired, integrity.hashes(spec.link), spec.parents.values())
-    project.run(status=1)
-    assert project.rows["reference"]["error"].endswith(f"delete {path} and run again")
-    path.unlink()
-    project.run()
-    assert "repaired" in [flag["code"] for flag in project.rows["reference"]["flags"]]
 
 
 def add_value_head(source):

@@ -108,3 +108,29 @@ def test_the_converter_finds_templates_however_they_are_stored(tmp_path, in_conf
     with folder.view(WeightsResult(pin=pin, trust_remote_code=False), "m", weights=False, repairs=repairs) as shown:
         assert mending.named_templates(SpecialVocab(shown).chat_template) == expected
     assert bool(repairs) == is_repair and all((tmp_path / name).read_text() == text for name, text in stored.items())
+
+
+THETA, YARN = {"rope_type": "default", "rope_theta": 1e6}, {"type": "yarn", "factor": 4.0}
+MERGED = YARN | {"rope_type": "yarn", "rope_theta": 1e6}
+
+
+@pytest.mark.parametrize(
+    ("config", "expected", "is_repair"),
+    [
+        ({"rope_parameters": THETA, "rope_scaling": None}, THETA, False),
+        ({"rope_parameters": THETA, "rope_scaling": YARN}, MERGED, True),
+        ({"rope_parameters": THETA, "rope_scaling": YARN, "rope_theta": 1e6}, MERGED, False),
+        ({"rope_parameters": MERGED, "rope_scaling": MERGED}, MERGED, False),
+        ({"rope_scaling": YARN, "text_config": {"rope_parameters": THETA}}, MERGED, True),
+        ({"text_config": {"rope_parameters": THETA, "rope_scaling": YARN}}, MERGED, True),
+        (
+            {"rope_parameters": {"full_attention": THETA, "sliding_attention": THETA}, "rope_scaling": YARN},
+            {"full_attention": MERGED, "sliding_attention": THETA},
+            True,
+        ),
+    ],
+)
+def test_a_pasted_rope_block_is_merged_wherever_it_stands(config, expected, is_repair):
+    assert mending.merge_rope_blocks(config) == is_repair
+    assert folder.text_config(config)["rope_parameters"] == expected
+    assert not mending.merge_rope_blocks(config)

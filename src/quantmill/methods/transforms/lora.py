@@ -14,12 +14,16 @@ from torch import Tensor
 from tqdm import tqdm
 
 from quantmill.errors import QuantmillError
-from quantmill.model import adapters
+from quantmill.model import adapters, weight_files
 from quantmill.model.folder import read_json
 from quantmill.model.shards import Shards
 from quantmill.model.streamed import StreamedModel
 
-_NOISE = re.compile(r"^base_model\.model\.|modules_to_save\.|token_adapter\.base_layer\.|(?<=_vector)\.weight$")
+_NOISE = re.compile(r"modules_to_save\.|token_adapter\.base_layer\.|(?<=_vector)\.weight$")
+_ADAPTER_NAME = re.compile(r"\.default(?=(\.weight|\.bias)?$)")  # A state dict has it, and peft's own files do not.
+# The language model's layers and head have other names in each class that transformers can load a model with.
+_DECODER = re.compile(r"^(model\.language_model\.|language_model\.(model\.)?|model\.)?")
+_HEAD = re.compile(r"^(language_model\.)?lm_head(?=\.|$)")
 _KEY = re.compile(
     r"(?P<module>.+?)(?P<wrappers>(\.base_layer)*)\.(?P<part>(lora_[AB]\.|token_adapter\.|original_module\.)?\w+)"
 )
@@ -48,13 +52,16 @@ class _Merger:
         self._shapes = {name: tensor.shape for name, tensor in module.state_dict().items()}
         # An adapter from before transformers 5 has the names that the base's files have.
         self._stored = set(model.checkpoint.keys)
+        self._modules = {name.rpartition(".")[0] for name in (*self._shapes, *self._stored)}
         layers = {layer: f"{name}.weight" for name, layer in module.named_modules()}
         self._embeddings, self._head = layers[module.get_input_embeddings()], layers[module.get_output_embeddings()]
         self._is_tied = bool(module.config.tie_word_embeddings) and self._head not in model.sources
+        self._decoder = layers[module.get_decoder()].removesuffix("weight")
         self._parts: dict[str, _Parts] = {}
-        for key, tensor in tensors.items():
-            name, part = self._place(key)
-            self._parts.setdefault(name, {})[part] = tensor
+        self._trained_as: dict[str, str] = {}  # The adapter's settings know each parameter by this name.
+        for key, plain in weight_files.unwrapped(tensors).items():
+            name, part = self._place(plain)
+            self._parts.setdefault(name, {})[part] = tensors[key]
         if not any(part.startswith("lora_") for parts in self._parts.values() for part in parts):
             raise QuantmillError(
                 "the adapter holds no LoRA matrices, as happens when a sharded run is saved; save it again"
@@ -98,7 +105,9 @@ class _Merger:
         elif settings.ensure_weight_tying and own:
             head = embeddings
         else:  # The head shares the matrix under the embeddings' update, or the one that their trained copy replaced.
-            is_copied = any(self._embeddings.endswith(f"{name}.weight") for name in settings.modules_to_save or ())
+            is_copied = any(
+                self._own_name(self._embeddings).endswith(f"{name}.weight") for name in settings.modules_to_save or ()
+            )
             shared = {part: tensor for part, tensor in own.items() if "lora_" not in part and not is_copied}
             shared |= {"weight": own["original"]} if "original" in own else {}
             head = self._merged(self._head, self._merged(self._embeddings, original, shared), of_head)
@@ -113,27 +122,42 @@ class _Merger:
 
     def _place(self, key: str) -> tuple[str, str]:
         """Return the parameter that one of the adapter's tensors changes, and its role there."""
-        if not (found := _KEY.fullmatch(_NOISE.sub("", key))):
+        if not (found := _KEY.fullmatch(_NOISE.sub("", _ADAPTER_NAME.sub("", key)))):
             raise _foreign(key)
-        module, part = found["module"], found["part"]
+        module, part = self._in_base(found["module"]), found["part"]
         if part.startswith(("lora_", "token_adapter.")):
-            name = f"{module}.{'bias' if part.endswith('.bias') else 'weight'}"
-            if targeted := self._targeted(module):  # peft nests a wrapper for each, with the first one innermost.
-                name = dict(enumerate(reversed(targeted))).get(found["wrappers"].count("."), "")
+            leaf = "bias" if part.endswith(".bias") else "weight"
+            if targeted := self._targeted(
+                module, found["module"]
+            ):  # peft nests a wrapper for each, the first innermost.
+                leaf = dict(enumerate(reversed(targeted))).get(found["wrappers"].count("."), "")
         else:
-            name = f"{module}.{part.removeprefix('original_module.')}"
+            leaf = part.removeprefix("original_module.")
             part = "original" if part.startswith("original_module.") else "weight"
+        name = f"{module}.{leaf}"
         if name not in self._shapes and name not in self._stored:
             raise _foreign(key)
         whole = (own for own, keys in self._model.sources.items() if keys == [name] and name not in self._shapes)
-        return next(filter(self._model.is_stored_whole, whole), name), part
+        name = next(filter(self._model.is_stored_whole, whole), name)
+        self._trained_as[name] = f"{found['module']}.{leaf}"
+        return name, part
 
-    def _targeted(self, module: str) -> list[str]:
-        """List the parameters of a module that `target_parameters` names, in the module's order."""
+    def _in_base(self, module: str) -> str:
+        """Return the base's name for a module of the adapter, which may have been trained on its text model alone."""
+        if module in self._modules:
+            return module
+        if _HEAD.match(module):
+            return _HEAD.sub(self._head.removesuffix(".weight"), module)
+        return _DECODER.sub(self._decoder, module)
+
+    def _own_name(self, name: str) -> str:
+        return self._trained_as.get(name, name)
+
+    def _targeted(self, module: str, trained_as: str) -> list[str]:
+        """List the last names of a module's parameters that `target_parameters` names, in the module's order."""
         ends = tuple(f".{name}" for name in self._settings.target_parameters or ())
-        return [
-            name for name in self._shapes if ends and name.rpartition(".")[0] == module and f".{name}".endswith(ends)
-        ]
+        leaves = (name.rpartition(".")[2] for name in self._shapes if ends and name.rpartition(".")[0] == module)
+        return [leaf for leaf in leaves if f".{trained_as}.{leaf}".endswith(ends)]
 
     def _merged(self, name: str, original: Tensor, parts: _Parts) -> Tensor:
         if not parts:
@@ -145,8 +169,8 @@ class _Merger:
         if (rows := parts.get("token_adapter.trainable_tokens_delta")) is not None:
             weights[self._token_indices(name, len(weights))] = rows.float()
         if (bias := parts.get("lora_B.bias")) is not None:
-            layer = name.removesuffix(".bias")
-            weights += self._settings.scale(layer, self._rank(f"{layer}.weight")) * bias.float()
+            rank = self._rank(name.removesuffix("bias") + "weight")
+            weights += self._settings.scale(self._own_name(name).removesuffix(".bias"), rank) * bias.float()
         if any(part.startswith(("lora_A", "lora_B.weight", "lora_embedding", "lora_mag")) for part in parts):
             self._add_update(name, weights, parts)
         if not (merged := weights.to(original.dtype)).isfinite().all():
@@ -164,7 +188,7 @@ class _Merger:
         view = weights.mT if self._is_transposed(name, weights, up, is_table=is_table) else weights
         if view.shape[-2:] != (len(up), down.shape[-1]) or up.shape[-1] != len(down) or len(down) % count:
             raise _misfit(name, torch.Size([len(up), down.shape[-1]]), view.shape[-2:])
-        scale = self._settings.scale(name.removesuffix(".weight"), len(down) // count)
+        scale = self._settings.scale(self._own_name(name).removesuffix(".weight"), len(down) // count)
         for index, matrix in enumerate(view if weights.dim() == 3 else [view]):
             matrix.addmm_(up[:, index::count], down.chunk(count)[index], alpha=scale)
         if (lengths := parts.get("lora_magnitude_vector")) is not None:
@@ -186,7 +210,7 @@ class _Merger:
     def _token_indices(self, name: str, rows: int) -> list[int]:
         given = self._settings.trainable_token_indices or []
         if isinstance(given, dict):
-            ends = (indices for layer, indices in given.items() if name.endswith(f"{layer}.weight"))
+            ends = (indices for layer, indices in given.items() if self._own_name(name).endswith(f"{layer}.weight"))
             given = next(ends, next(iter(given.values())))  # A tied head has the embeddings' tokens.
         if max(given, default=rows) >= rows:
             raise QuantmillError(

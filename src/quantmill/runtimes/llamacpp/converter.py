@@ -11,7 +11,7 @@ from pathlib import Path
 
 from quantmill import files
 from quantmill.errors import QuantmillError
-from quantmill.model import folder, mending, weight_files
+from quantmill.model import folder, mending, sentence_pieces, weight_files
 from quantmill.records.results import WeightsResult
 from quantmill.runtimes.llamacpp import process
 from quantmill.runtimes.llamacpp.core import Engine
@@ -53,11 +53,10 @@ class UnsupportedModelError(QuantmillError):
 def readable(model: WeightsResult, name: str, beside: Path, repairs: list[str]) -> Iterator[Path]:
     """Yield a model's folder as converters can read it, and add to `repairs`. Any copy is made `beside` that path."""
     with folder.view(model, name, weights=True, repairs=repairs) as source:
-        repairs += rope_repairs(source)
+        repairs += rope_repairs(source) + sentence_pieces.missing_files(source)[1]
         if wrapped := weight_files.wrapped_name(source):
             repairs.append(f"{mending.WRAPPED}, as in {wrapped}, and are renamed")
-        # Converters know no wrappers, and only some forms of compressed-tensors, so they get a plain copy.
-        if not wrapped and model.pin.shape.quantization != "compressed-tensors":
+        if not (wrapped or _needs_unpacking(source)):
             yield source
             return
         from quantmill.model import shards
@@ -65,6 +64,14 @@ def readable(model: WeightsResult, name: str, beside: Path, repairs: list[str]) 
         with files.scratch(beside) as scratch:
             shards.write_unpacked(source, scratch / source.name)
             yield scratch / source.name
+
+
+def _needs_unpacking(source: Path) -> bool:
+    """Say whether converters may misread a quantized model. They know only some forms of each format."""
+    config = folder.read_json(source / "config.json")
+    if config.get("model_type") == "deepseek_v4":  # Its own converter reads it as it is released.
+        return False
+    return folder.quantization(config).get("quant_method") == "compressed-tensors" or folder.has_unusual_fp8(source)
 
 
 def convert(engine: Engine, source: Path, output: Path) -> str:
@@ -96,19 +103,22 @@ def rope_repairs(source: Path) -> list[str]:
 
 
 @contextmanager
-def _with_rope_keys(source: Path) -> Iterator[Path]:
-    """Yield the model's folder, or a folder of links to it whose config.json has the keys that converters miss."""
+def _completed(source: Path) -> Iterator[Path]:
+    """Yield a folder of links to a model, with the files and the keys of config.json that converters would miss."""
     config = folder.read_json(source / "config.json")
-    if not (moved := mending.moved_rope_keys(folder.text_config(config))):
-        yield source
-        return
-    # transformers would move the keys again. It leaves `llm_config` alone, and converters lay that over the rest.
-    section = "text_config" if config.get("text_config") else "llm_config"
+    replaced = sentence_pieces.missing_files(source)[0]
+    if moved := mending.moved_rope_keys(folder.text_config(config)):
+        # transformers would move the keys again. It leaves `llm_config` alone, and converters lay that over the rest.
+        section = "text_config" if config.get("text_config") else "llm_config"
+        replaced["config.json"] = json.dumps(config | {section: (config.get(section) or {}) | moved}).encode()
     with tempfile.TemporaryDirectory() as scratch:
-        (shown := Path(scratch) / source.name).mkdir()
-        for path in (path for path in source.absolute().iterdir() if path.name != "config.json"):
-            (shown / path.name).symlink_to(path)
-        (shown / "config.json").write_text(json.dumps(config | {section: (config.get(section) or {}) | moved}))
+        shown = Path(scratch) / source.name
+        shown.mkdir()
+        for path in source.absolute().iterdir():
+            if path.name not in replaced:
+                (shown / path.name).symlink_to(path)
+        for name, content in replaced.items():
+            (shown / name).write_bytes(content)
         yield shown
 
 
@@ -127,7 +137,7 @@ def _run(engine: Engine, source: Path, output: Path, *options: str) -> None:
     env = {name: value for name, value in os.environ.items() if name != "NO_LOCAL_GGUF"}
     env |= {"HF_HUB_OFFLINE": "1", "OMP_NUM_THREADS": str(engine.threads), "PYTHONDONTWRITEBYTECODE": "1"}
     env["PYTHONHASHSEED"] = "0"  # The names of chat templates are written in the order of a set.
-    with _with_rope_keys(source) as shown:
+    with _completed(source) as shown:
         command = [sys.executable, engine.layout.converter, shown, "--outfile", output, *options]
         try:
             process.run(command, env=env, name=engine.layout.converter.name)

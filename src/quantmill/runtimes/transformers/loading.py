@@ -14,6 +14,7 @@ from transformers.integrations.accelerate import _get_device_map
 
 from quantmill.errors import QuantmillError, one_line
 from quantmill.formats import compressed, mlx_families, sinq
+from quantmill.model import folder as model_files
 from quantmill.model import weight_files
 from quantmill.model.checkpoint import Checkpoint
 from quantmill.model.streamed import empty_model
@@ -39,7 +40,7 @@ def load(source: str | os.PathLike[str], *, dtype: Any = "auto", trust_remote_co
         is_mlx = mlx_families.is_quantized(vars(config)) and "quant_method" not in settings
         if (is_ours or is_mlx) and not Path(source).is_dir():
             raise QuantmillError(f"{source} is read from a folder only; fetch it with `snapshot_download` first")
-        if is_ours or is_mlx or (Path(source) / sinq.SIDECAR).exists() or weight_files.wrapped_name(Path(source)):
+        if is_ours or is_mlx or (Path(source).is_dir() and _is_unreadable(Path(source))):
             module, report = _load_from_checkpoint(Path(source), config, trust_remote_code, options)
             if is_ours:
                 module.set_experts_implementation("eager")  # Only then can their inputs be rounded.
@@ -64,6 +65,12 @@ def load(source: str | os.PathLike[str], *, dtype: Any = "auto", trust_remote_co
     if lost := sorted({*report["missing_keys"], *_unloaded(module)}):
         raise QuantmillError(f"{source} gives no values for {lost[0]}; check that config.json belongs to its weights")
     return module.eval()
+
+
+def _is_unreadable(folder: Path) -> bool:
+    """Say whether transformers would refuse or misread the tensors in a model's folder."""
+    is_sinq = (folder / sinq.SIDECAR).exists()
+    return is_sinq or bool(weight_files.wrapped_name(folder)) or model_files.has_unusual_fp8(folder)
 
 
 @cache
