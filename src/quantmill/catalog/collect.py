@@ -8,8 +8,9 @@ from pathlib import Path
 from typing import Any
 
 from quantmill import registry
-from quantmill.catalog import flags
+from quantmill.catalog import flags, judging
 from quantmill.config import type_lists
+from quantmill.evaluate import against_stock
 from quantmill.records import custody
 from quantmill.records.catalog import AdapterEntry, Catalog, CorpusEntry, Entry, Flag, Given, ModelEntry, Tuning
 from quantmill.records.headers import HeaderResult
@@ -48,8 +49,8 @@ def collect(manifest: Manifest, *, with_files: bool = True) -> Catalog:
         if file:
             twins[row.model, file.tensors_sha256].append(row.name)
 
-    publish = manifest.publish
-    measurements, entries = registry.shown_measurements(), []
+    publish, overlaps = manifest.publish, judging.overlaps(manifest)
+    measurements, by_model = registry.shown_measurements(), defaultdict[str, list[Entry]](list)
     results = zip(*(measurement.collect(manifest.rows) for measurement in measurements), strict=True)
     for row, file, measured in zip(manifest.rows, made, results, strict=True):
         links = row.links()
@@ -70,6 +71,7 @@ def collect(manifest: Manifest, *, with_files: bool = True) -> Catalog:
             flags=[],
             pruned_experts=manifest.pruned_experts(row.file),
             padded_widths=manifest.padded_widths(row.file),
+            seen_corpora=judging.seen_corpora(row, overlaps),
             **_given(row),
             **{name: value for fields in measured for name, value in fields.items()},
             **(_file_fields(row.file, file) if file else {}),
@@ -81,12 +83,24 @@ def collect(manifest: Manifest, *, with_files: bool = True) -> Catalog:
         if left := entry.pruned_experts:
             message = f"it keeps {left.kept} of each layer's {left.of} experts, as ranked on {left.calibration}"
             raised.append(Flag(code="pruned", message=f"{message}, and may have lost skills which that text lacks"))
+        if seen := ", ".join(entry.seen_corpora):
+            message = f"its calibration saw text of {seen}, so its figures there flatter it and prove nothing"
+            raised.append(Flag(code="seen", message=message))
         raised += [flag for measurement in measurements for flag in measurement.flags(entry)]
-        if reasons := [why for measurement in measurements for why in measurement.rejections(entry, manifest.gates)]:
-            raised.append(Flag(code="rejected", message="rejected, as " + " and ".join(reasons)))
-        entry = entry.model_copy(update={"flags": raised, "rejected": bool(reasons)})
-        entries.append(entry.model_copy(update={"published": publish and names.place(entry, publish)}))
+        entry = entry.model_copy(update={"flags": raised})
+        reasons = [why for measurement in measurements for why in measurement.rejections(entry, manifest.gates)]
+        if row.variant:  # A model's first row is its reference.
+            reasons += judging.failed_checks(entry, by_model[row.model][0])
+        if reasons:
+            rejection = Flag(code="rejected", message="rejected, as " + " and ".join(reasons))
+            entry = entry.model_copy(update={"flags": [*raised, rejection], "rejected": True})
+        by_model[row.model].append(entry.model_copy(update={"published": publish and names.place(entry, publish)}))
 
+    entries = [
+        entry.model_copy(update={"against_stock": against_stock.of(entry, own)})
+        for own in by_model.values()
+        for entry in own
+    ]
     models, warnings = _models(manifest)
     return Catalog(quantmill=version("quantmill"), models=models, variants=entries, warnings=warnings)
 

@@ -7,6 +7,7 @@ from statistics import fmean
 from quantmill import paths
 from quantmill.catalog import drafts
 from quantmill.config import hardware, models
+from quantmill.evaluate.against_stock import unseen_corpora
 from quantmill.fit import advice, alternatives, anatomy, projector
 from quantmill.fit.advice import Candidate
 from quantmill.fit.servers import LLAMA_CPP, SERVERS, VLLM
@@ -88,13 +89,18 @@ def offer(
 
 
 def ranking(entries: Sequence[Entry]) -> list[str]:
-    """Order the usable rows by KLD. Where none is measured, each bit less is taken to make it four times as large."""
+    """Order the usable rows by KLD. Where none is measured, each bit less is taken to make it four times as large.
+
+    Text that any of their calibrations saw counts only if there is no other.
+    """
+    usable = [entry for entry in entries if entry.status == "ok" and not entry.rejected]
+    fair = unseen_corpora(usable)
 
     def loss(entry: Entry) -> tuple[float, int]:
-        klds = [found.kld for found in entry.divergence.values()] or [4 ** (4 - (entry.bpw or 0))]
+        klds = [entry.divergence[corpus].kld for corpus in fair or entry.divergence] or [4 ** (4 - (entry.bpw or 0))]
         return _CLOSE_KLD if entry.method == paths.REFERENCE_NAME else fmean(klds), entry.bytes or 0
 
-    return [entry.name for entry in sorted(entries, key=loss) if entry.status == "ok" and not entry.rejected]
+    return [entry.name for entry in sorted(usable, key=loss)]
 
 
 def contexts(shown: models.Catalog, offer: Offer | None) -> list[int]:

@@ -10,7 +10,7 @@ from quantmill import paths, registry, text
 from quantmill.catalog import fits, terms
 from quantmill.catalog.fits import Offer
 from quantmill.config import hardware, models
-from quantmill.evaluate.against_stock import AgainstStockMeasurement
+from quantmill.evaluate.against_stock import AgainstStockMeasurement, unseen_corpora
 from quantmill.fit import advice, anatomy, host, speed
 from quantmill.fit.advice import Candidate
 from quantmill.fit.servers import SERVERS
@@ -189,7 +189,8 @@ def _dominated_by(entry: Entry, entries: Sequence[Entry]) -> dict[str, str]:
     found = {}
     rivals = [e for e in entries if fits.layout(e) == fits.layout(entry) and e.status == "ok" and not e.rejected]
     for corpus, ours in entry.divergence.items():
-        points = [(e.divergence[corpus].kld, e.bytes, e.name) for e in rivals if corpus in e.divergence and e.bytes]
+        fair = (rival for rival in rivals if rival.bytes and corpus in unseen_corpora([entry, rival]))
+        points = [(rival.divergence[corpus].kld, rival.bytes or 0, rival.name) for rival in fair]
         better = [
             p for p in points if p[0] <= ours.kld and p[1] <= (entry.bytes or 0) and p[:2] != (ours.kld, entry.bytes)
         ]

@@ -7,7 +7,8 @@ import os
 import platform
 import shutil
 import tempfile
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -23,12 +24,15 @@ from quantmill.errors import QuantmillError, suggestion
 from quantmill.plan import pinning, staleness
 from quantmill.plan.graph import Plan
 from quantmill.records.jobs import Manifest
+from quantmill.release import audience
 from quantmill.resources import forecast
 from quantmill.resources.sizing import Sizer
 from quantmill.resources.workloads import SizedModel, Workloads
 from quantmill.runtimes.llamacpp import core, provision
 from quantmill.system import devices
 from quantmill.text import size
+
+Planner = Callable[[dict[str, Any]], Manifest]
 
 _CONFIG = Path(paths.DEFAULT_CONFIG)
 _START = """\
@@ -81,13 +85,16 @@ def make(arguments: argparse.Namespace) -> int:
             name, before = _existing(source, engine if arguments.engine else None)
         else:
             before = _new(source, engine, wanted)
-        made, added = _choose(_raw(before), name, wanted, stock_only=arguments.stock)
+        plan = partial(_plan, planning=arguments.dry_run)
+        made, added = _choose(plan, _raw(before), name, wanted, stock_only=arguments.stock)
         after = _with_variants(before, added)
-        manifest = _plan(_raw(after))
+        manifest = plan(_raw(after))
         report = _forecast(manifest, arguments.cores, name, made)
         projects.write(Path(), after)
     print(f"The project is in {Path.cwd()}, and its config is {_CONFIG}\n\n{report}\n", flush=True)
     if arguments.dry_run:
+        for line in audience.notice(manifest):
+            print(line)
         return 0
     status = running.run([], ["--cores", str(arguments.cores)], verbose=arguments.verbose).status
     refused = {spec.key["variant"] for spec in manifest.jobs if spec.step == "budget" and spec.link.error()}
@@ -167,24 +174,25 @@ def _with_variants(text: str, added: dict[str, Entry]) -> str:
     return editing.with_items(text, "variants", list(added.values()), [{"method": "stock", "type": DEFAULT_TYPES}])
 
 
-def _plan(raw: dict[str, Any]) -> Manifest:
+def _plan(raw: dict[str, Any], *, planning: bool) -> Manifest:
+    """With `planning`, a model's config.json is enough."""
     config = reading.parse(raw)
-    return Plan(config, pinning.resolve(config, paths.lock_for(_CONFIG))).manifest
+    return Plan(config, pinning.resolve(config, paths.lock_for(_CONFIG), planning=planning)).manifest
 
 
 def _choose(
-    raw: dict[str, Any], name: str, wanted: Sequence[Target], *, stock_only: bool
+    plan: Planner, raw: dict[str, Any], name: str, wanted: Sequence[Target], *, stock_only: bool
 ) -> tuple[list[tuple[Target, list[str]]], dict[str, Entry]]:
     """Return the names of each target's rows, and by name the entries that the config lacks for them."""
     config = reading.parse(raw)
-    request = provision.decide_cuda(_plan(raw).engine)
+    request = provision.decide_cuda(plan(raw).engine)
     if platform.machine() != "x86_64":  # Sizes otherwise come from the packaged engine, which only x86-64 has.
         provision.provide(request, devices.cores())
     with contextlib.redirect_stdout(io.StringIO()):  # The engine's programs print their logs.
         types = with_recipes(core.Engine(request, 1).types() if provision.is_ready(request) else matrix.PINNED_TYPES)
         if unknown := next((target for target in wanted if target.key == "match" and target.value not in types), None):
             raise QuantmillError(f'--quant: "{unknown.value}" is not a GGUF type; {suggestion(unknown.value, types)}')
-        model = _sized(raw, name) if any(target.key != "match" for target in wanted) else None
+        model = _sized(plan, raw, name) if any(target.key != "match" for target in wanted) else None
     known, made = {variant.name for variant in expansion.variants(config)}, []
     added: dict[str, Entry] = {}
     for target in wanted:
@@ -196,8 +204,8 @@ def _choose(
     return made, added
 
 
-def _sized(raw: dict[str, Any], name: str) -> SizedModel:
-    manifest = _plan(raw | {"variants": [{"method": "stock", "type": targets.LADDER}]})
+def _sized(plan: Planner, raw: dict[str, Any], name: str) -> SizedModel:
+    manifest = plan(raw | {"variants": [{"method": "stock", "type": targets.LADDER}]})
     return Workloads(manifest, Sizer(manifest.engine)).model(name)
 
 

@@ -4,13 +4,16 @@ import shlex
 import shutil
 from collections.abc import Sequence
 from pathlib import Path
-from statistics import fmean
 
 from quantmill import paths, text
-from quantmill.catalog import fits
+from quantmill.catalog import fits, judging
 from quantmill.cli.targets import USUAL_CONTEXT, Target
 from quantmill.config import hardware
-from quantmill.fit import advice
+from quantmill.config.sizes import parse_bytes
+from quantmill.config.variants import FitTarget
+from quantmill.evaluate.against_stock import unseen_corpora
+from quantmill.fit import advice, memory
+from quantmill.fit.servers import LLAMA_CPP, SERVERS
 from quantmill.fit.setup import Setup
 from quantmill.records.catalog import Catalog, Entry
 from quantmill.records.jobs import Manifest
@@ -29,20 +32,36 @@ def summary(manifest: Manifest, model: str, made: Sequence[tuple[Target, list[st
     if not shown:
         return site
     server, note = _server(manifest)
+    offer = fits.offers(manifest, catalog).get(model)
     notes = [f"{row.name}: {flag.message}" for row in shown for flag in row.flags]
     blocks = [_table(shown), "\n".join(["KLD is the divergence from the unquantized model; lower is better.", *notes])]
     for target, names in made:
-        if all(name in rows for name in names):
-            stock, tuned = rows[names[0]], rows[names[-1]]
-            best = min(tuned, stock, key=_kld) if target.key == "match" else tuned
-            lines = [_comparison(tuned, stock)] if tuned is not stock and _kld(stock) else []
-            command = shlex.join([str(server), *_server_flags(manifest, catalog, best, target)])
-            blocks.append("\n".join([*lines, f"The file is {_path(best)}", "Serve it with:", f"  {command}"]))
+        own = [rows[name] for name in names if name in rows]
+        lines = _comparison(own[1], own[0]) if len(own) > 1 else []
+        meeting = [row for row in own if _meets(manifest, offer, row, target)]
+        if ranked := fits.ranking(meeting):
+            best = rows[ranked[0]]
+            command = shlex.join([str(server), *_server_flags(manifest, offer, best, target)])
+            lines += [f"The file is {_path(best)}", "Serve it with:", f"  {command}"]
+        else:
+            lines.append(f"There is no file for {target}, as each one failed, is rejected or is too large.")
+        blocks.append("\n".join(lines))
     return "\n\n".join(filter(None, [site, *blocks[:2], note, *blocks[2:]]))
 
 
-def _kld(row: Entry) -> float:
-    return fmean([found.kld for found in row.divergence.values()] or [0])
+def _meets(manifest: Manifest, offer: fits.Offer | None, row: Entry, target: Target) -> bool:
+    """Say whether a file is small enough. A stock file may be there only to be compared with."""
+    if target.key == "size":
+        return (row.bytes or 0) <= parse_bytes(target.value)
+    if not target.fit or row.tuning:
+        return True
+    if not offer:
+        return False
+    return memory.fits(offer.anatomy, offer.candidates[row.name].sizes, _setup(manifest, target.fit))
+
+
+def _setup(manifest: Manifest, fit: FitTarget) -> Setup:
+    return Setup.of(fit, hardware.resolve(fit.gpu, hardware.table(manifest.devices)))
 
 
 def _path(row: Entry) -> str:
@@ -60,11 +79,21 @@ def _table(rows: Sequence[Entry]) -> str:
     return text.table(cells)
 
 
-def _comparison(tuned: Entry, stock: Entry) -> str:
-    return (
-        f"{tuned.name} has a KLD of {_kld(tuned):.3g}, which is {_kld(tuned) / _kld(stock):.2f} of the stock "
-        f"{stock.name}'s {_kld(stock):.3g}, at {(tuned.bytes or 0) / (stock.bytes or 1):.2f} of its size."
-    )
+def _comparison(tuned: Entry, stock: Entry) -> list[str]:
+    corpora = unseen_corpora([tuned, stock])
+    if not corpora:
+        return (
+            ["The files were measured only on text that calibration saw, so they are not compared."]
+            if tuned.divergence
+            else []
+        )
+    ours, theirs = judging.mean_kld(tuned, corpora), judging.mean_kld(stock, corpora)
+    if not theirs:
+        return []
+    return [
+        f"{tuned.name} has a KLD of {ours:.3g}, which is {ours / theirs:.2f} of the stock "
+        f"{stock.name}'s {theirs:.3g}, at {(tuned.bytes or 0) / (stock.bytes or 1):.2f} of its size."
+    ]
 
 
 def _server(manifest: Manifest) -> tuple[Path, str]:
@@ -78,14 +107,13 @@ def _server(manifest: Manifest) -> tuple[Path, str]:
     return other, f"This llama.cpp was built without {_SERVER}, so the command names {which}."
 
 
-def _server_flags(manifest: Manifest, catalog: Catalog, row: Entry, target: Target) -> list[str]:
+def _server_flags(manifest: Manifest, offer: fits.Offer | None, row: Entry, target: Target) -> list[str]:
     """Return the flags that the fit to a GPU assumed, or else just the file and a modest context."""
-    offer = fits.offers(manifest, catalog).get(row.model)
-    if (fit := target.fit) and offer:
-        setup = Setup.of(fit, hardware.resolve(fit.gpu, hardware.table(manifest.devices)))
+    if target.fit and offer:
+        setup = _setup(manifest, target.fit)
         words = shlex.split(advice.assess(offer.anatomy, offer.candidates[row.name], setup).command)
         own = {row.path, *(each.path for each in row.projectors)}
         return [str(Path(word).absolute()) if word in own else word for word in words[1:]]
     context = min(USUAL_CONTEXT, (offer and offer.anatomy.native_context) or USUAL_CONTEXT)
     eyes = ["--mmproj", str(Path(row.projectors[0].path).absolute())] if row.projectors else []
-    return ["-m", _path(row), *eyes, "-c", str(context)]
+    return ["-m", _path(row), *eyes, "-c", str(context), *SERVERS[LLAMA_CPP].address]

@@ -1,11 +1,10 @@
 """This measurement sets each file against the best stock file of its size. It has no jobs of its own.
 
 The stock curve is the lowest line through a model's stock files, with size on one axis and log KLD on the other. A
-file's KLD here is the geometric mean over the evaluation sets.
+file's KLD here is the geometric mean over the evaluation sets that its calibration did not see.
 """
 
 import math
-from collections import defaultdict
 from collections.abc import Sequence
 from statistics import fmean
 from typing import TYPE_CHECKING, Any
@@ -14,7 +13,6 @@ from quantmill import text
 from quantmill.methods.stock import Stock
 from quantmill.records.catalog import AgainstStock, Entry
 from quantmill.records.jobs import Row
-from quantmill.records.results import Divergence, FileResult
 from quantmill.registry.measurement import Measurement
 
 if TYPE_CHECKING:
@@ -44,10 +42,26 @@ def _lowest(x: float, points: Sequence[Point]) -> float:
     return min([*(y for _, y in before), *lines])
 
 
-def _point(row: Row) -> Point | None:
-    file, found = row.file.find(FileResult), [link.find(Divergence) for link in row.divergence.values()]
-    losses = [math.log(each.kld) for each in found if each and each.kld > 0]
-    return (file.bytes, fmean(losses)) if file and found and len(losses) == len(found) else None
+def unseen_corpora(entries: Sequence[Entry]) -> list[str]:
+    """List the evaluation sets that can compare these files: all were measured on them, and none was calibrated."""
+    return [
+        corpus
+        for corpus in (entries[0].divergence if entries else ())
+        if all(corpus in entry.divergence and corpus not in entry.seen_corpora for entry in entries)
+    ]
+
+
+def of(entry: Entry, entries: Sequence[Entry]) -> AgainstStock | None:
+    """Set a row against the stock files among its model's rows, on the sets that its calibration did not see."""
+    corpora = unseen_corpora([entry])
+    stock = [other for other in entries if other.method == Stock.name and not other.pruned_experts]
+    point, curve = _point(entry, corpora), (_point(other, corpora) for other in stock)
+    return compare(point, [each for each in curve if each]) if point else None
+
+
+def _point(entry: Entry, corpora: Sequence[str]) -> Point | None:
+    klds = [entry.divergence[corpus].kld if corpus in entry.divergence else 0 for corpus in corpora]
+    return (entry.bytes, fmean(map(math.log, klds))) if entry.bytes and klds and min(klds) > 0 else None
 
 
 class AgainstStockMeasurement(Measurement):
@@ -57,13 +71,7 @@ class AgainstStockMeasurement(Measurement):
         return {}
 
     def collect(self, rows: Sequence[Row]) -> list[dict[str, Any]]:
-        points, curves = [*map(_point, rows)], defaultdict(list)
-        for row, point in zip(rows, points, strict=True):
-            if point and row.variant and row.variant.method == Stock.name and not row.variant.pruning:
-                curves[row.model].append(point)
-        return [
-            {self.name: point and compare(point, curves[row.model])} for row, point in zip(rows, points, strict=True)
-        ]
+        return [{} for _ in rows]  # The catalog calls `of` once it has all the rows.
 
     def columns(self, entry: Entry) -> dict[str, Any]:
         return {f"{self.name}.{name}": value for name, value in entry.against_stock or ()}

@@ -2,7 +2,7 @@
 
 import re
 import shlex
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from statistics import median_low
 from typing import Any
@@ -13,9 +13,10 @@ import jinja2.sandbox
 import yaml
 
 from quantmill import files, paths, text
-from quantmill.catalog import fits, markdown
+from quantmill.catalog import fits, judging, markdown
 from quantmill.config.gguf_types import RECIPES
 from quantmill.errors import QuantmillError, one_line
+from quantmill.evaluate.against_stock import unseen_corpora
 from quantmill.fit.servers import SERVERS, VLLM
 from quantmill.records.catalog import NO_VLLM, Catalog, Entry, ModelEntry, Recommendation
 from quantmill.records.release import CARD, Release, Repo
@@ -101,8 +102,13 @@ def _fields(catalog: Catalog, release: Release, repo: Repo, entries: Sequence[En
     terms = [text.escape(str(name)) for name in [front.get("license_name") or front.get("license")] if name]
     terms += [f"[{name}]({name})" for name in repo.licences]
 
-    described = {entry.name: _describe(entry, repo, hub_id) for entry in own}
+    homes = {name: other for other in release.repos if other.model == repo.model for name in other.files}
+    rivals = [entry for entry in entries if is_gguf and entry.format == GGUF and entry.name in homes]
+    better = {entry.name: found for entry in own if (found := judging.better_file(entry, rivals))}
+    corpus = next(iter(unseen_corpora(own) or own[0].divergence), "")
+    described = {entry.name: _describe(entry, repo, release.owner, corpus, better.get(entry.name)) for entry in own}
     best, reason = _recommend(own)
+    instead = better.get(best.name)
     unsplit = [entry for entry in own if len(repo.files[entry.name]) == 1]
     tuned = [entry for entry in own if entry.tuning]
     shown = [entry for entry in entries if entry.name in repo.files or entry.method == paths.REFERENCE_NAME]
@@ -127,12 +133,14 @@ def _fields(catalog: Catalog, release: Release, repo: Repo, entries: Sequence[En
         "in_vllm": text.escape(own[0].vllm.sentence()) if own[0].vllm else "",
         "files": list(described.values()),
         "recommended": described[best.name] | {"reason": reason},
+        "instead": instead and _describe(instead, homes[instead.name], release.owner, corpus, None),
+        "addresses": {name: shlex.join(server.address) for name, server in SERVERS.items()},
         "whole": described[_recommend(unsplit)[0].name] if unsplit else None,
         "has_shards": len(unsplit) < len(own),
-        "choices": _choices(own, [found for found in catalog.recommendations if found.model == repo.model]),
+        "choices": _choices(own, better, [found for found in catalog.recommendations if found.model == repo.model]),
         "comparison": contrast.sentence(_recommend(tuned)[0], entries) if tuned else None,
         "comparisons": contrast.table(tuned, entries),
-        "folded": [entry.name for entry in (own if is_mlx else tuned) if entry.name not in repo.unfolded],
+        "folded": [entry.name for entry in own if entry.folded],
         "calibration": _calibration(model, own),
         "prompt_format": repo.prompt_format and _fenced(repo.prompt_format),
         "engine": engine
@@ -147,15 +155,20 @@ def _fields(catalog: Catalog, release: Release, repo: Repo, entries: Sequence[En
     }
 
 
-def _describe(entry: Entry, repo: Repo, hub_id: str) -> dict[str, Any]:
-    own, found = repo.files[entry.name], next(iter(entry.divergence.values()), None)
+def _describe(entry: Entry, repo: Repo, owner: str, corpus: str, better: Entry | None) -> dict[str, Any]:
+    own, found, hub_id = repo.files[entry.name], entry.divergence.get(corpus), f"{owner}/{repo.name}"
     tag = names.tag(entry.name, repo.files)
     notes = [f"{RECIPES[entry.type]} with its embedding and head at Q8_0"] if entry.type in RECIPES else []
     notes += ["no importance matrix"] * (entry.format == GGUF and not (entry.calibration or entry.imatrix))
-    given = {"importance matrix": entry.imatrix, "tensor types": entry.type_list}
-    notes += [f"{what} from {text.escape(file.name)}" for what, file in given.items() if file]
+    given = {"a given importance matrix": entry.imatrix, "given tensor types": entry.type_list}
+    notes += [what for what, file in given.items() if file]
+    if corpus in entry.seen_corpora:
+        notes.append("measured on text that its calibration saw")
+    if better:
+        notes.append(f"{text.escape(better.name)} is closer to the original at no greater size")
     return {
         "name": entry.name,
+        "repository": hub_id,
         "label": text.escape(entry.name),
         "file": own[0],
         "urls": [f"https://huggingface.co/{hub_id}/resolve/main/{quote(name)}" for name in own],
@@ -176,12 +189,11 @@ def _recommend(own: Sequence[Entry]) -> tuple[Entry, str]:
     for gpus, context in dict.fromkeys((fit.gpus, fit.context) for entry in ranked for fit in entry.fit):
         for entry in ranked:
             if any((fit.gpus, fit.context) == (gpus, context) and fit.verdict in _FITTING for fit in entry.fit):
-                return (
-                    entry,
-                    f"the closest to the original that fits {text.escape(gpus)} with {context:,} tokens of context",
-                )
-    size = median_low(entry.bytes or 0 for entry in own)
-    return next(entry for entry in own if (entry.bytes or 0) == size), "the one of middle size"
+                merit = "the closest to the original" if unseen_corpora(own) else "one"
+                return entry, f"{merit} that fits {text.escape(gpus)} with {context:,} tokens of context"
+    ranked = [entry for entry in ranked if not judging.better_file(entry, own)] or ranked
+    size = median_low(entry.bytes or 0 for entry in ranked)
+    return next(entry for entry in ranked if (entry.bytes or 0) == size), "the one of middle size"
 
 
 def _calibration(model: ModelEntry, own: Sequence[Entry]) -> list[str]:
@@ -202,16 +214,21 @@ def _fenced(block: str) -> str:
     return f"{fence}text\n{block}\n{fence}"
 
 
-def _choices(own: Sequence[Entry], recommendations: Sequence[Recommendation]) -> str:
-    """Name the best of these files for each machine. Where none fits, give the answer of the whole catalog."""
-    by_name = {entry.name: entry for entry in own}
+def _choices(own: Sequence[Entry], better: Mapping[str, Entry], recommendations: Sequence[Recommendation]) -> str:
+    """Name the best of these files and their betters for each machine, or else the answer of the whole catalog."""
+    by_name = {entry.name: entry for entry in (*own, *better.values())}
+    own_names = {entry.name for entry in own}
     chosen: dict[tuple[str, int], list[str]] = {}
-    for name in reversed(fits.ranking(own)):
+    for name in reversed(fits.ranking([*by_name.values()])):
         for fit in by_name[name].fit:
             chosen.setdefault((fit.gpus, fit.context), [_NONE, "", ""])
             if fit.verdict in _FITTING:
                 rate = text.rate(fit.decode_tps, measured=fit.speed_source == "measured")
-                chosen[fit.gpus, fit.context] = [name, fit.verdict, rate]
+                chosen[fit.gpus, fit.context] = [
+                    name if name in own_names else f"{name}, in another repository",
+                    fit.verdict,
+                    rate,
+                ]
     rows = [[gpus, str(context), *cells] for (gpus, context), cells in chosen.items()]
     if not rows:
         return ""

@@ -5,6 +5,7 @@ from collections.abc import Collection, Sequence
 from typing import Any
 
 from quantmill import text
+from quantmill.evaluate.against_stock import unseen_corpora
 from quantmill.methods.stock import Stock
 from quantmill.records.catalog import Entry
 
@@ -12,9 +13,9 @@ _LEFT, _RIGHT, _TOP, _BOTTOM = 70, 610, 20, 330
 
 
 def layout(entries: Sequence[Entry], own: Collection[str]) -> dict[str, Any] | None:
-    """Return what assets/chart.svg.jinja draws, which is the KLD on the first corpus, on a logarithmic scale."""
-    corpus = next((name for entry in entries for name in entry.divergence), "")
-    found = [(e.name, e.bytes or 0, e.divergence[corpus].kld) for e in entries if corpus in e.divergence]
+    """Return what assets/chart.svg.jinja draws, which is the KLD on text that no calibration saw, on a log scale."""
+    corpus = next(iter(unseen_corpora([entry for entry in entries if entry.name in own])), "")
+    found = [(e.name, e.bytes or 0, e.divergence[corpus].kld) for e in entries if corpus in unseen_corpora([e])]
     points = [(name, size, math.log10(kld)) for name, size, kld in found if kld > 0]
     if not any(name in own for name, _, _ in points):
         return None

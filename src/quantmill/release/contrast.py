@@ -3,14 +3,15 @@
 from collections.abc import Sequence
 
 from quantmill import text
+from quantmill.evaluate.against_stock import unseen_corpora
 from quantmill.methods.stock import Stock
 from quantmill.records.catalog import Entry
 from quantmill.records.results import Divergence
 
 
 def _pair(tuned: Entry, entries: Sequence[Entry]) -> tuple[str, Divergence, Entry, Divergence] | None:
-    """Return a corpus, a tuned file's divergence on it, and the nearest stock file with its own."""
-    corpus = next(iter(tuned.divergence), "")
+    """Return a corpus that calibration did not see, a tuned file's divergence there, and the nearest stock file's."""
+    corpus = next(iter(unseen_corpora([tuned])), "")
     others = [e for e in entries if e.method == Stock.name and corpus in e.divergence and e.divergence[corpus].kld > 0]
     stock = min(
         others, key=lambda e: (abs((e.bytes or 0) - (tuned.bytes or 0)), e.divergence[corpus].kld), default=None
@@ -19,6 +20,8 @@ def _pair(tuned: Entry, entries: Sequence[Entry]) -> tuple[str, Divergence, Entr
 
 
 def sentence(tuned: Entry, entries: Sequence[Entry]) -> str:
+    if tuned.divergence and not unseen_corpora([tuned]):
+        return "These files were measured only on text that their calibration saw, so this card makes no comparison."
     if not (pair := _pair(tuned, entries)):
         return "No stock file was measured beside these, so this card makes no comparison."
     corpus, ours, stock, theirs = pair

@@ -12,7 +12,7 @@ from quantmill.steps.headers import HEADER_BYTES_PER_TOKEN
 
 
 def _upload(job: Job) -> Sent:
-    """Upload a variant, unless a gate rejects it."""
+    """Upload a variant, unless it is rejected."""
     from quantmill.catalog import collect  # Every job imports this module, and only these need the Hub's uploads.
     from quantmill.release import names, streaming
 
@@ -23,7 +23,7 @@ def _upload(job: Job) -> Sent:
     own = manifest.model_copy(update={"rows": [other for other in manifest.rows if other.model == row.model]})
     entry = next(entry for entry in collect.collect(own).variants if entry.name == row.name)
     if not names.place(entry, settings):
-        return Sent(files=[], warnings=[f"{row.name} of {row.model} is rejected by a gate, so it is not uploaded"])
+        return Sent(files=[], warnings=[f"{row.name} of {row.model} is rejected, so it is not uploaded"])
     return Sent(files=streaming.upload(manifest, settings, entry, row.file))
 
 

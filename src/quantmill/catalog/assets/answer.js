@@ -31,9 +31,12 @@ const Answer = (() => {
     )));
   }
 
+  // A KLD on text that the file's calibration saw says nothing of how much the file has lost.
+  const loss = (variant, text) => (variant.seen_corpora.includes(text) ? "on text that its calibration saw" : Words.loss(variant.divergence[text].kld));
+
   function quality(variant, text) {
     const found = variant.divergence[text];
-    return [[term("kld", "KLD"), found && [Words.kld(found.kld), found.kld > 0 && make("small", {}, ` ${Words.loss(found.kld)}`)]], [term("top1", "Same top token"), found && Words.percent(found.top1)]];
+    return [[term("kld", "KLD"), found && [Words.kld(found.kld), found.kld > 0 && make("small", {}, ` ${loss(variant, text)}`)]], [term("top1", "Same top token"), found && Words.percent(found.top1)]];
   }
 
   const speeds = (fit) => (fit.full ? [[term("decode", "Decode, empty context"), rate(fit.empty, "decode")], [term("decode", "Decode, full context"), rate(fit.full, "decode")]] : []);
@@ -70,7 +73,7 @@ const Answer = (() => {
     const items = found.map(({ kind, change, changes, file }) => {
       const changed = { ...setup, ...changes }, fit = Model.assess(model.anatomy, file, changed), kld = variantOf(model, file).divergence[text]?.kld;
       const label = change.replace(/\d+(?= tokens)/, (tokens) => Words.count(Number(tokens))).replace("sequence", "user");
-      const facts = [kld > 0 && `KLD ${Words.kld(kld)}, ${Words.loss(kld)} · `, rate(fit.full, "decode"), " with a full context"];
+      const facts = [kld > 0 && `KLD ${Words.kld(kld)}, ${loss(variantOf(model, file), text)} · `, rate(fit.full, "decode"), " with a full context"];
       const more = kind === "offload" && !setup.ramGib && model.anatomy.experts > 0 && files.length > 1 && make("small", {}, "Give your RAM to see the best file that it holds.");
       const use = () => {
         Page.change(State.typedFor(changes));
@@ -86,7 +89,8 @@ const Answer = (() => {
     const { model, setup, text } = view, variant = variantOf(model, file), fit = Model.assess(model.anatomy, file, setup);
     const above = files.slice(0, files.indexOf(file)), better = above.findLast(({ name }) => name !== "reference") ?? above[0];
     const where = Words.setup(setup), isOriginal = variant.method === "reference";
-    const rank = Object.keys(variant.divergence).length ? `Of the quantized files that fit ${where}, this is the closest to the original.` : `This is the largest quantized file that fits ${where}.`;
+    const texts = Object.keys(variant.divergence), isProven = texts.some((name) => !variant.seen_corpora.includes(name));
+    const rank = isProven ? `Of the quantized files that fit ${where}, this is the closest to the original.` : texts.length ? `This file fits ${where}.` : `This is the largest quantized file that fits ${where}.`;
     const isTight = () => Model.assess(model.anatomy, better, setup).verdict === "tight";
     const lack = better && (Model.problem(model.anatomy, setup, better.sizes) ? "does not run on these GPUs" : isTight() ? "is tight" : "needs more memory");
     const kind = isOriginal ? "It is the " : ["tuned", "stock"].includes(variant.method) && "It is a ";
@@ -99,7 +103,7 @@ const Answer = (() => {
       setup.engine === "vllm" && make("p", { id: "in-vllm" }, variant.in_vllm ?? "It has not been run in vLLM."),
       file.hub && make("p", { className: "download" }, "Download ", downloads(file.hub)),
       launch(file, fit, setup),
-      variant.flags.filter(({ code }) => code === "mismatch" || code.startsWith("chat-")).map(({ message }) => warning(`${variant.name}: ${message}.`)),
+      variant.flags.filter(({ code }) => ["mismatch", "folded", "seen"].includes(code) || code.startsWith("chat-")).map(({ message }) => warning(`${variant.name}: ${message}.`)),
     ];
   }
 

@@ -248,7 +248,7 @@ const Model = (() => {
       ramNeeded: offloads(setup) ? held(shares.at(-1), 1) : null,
       empty: at(0),
       full: at(setup.context),
-      command: file.path || file.hub ? LAUNCH[setup.engine](file, setup, shares).map(String).map(quote).join(" ") : null,
+      command: file.path || file.hub ? [...LAUNCH[setup.engine](file, setup, shares), ...serverOf(setup).address].map(String).map(quote).join(" ") : null,
     };
   }
 

@@ -99,6 +99,8 @@ const State = (() => {
       cpuExperts: hasExperts ? field("cpu_experts", "layers", 0) : 0,
     };
     const texts = [...new Set(model.variants.flatMap((variant) => Object.keys(variant.divergence)))];
+    const isSeen = (text) => model.variants.some((variant) => variant.seen_corpora.includes(text));
+    texts.sort((a, b) => isSeen(a) - isSeen(b)); // The first is the default.
     return {
       model, server, rows, hasHost, hasExperts, texts, errors, ignored,
       values: { ...values, model: model.name, engine: server.name, cache: setup.cache },
