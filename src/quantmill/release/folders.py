@@ -103,8 +103,9 @@ def write(manifest: Manifest) -> Release:
         sums.write(top / repo.name, {name: str(file.sha256) for name, file in away.items() if name in listed})
     sums.write(own := top / release.catalog)
     places = {renamed.name(path): str(inputs.located(path)) for path in lacking + defined.unnamed}
-    files.write_text(inputs_note(own), json.dumps(places))
-    files.write_text(authorship_note(own), "")
+    with contextlib.suppress(OSError):  # Without these notes, `reproduce` asks for --input and --trust here too.
+        files.write_text(inputs_note(own), json.dumps(places))
+        files.write_text(authorship_note(own), "")
     return release.model_copy(update={"warnings": release.warnings + kept})
 
 
