@@ -48,7 +48,7 @@ def made(tmp_path_factory, hub, engine, llama):
         ],
         "evaluate": {"divergence": ["secret"], "speed": False, "chat": False},
         "engine": {"path": str(engine.layout.tools.parent)},
-        "publish": {"owner": "me", "withhold": "secret", "private": True, "shard_size": "1MB"},
+        "publish": {"owner": "me", "share": "open", "private": True, "shard_size": "1MB"},
     }
     project = QuickProject(top / "run", config, hub.environment(top) | {"HF_TOKEN": TOKEN})
     project.run()
@@ -265,7 +265,6 @@ def test_a_tuned_card_makes_its_case(made):
     assert f"strays {1 - ours / theirs:.0%} less from the original model than the stock Q4_0" in sentence
     assert chart.endswith("(quality.svg)")
     for words in (
-        "A LoRA adapter needs an unfolded file",
         "calibrated on 512 tokens of open (100% ./inputs/open.txt)",
         "(https://huggingface.co/me/tiny-tuned-GGUF/resolve/main/tiny-tuned-Q4_0.gguf)",
         "<s>[system] {system prompt}</s>[user] {prompt}</s>[assistant] ",
@@ -273,6 +272,7 @@ def test_a_tuned_card_makes_its_case(made):
         "quantmill reproduce me/quantmill-catalog --model tiny --variant tuned-Q4_0",
     ):
         assert words in card
+    assert "LoRA" not in card
 
 
 def test_a_publisher_shapes_the_release_and_keeps_what_they_put_there(project, tmp_path):
@@ -304,7 +304,7 @@ def test_a_publisher_shapes_the_release_and_keeps_what_they_put_there(project, t
     assert "publish.card: 'nothing' is undefined" in project.output and (top / "tiny-all/params").exists()
 
 
-def test_a_tasks_yaml_is_carried_and_its_data_is_named(project, tmp_path):
+def test_a_shared_tasks_yaml_is_carried_and_its_data_is_named(project, tmp_path):
     (project.folder / "tasks").mkdir()
     items.write(project.folder / "tasks/quiz.jsonl", items.choices(4))
     definition = {
@@ -317,6 +317,7 @@ def test_a_tasks_yaml_is_carried_and_its_data_is_named(project, tmp_path):
     (project.folder / "tasks/quiz.yaml").write_text(json.dumps(definition))
     project.config["evaluate"] |= {"divergence": [], "tasks": [{"name": "quiz", "include": "tasks/quiz.yaml"}]}
     project.config["variants"] = [{"method": "stock", "type": "Q8_0"}]
+    project.config["publish"]["share"] = ["open", "quiz"]
     project.run()
     catalog, elsewhere = project.folder / CATALOG, project.env | {"QUANTMILL_CACHE": str(tmp_path / "cache")}
     assert "if you trust that, add --trust" in reproduce(tmp_path / "a", elsewhere, catalog, status=1)

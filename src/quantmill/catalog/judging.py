@@ -3,13 +3,13 @@
 from collections.abc import Iterator, Sequence
 from statistics import fmean
 
-from quantmill.corpus import overlap
 from quantmill.evaluate.against_stock import unseen_corpora
 from quantmill.records.catalog import Entry
 from quantmill.records.jobs import Manifest, Row
 from quantmill.records.results import OverlapResult
 
 _CHECKS = ("chat-prompt", "chat-stop", "first-token")  # A file that fails one of these has a flag with that code.
+_SEEN_SHARE = 0.01
 _SAME_SIZE = 1.01  # A tuned file and the stock file that it matches differ by less than this.
 
 Overlaps = dict[tuple[str, str], dict[str, float]]  # These are the shares of each model's evaluation sets.
@@ -26,8 +26,7 @@ def seen_corpora(row: Row, shared: Overlaps) -> list[str]:
     return [
         corpus
         for corpus in row.divergence
-        if corpus in used
-        or any(shared.get((row.model, corpus), {}).get(own, 0) >= overlap.NOTABLE_SHARE for own in used)
+        if corpus in used or any(shared.get((row.model, corpus), {}).get(own, 0) >= _SEEN_SHARE for own in used)
     ]
 
 

@@ -1,9 +1,13 @@
 """The files that a catalog recommends, and what it says when none fits."""
 
-from quantmill.catalog import fits, markdown
+import pytest
+
+from quantmill.catalog import fits, judging, markdown
 from quantmill.config import hardware
 from quantmill.fit import advice
 from quantmill.fit.setup import Setup
+from quantmill.records.accuracy import ChatResult
+from quantmill.records.catalog import Flag
 from quantmill.release import cards
 from support.showcase import TABLE
 
@@ -46,3 +50,38 @@ def test_a_card_says_what_would_fit_where_none_of_its_files_does(shown, tmp_path
     card = (tmp_path / "small-GGUF/README.md").read_text().replace("\\", "")
     assert "none fits" in card and "nothing fits. Any one of these does: Q4_K_M with a q8_0 cache;" in card
     assert "With llama.cpp on RTX 4090" not in card
+
+
+def test_a_card_sends_its_reader_to_a_better_file_of_another_repository(shown, tmp_path):
+    def tuned_card(kld):
+        rows = [row for row in shown.catalog.variants if row.model == "small"]
+        tuned = next(row for row in rows if row.name == "tuned-3.9bpw")
+        worse = {"heldout": tuned.divergence["heldout"].model_copy(update={"kld": kld})}
+        rows[rows.index(tuned)] = tuned.model_copy(update={"divergence": worse})
+        repos = [repo for repo in shown.release.repos if repo.name in ("small-GGUF", "small-tuned-GGUF")]
+        catalog = shown.catalog.model_copy(update={"variants": rows})
+        cards.write(catalog, shown.release.model_copy(update={"repos": repos}), tmp_path)
+        return (tmp_path / "small-tuned-GGUF/README.md").read_text()
+
+    assert "If in doubt" not in tuned_card(0.045)
+    assert "If in doubt, take [Q2_K](https://huggingface.co/lab/small-GGUF/resolve/main/small-Q2_K.gguf)" in tuned_card(
+        0.4
+    )
+
+
+@pytest.mark.parametrize(
+    ("own", "references", "was_asked", "count"),
+    [
+        (["chat-prompt", "chat-stop", "fallback"], [], True, 2),
+        (["chat-prompt", "chat-stop"], ["chat-stop"], True, 1),
+        (["chat-stop"], [], False, 0),
+        (["first-token"], [], False, 1),
+    ],
+)
+def test_only_a_check_that_the_reference_passes_counts_against_a_file(shown, own, references, was_asked, count):
+    row, reference = (
+        shown.catalog.variants[0].model_copy(update={"flags": [Flag(code=code, message="") for code in codes]})
+        for codes in (own, references)
+    )
+    reference = reference if was_asked else reference.model_copy(update={"chat": ChatResult(has_template=True)})
+    assert len([*judging.failed_checks(row, reference)]) == count

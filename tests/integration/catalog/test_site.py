@@ -204,7 +204,7 @@ def test_under_another_runtime_rows_say_why_they_have_no_figures_and_open_their_
 
 
 def test_a_published_page_links_each_file_and_its_commands_fetch_it(visit, shown):
-    page, flags = visit(which="published"), " -c 8192 -np 1 -ngl 999 -fa on"
+    page, flags = visit(which="published"), " -c 8192 -np 1 -ngl 999 -fa on --host 127.0.0.1 --port 8080"
     commands, links = page.locator("#answer .command code"), page.locator("#answer .download a")
     expect(commands).to_have_text(
         [f"llama-server -hf lab/experts-GGUF:Q4_K_M{flags}", "ollama run hf.co/lab/experts-GGUF:Q4_K_M"]
@@ -214,7 +214,8 @@ def test_a_published_page_links_each_file_and_its_commands_fetch_it(visit, shown
     published = [entry for entry in shown.catalog.variants if entry.model == "experts" and entry.published]
     expect(page.locator("#variants a")).to_have_count(len(published))
     page.locator("#engine").select_option("vllm")
-    expect(commands).to_have_text(["vllm serve lab/experts-gptq-4bit --max-model-len 8192 --max-num-seqs 1"])
+    served = "vllm serve lab/experts-gptq-4bit --max-model-len 8192 --max-num-seqs 1 --host 127.0.0.1"
+    expect(commands).to_have_text([served])
 
     page = visit("#model=huge&gpu=B200 SXM&count-0=2", "published")
     first = "huge-tuned-3.9bpw-00001-of-00007.gguf"

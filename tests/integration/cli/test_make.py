@@ -101,3 +101,11 @@ def test_a_project_is_extended_and_ends_with_a_command_that_can_be_run(make, her
     assert "made with another engine" in make(llama, "--out", "mine", "--engine", "file:///elsewhere@b1")[0]
     assert "name another folder with --out" in make(stock, "--out", "mine")[0]
     assert config.read_text() == before
+
+
+def test_a_dry_run_needs_only_the_models_config(make, here, llama):
+    (here / "bare").mkdir()
+    (here / "bare/config.json").write_bytes((llama / "config.json").read_bytes())
+    status, output = make("bare", "--engine", "packaged", "--size", "1MB", "--gpu", "RTX 4090", "--dry-run")
+    assert status == 0 and "tuned-1MB" in output and "Disk: ~" in output
+    assert "has no model.safetensors" in make("bare", "--engine", "packaged")[0]
