@@ -98,7 +98,8 @@ def test_nothing_of_the_users_reaches_the_hub_or_the_release(made, hub):
     released = [(str(path.relative_to(top)), path.read_bytes()) for path in top.rglob("*") if path.is_file()]
     ours = [(repo, files) for (repo, _), files in hub.commits.items() if repo.startswith("me/")]
     sent = [(f"{repo}/{name}", data) for repo, files in ours for name, data in files.items()]
-    assert {"me/tiny-GGUF/tiny-custom-Q4_0.gguf", "me/tiny-int8/config.json", f"{CATALOG}/records.jsonl"} <= dict(sent).keys()
+    expected = {"me/tiny-GGUF/tiny-custom-Q4_0.gguf", "me/tiny-int8/config.json", f"{CATALOG}/records.jsonl"}
+    assert expected <= dict(sent).keys()
     assert leaks([*released, *sent, *hub.blobs.items()]) == []
     for corpus in ("learn", "check"):
         window = json.loads((made.folder / f"results/models/tiny/corpora/{corpus}.jsonl").read_text().splitlines()[0])
