@@ -25,7 +25,7 @@ def peaks_of_run() -> dict[str, int]:
     while run.poll() is None:
         with suppress(psutil.Error):  # a process has ended meanwhile
             for process in run.children(recursive=True):
-                if len(words := process.cmdline()) > 3 and words[3].startswith("quantmill.steps."):
+                if len(words := process.cmdline()) > 3 and words[3] == "quantmill.jobs":
                     record = Spec.model_validate_json(words[-1]).link.record
                     held = sum(each.memory_info().rss for each in (process, *process.children(recursive=True)))
                     peaks[record] = max(peaks[record], held)

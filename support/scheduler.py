@@ -39,6 +39,9 @@ class _Snakemake:
     def admits(self, job):
         return True
 
+    def spare(self, outputs):
+        self.spared = outputs
+
     def set_cores(self, cores):
         pass
 
@@ -55,9 +58,10 @@ def _until(manifest, due, kinds):
     return [spec for spec in due if spec.link.fingerprint in wanted]
 
 
-def _clear(job):
+def _clear(job, spared):
     for path in map(Path, job.outputs):
-        files.remove(path)
+        if str(path) not in spared:
+            files.remove(path)
         path.parent.mkdir(parents=True, exist_ok=True)
 
 
@@ -91,9 +95,9 @@ def main():
         if not plan.snakemake.admits(spec.link):
             missing.add(spec.link.fingerprint)
             continue
-        _clear(spec.link)
+        _clear(spec.link, plan.snakemake.spared)
         if warm.call(partial(_work, spec, plan.request(spec))) or not all(map(os.path.lexists, spec.link.outputs)):
-            _clear(spec.link)
+            _clear(spec.link, plan.snakemake.spared)
             missing.add(spec.link.fingerprint)
     if missing:
         lifecycle.finish_failed(plan)

@@ -12,7 +12,12 @@ class Strict(BaseModel):
 
 
 def canonical_json(value: Any) -> str:
-    return json.dumps(value, sort_keys=True, separators=(",", ":"))
+    """Return JSON with sorted keys. A model leaves out its defaults, so that a new field changes no fingerprint."""
+    return json.dumps(value, sort_keys=True, separators=(",", ":"), default=_without_defaults)
+
+
+def _without_defaults(model: Strict) -> dict[str, Any]:
+    return model.model_dump(exclude_defaults=True)
 
 
 def fingerprint(value: Any) -> str:

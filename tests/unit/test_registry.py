@@ -45,7 +45,6 @@ def manifests(here):
     later["variants"].append({"method": "tuned", "format": "mlx", "bpw": 4.5})
     later["vllm"] = True
     (path := Path("later.yaml")).write_text(json.dumps(later))
-    path.with_suffix(".lock.json").write_text(json.dumps({"methods": {"tuned": 2}}))
     return [*released, lifecycle.make_plan([path])]
 
 

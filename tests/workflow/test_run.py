@@ -17,7 +17,7 @@ import pytest
 from quantmill import files
 from quantmill.plan import staleness
 from quantmill.workflow import lifecycle
-from support import adapters, items, release, standin_vllm, tiny
+from support import adapters, items, standin_vllm, tiny
 from support.project import BIN, ROOT, Project, QuickProject, mirror_engine, replace, stock_project
 
 STOCK = "results/models/tiny/stock/tiny-Q8_0.gguf"
@@ -163,13 +163,6 @@ def test_a_second_run_does_nothing(project):
     assert "Nothing to be done" in project.command("snakemake", "--cores", "1", "--snakefile", ROOT / "Snakefile")
 
 
-def test_the_project_of_the_first_release_has_nothing_to_do(tmp_path):
-    before = contents(release.unpack(tmp_path) / "results/records")
-    done = subprocess.run([BIN / "quantmill", "run", "--configfile", "config.yaml"], cwd=tmp_path, capture_output=True)
-    assert done.returncode == 0 and b"warning" not in done.stderr, done.stderr
-    assert contents(tmp_path / "results/records") == before and not (tmp_path / "results/logs").exists()
-
-
 def contents(folder):
     return {path: (path.stat().st_mtime_ns, path.read_bytes()) for path in files.walk(folder)}
 
@@ -274,7 +267,7 @@ def test_a_failed_variant_costs_only_its_row_and_is_retried(first, project):
 def test_stored_files_from_a_newer_version_are_refused(project):
     record = next((project.folder / "results/records/engine").iterdir())
     for path in (record, project.folder / "my config.lock.json"):
-        assert json.loads(path.read_text())["format_version"] == 1
-        tiny.edit_json(path, format_version=2)
+        assert json.loads(path.read_text())["format_version"] == 2
+        tiny.edit_json(path, format_version=3)
         project.run(status=1)
-        assert f"{path.name} has format version 2; upgrade quantmill" in project.output
+        assert f"{path.name} has format version 3; upgrade quantmill" in project.output

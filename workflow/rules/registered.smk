@@ -19,4 +19,4 @@ for kind in plan.kinds_without_rule():
         params:
             spec=plan.spec(kind.name),
         shell:
-            "{PYTHON} -P -m quantmill.steps.{rule} --threads {threads} --gpus {resources.gpu} {params.spec:q}"
+            "{PYTHON} -P -m quantmill.jobs --threads {threads} --gpus {resources.gpu} {params.spec:q}"

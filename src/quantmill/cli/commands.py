@@ -15,11 +15,11 @@ from quantmill.config.fields import hub_id
 from quantmill.corpus import preview
 from quantmill.errors import QuantmillError
 from quantmill.fit import host
-from quantmill.plan import holding, staleness
+from quantmill.plan import changes, holding, staleness
 from quantmill.records import lock
-from quantmill.release import narrowing, uploading
+from quantmill.release import audience, narrowing, uploading
 from quantmill.resources import forecast, placing
-from quantmill.system import devices, locks
+from quantmill.system import devices, disks, locks
 from quantmill.workflow import lifecycle
 
 
@@ -74,9 +74,13 @@ def plan(named: list[str], cores: int, *, as_json: bool = False, gpu: str = "", 
     gpus = hardware.resolve(gpu, hardware.table(manifest.devices)) if gpu else ()
     found = forecast.forecast(manifest, assessment.due, cores, named=placing.Named(gpus, ram_gib) if ram_gib else None)
     found.warnings += assessment.warnings() + holding.notes(manifest)
-    print(
-        reports.plan_json(found, assessment.due) if as_json else preview.describe(manifest.jobs) + reports.plan(found)
-    )
+    outdated, notice = changes.outdated(manifest, assessment.due), audience.notice(manifest)
+    if as_json:
+        print(reports.plan_json(found, assessment.due, outdated, notice))
+    else:
+        tables = preview.describe(manifest.jobs) + reports.plan(found)
+        blocks = [tables, "\n".join(changes.describe(outdated)), "\n".join(notice)]
+        print("\n\n".join(filter(None, blocks)))
     if names := [f"{file.name} of {file.model}" for file in found.files if file.too_small]:
         raise QuantmillError(f"{', '.join(names)} cannot be made; ask for at least the smallest size, or a larger card")
     if found.over_budget:
@@ -85,7 +89,7 @@ def plan(named: list[str], cores: int, *, as_json: bool = False, gpu: str = "", 
 
 def _commits(pins: lock.Lock) -> dict[str, str]:
     models = {key: model.commit for key, model in pins.models.items() if model.commit}
-    return models | pins.datasets | pins.engines | {name: f"version {n}" for name, n in pins.methods.items()}
+    return models | pins.datasets | pins.engines
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -180,6 +184,6 @@ def main() -> None:
     except BrokenPipeError:  # The reader, such as `head`, has what it wants.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
     except (QuantmillError, OSError) as error:
-        sys.exit(f"error: {error}")
+        sys.exit(f"error: {disks.explain_full(error) or error}")
     except KeyboardInterrupt:
         sys.exit(130)

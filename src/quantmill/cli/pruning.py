@@ -9,13 +9,13 @@ from quantmill import files, paths, registry, text
 from quantmill.catalog import collect
 from quantmill.plan import staleness
 from quantmill.records.jobs import Link, Manifest
-from quantmill.release import names, placing, portable
+from quantmill.release import inputs, names, placing
 
 
 def prune(manifest: Manifest, *, confirmed: bool) -> None:
     config = manifest.parsed_config()
-    named = [*portable.local_paths(config, manifest.lock), *config.catalog.speeds, config.carried]
-    sources = [portable.located(path).resolve() for path in named if path]
+    named = [*inputs.local_paths(config, manifest.lock), *config.catalog.speeds, config.carried]
+    sources = [inputs.located(path).resolve() for path in named if path]
     # A source may be the run's own directory or lie in results/, but a folder above results/ holds no intermediates.
     sources = [path for path in sources if not Path(paths.RESULTS).resolve().is_relative_to(path)]
     doomed = [

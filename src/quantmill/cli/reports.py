@@ -2,7 +2,7 @@
 
 import json
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from quantmill import paths, text
@@ -73,7 +73,9 @@ def _budget(forecast: Forecast) -> list[str]:
     return [f"Peak disk: ~{text.size(forecast.peak_disk_bytes)} of max_disk's {text.size(forecast.budget.limit_bytes)}"]
 
 
-def plan_json(forecast: Forecast, due: Sequence[Spec]) -> str:
+def plan_json(
+    forecast: Forecast, due: Sequence[Spec], outdated: Mapping[str, Sequence[Link]], audience: Sequence[str]
+) -> str:
     """Return the plan for programs. docs/running.md lists its fields."""
     files = [
         {"model": file.model, "name": file.name, "bytes": file.size_bytes, "bpw": file.bpw, "state": _state(file)}
@@ -89,12 +91,16 @@ def plan_json(forecast: Forecast, due: Sequence[Spec]) -> str:
         "machine": forecast.machine,
         "files": files,
         "jobs": [{"step": spec.step, **spec.key, **placed.get(spec.link.fingerprint, {})} for spec in due],
+        "outdated": [
+            {"why": why, "jobs": [{"step": job.step, **job.key} for job in jobs]} for why, jobs in outdated.items()
+        ],
         "steps": [{"name": name, **_totals(costs)} for name, costs in forecast.steps.items()],
         "models": [{"name": name, **_totals(forecast.models.get(name, []))} for name in models],
         "total": _totals([cost for costs in forecast.steps.values() for cost in costs]),
         "disks": [disk._asdict() for disk in forecast.disks],
         "peak_disk_bytes": forecast.peak_disk_bytes,
         "elapsed_seconds": forecast.elapsed_seconds,
+        "audience": audience,
         "warnings": forecast.warnings,
     }
     return json.dumps(content, indent=2)

@@ -75,11 +75,6 @@ class Assistant(Strict):
     )
 
 
-def _later_gate(description: str) -> Any:
-    """Return the field of a gate that is left out while it is unset, so that older catalogs keep their fingerprints."""
-    return Field(None, description=description, exclude_if=lambda value: value is None)
-
-
 ASSISTANT_GATES = ("min_agreement", "max_loop_rate", "min_stop_rate", "min_tool_calls")
 
 
@@ -98,7 +93,9 @@ class Gates(Strict):
     max_task_drop: Share | None = Field(
         None, description="The largest fall below the reference on any task: `0.02` is two points."
     )
-    min_agreement: Share | None = _later_gate("The lowest `agreement` as an assistant.")
-    max_loop_rate: Share | None = _later_gate("The largest share of answers that loop.")
-    min_stop_rate: Share | None = _later_gate("The lowest share of answers that end.")
-    min_tool_calls: Share | None = _later_gate("The lowest share of the reference's tool calls that are made too.")
+    min_agreement: Share | None = Field(None, description="The lowest `agreement` as an assistant.")
+    max_loop_rate: Share | None = Field(None, description="The largest share of answers that loop.")
+    min_stop_rate: Share | None = Field(None, description="The lowest share of answers that end.")
+    min_tool_calls: Share | None = Field(
+        None, description="The lowest share of the reference's tool calls that are made too."
+    )

@@ -119,8 +119,9 @@ def check(config: Config) -> None:
         _check_choice("evaluate.long_context.corpus", long.corpus, known, "a corpus")
     _check_gates(config)
     named = models(config)
-    for index, name in enumerate(config.publish.withhold if config.publish else ()):
-        _check_choice(f"publish.withhold[{index}]", name, [*known, *tasks(config)], "a corpus or a task")
+    for key in ("share", "withhold") if config.publish else ():
+        for index, name in enumerate(getattr(config.publish, key)):
+            _check_choice(f"publish.{key}[{index}]", name, [*known, *tasks(config)], "a corpus or a task")
     _check_drafts(config, named)
     if config.evaluate.gpu_types and not config.evaluate.speed:
         raise QuantmillError("evaluate.gpu_types: no speed is measured; turn evaluate.speed on, or remove it")

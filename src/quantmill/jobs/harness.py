@@ -5,8 +5,8 @@ import os
 import signal
 import sys
 import traceback
-from collections.abc import Mapping
-from contextlib import AbstractContextManager, suppress
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -21,7 +21,7 @@ from quantmill.records.results import EngineRequest, EngineResult
 from quantmill.runtimes.llamacpp import provision
 from quantmill.runtimes.llamacpp.core import Engine
 from quantmill.schema import Strict
-from quantmill.system import devices, locks
+from quantmill.system import devices, disks, locks
 
 # The first is for GNU's OpenMP, which torch and a built engine use, and the second for LLVM's and Intel's.
 SHORT_SPIN = {"GOMP_SPINCOUNT": "1000", "KMP_BLOCKTIME": "100us"}
@@ -61,11 +61,15 @@ class Job:
         """Return the edits to the headers of the job's model."""
         return Manifest.load().edits[self.spec.key["model"]]
 
-    def output(self) -> AbstractContextManager[Path]:
-        """Yield a path to write the job's file to. The file gets its real name only if the block succeeds."""
-        files.sweep(self.spec.link.artifact)
-        files.remove(self.spec.link.artifact)  # The job of a killed run may have finished it meanwhile.
-        return files.staged(self.spec.link.artifact)
+    @contextmanager
+    def output(self) -> Iterator[Path]:
+        """Yield a path to write the job's file to. It takes the place of an earlier file only if the block succeeds."""
+        artifact = self.spec.link.artifact
+        files.sweep(artifact)
+        with files.staged(artifact) as part:
+            yield part
+            if artifact.is_dir():  # A folder cannot be renamed over another.
+                files.discard(artifact)
 
 
 def _check_held(request: EngineRequest, model: str) -> None:
@@ -92,7 +96,7 @@ def run(job: Job) -> Strict:
     if link.artifacts and link.artifact.is_file() and (digest := getattr(result, "sha256", None)):
         files.remember(link.artifact, digest)
     parents = Manifest.load().parents_of(job.spec) if job.spec.kind.after_all else job.spec.parents.values()
-    link.save(result, integrity.hashes(link), parents)
+    job.spec.save(result, integrity.hashes(link), parents)
     for share in (parent for parent in parents if parent.kind.share and not link.kind.share):
         files.remove(share.artifact)
     return result
@@ -156,8 +160,9 @@ def _log_to(path: Path) -> None:
 
 
 def _explain(error: Exception, log: str) -> str:
-    if isinstance(error, QuantmillError):
-        return str(error)
+    full_disk = disks.explain_full(error)  # This goes first, since a reader's own error may wrap it.
+    if full_disk or isinstance(error, QuantmillError):
+        return full_disk or str(error)
     if isinstance(error, OSError):
-        return f"{one_line(error)}; check that path, and the free space under {paths.RESULTS}/"
+        return f"{one_line(error)}; check that path"
     return f"unexpected {type(error).__name__}: {one_line(error)}; please report it with {log}"

@@ -42,7 +42,8 @@ class Existing(Method):
             yield Choice(f"{self.name}-{word}", word, {"source": source, "model": entry.model}, calibrated=False)
 
     def add_jobs(self, model: "PlannedModel", variant: Variant) -> dict[str, Link]:
-        download = model.add("download", [variant.name], model.plan.pins.existing[str(variant.source)].model_dump())
+        pin = model.plan.pins.existing[str(variant.source)]
+        download = model.add("download", [variant.name], pin.model_dump(exclude_defaults=True))
         return {"file": model.add("existing", [variant.name], download=download, **model.proven)}
 
     def estimate_bytes(self, model: "SizedModel", variant: Variant) -> int:

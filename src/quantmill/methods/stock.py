@@ -136,7 +136,6 @@ def _make_file(job: Job) -> FileResult:
 
 class Stock(Method):
     name, format = "stock", GGUF
-    version = 2  # Version 1 also gives an importance matrix to the types that do not read it.
     keys: Sequence[str] = ("type", "raise_unreached", "imatrix", "tensor_types")
 
     def check_entry(self, entry: VariantEntry) -> None:
@@ -150,11 +149,10 @@ class Stock(Method):
     def can_be_static(self, word: str) -> bool:
         return word not in NEEDS_IMATRIX
 
-    def at_version(self, variant: Variant, version: int) -> Variant:
-        is_static = version > 1 and variant.type in IGNORES_IMATRIX and not variant.tensor_types
-        return variant.model_copy(update={"calibration": None}) if is_static else variant
-
     def read_files(self, variant: Variant) -> Variant:
+        # A method that folds before it quantizes, and so inherits this, needs its calibration for any type.
+        if variant.method == Stock.name and variant.type in IGNORES_IMATRIX and not variant.tensor_types:
+            variant = variant.model_copy(update={"calibration": None})
         return custom.read_files(variant)
 
     def expand(self, entry: VariantEntry) -> Iterator[Choice]:

@@ -12,6 +12,7 @@ from quantmill.config.models import BUILTIN_CALIBRATION, DEFAULT_LENGTH, Config,
 from quantmill.errors import QuantmillError
 from quantmill.evaluate.vision.calibration import with_images
 from quantmill.model import experts, walkable, widths
+from quantmill.plan import changes
 from quantmill.plan.pinning import Pins
 from quantmill.records import custody
 from quantmill.records.jobs import Link, Manifest, Row, Spec
@@ -33,12 +34,10 @@ class Plan:
 
         self.engine = self.add_engine(EngineRequest(config=config.engine, identity=pins.engine))
         rows = [row for name in self._configs for row in self.model(name).rows()]
-        whole = [spec.link.fingerprint for spec in self._jobs.values() if not spec.kind.share]
-        content = [whole, [row.model_dump() for row in rows]]
+        whole = sorted(spec.link.fingerprint for spec in self._jobs.values() if not spec.kind.share)
         shown = {key: getattr(config, key) for key in ("catalog", "devices", "gates")}
         written = config.model_dump(mode="json", exclude_unset=True)
-        looks = [config.model_dump(include=set(shown)), pins.speeds]
-        catalog = self.add("catalog", [], {"plan": fingerprint([content, looks])})
+        catalog = self.add("catalog", [], {"plan": fingerprint([whole, rows, shown, pins.speeds])})
         if config.publish:
             names.check(rows, config.publish)
             inputs = {"config": fingerprint(written)} | ({"extras": pins.extras} if pins.extras else {})
@@ -73,8 +72,9 @@ class Plan:
             wildcards = dict(zip(found.wildcards, key, strict=True))
             seen = self.header_hashes.get(parents["file"].fingerprint) if "file" in parents else None
             header = seen(kind, found.reads_header(settings or {})) if seen else None
+            version = changes.version_of(kind)
             self._jobs[kind, *key] = Spec(
-                step=kind, version=found.version, key=wildcards, settings=settings or {}, parents=parents, header=header
+                step=kind, version=version, key=wildcards, settings=settings or {}, parents=parents, header=header
             )
         return self._jobs[kind, *key].link
 
@@ -91,12 +91,12 @@ class PlannedModel:
         self.scatter, self._mark = model.scatter, ""
         # A model of many shards has a pin too long for a command line, so the job takes it from the manifest.
         made_from = self.edits.kept.pin if self.edits.kept else self.pin
-        source = {"pin": fingerprint(made_from.model_dump()), "trust_remote_code": model.trust_remote_code}
+        source = {"pin": fingerprint(made_from), "trust_remote_code": model.trust_remote_code}
         self.is_converted = model.reference == "gguf"
         source |= {} if self.is_converted else {"reference": model.reference}
         self.weights = self.add("weights", [], source, engine=engine)
         if adapter := plan.pins.adapters.get(name):
-            download = self.add("download", [paths.ADAPTER_NAME], adapter.model_dump())
+            download = self.add("download", [paths.ADAPTER_NAME], adapter.model_dump(exclude_defaults=True))
             self.weights = self.add("merge", [], weights=self.weights, download=download)
         if self.is_converted:
             reference = self.add("convert", [], engine=engine, weights=self.weights)
@@ -216,6 +216,8 @@ class PlannedModel:
         if config.publish and config.publish.upload and names.is_released(row):
             keys = config.publish.model_dump(include={*names.KEYS, "delete_uploaded"})
             awaited = [link for link in row.links() if link != row.file]
+            if reference.chat:  # A file is rejected if it fails a check that its reference passes.
+                awaited.append(reference.chat)
             if config.gates.max_task_drop is not None:
                 awaited += reference.tasks.values()
             if config.gates.min_agreement is not None or config.gates.min_tool_calls is not None:
@@ -225,11 +227,9 @@ class PlannedModel:
 
     def _sized(self, name: str, corpus: Corpus) -> Corpus:
         """Give the built-in calibration set the windows that this model's width needs."""
-        is_builtin, width = (
-            name == BUILTIN_CALIBRATION and name not in self.plan.config.corpora,
-            self.pin.shape.hidden_size,
-        )
-        if is_builtin and width and self.plan.pins.lock.version_of("calibration") > 1:
+        is_builtin = name == BUILTIN_CALIBRATION and name not in self.plan.config.corpora
+        width = self.pin.shape.hidden_size
+        if is_builtin and width:
             return corpus.model_copy(update={"samples": matrix.calibration_windows(width)})
         return corpus
 

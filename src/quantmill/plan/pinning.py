@@ -3,13 +3,13 @@
 import itertools
 import re
 from collections.abc import Callable, Collection, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
 from typing import TypeVar
 
-from quantmill import files, paths, registry
+from quantmill import files, paths
 from quantmill.config import expansion, matrix
 from quantmill.config.accuracy import Task
 from quantmill.config.expansion import Variant
@@ -26,8 +26,7 @@ from quantmill.plan import holding
 from quantmill.records import lock
 from quantmill.records.catalog import Catalog
 from quantmill.records.headers import Edits
-from quantmill.records.jobs import Manifest
-from quantmill.records.lock import ADAPTER_CONFIG, ADAPTER_SHAPE, GGUF_SHAPE, EngineRequest, Lock, ModelPin
+from quantmill.records.lock import ADAPTER_CONFIG, GGUF_SHAPE, EngineRequest, Lock, ModelPin
 from quantmill.records.vllm import VLLM, Environment
 from quantmill.release import extras
 from quantmill.runtimes.llamacpp import git, provision
@@ -55,7 +54,7 @@ class Pins:
     vllm: Environment | None = None
     models: dict[str, ModelPin] = field(default_factory=dict)
     adapters: dict[str, ModelPin] = field(default_factory=dict)  # Each is merged into the model of its name.
-    variants: dict[str, list[Variant]] = field(default_factory=dict)  # They are as the locked methods make them.
+    variants: dict[str, list[Variant]] = field(default_factory=dict)  # These are keyed by model.
     commits: dict[str, dict[str, str]] = field(default_factory=dict)  # The keys are a corpus and a source's index.
     contents: dict[str, dict[str, str]] = field(default_factory=dict)  # These hash local text, likewise.
     speeds: list[str] = field(default_factory=list)  # hashes of other machines' catalogs
@@ -84,11 +83,8 @@ def resolve(
                 pins.models[name] = pin
     sketch = bool(pins.models)
     pin_dataset = (lambda _repo, revision: revision) if sketch else partial(_pin_dataset, known=known)
-    methods, variants = _method_versions(stored, lock_path, update=update), expansion.variants_of(config)
-    pins.variants = {
-        name: [_pin_variant(variant, methods.get(variant.method, 1)) for variant in own]
-        for name, own in variants.items()
-    }
+    variants = expansion.variants_of(config)
+    pins.variants = {name: [_pin_variant(variant) for variant in own] for name, own in variants.items()}
     used = {name: matrix.used_corpora(config, own) for name, own in pins.variants.items()}
     corpora = {name: corpus for own in used.values() for name, corpus in own.items()}
     with _at("carried"):
@@ -138,6 +134,7 @@ def resolve(
         raise QuantmillError(f'--move: "{unknown}" is not the name of a model; {suggestion(unknown, models)}')
     last, wanted = holding.last_plan(), EngineRequest(config=config.engine, identity=pins.engine)
     held = holding.engines(models, wanted, stored.held_engines | dict.fromkeys(move, wanted), last)
+    author: dict[str, Value] = {AUTHOR_KEY: config.publish.owner} if config.publish else {}
     for index, (name, model) in enumerate(models.items()):
         adapter = pins.adapters.get(name)  # Its tokenizer may replace the base's, whose changes then say nothing.
         with _at(f"models[{index}]"):
@@ -145,52 +142,32 @@ def resolve(
         with _at(f"models[{index}].chat_template"):
             template = model.chat_template and revisions.read_template(Path(model.chat_template).expanduser())
         pin = (kept.revised or kept).pin if kept and kept.pin.commit else pins.models[name]
-        metadata = _author(config, name, last) | model.metadata
+        metadata = author | model.metadata
         pins.edits[name] = Edits(metadata=metadata, template=template, kept=kept, source=pin, adapter=adapter)
 
     merged = Lock(
         models=stored.models | known.models,
         datasets=stored.datasets | known.datasets,
         engines=stored.engines | known.engines,
-        methods=methods,
         held_engines=_others(stored.held_engines, models) | held,
         kept_sources=_others(stored.kept_sources, models) | {name: e.kept for name, e in pins.edits.items() if e.kept},
     )
     if merged != stored and not sketch:
-        lock.write(lock_path, merged)
+        has_same_pins = merged == stored.model_copy(update={"format_version": lock.FORMAT_VERSION})
+        with suppress(QuantmillError) if has_same_pins else nullcontext():  # A lock of an earlier format still serves.
+            lock.write(lock_path, merged)
     pins.lock = _used(merged, pins, config)
     pins.models |= {name: kept.pin for name, kept in pins.lock.kept_sources.items() if kept.pin.commit}
     return pins
 
 
-def _pin_variant(variant: Variant, version: int) -> Variant:
+def _pin_variant(variant: Variant) -> Variant:
     with _at(variant.key):
-        return variant.maker.read_files(variant.maker.at_version(variant, version))
+        return variant.maker.read_files(variant)
 
 
 def _others(entries: dict[str, _Entry], models: Collection[str]) -> dict[str, _Entry]:
     return {name: entry for name, entry in entries.items() if name not in models}
-
-
-def _author(config: Config, name: str, last: Manifest | None) -> dict[str, Value]:
-    """Return the key that names the publisher in a model's headers. Files that were released without it stay so."""
-    was_released = last and last.publish and name in last.pins
-    is_signed = last and name in last.edits and AUTHOR_KEY in last.edits[name].metadata
-    return {AUTHOR_KEY: config.publish.owner} if config.publish and (is_signed or not was_released) else {}
-
-
-def _method_versions(stored: Lock, path: Path, *, update: bool) -> dict[str, int]:
-    """Return the versions to pin. A project takes up a better method only on request, as that rebuilds files."""
-    has_run = Path(paths.MANIFEST).exists()
-    newest = update or not (path.exists() or has_run)
-    if has_run and not (update or path.exists()):  # A lock that was lost must not cost the results.
-        stored = Manifest.load().lock
-    offered = {name: max(method.version for method in forms.values()) for name, forms in registry.methods().items()}
-    offered |= lock.FEATURES
-    for name, version in stored.methods.items():
-        if not 1 <= version <= offered.get(name, 0):
-            raise QuantmillError(f"{path} asks for version {version} of {name}; upgrade quantmill to make that")
-    return {name: version for name, version in offered.items() if version > 1} if newest else stored.methods
 
 
 def _used(whole: Lock, pins: Pins, config: Config) -> Lock:
@@ -201,7 +178,6 @@ def _used(whole: Lock, pins: Pins, config: Config) -> Lock:
         models={key: pin for key, pin in whole.models.items() if pin in models},
         datasets={key: at for key, at in whole.datasets.items() if any(at in some.values() for some in commits)},
         engines={key: at for key, at in whole.engines.items() if key in engines},
-        methods=whole.methods,
         held_engines={name: engine for name, engine in whole.held_engines.items() if name in pins.models},
         kept_sources={name: kept for name, kept in whole.kept_sources.items() if name in pins.models},
     )
@@ -250,16 +226,7 @@ def _pin_model(model: Model, known: Lock) -> ModelPin:
         return known.models[model.source]
     repo, revision = repo_and_revision(model.source, model.revision)
     if (key := f"{repo}@{revision}") not in known.models:
-        commit, listing = hub.model_listing(repo, revision)
-        if choosing.is_adapter(listing):
-            shape, chosen = ADAPTER_SHAPE, adapters.choose_files(repo, listing)
-        else:
-            choosing.check_listing(repo, listing)
-            shape = choosing.read_shape(repo, folder.read_json(hub.small_file(repo, commit, "config.json")))
-            chosen = choosing.choose_files(repo, listing, lambda name: hub.small_file(repo, commit, name))
-        known.models[key] = ModelPin(
-            source=repo, commit=commit, files={name: listing[name] for name in chosen}, shape=shape
-        )
+        known.models[key] = choosing.pin_hub(repo, revision)
     return known.models[key]
 
 
@@ -342,6 +309,7 @@ def _pin_task(task: Task, pin_dataset: Callable[[str, str], str], *, may_execute
         commits = {repo: pin_dataset(repo, revision) for repo, revision in remote.items()}
     except QuantmillError as error:
         raise QuantmillError(f"{error}. Without the Hub, name a local file with `data`") from error
+    task_files.check_items(task, definition)
     identity = fingerprint([definition.identity, files.digests(task_files.files_of(task, definition))])
     return TaskPin(identity=identity, commits=commits, executes=definition.executes, generates=definition.generates)
 

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from quantmill import files, paths
 from quantmill.errors import QuantmillError
-from quantmill.records.jobs import Link
+from quantmill.records.jobs import Link, Record
 from quantmill.records.lock import PinnedFile
 from quantmill.schema import Strict, fingerprint
 
@@ -41,8 +41,7 @@ def folder(job: Link) -> Path:
 
 def of(job: Link) -> Custody:
     """Return the notes on the file that a job made. Those on an earlier file of that name do not count."""
-    is_variant = job.kind.format and "variant" in job.key
-    if not (is_variant and (path := folder(job) / _STATE).exists()):
+    if not (job.is_variant and (path := folder(job) / _STATE).exists()):
         return Custody(made="")
     try:
         found = Custody.model_validate_json(path.read_bytes())
@@ -52,18 +51,25 @@ def of(job: Link) -> Custody:
         ) from error
     if found.format_version > FORMAT_VERSION:
         raise QuantmillError(f"{path} has format version {found.format_version}; upgrade quantmill to read it")
-    return found if found.made == _made(job) else Custody(made="")
+    return found if found.made == _made(job, job.stored()) else Custody(made="")
 
 
-def _made(job: Link) -> str:
-    return fingerprint([job.fingerprint, (record := job.stored()) and record.digest])
+def _made(job: Link, record: Record | None) -> str:
+    return fingerprint([job.fingerprint, record and record.digest])
+
+
+def hand_over(earlier: Link, job: Link, record: Record) -> None:
+    """Make the notes on an earlier job's file count for `job`, which is about to get `record` for that same file."""
+    known = of(earlier)
+    if known.made:
+        _save(job, known.model_copy(update={"made": _made(job, record)}))
 
 
 def take(job: Link) -> Custody:
     """Return the notes on a job's file, and start them afresh if they are about another file."""
     if not of(job).made:
         files.remove(folder(job))
-        _save(job, Custody(made=_made(job)))
+        _save(job, Custody(made=_made(job, job.stored())))
     return of(job)
 
 

@@ -8,7 +8,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any, TypeVar
 
-from pydantic import ConfigDict, Field
+from pydantic import ConfigDict, Field, model_validator
 
 from quantmill import files, paths, registry
 from quantmill.config.accuracy import Gates
@@ -16,23 +16,25 @@ from quantmill.config.expansion import Variant
 from quantmill.config.models import Catalog, Config, Device, Publish, config_model
 from quantmill.config.sizes import parse_bytes
 from quantmill.errors import QuantmillError
+from quantmill.records import migrate
 from quantmill.records.experts import PrunedExperts
 from quantmill.records.headers import Edits
 from quantmill.records.lock import Lock, ModelPin
 from quantmill.records.results import AllocateResult, EngineRequest
 from quantmill.schema import Strict, canonical_json, fingerprint
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 
 Result = TypeVar("Result", bound=Strict)
 
 
 class Record(Strict):
-    """This is what a finished job leaves in results/records. Those of the first release lack the last three fields."""
+    """This is what a finished job leaves in results/records. A published one has only the first three fields."""
 
     format_version: int = FORMAT_VERSION
     fingerprint: str
     result: dict[str, Any]
+    version: int | None = None  # This is the version of the step that ran.
     files: dict[str, str] | None = None  # This gives the SHA-256 of each file that the job wrote.
     inputs: str | None = None  # This is the `inputs_digest` of the parents' records when the job ran.
     checksum: str | None = None  # This is the record's own `digest`.
@@ -46,10 +48,11 @@ class Record(Strict):
         return fingerprint(sorted(parent.digest if parent else "" for parent in parents))
 
     def follows_from(self, parents: Sequence["Record | None"]) -> bool:
-        """Say whether the job ran on these very results. A first release's record predates any with a checksum."""
-        if self.inputs is None:
-            return not any(parent and parent.checksum for parent in parents)
+        """Say whether the job ran on these very results."""
         return self.inputs == Record.inputs_digest(parents)
+
+    def save(self, path: str) -> None:
+        _write(path, self.model_dump() | {"checksum": self.digest})
 
 
 class _Failure(Strict):
@@ -97,8 +100,13 @@ class Link(Strict):
 
     @property
     def outputs(self) -> list[str]:
-        """Return what Snakemake deletes before the job runs. That leaves out what people may have edited."""
+        """Return the outputs of the job's rule. They leave out what people may have edited."""
         return [self.record, *map(str, [] if self.kind.editable else self.artifacts)]
+
+    @property
+    def is_variant(self) -> bool:
+        """Say whether the job makes the file of a variant. Such a file is never deleted, only replaced."""
+        return bool(self.kind.format) and "variant" in self.key and not self.is_intermediate
 
     @property
     def is_intermediate(self) -> bool:
@@ -140,14 +148,6 @@ class Link(Strict):
             return _Failure.model_validate(stored).error if (stored := self._read(self.failure)) else None
         return None
 
-    def save(self, result: Strict, hashes: dict[str, str], parents: Iterable["Link"]) -> None:
-        inputs = Record.inputs_digest(parent.stored() for parent in parents if parent.is_lasting)
-        record = Record(
-            fingerprint=self.fingerprint, result=result.model_dump(mode="json"), files=hashes, inputs=inputs
-        )
-        _write(self.record, record.model_dump() | {"checksum": record.digest})
-        Path(self.failure).unlink(missing_ok=True)
-
     def fail(self, message: str) -> None:
         _write(self.failure, _Failure(fingerprint=self.fingerprint, error=message).model_dump())
 
@@ -186,19 +186,32 @@ class Spec(Strict):
     settings: dict[str, Any]
     parents: dict[str, Link]
     # This is a hash of those edits to the header of the `file` parent that the job can notice.
-    header: str | None = Field(default=None, exclude_if=lambda value: value is None)
+    header: str | None = None
 
     @cached_property
     def link(self) -> Link:
         shares = {role for role, parent in self.parents.items() if parent.kind.share and not self.kind.share}
-        return Link(step=self.step, key=self.key, fingerprint=fingerprint(self.model_dump(exclude={"parents": shares})))
+        content = self.model_dump(exclude={"parents": shares}, exclude_defaults=True)
+        return Link(step=self.step, key=self.key, fingerprint=fingerprint(content))
 
     @property
     def kind(self) -> registry.JobKind:
         return registry.job_kinds()[self.step]
 
     def to_json(self) -> str:
-        return canonical_json(self.model_dump())
+        return canonical_json(self)
+
+    def save(self, result: Strict, hashes: dict[str, str], parents: Iterable[Link]) -> None:
+        """Write the record of the finished job."""
+        record = Record(
+            fingerprint=self.link.fingerprint,
+            result=result.model_dump(mode="json"),
+            version=self.version,
+            files=hashes,
+            inputs=Record.inputs_digest(parent.stored() for parent in parents if parent.is_lasting),
+        )
+        record.save(self.link.record)
+        Path(self.link.failure).unlink(missing_ok=True)
 
 
 class Row(Strict):
@@ -223,8 +236,8 @@ class Row(Strict):
     source_speed: Link | None = None
     other_speeds: list[Link] = []  # These are timed on the GPU types after the first.
     other_source_speeds: list[Link] = []
-    header: Link | None = Field(default=None, exclude_if=lambda value: value is None)  # It edits the file in place.
-    imatrix: Link | None = Field(default=None, exclude_if=lambda value: value is None)  # The user brings this matrix.
+    header: Link | None = None  # It edits the file in place.
+    imatrix: Link | None = None  # The user brings this matrix.
 
     @property
     def name(self) -> str:
@@ -258,6 +271,11 @@ class Manifest(Strict):
     config: dict[str, Any] = {}  # These are the keys that the user wrote.
     lock: Lock = Lock()  # It has only the entries that the config uses.
     edits: dict[str, Edits] = {}  # These are keyed by model.
+
+    @model_validator(mode="before")
+    @classmethod
+    def _migrate(cls, stored: Any) -> Any:
+        return migrate.plan(stored) if isinstance(stored, dict) else stored
 
     @property
     def engine(self) -> EngineRequest:

@@ -1,19 +1,18 @@
 """The lock file pins the exact models, datasets and engine commit that a config stands for."""
 
 from pathlib import Path
+from typing import Any
 
-from pydantic import Field, ValidationError
+from pydantic import ValidationError, model_validator
 
 from quantmill import files
 from quantmill.config.models import Engine
 from quantmill.errors import QuantmillError
+from quantmill.records import migrate
 from quantmill.schema import Strict
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 WEIGHT_SUFFIXES = (".safetensors", ".bin", ".gguf")
-# The lock pins these as it does the versions of methods. From version 2 on, a multimodal model gets projectors unasked,
-# and a wide model more of the built-in calibration text.
-FEATURES = {"vision": 2, "calibration": 2}
 ADAPTER_CONFIG = "adapter_config.json"
 
 
@@ -28,10 +27,9 @@ class Shape(Strict):
     hidden_size: int | None
     vocab_size: int | None
     context: int | None
-    # Empty values of these two fields are left out, so that older pins keep their hashes.
-    quantization: str | None = Field(default=None, exclude_if=lambda value: value is None)
+    quantization: str | None = None
     # A multimodal model has these parts beside its text model.
-    towers: list[str] = Field(default=[], exclude_if=lambda value: not value)
+    towers: list[str] = []
 
 
 GGUF_SHAPE = Shape(architecture="GGUF", layers=None, hidden_size=None, vocab_size=None, context=None)
@@ -44,7 +42,7 @@ class ModelPin(Strict):
     files: dict[str, PinnedFile]
     shape: Shape
     # A provisional pin serves only `quantmill plan`. The size of its weights is estimated from a config.json.
-    provisional: bool = Field(default=False, exclude_if=lambda value: not value)
+    provisional: bool = False
 
     @property
     def is_gguf(self) -> bool:
@@ -96,13 +94,14 @@ class Lock(Strict):
     models: dict[str, ModelPin] = {}
     datasets: dict[str, str] = {}
     engines: dict[str, str] = {}
-    methods: dict[str, int] = Field(default={}, exclude_if=lambda value: not value)  # These are versions above 1.
     # These two are keyed by a model's name. The first has the models that stay on another engine than the config's.
-    held_engines: dict[str, EngineRequest] = Field(default={}, exclude_if=lambda value: not value)
-    kept_sources: dict[str, Kept] = Field(default={}, exclude_if=lambda value: not value)
+    held_engines: dict[str, EngineRequest] = {}
+    kept_sources: dict[str, Kept] = {}
 
-    def version_of(self, method: str) -> int:
-        return self.methods.get(method, 1)
+    @model_validator(mode="before")
+    @classmethod
+    def _migrate(cls, stored: Any) -> Any:
+        return migrate.lock(stored) if isinstance(stored, dict) else stored
 
 
 def read(path: Path) -> Lock:

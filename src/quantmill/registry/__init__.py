@@ -15,7 +15,6 @@ from quantmill.registry.method import Method
 
 __all__ = ["Backend", "JobKind", "Measurement", "Method", "Runner"]
 
-# Measurements are planned in this order, which is part of the catalog job's fingerprint. Add new ones at the end.
 MODULES = [
     "quantmill.steps.engines",
     "quantmill.steps.sources",

@@ -35,7 +35,7 @@ class JobKind:
     run: Callable[["Job"], Strict]
     result: type[Strict]
     cost: Callable[["Workload"], "Cost"]
-    version: int = 1  # Raise it when the same settings would now give another result.
+    version: int = 1
     outputs: tuple[str, ...] = ()  # These are the path templates of what the job writes besides its record.
     format: str | None = None  # It is set if the job makes the file of a catalog row.
     runs: str | None = None  # The job runs a model of this format. By default that is the format of its `file` parent.

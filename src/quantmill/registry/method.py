@@ -27,7 +27,6 @@ class Choice(NamedTuple):
 class Method(ABC):
     name: str
     format: str
-    version = 1  # This is the newest version. A project stays on the one in its lock until `lock --update`.
     keys: Sequence[str]  # The method takes these keys of an entry in `variants`.
     new_keys: Mapping[str, Any] = {}  # It adds these keys to an entry, each as a type and a pydantic field.
     targets: Sequence[str] = ()  # An entry must set exactly one of these keys.
@@ -48,10 +47,6 @@ class Method(ABC):
     def can_be_static(self, word: str) -> bool:
         """Say whether the calibrated choice with this word can also be made with `calibration: false`."""
         return False
-
-    def at_version(self, variant: "Variant", version: int) -> "Variant":
-        """Return the variant as this version of the method makes it."""
-        return variant
 
     def read_files(self, variant: "Variant") -> "Variant":
         """Check the local files that the variant names, and return it with what its jobs need to know of them."""

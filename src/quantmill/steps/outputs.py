@@ -33,7 +33,7 @@ def _type_lists() -> str:
 
 def _holds(manifest: Manifest, spec: Spec) -> bool:
     found = spec.link.load(CatalogResult)
-    return found.naming in (None, _naming(manifest)) and found.type_lists in (None, _type_lists())
+    return found.naming == _naming(manifest) and found.type_lists == _type_lists()
 
 
 def _naming(manifest: Manifest) -> str:
@@ -73,7 +73,6 @@ REGISTERED = (
         write_catalog,
         CatalogResult,
         lambda _work: Cost(_SITE_BYTES, PYTHON_BYTES, 1),
-        version=4,
         outputs=paths.CATALOG_FILES,
         local=True,
         after_all=True,

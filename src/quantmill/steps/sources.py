@@ -34,7 +34,7 @@ def fetch(job: Job) -> WeightsResult:
     name, manifest = job.spec.key["model"], Manifest.load()
     pin = manifest.pins.get(name)
     kept = manifest.lock.kept_sources.get(name)
-    if pin is None or fingerprint((kept.pin if kept else pin).model_dump()) != job.spec.settings["pin"]:
+    if pin is None or fingerprint(kept.pin if kept else pin) != job.spec.settings["pin"]:
         raise QuantmillError(f"{paths.MANIFEST} is from another config; run the workflow again")
     model = WeightsResult(pin=pin, trust_remote_code=job.spec.settings["trust_remote_code"])
     variants = (row.variant for row in manifest.rows if row.variant and row.model == name)
@@ -152,7 +152,6 @@ REGISTERED = (
         convert,
         FileResult,
         lambda work: Cost(work.file_bytes, LIBRARY_BYTES + 8 * work.counts.largest, 8 + 2 * work.copying_seconds),
-        version=2,
         outputs=(paths.REFERENCE_GGUF,),
         format=GGUF,
         most_cores=1,

@@ -15,7 +15,7 @@ from quantmill.catalog import writing
 from quantmill.config import reading
 from quantmill.errors import QuantmillError
 from quantmill.jobs import progress
-from quantmill.plan import holding, pinning, staleness
+from quantmill.plan import changes, holding, migration, pinning, staleness
 from quantmill.plan.graph import Plan
 from quantmill.records.jobs import Manifest, Spec
 from quantmill.records.lock import EngineRequest
@@ -59,7 +59,10 @@ def command(named: Sequence[str], flags: Sequence[str]) -> list[str]:
 def make_plan(configs: Sequence[Path], overrides: Mapping[str, Any] | None = None, **how: Any) -> Manifest:
     config = reading.load(configs, overrides)
     lock_path = paths.lock_for(configs[-1] if configs else Path(paths.DEFAULT_CONFIG))
-    manifest = Plan(config, pinning.resolve(config, lock_path, **how)).manifest
+    pins = pinning.resolve(config, lock_path, **how)
+    manifest = Plan(config, pins).manifest
+    while migration.migrate(manifest):  # The plan depends on the notes on edited headers, which a migration moves.
+        manifest = Plan(config, pins).manifest
     Workloads(manifest).check_memory_limits()
     return manifest
 
@@ -73,8 +76,13 @@ def load_plan(workflow: Any) -> Rules:
     try:
         if snakemake.on_node:  # A node has no network, and the config may have been edited while the job waited.
             os.environ[locks.NODE_VARIABLE] = "1"
-            return Rules(Manifest.load(), snakemake)
-        plan = Rules(make_plan(configfiles(named, snakemake.overrides), snakemake.overrides), snakemake)
+            manifest = Manifest.load()
+        else:
+            manifest = make_plan(configfiles(named, snakemake.overrides), snakemake.overrides)
+        snakemake.spare({str(spec.link.artifact) for spec in manifest.jobs if spec.link.is_variant})
+        plan = Rules(manifest, snakemake)
+        if snakemake.on_node:
+            return plan
         gpu_types = plan.manifest.parsed_config().evaluate.gpu_types
         if "slurm_partition" in snakemake.default_resources:
             _check_cluster(plan, gpu_types)
@@ -126,7 +134,7 @@ def log_of(kind: str) -> str:
 def step(kind: str) -> str:
     """Return a rule's shell command. Snakemake fills the interpreter in when the job runs."""
     gpus = "" if registry.job_kinds()[kind].gpu is GpuUse.NONE else " --gpus {resources.gpu}"
-    return f"{{PYTHON}} -P -m quantmill.steps.{kind} --threads {{threads}}{gpus} {{params.spec:q}}"
+    return f"{{PYTHON}} -P -m quantmill.jobs --threads {{threads}}{gpus} {{params.spec:q}}"
 
 
 def start(plan: Rules) -> None:
@@ -136,6 +144,8 @@ def start(plan: Rules) -> None:
     try:
         if budget := forecast.check_disk(manifest, due):
             plan.snakemake.pace(Pacer(budget))
+        if any(spec.step in ("upload", "release", "publish") for spec in due):
+            _show_audience(manifest)
         if any(spec.step in ("upload", "publish") for spec in due):
             _check_hub(manifest)
         plan.assessment.discard_damaged()
@@ -150,7 +160,7 @@ def start(plan: Rules) -> None:
         _warn_of_memory(plan, due)
         for caution in forecast.cautions(manifest, due):
             print(f"warning: {caution}", file=sys.stderr)
-        for note in holding.notes(manifest):
+        for note in [*holding.notes(manifest), *changes.describe(changes.outdated(manifest, due))]:
             print(note, file=sys.stderr)
         if progress.is_shown():
             jobs, log = plan.snakemake.job_count(), plan.snakemake.log_file
@@ -158,6 +168,12 @@ def start(plan: Rules) -> None:
     except (QuantmillError, OSError) as error:
         plan.snakemake.unlock()
         refuse(error)
+
+
+def _show_audience(manifest: Manifest) -> None:
+    from quantmill.release import audience  # Most runs have no use for the Hub's uploads.
+
+    print(*audience.notice(manifest), sep="\n", file=sys.stderr)
 
 
 def _check_hub(manifest: Manifest) -> None:

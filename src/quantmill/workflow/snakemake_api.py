@@ -3,10 +3,11 @@
 import logging
 import os
 import sys
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from functools import cached_property
 from typing import Any, NoReturn, Protocol
 
+from quantmill.system import disks
 from quantmill.workflow.pacing import Pacer
 
 # Snakemake says these things about a job that failed, which has already said what went wrong.
@@ -112,6 +113,25 @@ class Snakemake:
         self._workflow.dag.ignore_incomplete = True
         self._workflow.dag.forcefiles.update(outputs)
 
+    def spare(self, outputs: Collection[str]) -> None:
+        """Keep Snakemake from deleting these outputs before their jobs run, and after those fail.
+
+        Its own `update` flag would do that by copying each file.
+        """
+        from snakemake.jobs import Job
+
+        cleanup = Job.cleanup
+
+        async def remove_others(job: Any) -> None:
+            for path in (*job.output, *job.log):
+                if path not in outputs:
+                    await path.remove(remove_non_empty_dir=False)
+
+        async def clean_others(job: Any, skip_outputs: Iterable[str]) -> None:
+            await cleanup(job, [*skip_outputs, *outputs])
+
+        Job.remove_existing_output, Job.cleanup = remove_others, clean_others
+
     def pace(self, pacer: Pacer) -> None:
         """Let the scheduler start only the jobs that a pacer admits, and fail the run if that refuses any."""
         from snakemake.scheduling.job_scheduler import JobScheduler
@@ -190,5 +210,5 @@ class Snakemake:
 
 def refuse(error: Exception) -> NoReturn:
     """End the run with one message. Snakemake would add a traceback to any exception, SystemExit included."""
-    print(f"error: {error}", file=sys.stderr, flush=True)
+    print(f"error: {disks.explain_full(error) or error}", file=sys.stderr, flush=True)
     os._exit(1)

@@ -57,10 +57,11 @@ def test_keys_that_cannot_work_together_are_refused(models, keys, message):
         reading.parse({"models": [f"org/{name}" for name in models], "variants": [entry]})
 
 
-def test_a_list_can_need_the_calibration_that_its_type_does_not():
+def test_a_list_can_need_the_calibration_that_its_type_does_not(here):
+    (here / "a.txt").write_text("attn_v=Q5_K")
     entry = {"method": "stock", "type": "Q8_0", "tensor_types": "a.txt"}
     (variant,) = expansion.variants(reading.parse({"models": ["org/a"], "variants": [entry]}))
-    assert variant.maker.at_version(variant, 2).calibration == "builtin-calibration"
+    assert variant.maker.read_files(variant).calibration == "builtin-calibration"
 
 
 def test_a_list_that_the_next_run_would_replace_is_refused(here):

@@ -1,4 +1,4 @@
-"""The built-in calibration set grows with a model's width, in the projects that have taken that up."""
+"""The built-in calibration set grows with a model's width."""
 
 import json
 from pathlib import Path
@@ -38,8 +38,6 @@ def test_adding_a_wide_model_rebuilds_nothing_of_a_narrow_one(config):
     assert planned(config | {"models": config["models"][::-1]})[0][-1].link.fingerprint == alone.link.fingerprint
 
 
-def test_an_older_lock_and_a_redefined_set_keep_their_size(config):
+def test_a_redefined_set_keeps_its_size(config):
     own = {"builtin-calibration": {"sources": [{"builtin": "code"}], "samples": 40}}
     assert {windows(job) for job in planned(config | {"corpora": own})[0]} == {40}
-    Path("config.lock.json").write_text(json.dumps({"methods": {"tuned": 2}}))
-    assert {windows(job) for job in planned(config)[0]} == {128}

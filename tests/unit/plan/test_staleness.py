@@ -24,17 +24,15 @@ def plan():
 
 
 def redo(manifest, *titles):
-    """Write the records of these jobs, or of all, as this version does."""
+    """Write the records of these jobs again, as if they had run."""
     for spec in manifest.jobs:
-        if spec.link.title in titles or not titles:
-            spec.link.save(spec.link.load(spec.kind.result), integrity.hashes(spec.link), manifest.parents_of(spec))
+        if spec.link.title in titles:
+            spec.save(spec.link.load(spec.kind.result), integrity.hashes(spec.link), manifest.parents_of(spec))
 
 
-@pytest.fixture(params=["first release", "this version"])
-def project(request, here):
-    release.unpack(here)
-    if request.param == "this version":
-        redo(plan())
+@pytest.fixture
+def project(here):
+    release.finished()
     return here
 
 
@@ -44,7 +42,8 @@ def due(**options):
 
 def measured(variant):
     kinds = ["divergence {} heldout", "speed {}", "long_context {} q8_0", "chat {}", "task {} arc_easy"]
-    return {kind.format(f"tiny {variant}") for kind in [*kinds, "solve {} humaneval", "execute {} humaneval"]}
+    kinds += ["header {}", "solve {} humaneval", "execute {} humaneval"]
+    return {kind.format(f"tiny {variant}") for kind in kinds}
 
 
 def edit_config(change):
@@ -169,14 +168,6 @@ def test_every_kind_of_output_is_watched(project):
         path.write_bytes(original)
 
 
-@pytest.mark.parametrize(
-    "name", ["safetensors/tiny-int8/config.json", "corpora/heldout.jsonl", "../../catalog/catalog.json"]
-)
-def test_damage_from_before_the_first_look_is_found(project, name):
-    (MODELS / name).write_bytes(b"")
-    assert len(staleness.assess(plan()).damaged) == 1
-
-
 def test_a_damaged_reference_is_converted_again_and_its_variants_stay(project):
     flip(MODELS / "tiny-reference.gguf")
     assert due() == {"convert tiny", *OUTPUTS}
@@ -189,9 +180,7 @@ def test_a_damaged_record_is_named_and_its_job_redone(project, damage):
     assert "stock tiny Q4_0" in due()
 
 
-def test_a_figure_that_was_edited_in_a_record_is_measured_again(here):
-    release.unpack(here)
-    redo(plan())
+def test_a_figure_that_was_edited_in_a_record_is_measured_again(project):
     stored = json.loads((record := Path("results/records/divergence/tiny/Q4_0/heldout.json")).read_text())
     tiny.edit_json(record, result=stored["result"] | {"kld": 0.0})
     assert due() == {"divergence tiny Q4_0 heldout", *OUTPUTS}
@@ -216,9 +205,7 @@ def test_an_edited_header_redoes_only_the_checks_that_read_it(project):
     assert redone(metadata={"general.name": "Mine"}) == ({"header"}, set())
     assert redone(chat_template="new.jinja") == ({"header", "chat"}, {"header", "chat"})
     assert redone(metadata={"tokenizer.ggml.eos_token_id": 1}) == ({"header", "chat", "long_context", *tasks}, set())
-    assert redone(metadata={"llama.rope.freq_base": 5e5})[0] == {title.split()[0] for title in measured("")} | {
-        "header"
-    }
+    assert redone(metadata={"llama.rope.freq_base": 5e5})[0] == {title.split()[0] for title in measured("")}
 
 
 def test_a_large_file_is_hashed_only_when_its_stamp_changes_or_on_request(here, monkeypatch):

@@ -28,8 +28,7 @@ def add_projectors(model: "PlannedModel") -> dict[str, Link]:
         raise QuantmillError(f"projectors: {model.name} has no {lacking}; remove the key, or name a source with one")
     if kinds is None:
         makes_ggufs = any(variant.maker.format == GGUF for variant in model.variants)
-        is_usual = can_see and makes_ggufs and model.plan.pins.lock.version_of("vision") > 1
-        kinds = list(_USUAL_TYPES) if is_usual else []  # type: ignore[arg-type]
+        kinds = list(_USUAL_TYPES) if can_see and makes_ggufs else []  # type: ignore[arg-type]
     source = {"engine": model.proven["engine"], "weights": model.weights}
     return {f"projector_{at}": model.add("projector", [kind], **source) for at, kind in enumerate(dict.fromkeys(kinds))}
 

@@ -1,0 +1,192 @@
+"""Each correction or improvement of a step is listed here, with the results that it makes out of date.
+
+A step's version is the highest that a change gives it, and is part of its jobs' fingerprints. `migration.py` carries
+the results that no change affects over to the new fingerprints, and all others are due.
+"""
+
+import json
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+from quantmill.config.models import BUILTIN_CALIBRATION
+from quantmill.plan import rechecks
+from quantmill.records.jobs import Link, Manifest, Record, Row, Spec
+from quantmill.registry.method import GGUF
+
+
+@dataclass(frozen=True)
+class Change:
+    versions: Mapping[str, int]  # The change raises these steps to these versions.
+    why: str
+    covers: Callable[[Spec], bool] = lambda _spec: True  # Only the jobs with such settings can be affected.
+    # Of those, only the jobs are affected of which this says so, given their earlier records.
+    recheck: Callable[[Manifest, Spec, Record], bool] | None = None
+
+
+def _reads_own_text(spec: Spec) -> bool:
+    sources = spec.settings["corpus"]["sources"]
+    return "carried" not in spec.settings and not all("builtin" in source for source in sources)
+
+
+def _reads_own_task(spec: Spec) -> bool:
+    return not {"data", "include", "num_fewshot"}.isdisjoint(spec.settings["task"])
+
+
+def _runs_gguf(spec: Spec) -> bool:
+    file = spec.parents.get("file") or spec.parents.get("reference")
+    return "engine" in spec.parents and file is not None and file.kind.format == GGUF
+
+
+def _folded_unasked(spec: Spec) -> bool:
+    method = spec.settings["method"]
+    folded = method in ("tuned", "nvfp4", "mxfp4") or (method == "int8" and "activations" in spec.settings)
+    return folded and not spec.settings.get("fold")
+
+
+_TUNED_STEPS = ("calibrate", "forwards", "backwards", "calibrate_blocks", "round_blocks", "tuned", "choose")
+_SCORING_STEPS = ("reference_scores", "divergence", "long_context", "image_scores", "images", "assistant", "solve")
+
+CHANGES = (
+    Change(
+        {"weights": 2},
+        "Some models' rope settings or FP8 scales were misread.",
+        recheck=rechecks.misread_model,
+    ),
+    Change(
+        {"convert": 3},
+        "Some models were converted without a repair that they need, such as a stop token or a rope setting.",
+        recheck=rechecks.misconverted_model,
+    ),
+    Change(
+        {"documents": 2},
+        "Tables, JSON rows and conversations were misread, or lost text such as replies, tool calls and reasoning.",
+        covers=_reads_own_text,
+        recheck=rechecks.reads_otherwise,
+    ),
+    Change(
+        {"corpus": 2},
+        "Conversations were rendered wrongly, or their windows did not spread over them.",
+        covers=_reads_own_text,
+        recheck=rechecks.cuts_otherwise,
+    ),
+    Change(
+        {"corpus": 3},
+        "A wide model now gets more of the built-in calibration text.",
+        covers=lambda spec: spec.key["corpus"] == BUILTIN_CALIBRATION and "samples" in spec.settings["corpus"],
+        recheck=lambda _manifest, spec, record: record.result["samples"] != spec.settings["corpus"]["samples"],
+    ),
+    Change(
+        {"task_data": 2},
+        "Numbers, booleans and lists in a task's table were read as text, or its solved examples were drawn wrongly.",
+        covers=_reads_own_task,
+        recheck=rechecks.reads_otherwise,
+    ),
+    Change(
+        {"task": 2},
+        "A task's choice whose first token merges with the end of the prompt was scored wrongly.",
+        covers=lambda spec: not spec.settings["generates"],
+        recheck=lambda _manifest, _spec, record: record.checksum is None,  # Only the first release had the fault.
+    ),
+    Change(
+        dict.fromkeys(_SCORING_STEPS, 2) | {"task": 3},
+        "Scores on the packaged engine left out the rounding of activations that files are served with.",
+        covers=_runs_gguf,
+        recheck=rechecks.scored_through_blas,
+    ),
+    Change(
+        dict.fromkeys(_TUNED_STEPS, 2) | {"allocate": 3},
+        "Tuned files are now calibrated for any first token, and folded only on request, so that LoRA adapters fit.",
+    ),
+    Change(
+        {"checkpoint": 3, "mlx": 2, "mlx_sensitivity": 2},
+        "MLX, FP4 and INT8 variants are now folded only on request, so that LoRA adapters fit.",
+        covers=_folded_unasked,
+    ),
+    Change(
+        {"checkpoint": 4, "fold": 2},
+        "A folded file now says so in its header.",
+        covers=lambda spec: spec.step == "fold" or spec.settings["method"] == "awq",
+        recheck=lambda *_: False,  # Its weights are right, and its name and its row say that it is folded.
+    ),
+    Change(
+        {"checkpoint": 5, "mlx": 3},
+        "The variants of a local model held files or paths of the run that trained it.",
+        recheck=rechecks.copied_private_files,
+    ),
+    Change({"given_imatrix": 2}, "A file made with your own importance matrix had your file names in its header."),
+    Change({"catalog": 5}, "The catalog now rejects a file that fails a check which its reference passes."),
+    Change({"release": 2}, "A release now holds your own text and file names only if `publish.share` names them."),
+)
+
+
+def version_of(step: str) -> int:
+    return max((change.versions[step] for change in CHANGES if step in change.versions), default=1)
+
+
+def first_version_of(step: str) -> int:
+    """Return the version that a step had in all records of format 1, which do not state it."""
+    return min((change.versions[step] - 1 for change in CHANGES if step in change.versions), default=1)
+
+
+def since(version: int, spec: Spec) -> list[Change]:
+    """Return the changes after this version of a job's step that can affect the job."""
+    return [change for change in CHANGES if change.versions.get(spec.step, 0) > version and change.covers(spec)]
+
+
+def spoiling(manifest: Manifest, spec: Spec, record: Record) -> Iterator[Change]:
+    """Yield the changes that make an earlier record of a job out of date."""
+    version = record.version or first_version_of(spec.step)
+    for change in since(version, spec):
+        if change.recheck is None or change.recheck(manifest, spec, record):
+            yield change
+
+
+def outdated(manifest: Manifest, due: Iterable[Spec]) -> dict[str, list[Link]]:
+    """Return the due jobs whose earlier results a change has made out of date, by the reason."""
+    found: dict[str, list[Link]] = {}
+    for spec in due:
+        record = _last_record(spec.link)
+        for change in spoiling(manifest, spec, record) if record else ():
+            found.setdefault(change.why, []).append(spec.link)
+    return found
+
+
+def _last_record(job: Link) -> Record | None:
+    """Return the record that lies in a job's place, whatever its fingerprint."""
+    with suppress(OSError, ValueError):
+        return Record.model_validate(json.loads(Path(job.record).read_bytes()))
+    return None
+
+
+def describe(found: Mapping[str, Sequence[Link]]) -> list[str]:
+    """Return the lines that tell a user which results are out of date, and why."""
+    if not found:
+        return []
+    lines = ["quantmill has changed since these results were made, so they are due, with all that follows from them:"]
+    for why, jobs in found.items():
+        lines += [f"- {why}", f"  {_listing(jobs)}"]
+    return lines
+
+
+def _listing(jobs: Sequence[Link], most: int = 12) -> str:
+    if len(jobs) <= most:
+        return ", ".join(job.title for job in jobs)
+    return ", ".join(f"{step} ({count} jobs)" for step, count in Counter(job.step for job in jobs).items())
+
+
+def behind(published: Manifest, row: Row) -> list[str]:
+    """Say what has changed, since a plan was published, in the steps that made and measured one of its rows.
+
+    Changes that affect only some inputs are named only if no other is, as the publisher's inputs cannot be checked.
+    """
+    wanted = {link.fingerprint for link in row.links()}
+    found = []
+    for spec in reversed(published.jobs):
+        if spec.link.fingerprint in wanted:
+            wanted |= {parent.fingerprint for parent in spec.parents.values()}
+            found += since(spec.version, spec)
+    certain = [change for change in found if change.recheck is None]
+    return list(dict.fromkeys(change.why for change in certain or found))

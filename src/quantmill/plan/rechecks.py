@@ -1,0 +1,93 @@
+"""These checks tell whether a fault that has been corrected touched an earlier result.
+
+Each takes the plan, a job and that job's earlier record. Where it cannot tell, it says yes.
+"""
+
+import contextlib
+import io
+import json
+import tempfile
+from collections.abc import Iterator
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+from quantmill.errors import QuantmillError
+from quantmill.jobs.harness import Job
+from quantmill.model import choosing, folder
+from quantmill.records.jobs import Manifest, Record, Spec
+from quantmill.records.results import EngineResult
+from quantmill.runtimes.llamacpp import corrections
+
+
+class _Trial(Job):
+    """A trial does a job's work, and throws its file away."""
+
+    @contextlib.contextmanager
+    def output(self) -> Iterator[Path]:
+        with tempfile.TemporaryDirectory() as folder:
+            yield Path(folder) / self.spec.link.artifact.name
+
+
+@cache
+def _trial_result(spec_json: str, _directory: Path) -> dict[str, Any]:
+    """Return the result that a job gives today, or nothing if it fails. The run then reports that failure."""
+    spec = Spec.model_validate_json(spec_json)
+    with contextlib.suppress(QuantmillError, OSError), contextlib.redirect_stdout(io.StringIO()):
+        return spec.kind.run(_Trial(spec, threads=1)).model_dump(mode="json")
+    return {}
+
+
+def reads_otherwise(_manifest: Manifest, spec: Spec, record: Record) -> bool:
+    """Read a corpus's documents or a task's items again, and say whether they differ."""
+    return bool(_trial_result(spec.to_json(), Path.cwd()).get("sha256") != record.result["sha256"])
+
+
+def cuts_otherwise(manifest: Manifest, spec: Spec, record: Record) -> bool:
+    """Say whether a corpus with conversations now has other windows, or other standard errors where it is scored."""
+    documents = spec.parents["documents"]
+    if not (documents.is_done() and documents.artifact.exists()):
+        return False  # The corpus is due with its documents.
+    with documents.artifact.open(encoding="utf-8") as file:
+        if not any("messages" in json.loads(line) for line in file):
+            return False
+    if any(source.get("builtin") == "generated" for source in spec.settings["corpus"]["sources"]):
+        return True  # A trial would have to run the model.
+    found = _trial_result(spec.to_json(), Path.cwd())
+    is_scored = any(job.step == "reference_scores" and job.parents["corpus"] == spec.link for job in manifest.jobs)
+    return found.get("sha256") != record.result["sha256"] or bool(is_scored and found["groups"])
+
+
+def misread_model(manifest: Manifest, spec: Spec, _record: Record) -> bool:
+    with contextlib.suppress(QuantmillError):
+        return bool(corrections.misread(manifest.pins[spec.key["model"]]))
+    return True
+
+
+def misconverted_model(manifest: Manifest, spec: Spec, record: Record) -> bool:
+    with contextlib.suppress(QuantmillError):
+        return bool(corrections.misconverted(manifest.pins[spec.key["model"]], record.result.get("repairs", [])))
+    return True
+
+
+def copied_private_files(manifest: Manifest, spec: Spec, record: Record) -> bool:
+    """Say whether a variant's folder got files or paths from the training run that a local model was saved by."""
+    pin = manifest.pins[spec.key["model"]]
+    if pin.commit or pin.is_gguf:
+        return False
+    copied = {Path(name).name for name in record.files or pin.files} & pin.files.keys() - {*pin.weight_files}
+    if any(not choosing.is_needed(name) and not name.upper().startswith(("LICEN", "NOTICE")) for name in copied):
+        return True
+    config = folder.read_json(folder.locate(pin, ["config.json"]) / "config.json")
+    return folder.names_own_files("base_model", config.get("_name_or_path", ""))
+
+
+def scored_through_blas(manifest: Manifest, spec: Spec, _record: Record) -> bool:
+    """Say whether a job ran quantized weights on a CPU engine that quantmill did not build, and so may have BLAS."""
+    engine = spec.parents["engine"].find(EngineResult)
+    if engine and (engine.info.origin not in ("conda", "path") or engine.info.backend != "CPU"):
+        return False
+    file = spec.parents.get("file") or spec.parents["reference"]
+    if "variant" in file.key:
+        return True
+    return manifest.pins[spec.key["model"]].is_gguf

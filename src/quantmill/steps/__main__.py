@@ -1,6 +1,0 @@
-"""This module runs the job whose spec is on the command line."""
-
-from quantmill.jobs import harness
-
-if __name__ == "__main__":
-    harness.main()
