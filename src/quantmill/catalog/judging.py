@@ -3,13 +3,15 @@
 from collections.abc import Iterator, Sequence
 from statistics import fmean
 
+from quantmill.corpus import overlap
 from quantmill.evaluate.against_stock import unseen_corpora
-from quantmill.records.catalog import Entry
+from quantmill.records.catalog import Entry, Flag
 from quantmill.records.jobs import Manifest, Row
 from quantmill.records.results import OverlapResult
 
-_CHECKS = ("chat-prompt", "chat-stop", "first-token")  # A file that fails one of these has a flag with that code.
-_SEEN_SHARE = 0.01
+_FIRST_TOKEN, _CHAT_CHECKS = "first-token", ("chat-prompt", "chat-stop")  # These are the codes of flags.
+# These are the last faults that each chat check looks for, so any other fault of the reference hides whether it has them.
+_OTHER_TOKENS, _ENDLESS = "gets other tokens", "did not end"
 _SAME_SIZE = 1.01  # A tuned file and the stock file that it matches differ by less than this.
 
 Overlaps = dict[tuple[str, str], dict[str, float]]  # These are the shares of each model's evaluation sets.
@@ -26,18 +28,26 @@ def seen_corpora(row: Row, shared: Overlaps) -> list[str]:
     return [
         corpus
         for corpus in row.divergence
-        if corpus in used or any(shared.get((row.model, corpus), {}).get(own, 0) >= _SEEN_SHARE for own in used)
+        if corpus in used
+        or any(shared.get((row.model, corpus), {}).get(own, 0) >= overlap.NOTABLE_SHARE for own in used)
     ]
 
 
 def failed_checks(entry: Entry, reference: Entry) -> Iterator[str]:
     """Yield a reason for each check that a file fails and its reference does not."""
-    excused = {flag.code for flag in reference.flags}
-    if not (reference.chat and reference.chat.samples):  # A reference that was too large to ask may not stop either.
-        excused.add("chat-stop")
-    for code in _CHECKS:
-        if code not in excused and any(flag.code == code for flag in entry.flags):
-            yield f"it fails the {code} check, unlike its reference"
+    for flag in entry.flags:
+        if flag.code == _FIRST_TOKEN or (flag.code in _CHAT_CHECKS and _passes(reference, flag)):
+            yield f"it fails the {flag.code} check in a way that its reference does not"
+
+
+def _passes(reference: Entry, flag: Flag) -> bool:
+    """Say whether the reference is known to be free of this fault. A large one is not asked, or not checked at all."""
+    if not reference.chat or (_ENDLESS in flag.message and not reference.chat.samples):
+        return False
+    theirs = [other.message for other in reference.flags if other.code == flag.code]
+    if _OTHER_TOKENS in flag.message or _ENDLESS in flag.message:
+        return not theirs
+    return flag.message not in theirs
 
 
 def mean_kld(entry: Entry, corpora: Sequence[str]) -> float:

@@ -51,7 +51,7 @@ class Portable:
     def __call__(self, value: Any, key: str = "") -> Any:
         """Return JSON data, which stands under this key, as it is published."""
         if isinstance(value, list):
-            return [self(item, key) for item in value]
+            return [self(item, key if isinstance(item, str) else "") for item in value]
         if isinstance(value, dict):
             return self._mapping(value, key)
         if not isinstance(value, str):

@@ -69,19 +69,22 @@ def test_a_card_sends_its_reader_to_a_better_file_of_another_repository(shown, t
     )
 
 
+ENDLESS = Flag(code="chat-stop", message="1 of 3 answers to short questions did not end")
+NO_STOP = Flag(code="chat-stop", message="the engine does not stop at </s>, which ends a turn")
+
+
 @pytest.mark.parametrize(
     ("own", "references", "was_asked", "count"),
     [
-        (["chat-prompt", "chat-stop", "fallback"], [], True, 2),
-        (["chat-prompt", "chat-stop"], ["chat-stop"], True, 1),
-        (["chat-stop"], [], False, 0),
-        (["first-token"], [], False, 1),
+        ([ENDLESS, Flag(code="fallback", message="")], [], True, 1),
+        ([NO_STOP], [ENDLESS], True, 1),
+        ([NO_STOP], [NO_STOP], True, 0),
+        ([ENDLESS], [NO_STOP], True, 0),
+        ([ENDLESS], [], False, 0),
+        ([Flag(code="first-token", message="")], [], False, 1),
     ],
 )
-def test_only_a_check_that_the_reference_passes_counts_against_a_file(shown, own, references, was_asked, count):
-    row, reference = (
-        shown.catalog.variants[0].model_copy(update={"flags": [Flag(code=code, message="") for code in codes]})
-        for codes in (own, references)
-    )
+def test_only_a_fault_that_the_reference_lacks_counts_against_a_file(shown, own, references, was_asked, count):
+    row, reference = (shown.catalog.variants[0].model_copy(update={"flags": flags}) for flags in (own, references))
     reference = reference if was_asked else reference.model_copy(update={"chat": ChatResult(has_template=True)})
     assert len([*judging.failed_checks(row, reference)]) == count

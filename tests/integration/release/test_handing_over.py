@@ -57,7 +57,7 @@ def test_a_size_holds_with_every_edit_to_the_header(project):
     project.config["publish"] = {"owner": "m" * 96}
     assert not [job for job in project.run() if job.startswith(("allocate", "tuned"))]
     assert project.rows[TUNED]["bytes"] <= SIZE_BYTES
-    Path("long.jinja").write_text(tiny.TEMPLATE + "{# " + "x" * 20_000 + " #}")
+    Path("long.jinja").write_text(tiny.TEMPLATE + "{# " + "x" * 30_000 + " #}")
     project.config["models"][0] |= {"chat_template": "long.jinja", "metadata": {"general.description": "y" * 5000}}
     assert f"tuned/tiny/{TUNED}" in project.run()
     assert Path(project.rows[TUNED]["path"]).stat().st_size <= SIZE_BYTES and project.run() == set()
