@@ -10,7 +10,7 @@ from quantmill.records.jobs import Manifest, Row
 from quantmill.records.results import OverlapResult
 
 _FIRST_TOKEN, _CHAT_CHECKS = "first-token", ("chat-prompt", "chat-stop")  # These are the codes of flags.
-# These are the last faults that each chat check looks for, so any other fault of the reference hides whether it has them.
+# Each chat check looks for one of these faults last, so any other fault of the reference may hide it.
 _OTHER_TOKENS, _ENDLESS = "gets other tokens", "did not end"
 _SAME_SIZE = 1.01  # A tuned file and the stock file that it matches differ by less than this.
 

@@ -89,18 +89,23 @@ def rebuild(
     files.copy(paths.lock_for(folder / CONFIG), paths.lock_for(Path(CONFIG)))
 
     manifest = lifecycle.make_plan([Path(CONFIG)])
+    plan = portable.read_plan(folder / RECORDS)
+    for line in comparison.changed_steps(plan, {(row.model, row.name) for row in manifest.rows}):
+        print(line, flush=True)
     status, has_catalog = running.run([CONFIG], flags, verbose=verbose)
     if has_catalog:
         lifecycle.show_catalog()
     if not Path(paths.MANIFEST).exists():  # The run was a dry one, or was refused.
         return status == 0
     published = Catalog.load(folder / Path(paths.CATALOG_JSON).name)
-    old = comparison.Side(published, portable.read_plan(folder / RECORDS), release.libraries)
+    old = comparison.Side(published, plan, release.libraries)
     new = comparison.Side(collect.collect(manifest), manifest, folders.libraries())
     verdicts = list(comparison.compare(old, new, measured=part.measured))
     rows = [[v.model, v.name, v.outcome, "; ".join(v.differences), ", ".join(v.changed)] for v in verdicts]
     print("\n" + text.table([["Model", "Variant", "Result", "What differs", "Inputs that changed"], *rows], range(5)))
-    if any(verdict.differences and not verdict.changed for verdict in verdicts):
+    if lines := comparison.changed_steps(plan, {(v.model, v.name) for v in verdicts if v.differences}):
+        print(*lines, sep="\n")
+    elif any(verdict.differences and not verdict.changed for verdict in verdicts):
         print("Where no input changed, the cause may be another CPU, GPU or number of cores.")
     return all(verdict.outcome != comparison.DIFFERS for verdict in verdicts)
 

@@ -1,10 +1,11 @@
 """This module says how a rebuilt catalog differs from the published one, and which inputs can be the cause."""
 
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from typing import NamedTuple
 
 from quantmill import paths, registry
+from quantmill.plan import changes
 from quantmill.records.catalog import Catalog, Entry
 from quantmill.records.jobs import Manifest
 
@@ -53,6 +54,16 @@ def compare(old: Side, new: Side, *, measured: bool = True) -> Iterator[Verdict]
         yield Verdict(before.model, before.name, outcome, differences + beyond, changed)
 
 
+def changed_steps(published: Manifest, rows: Collection[tuple[str, str]]) -> list[str]:
+    """Say how the steps behind these rows, by model and name, have changed since they were published."""
+    affected: dict[str, list[str]] = {}
+    for row in (row for row in published.rows if (row.model, row.name) in rows):
+        for why in changes.behind(published, row):
+            affected.setdefault(why, []).append(f"{row.name} of {row.model} (method {row.method})")
+    lines = [f"- {why} This concerns {', '.join(names)}." for why, names in affected.items()]
+    return ["quantmill has changed since this catalog was published:", *lines] if lines else []
+
+
 def _has_same_bytes(before: Entry, after: Entry) -> bool:
     """Compare a row's file, and the projectors that were made again."""
     pairs = zip(before.projectors, after.projectors, strict=False)
@@ -78,6 +89,8 @@ def _inputs(side: Side, entry: Entry) -> dict[str, object]:
             found["its source"] = spec.settings["files"]
     given = {"its importance matrix": entry.imatrix, "its list of types": entry.type_list}
     found |= {what: file.sha256 for what, file in given.items() if file}
+    if edits := side.manifest.edits.get(entry.model):
+        found["the header's keys"] = edits.metadata or None
     found["the engine"] = side.manifest.engine_of(entry.model).identity
     found["the machine"] = entry.engine and (entry.engine.backend, entry.engine.cpu_features)
     found |= {"vLLM": (entry.vllm.engine, entry.vllm.status)} if entry.vllm and entry.vllm.engine else {}

@@ -95,7 +95,13 @@ def write(manifest: Manifest) -> Release:
         exported = _write_catalog(manifest, release, renamed, defined, fresh / release.catalog)
         cards.write(exported, release, fresh, extras.card_template(settings))
         _check_no_paths(fresh)
+        written = {path.relative_to(fresh) for path in files.walk(fresh)}
         kept = merging.merge(fresh)
+
+    corpora = top / release.catalog / CORPORA
+    for path in files.walk(corpora) if corpora.exists() else ():
+        if path.relative_to(top) not in written:
+            raise QuantmillError(f"{path} is text that `publish.share` does not name; move it out of {top}")
 
     for repo in repos:
         listed = {name for some in repo.files.values() for name in some}

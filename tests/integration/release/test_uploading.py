@@ -8,7 +8,7 @@ from quantmill import files
 from quantmill.errors import QuantmillError
 from quantmill.records.jobs import Manifest
 from quantmill.records.release import Release
-from quantmill.release import audience, origin, sums, uploading
+from quantmill.release import audience, folders, origin, portable, sums, uploading
 from support import standin_hub
 from support.project import QuickProject, small_config
 
@@ -115,6 +115,26 @@ def test_a_local_fine_tune_is_gated_if_its_base_is(hub, name, text, expected):
     hub.gates["lab/tiny"] = "auto"
     publish(folder_with(name, text), private=False)
     assert hub.gates.get(REPO, False) == expected and not hub.private[REPO]
+
+
+def test_a_private_datasets_id_is_not_published(hub):
+    for name in ("lab/open", "lab/secret"):
+        hub.push(name, {})
+    hub.private["lab/secret"], manifest = True, planned()
+    lock = manifest.lock.model_copy(update={"datasets": {"lab/open@main": "a", "lab/secret@v1": "b"}})
+    corpora = {"mix": {"sources": [{"dataset": "lab/open"}, {"dataset": "lab/secret@v1"}]}}
+    config = manifest.config | {"corpora": manifest.config["corpora"] | corpora}
+    manifest = manifest.model_copy(update={"lock": lock, "config": config})
+    renamed = portable.Portable(manifest.parsed_config(), lock, audience.private_datasets(manifest))
+    exported = renamed.export(manifest, Path("records.jsonl"))
+    assert exported.config["corpora"]["mix"]["sources"] == [{"dataset": "lab/open"}, {"dataset": "./inputs/mix-2"}]
+    assert exported.lock.datasets == {"lab/open@main": "a"} and "secret" not in Path("records.jsonl").read_text()
+
+
+def test_text_that_lies_in_the_release_unshared_stops_it(hub):
+    files.write_text(Path("results/release/quantmill-catalog/corpora/tiny/chats.jsonl"), "Edited by hand")
+    with pytest.raises(QuantmillError, match=r"chats.jsonl is text that `publish.share` does not name"):
+        folders.write(Manifest.load())
 
 
 def test_a_switch_of_the_sources_card_stays_a_switch(hub):
