@@ -20,6 +20,8 @@ def _check(values: Any) -> Any:
             raise ValueError(f"{key} is set by the model's `chat_template`; name a file there")
         if VOCABULARY.fullmatch(key) or _LAYOUT.fullmatch(key):
             raise ValueError(f"{key} describes the tensors or the vocabulary, which a header cannot change; remove it")
+        if key == "general.version" and isinstance(value, int | float):  # YAML has read 1.10 as 1.1.
+            raise ValueError(f"{key} is text in a GGUF; put it in quotes")
         is_texts = isinstance(value, list) and all(isinstance(item, str) for item in value)
         if not (is_texts or isinstance(value, str | int | float | None)):
             raise ValueError(

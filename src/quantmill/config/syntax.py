@@ -1,5 +1,6 @@
 """This module reads YAML, within limits that keep a file from using up the machine's memory or time."""
 
+import itertools
 import re
 from collections.abc import Callable
 from pathlib import Path
@@ -18,6 +19,7 @@ class _Loader(yaml.SafeLoader):
 
     def __init__(self, text: str) -> None:
         super().__init__(text)
+        self._text = text
         self._depth = self._deepest = self._values = 0
         self._extents: dict[Any, tuple[int, int]] = {}  # Each finished node has a count of values and a height.
 
@@ -68,6 +70,18 @@ class _Loader(yaml.SafeLoader):
             if key.value in seen:
                 raise _problem(f'the key "{key.value}" is repeated', key.start_mark)
             seen.add(key.value)
+        return node
+
+    def compose_sequence_node(self, anchor: Any) -> yaml.SequenceNode:
+        """Refuse `[4,096]` and `[32,768]`, which YAML takes for two numbers each. `[128,256]` is two."""
+        node = super().compose_sequence_node(anchor)
+        for first, second in itertools.pairwise(node.value):
+            written = self._text[first.start_mark.index : second.end_mark.index]
+            if re.fullmatch(r"[1-9]\d{0,2},\d{3}", written):
+                number = int(written.replace(",", ""))
+                if second.value.startswith("0") or number.bit_count() == 1:
+                    fix = f"write {number}, or put a space after the comma"
+                    raise _problem(f"{written} could be one number or two, so {fix}", first.start_mark)
         return node
 
     def _integer(self, node: Any) -> int | str:

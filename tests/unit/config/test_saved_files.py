@@ -89,9 +89,17 @@ MANY = list(range(16, 1600, 16))
         ("models: [a/b]\ncorpora: {c: {sources: [{path: a, encoding: rot13}]}}", '"rot13" is not an encoding'),
         ("models: [a/b]\ncorpora: {c: {sources: [{dataset: a, encoding: gbk}]}}", "does not apply to a dataset"),
         ("models: [{source: a/b, name: Zo\xeb}, {source: a/c, name: zoe\u0308}]", "name"),
+        ("models: [a/b]\ncatalog: {contexts: [32,768]}", "32,768 could be one number or two, so write 32768"),
+        ("models: [a/b]\nevaluate: {speed: {depths: [0, 10,000]}}", "line 2: 10,000 could be one number or two"),
+        ("models: [{source: a/b, metadata: {general.version: 1.10}}]", "general.version is text in a GGUF"),
     ],
-    ids=range(16),
+    ids=range(19),
 )
 def test_a_config_beyond_the_limits_or_in_doubt_is_refused(here, text, message):
     with pytest.raises(QuantmillError, match=re.escape(message)):
         load(here, text)
+
+
+def test_a_list_of_numbers_needs_no_spaces(here):
+    (here / "config.yaml").write_text("models: [a/b]\ncatalog: {contexts: [128,256, 32, 768]}")
+    assert reading.load([here / "config.yaml"]).catalog.contexts == [128, 256, 32, 768]
