@@ -13,5 +13,8 @@ def test_a_dry_run_has_the_given_limits_and_a_build_for_each_kind_of_node(here):
     project = Project(here / "run", config)
     local = project.command("quantmill", "run", "--dry-run", "--cores", "3", "--resources", "mem_mb=9000")
     assert "threads: 3" in local and "mem_mb=9000" in local and "rule build" not in local
-    remote = project.command("quantmill", "run", "--dry-run", "--profile", ROOT / "profiles/slurm")
+    typed = ["--default-resources", "slurm_partition=cpu", "gpu_partition=gpu", "gpu_model=a100"]
+    remote = project.command("quantmill", "run", "--dry-run", "--profile", ROOT / "profiles/slurm", *typed)
     assert remote.count("rule build:") == 2
+    asked = [line for line in remote.splitlines() if "resources:" in line and "slurm_partition=" in line]
+    assert {"gpu_model=a100" in line for line in asked if "slurm_partition=gpu" in line} == {True}

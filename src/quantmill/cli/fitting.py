@@ -12,7 +12,7 @@ from quantmill.config import hardware
 from quantmill.errors import QuantmillError, suggestion
 from quantmill.fit import advice, alternatives, anatomy, memory, projector
 from quantmill.fit.advice import Candidate, Companion
-from quantmill.fit.servers import LLAMA_CPP, MLX_LM, VLLM
+from quantmill.fit.servers import MLX_LM, VLLM
 from quantmill.fit.setup import Setup
 from quantmill.formats import mlx_families
 from quantmill.model import folder
@@ -50,7 +50,7 @@ def answer(question: Question, table: Sequence[hardware.Device], engine: EngineR
 
 def _answer(question: Question, table: Sequence[hardware.Device], sizer: Sizer) -> Report:
     setup, (name, path), notes = question.setup, _locate(question.model), []
-    own, eyes = [], None
+    own, eyes, encoder_bytes = [], None, 0
     if _is_gguf(path):
         outline, file_bytes = sizer.from_gguf(path)
         timings = advice.timings(_measurements(path), table)
@@ -62,15 +62,18 @@ def _answer(question: Question, table: Sequence[hardware.Device], sizer: Sizer) 
             own = [Candidate(name, str(path.parent), anatomy.mlx_sizes(outline, 0, files.size_bytes(path.parent)))]
         elif setup.engine == MLX_LM:
             mlx_families.family(config)
-        if (encoder := projector.encoder(config)) and setup.engine != LLAMA_CPP:
-            notes.append("only the language model is counted, and not the vision encoder")
+        encoder = projector.encoder(config)
+        if encoder and setup.engine == MLX_LM:
+            notes.append("mlx-lm loads only the language model, so the vision encoder is not counted")
+        elif encoder and setup.engine == VLLM:
+            encoder_bytes = 2 * encoder.parameters
         elif encoder and not question.text_only:
             eyes = projector.companion(f"mmproj-{name}-F16.gguf", 2 * encoder.parameters, encoder.working_bytes)
             notes.append(f"the working memory has {text.memory(*eyes.memory_bytes)} for images; --text-only saves it")
     model = anatomy.anatomy(outline)
     setup.check(model)
 
-    build = _builder(outline, name, question, sizer, eyes)
+    build = _builder(outline, name, question, sizer, eyes, encoder_bytes)
     folders = _USUAL_FOLDERS.get(setup.engine)
     if own and not question.quants and not (folders and _is_gguf(path)):
         asked = own
@@ -148,7 +151,7 @@ def _largest_first(candidates: Sequence[Candidate]) -> list[Candidate]:
 
 
 def _builder(
-    outline: Outline, name: str, question: Question, sizer: Sizer, eyes: Companion | None
+    outline: Outline, name: str, question: Question, sizer: Sizer, eyes: Companion | None, encoder_bytes: int
 ) -> Callable[[Sequence[str]], list[Candidate]]:
     """Return a function that sizes the files of some types. Their commands name files that are yet to be made."""
 
@@ -163,10 +166,8 @@ def _builder(
         if unknown := next((kind for kind in kinds if kind not in known), None):
             raise QuantmillError(f'"{unknown}" is not a type for vLLM; {suggestion(unknown, known)}')
         source = question.model if not Path(question.model).expanduser().is_file() else name
-        return [
-            Candidate(kind, source if known[kind] == 16 else f"{name}-{kind}", anatomy.safetensors_sizes(outline, kind))
-            for kind in kinds
-        ]
+        sizes = {kind: anatomy.safetensors_sizes(outline, kind, encoder_bytes) for kind in kinds}
+        return [Candidate(kind, source if known[kind] == 16 else f"{name}-{kind}", sizes[kind]) for kind in kinds]
 
     def mlx(kinds: Sequence[str]) -> list[Candidate]:
         return [

@@ -160,8 +160,11 @@ def gguf_sizes(outline: Outline, kinds: Mapping[str, str] | None = None, file_by
 SAFETENSORS_BITS = {"BF16": 16.0, "F16": 16.0, "FP8": 8.0, "INT8": 8.0, "NVFP4": 4.5, "MXFP4": 4.25, "INT4": 4.125}
 
 
-def safetensors_sizes(outline: Outline, kind: str) -> Sizes:
-    """Return the sizes of a checkpoint with blocks of this type and 16 bits elsewhere. MXFP4 tensors stay so."""
+def safetensors_sizes(outline: Outline, kind: str, encoder_bytes: int = 0) -> Sizes:
+    """Return the sizes of a checkpoint with blocks of this type and 16 bits elsewhere. MXFP4 tensors stay so.
+
+    A vision encoder counts with the embeddings, as it is held but not read for each token.
+    """
     stored, tensor_bytes = outline.tensor_bytes(), {}
     for tensor in outline.tensors:
         bits = SAFETENSORS_BITS[kind] if tensor.layer is not None and tensor.is_matrix else 16
@@ -170,7 +173,8 @@ def safetensors_sizes(outline: Outline, kind: str) -> Sizes:
             tensor_bytes[tensor.name] = min(tensor_bytes[tensor.name], stored[tensor.name])
     columns = math.gcd(*(t.shape[0] for t in outline.tensors if t.layer is not None and t.is_matrix))
     group_size = math.gcd(columns, 128) if kind == "INT4" else {"NVFP4": 16, "MXFP4": 32}.get(kind, 1)
-    return replace(sizes(outline, tensor_bytes, sum(tensor_bytes.values())), group_size=group_size)
+    text = sizes(outline, tensor_bytes, sum(tensor_bytes.values()) + encoder_bytes)
+    return replace(text, lookup_bytes=text.lookup_bytes + encoder_bytes, group_size=group_size)
 
 
 def checkpoint_sizes(outline: Outline, bits: float = 0, file_bytes: int = 0) -> Sizes:

@@ -134,9 +134,9 @@ def _smaller_files(manifest: Manifest, model: str) -> str:
     """Return the end of the advice for jobs that page. It names a `stand_in` only to a model that may have one."""
     pin, variants = manifest.pins[model], ". For those that read a variant, you can also choose a smaller one"
     try:
-        walkable.check(pin, "it can have nothing smaller in place of its reference")
+        walkable.check(pin, "so nothing smaller can take the place of its reference")
     except QuantmillError as refusal:
-        return f"{variants}, but {refusal}"
+        return f"{variants}. The others have no such cure: {refusal}"
     if pin.is_gguf:
         return variants
     return f"{variants}, and for the others give the model a `stand_in` of a type that fits"

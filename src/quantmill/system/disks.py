@@ -51,7 +51,7 @@ def installing(what: str) -> Iterator[None]:
             raise
         raise CacheError(
             f"cannot install {what} in the cache {files.cache_dir()} ({one_line(cause)}); "
-            "set QUANTMILL_CACHE to a folder that you can write to and that has room"
+            "set QUANTMILL_CACHE to a folder that you can write to, and see that it and TMPDIR have room"
         ) from error
 
 

@@ -298,6 +298,15 @@ def test_a_measurement_replaces_the_estimate_on_its_own_devices_only(large):
         assert advice.assess(model, timed, other) == advice.assess(model, candidate, other)
 
 
+def test_vllm_holds_the_vision_encoder_too(ask):
+    vision = {"hidden_size": 1152, "intermediate_size": 4304, "num_hidden_layers": 27, "image_size": 896}
+    blind, seeing = (
+        ask(config, ["FP8"], on("L40S", engine="vllm")).variants[0].devices[0].weight_bytes
+        for config in (LLAMA_8B, LLAMA_8B | {"vision_config": vision})
+    )
+    assert seeing - blind == pytest.approx(2 * 420e6, rel=0.1)  # This is SigLIP, with 420M parameters in 16 bits.
+
+
 def test_vllm_slices_weights_and_copies_the_cache_of_too_few_heads(ask):
     for count, copies in ((2, 1), (8, 2)):
         answer = ask(QWEN_30B, ["FP8"], on(f"{count}x L40S", engine="vllm")).variants[0]
