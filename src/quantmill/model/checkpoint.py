@@ -1,6 +1,7 @@
 """This module reads the tensors of a model's folder one at a time, and unpacks the quantized ones."""
 
 import copy
+import re
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from pathlib import Path
@@ -18,7 +19,7 @@ from quantmill.model import weight_files
 _Reader = Callable[[], Tensor]
 
 _EIGHT_BITS = ("F8", "I8", "U8")
-_ACTIVATION_SCALES = ("input_scale", "input_scale_inv", "activation_scale", "qscale_act", ".k_scale", ".v_scale")
+_ACTIVATION_SCALES = re.compile(r"((input|activation|_proj\.output|\.k|\.v|\.kv)_scale(_inv)?|\.qscale_act)$")
 
 
 class Checkpoint:
@@ -47,7 +48,7 @@ class Checkpoint:
         if "quant_method" not in settings and mlx_families.is_quantized(config):
             self._mlx(config)
         else:
-            readers.get(settings.get("quant_method"), self._fp8)(settings)
+            readers.get(settings.get("quant_method", ""), self._fp8)(settings)
         if unscaled := self._eight_bit_keys():
             raise QuantmillError(
                 f"{unscaled[0]} is stored in 8 bits, and has no scale in a layout that quantmill reads; "
@@ -103,7 +104,7 @@ class Checkpoint:
             if self._types[key].startswith(readable) and (scale := weight_files.scale_of(key, self._readers)):
                 self._join(key, [key, scale], partial(unpack, key))
         if self._unpacked:
-            self._readers = {key: read for key, read in self._readers.items() if not key.endswith(_ACTIVATION_SCALES)}
+            self._readers = {key: read for key, read in self._readers.items() if not _ACTIVATION_SCALES.search(key)}
 
     def _sinq(self, _settings: Mapping[str, object]) -> None:
         def unpack(settings: Mapping[str, object], *parts: Tensor) -> Tensor:

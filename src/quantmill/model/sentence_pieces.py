@@ -8,22 +8,26 @@ from typing import Any
 from quantmill.model import folder, mending, weight_files
 
 _MODEL, _CONFIG = "tokenizer.model", "tokenizer_config.json"
+_GPT2 = "GPT2Tokenizer"
+_RENAMED = f"its tokenizer_class would make the converter look for a {_MODEL}, so that is told {_GPT2}"
 _REBUILT = f"it has no {_MODEL}, from which llama.cpp takes the order of merges, so that is rebuilt from tokenizer.json"
 _UNLISTED = "only its tokenizer.json lists the added token {token}, so the converter is given that too"
 
 
 def missing_files(source: Path) -> tuple[dict[str, bytes], list[str]]:
     """Return the files that a converter needs to agree with a model's tokenizer.json, and describe each repair."""
-    from google.protobuf.message import DecodeError
-    from sentencepiece.sentencepiece_model_pb2 import ModelProto
-
     tokenizer, config = (folder.read_json_if_any(source / name) for name in ("tokenizer.json", _CONFIG))
-    if not _is_sentencepiece(tokenizer) or _is_read_from_json(source):
+    family = str(folder.read_json(source / "config.json").get("model_type"))
+    if family == "phi3" and _is_unnamed_gpt2(tokenizer, config) and not (source / _MODEL).exists():
+        return {_CONFIG: json.dumps(config | {"tokenizer_class": _GPT2}).encode()}, [_RENAMED]
+    if not _is_sentencepiece(tokenizer) or family.startswith("gemma4"):  # Gemma 4's converter reads tokenizer.json.
         return {}, []
     restored, repairs, changed = dict[str, bytes](), [], dict(config)
     if (source / _MODEL).exists():
+        from google.protobuf.message import DecodeError  # type: ignore[import-untyped]
+
         try:
-            model = ModelProto.FromString((source / _MODEL).read_bytes())
+            model = _empty_model().FromString((source / _MODEL).read_bytes())
         except DecodeError as error:
             raise weight_files.not_whole(source / _MODEL, "SentencePiece") from error
     else:
@@ -56,9 +60,10 @@ def _is_sentencepiece(tokenizer: Mapping[str, Any]) -> bool:
     return model.get("type") == "BPE" and bool(model.get("byte_fallback")) and not splits_words
 
 
-def _is_read_from_json(source: Path) -> bool:
-    """Say whether the converter writes this model's merges themselves, as it does for Gemma 4."""
-    return str(folder.read_json(source / "config.json").get("model_type")).startswith("gemma4")
+def _is_unnamed_gpt2(tokenizer: Mapping[str, Any], config: Mapping[str, Any]) -> bool:
+    """Say whether a tokenizer works on bytes, as Phi-4's does, without the class that its converter knows that by."""
+    is_byte_level = any(step["type"] == "ByteLevel" for step in _steps(tokenizer, "pre_tokenizer"))
+    return is_byte_level and config.get("tokenizer_class") != _GPT2
 
 
 def _adds_prefix_space(tokenizer: Mapping[str, Any], config: Mapping[str, Any]) -> bool:
@@ -75,11 +80,16 @@ def _steps(tokenizer: Mapping[str, Any], stage: str) -> list[dict[str, Any]]:
     return list(step.get("normalizers", step.get("pretokenizers", [step])))
 
 
+def _empty_model() -> Any:
+    from sentencepiece import sentencepiece_model_pb2  # Most plans have no use for it.
+
+    return sentencepiece_model_pb2.ModelProto()  # type: ignore[attr-defined]
+
+
 def _rebuilt(tokenizer: Mapping[str, Any]) -> Any:
     """Return a SentencePiece model in which the piece of an earlier merge has a higher score."""
-    from sentencepiece.sentencepiece_model_pb2 import ModelProto
-
-    bpe, kinds = tokenizer["model"], ModelProto.SentencePiece
+    bpe, model = tokenizer["model"], _empty_model()
+    kinds = model.SentencePiece
     ranks: dict[str, int] = {}
     for pair in bpe["merges"]:
         ranks.setdefault("".join(pair.split(" ") if isinstance(pair, str) else pair), len(ranks))
@@ -94,7 +104,6 @@ def _rebuilt(tokenizer: Mapping[str, Any]) -> Any:
         index = bpe["vocab"].get(f"<0x{byte:02X}>", first_byte + byte)
         texts[index], types[index] = f"<0x{byte:02X}>", kinds.BYTE
 
-    model = ModelProto()
     model.trainer_spec.model_type = model.trainer_spec.BPE
     model.trainer_spec.byte_fallback = first_byte is not None
     for index in range(max(texts) + 1):

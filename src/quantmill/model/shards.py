@@ -16,6 +16,7 @@ from quantmill.model.folder import read_json
 from quantmill.records.lock import WEIGHT_SUFFIXES
 
 _SHARD_BYTES = 2**29  # A shard's tensors wait in memory until it is full.
+_HEAD, _EMBEDDINGS = "lm_head.weight", "embed_tokens.weight"
 _LICENCE = re.compile(r"licen[cs]e|notice", re.IGNORECASE)
 _LEFT_OUT = (*WEIGHT_SUFFIXES, ".index.json", "README.md", "recipe.yaml", "hf_quant_config.json")
 
@@ -62,6 +63,11 @@ class Shards:
             shutil.copyfile(path, copy)
         config = read_json(source / "config.json")
         mending.drop_quantization(config)
+        is_tied = any(part.get("tie_word_embeddings") for part in (config, config.get("text_config") or {}))
+        has_head = any(key.endswith(_HEAD) for key in self.sizes)
+        if is_tied and has_head and _has_own_head(source):  # vLLM would ignore the head.
+            for part in (config, config.get("text_config") or {}):
+                part["tie_word_embeddings"] = False
         config |= {"quantization_config": quantization} if quantization else {}
         (self.folder / "config.json").write_text(json.dumps(config, indent=2) + "\n")
 
@@ -71,6 +77,16 @@ class Shards:
             save_file(self._waiting, path := self.folder / str(len(self._written)), {"format": self._framework})
             path.chmod(self.folder.stat().st_mode & 0o666)  # safetensors lets only the owner read a file.
             self._waiting = {}
+
+
+def _has_own_head(source: Path) -> bool:
+    """Say whether a model stores a head that differs from its embeddings, as it does once an adapter trained either."""
+    checkpoint = Checkpoint(source)
+    heads, tables = ([key for key in checkpoint.keys if key.endswith(name)] for name in (_HEAD, _EMBEDDINGS))
+    if not (heads and tables):
+        return False
+    head = checkpoint.read(heads[0])
+    return not any(head.equal(checkpoint.read(key)) for key in tables)
 
 
 def write_unpacked(source: Path, target: Path) -> None:

@@ -274,7 +274,7 @@ def _download_file(pin: ModelPin, name: str) -> str:
     file, sha256 = pin.files[name], _expected_hash(pin, name)
     identity = sha256 or fingerprint([pin.source, pin.commit, name])
     part = _cached(pin) / "blobs" / f"{identity}.quantmill.incomplete"
-    with locks.acquire(files.cache_dir() / "downloads" / f"{identity}.lock"):
+    with locks.acquire(Path(constants.HF_HUB_CACHE) / ".locks" / "quantmill" / f"{identity}.lock"):
         if not unsound(pin, [name]):  # Another run has fetched it meanwhile.
             return name
         _place(pin, name).unlink(missing_ok=True)

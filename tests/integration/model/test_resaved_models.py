@@ -190,3 +190,27 @@ def test_the_paths_and_the_files_of_a_training_run_reach_no_variant(engine, tmp_
     path = tiny.convert(engine, source)
     assert b"secret" not in path.read_bytes().lower() and value_of(path, "general.license") == "mit"
     assert "training run" in corrections.misconverted(tiny.pinned(source).pin, [])
+
+
+def test_a_resaved_phi_4_is_not_taken_for_a_sentencepiece_model(engine, tmp_path, bpe):
+    source = tiny.model(tmp_path / "m", bpe, "phi3", pad_token_id=0, num_hidden_layers=1)
+    transformers.AutoTokenizer.from_pretrained(source).save_pretrained(source)
+    assert "tokenizer_class" in convert(engine, source)[1]
+
+
+def test_a_tokenizer_that_cannot_be_rebuilt_is_refused_with_the_cure(engine, tmp_path, spm):
+    source = tiny.model(tmp_path / "m", spm, "gemma2")
+    (source / "tokenizer.model").rename(source / "other.model")
+    with pytest.raises(converter.UnsupportedModelError, match="copy that file from the model"):
+        tiny.convert(engine, source)
+
+
+def test_a_head_that_was_trained_apart_from_the_embeddings_is_untied(tmp_path, llama):
+    source = shutil.copytree(llama, tmp_path / "m")
+    tiny.edit_json(source / "config.json", tie_word_embeddings=True)
+    shards.write_unpacked(source, tmp_path / "apart")
+    with tiny.edited_weights(source) as tensors:
+        tensors["lm_head.weight"] = tensors["model.embed_tokens.weight"].clone()
+    shards.write_unpacked(source, tmp_path / "same")
+    configs = [folder.read_json(tmp_path / name / "config.json") for name in ("apart", "same")]
+    assert [config["tie_word_embeddings"] for config in configs] == [False, True]

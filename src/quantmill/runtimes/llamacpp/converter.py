@@ -29,6 +29,10 @@ _UNSUPPORTED = {
         "that was trained with its base model's tokenizer, use that tokenizer.json; or name a GGUF of the model as "
         "the source",
     ),
+    r"(File not found:|Missing) .*tokenizer\.model": (
+        "how to read this model's tokenizer without a tokenizer.model",
+        "copy that file from the model that this one was trained from",
+    ),
     "< vocab_size": (
         "what to do with a tokenizer that has more tokens than the model",
         "the model cannot have been trained on the extra ones, so use the tokenizer files from before they were added",
