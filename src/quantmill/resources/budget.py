@@ -12,12 +12,20 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from quantmill import files, paths, text
+from quantmill.jobs.costs import Cost
 from quantmill.records.jobs import Link, Manifest, Spec
 from quantmill.resources.workloads import Workloads
 from quantmill.steps.uploads import UPLOAD
 from quantmill.system import downloads, hub
 
 _MARGIN = 1.25  # Room is made for this many times a stage's estimate, if there is that much to delete.
+
+
+def over_old_files(cost: Cost, job: Link) -> Cost:
+    """Return what a job adds to the disk, given the files that it replaces. An old variant stays until the end."""
+    old_bytes = sum(map(files.size_bytes, job.artifacts))
+    kept_bytes = old_bytes if job.is_variant else 0
+    return cost._replace(disk_bytes=cost.disk_bytes - old_bytes, scratch_bytes=cost.scratch_bytes + kept_bytes)
 
 
 @dataclass
@@ -56,7 +64,8 @@ class Budget:
         written, scratch, freed_bytes = {}, Counter[str](), 0
         for spec in (spec for spec in jobs if not spec.kind.installs):
             cost = spec.kind.cost(work := self._workloads.of(spec, 1, gpu=False))
-            written[spec.link.fingerprint] = cost.disk_bytes - sum(map(files.size_bytes, spec.link.artifacts))
+            cost = over_old_files(cost, spec.link)
+            written[spec.link.fingerprint] = cost.disk_bytes
             scratch[spec.step] += cost.scratch_bytes  # Jobs of one kind may run side by side.
             if spec.kind is UPLOAD and spec.settings["delete_uploaded"]:
                 file = spec.parents["file"]

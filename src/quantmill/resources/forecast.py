@@ -18,7 +18,7 @@ from quantmill.records.headers import HeaderResult
 from quantmill.records.jobs import Manifest, Spec
 from quantmill.records.results import FileResult
 from quantmill.resources import placing, requests
-from quantmill.resources.budget import Budget
+from quantmill.resources.budget import Budget, over_old_files
 from quantmill.resources.sizing import Sizer
 from quantmill.resources.workloads import Workloads
 from quantmill.runtimes.llamacpp import provision
@@ -98,6 +98,7 @@ def _forecast(
 
     impossible = {(file.model, file.name) for file in found.files if file.too_small}
     needs: dict[Path, int] = {}
+    scratch_bytes = 0
     for spec in (spec for spec in jobs if (spec.key.get("model"), spec.key.get("variant")) not in impossible):
         place = Path(constants.HF_HUB_CACHE) if spec.kind.downloads else Path(paths.RESULTS)
         place = files.cache_dir() if spec.kind.installs else place
@@ -110,8 +111,9 @@ def _forecast(
         found.steps.setdefault(spec.step, []).append(taken)
         if "model" in spec.key:
             found.models.setdefault(spec.key["model"], []).append(taken)
-        replaced_bytes = sum(map(files.size_bytes, spec.link.artifacts))
-        needs[place] = needs.get(place, 0) + taken.disk_bytes - replaced_bytes
+        added = over_old_files(taken, spec.link)
+        needs[place] = needs.get(place, 0) + added.disk_bytes
+        scratch_bytes = max(scratch_bytes, added.scratch_bytes)
     found.warnings += (
         f"{name}: sizes are rough guesses, as {own.problem}" for name, own in workloads.models.items() if own.problem
     )
@@ -123,7 +125,6 @@ def _forecast(
     found.warnings += cautions(manifest, jobs)
     found.steps = {step: found.steps[step] for step in registry.job_kinds() if step in found.steps}
     taken_by_all = [taken for costs in found.steps.values() for taken in costs]
-    scratch_bytes = max((taken.scratch_bytes for taken in taken_by_all), default=0)
     found.disks = _disks(needs | {Path(paths.RESULTS): needs.get(Path(paths.RESULTS), 0) + scratch_bytes})
     if manifest.max_disk_bytes and exact:
         found.budget = budget = Budget(manifest, jobs, workloads)

@@ -9,6 +9,7 @@ from snakemake.iocontainers import Wildcards
 from quantmill import files
 from quantmill.errors import QuantmillError
 from quantmill.records.accuracy import PROGRAM_MEMORY_BYTES
+from quantmill.resources import forecast
 from quantmill.resources.requests import Cluster, Workstation
 from quantmill.resources.workloads import Workloads
 from quantmill.system import devices, slurm
@@ -108,6 +109,15 @@ def test_a_group_of_jobs_never_asks_for_more_time_than_the_partition_allows(here
     assert together <= retried <= together + 5
     apart = submitted(together - 1, 1)
     assert len(apart) == len(members) > 1 and sum(apart) == together
+
+
+def test_a_variant_that_is_made_again_needs_room_beside_its_old_file(here):
+    manifest = lifecycle.make_plan([], {"models": [described(here / "small", 2, 1024)]})
+    stock = next(spec for spec in manifest.jobs if spec.step == "stock")
+    (fresh,) = forecast.forecast(manifest, [stock], 1, exact=False).disks
+    files.write_text(stock.link.artifact, "old" * 1000)
+    (again,) = forecast.forecast(manifest, [stock], 1, exact=False).disks
+    assert again.needed_bytes == fresh.needed_bytes
 
 
 def test_generated_programs_get_memory_for_as_many_as_run_at_once(here):
