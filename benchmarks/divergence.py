@@ -59,7 +59,8 @@ class Comparison:
 
     def score(self, variant: Path) -> tuple[Figures, Figures]:
         """Returns our figures and llama-perplexity's."""
-        report = self._perplexity(variant, "--kl-divergence")
+        # BLAS takes batches of 32 or more, and leaves out the rounding of activations that a file generates with.
+        report = self._perplexity(variant, "--kl-divergence", *["-ub", "16"] * self.engine.uses_blas)
         labels = {"kld": r"Mean +KLD", "kld_p99": r"99\.0% +KLD", "top1": "Same top p", "perplexity": r"Mean PPL\(Q\)"}
         theirs = {name: float(re.search(rf"{label} *: *([\d.]+)", report)[1]) for name, label in labels.items()}
         return self._ours(variant, scoring.score_variant), theirs | {"top1": theirs["top1"] / 100}
