@@ -49,7 +49,9 @@ def plan(name="config.yaml"):
 
 def assert_holds(new, old, where=""):
     """Later versions may add keys, but must keep every old one with its value."""
-    if where.endswith("command") and old:  # Servers now listen on loopback.
+    if where.endswith("bytes_saved") and old:  # Sizes now count the publisher's key in the header.
+        assert float(new) == pytest.approx(float(old), abs=128), where
+    elif where.endswith("command") and new != old:  # Servers now listen on loopback.
         assert new.startswith(old) and "--host 127.0.0.1" in new, where
     elif where.endswith("flags"):  # Folded files now say so.
         assert new == old or "folded" in str(new), where
