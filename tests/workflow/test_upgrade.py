@@ -37,6 +37,7 @@ def test_files_on_the_hub_alone_are_kept_or_replaced(hub, tmp_path):
     project.config["publish"]["private"] = False
     stock, tuned = dict(hub.files("someone/tiny-GGUF")), hub.files("someone/tiny-tuned-GGUF")["tiny-tuned-Q4_0.gguf"]
 
+    assert "which will be public" in project.command("quantmill", "plan")
     ran = project.run()
     assert "so that LoRA adapters fit" in project.output
     assert not steps(ran, "stock") | steps(ran, "convert") | steps(ran, "imatrix")

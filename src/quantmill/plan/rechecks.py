@@ -3,11 +3,11 @@
 Each takes the plan, a job and that job's earlier record. Where it cannot tell, it says yes.
 """
 
-import contextlib
 import io
 import json
 import tempfile
 from collections.abc import Iterator
+from contextlib import contextmanager, redirect_stderr, redirect_stdout, suppress
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -23,7 +23,7 @@ from quantmill.runtimes.llamacpp import corrections
 class _Trial(Job):
     """A trial does a job's work, and throws its file away."""
 
-    @contextlib.contextmanager
+    @contextmanager
     def output(self) -> Iterator[Path]:
         with tempfile.TemporaryDirectory() as folder:
             yield Path(folder) / self.spec.link.artifact.name
@@ -33,7 +33,8 @@ class _Trial(Job):
 def _trial_result(spec_json: str, _directory: Path) -> dict[str, Any]:
     """Return the result that a job gives today, or nothing if it fails. The run then reports that failure."""
     spec = Spec.model_validate_json(spec_json)
-    with contextlib.suppress(QuantmillError, OSError), contextlib.redirect_stdout(io.StringIO()):
+    unseen = io.StringIO()
+    with suppress(QuantmillError, OSError), redirect_stdout(unseen), redirect_stderr(unseen):
         return spec.kind.run(_Trial(spec, threads=1)).model_dump(mode="json")
     return {}
 
@@ -59,13 +60,13 @@ def cuts_otherwise(manifest: Manifest, spec: Spec, record: Record) -> bool:
 
 
 def misread_model(manifest: Manifest, spec: Spec, _record: Record) -> bool:
-    with contextlib.suppress(QuantmillError):
+    with suppress(QuantmillError):
         return bool(corrections.misread(manifest.pins[spec.key["model"]]))
     return True
 
 
 def misconverted_model(manifest: Manifest, spec: Spec, record: Record) -> bool:
-    with contextlib.suppress(QuantmillError):
+    with suppress(QuantmillError):
         return bool(corrections.misconverted(manifest.pins[spec.key["model"]], record.result.get("repairs", [])))
     return True
 
