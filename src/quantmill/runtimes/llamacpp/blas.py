@@ -19,7 +19,10 @@ class ActivationRounder:
     """It observes the graph of one context. Set `callback` as its `cb_eval`, and keep the rounder alive with it."""
 
     def __init__(self, library: str, c: Any, headers: Headers, blas_device: int) -> None:
-        self._c, self._device = c, blas_device
+        self._device = blas_device
+        # These are looked up now, as ctypes would swallow an error inside the callback.
+        self._elements, self._block, self._is_quantized = c.ggml_nelements, c.ggml_blck_size, c.ggml_is_quantized
+        self._is_host, self._supports = c.ggml_backend_buffer_is_host, c.ggml_backend_dev_supports_op
         self._tensor, self._product = headers.struct("ggml_tensor"), headers.constant("GGML_OP_MUL_MAT")
         exports = ctypes.CDLL(library)  # No installed header declares these functions.
         self._codecs = {
@@ -44,10 +47,10 @@ class ActivationRounder:
             return True
         if not self._goes_through_blas(address, weights):
             return False
-        count = self._c.ggml_nelements(node.src[1])
+        count = self._elements(node.src[1])
         if len(self._rounded) < count:
             self._packed, self._rounded = (ctypes.c_float * count)(), (ctypes.c_float * count)()
-        pack, unpack = self._codecs["q8_K" if self._c.ggml_blck_size(weights.type) == _SUPER_BLOCK else "q8_0"]
+        pack, unpack = self._codecs["q8_K" if self._block(weights.type) == _SUPER_BLOCK else "q8_0"]
         pack(activations.data, self._packed, count)
         unpack(self._packed, self._rounded, count)
         self._exact, activations.data = activations.data, ctypes.addressof(self._rounded)
@@ -56,7 +59,5 @@ class ActivationRounder:
     def _goes_through_blas(self, product: int, weights: Any) -> bool:
         """Say whether BLAS multiplies with these weights, if they are quantized. It cannot read repacked ones."""
         return bool(
-            self._c.ggml_is_quantized(weights.type)
-            and self._c.ggml_backend_buffer_is_host(weights.buffer)
-            and self._c.ggml_backend_dev_supports_op(self._device, product)
+            self._is_quantized(weights.type) and self._is_host(weights.buffer) and self._supports(self._device, product)
         )
