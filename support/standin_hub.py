@@ -204,9 +204,10 @@ class _Handler(BaseHTTPRequestHandler):
 
 
 @contextmanager
-def serve():
+def serve(writer=None):
     with ThreadingHTTPServer(("127.0.0.1", 0), _Handler) as server:
         server.hub = Hub()
+        server.hub.writer = writer
         server.hub.url = f"http://127.0.0.1:{server.server_port}"
         threading.Thread(target=server.serve_forever, daemon=True).start()
         try:

@@ -23,8 +23,7 @@ CATALOG = "results/release/quantmill-catalog"
 
 @pytest.fixture(scope="module")
 def hub():
-    with standin_hub.serve() as served:
-        served.writer = TOKEN
+    with standin_hub.serve(writer=TOKEN) as served:
         yield served
 
 

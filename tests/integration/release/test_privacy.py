@@ -47,8 +47,7 @@ def write_model(target, llama):
 
 @pytest.fixture(scope="module")
 def hub():
-    with standin_hub.serve() as served:
-        served.writer = TOKEN
+    with standin_hub.serve(writer=TOKEN) as served:
         yield served
 
 
