@@ -103,7 +103,8 @@ def config_file(repo: str, revision: str) -> Path:
         except errors.RemoteEntryNotFoundError as error:
             raise NoConfigError(f"{repo} has no config.json; name a model in the transformers format") from error
         except errors.LocalEntryNotFoundError as error:
-            raise error.__cause__ or error from None
+            cause = error.__cause__ or error
+        raise cause  # Inside the handler, each of the two errors would become the cause of the other.
 
 
 def model_listing(repo: str, revision: str) -> tuple[str, dict[str, PinnedFile]]:

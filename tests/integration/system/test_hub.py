@@ -259,7 +259,7 @@ def test_a_quantization_config_is_judged_by_the_headers_of_the_weights(hub, tmp_
     project.command("quantmill", "lock")
     assert not lock_of(project)["models"]["org/tiny@main"]["shape"].get("quantization")
     hub.push("org/tiny", stale | {"model.safetensors": save({"qweight": torch.zeros(4, dtype=torch.int32)})})
-    assert "already quantized with awq" in project.command("quantmill", "lock", "--update", status=2)
+    assert "already quantized with awq" in project.command("quantmill", "lock", "--update", status=1)
 
 
 def test_eviction_leaves_the_bytes_that_another_repository_or_revision_has(tmp_path, monkeypatch):
