@@ -15,6 +15,7 @@ from quantmill.formats import gguf_header
 from quantmill.model.checkpoint import Checkpoint
 from quantmill.records.allocation import FOLDED_KEY
 from support import checkpoints, mlx, tiny
+from support.project import QuickProject, small_config
 from support.tuning import Tuner
 
 RANK, ALPHA = 8, 16
@@ -89,6 +90,19 @@ def test_an_adapter_does_not_fit_a_folded_file_whose_header_says_so(tuner, kld):
     path, _ = tuner.make(Target(match="Q4_K_M"), fold=True)
     assert kld(path, adapted=True) > 3 * kld(path, adapted=False)
     assert gguf.GGUFReader(path).fields[FOLDED_KEY].contents() is True
+
+
+def test_a_run_shows_folding_in_the_name_the_header_the_row_and_the_card(source, tmp_path, pytestconfig):
+    variants = [{"method": "tuned", "size": "900kB", "fold": fold} for fold in (False, True)]
+    keys = {"engine": {"path": pytestconfig.getoption("engine")}, "publish": {"owner": "me"}}
+    (project := QuickProject(tmp_path, small_config(source, variants, divergence=False, **keys))).run()
+    for name, is_folded in {"tuned-900kB": False, "tuned-900kB-folded": True}.items():
+        row = project.rows[name]
+        assert name in row["path"] and row["bytes"] <= 900_000
+        assert ("folded" in [flag["code"] for flag in row["flags"]]) == is_folded
+        assert (FOLDED_KEY in gguf_header.read(project.folder / row["path"]).entries) == is_folded
+    card = (project.folder / "results/release/m-tuned-GGUF/README.md").read_text()
+    assert "does not fit tuned-900kB-folded**" in card
 
 
 def make_folder(source, work, entry):

@@ -279,7 +279,6 @@ REGISTERED = (
         _make_folder,
         FileResult,
         _checkpoint_cost,
-        version=2,
         outputs=(paths.CHECKPOINT,),
         format=SAFETENSORS,
         gpu=GpuUse.ONE,
