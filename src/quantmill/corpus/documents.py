@@ -62,10 +62,13 @@ def names_text(names: Collection[str], field: str | None) -> bool:
 def from_row(row: Any, field: str | None, where: str) -> Found:
     """Read a row. Unless `field` says what to read, the result names any other field that holds text."""
     reader = _Reader(row if isinstance(row, Mapping) else {"the whole row": row}, where)
-    document = reader.document(field)
-    if not field:
-        taken = [document["text"]] if document and "text" in document else turns.texts(reader.messages)
-        reader.left_out.update(f'the field "{name}"' for name in unread(reader.fields, taken))
+    try:
+        document = reader.document(field)
+        if not field:
+            taken = [document["text"]] if document and "text" in document else turns.texts(reader.messages)
+            reader.left_out.update(f'the field "{name}"' for name in unread(reader.fields, taken))
+    except RecursionError as error:
+        raise QuantmillError(f"{where}: the row is nested too deeply; correct it") from error
     names = " + ".join(reader.names) if isinstance(row, Mapping) else "the whole row"
     return Found(names, document, reader.left_out)
 
@@ -161,7 +164,8 @@ class _Reader:
 
     def _add_reply(self) -> None:
         name = self._reply_name()
-        if self.messages[-1]["role"] == "assistant" and not (name and _is_conversation(self.fields[name])):
+        continues = name and self.names[0] in REQUESTS and _is_conversation(self.fields[name])
+        if self.messages[-1]["role"] == "assistant" and not continues:
             return
         if name is None and _first_choice(self.fields):
             name = "choices"
@@ -183,7 +187,7 @@ class _Reader:
         if not isinstance(history, list) or (name == "context" and not _is_conversation(history)):
             return []
         self._take(name)
-        said = []
+        said: list[Any] = []
         for item in history:
             pair = Fields(item if isinstance(item, Mapping) and not turns.is_turn(item) else {})
             is_pair = pair.first(*REQUESTS) and pair.first(*REPLIES)
@@ -199,7 +203,8 @@ class _Reader:
         if not (isinstance(tools, list) and any(isinstance(tool, dict) for tool in tools)):
             return None
         self.fields.pop(str(name))
-        return [_as_function(tool) if name == "functions" or "input_schema" in tool else tool for tool in tools if tool]
+        defined = (tool for tool in tools if isinstance(tool, dict))
+        return [_as_function(tool) if name == "functions" or "input_schema" in tool else tool for tool in defined]
 
     def _prepend(self, earlier: list[Turn]) -> None:
         """Put turns before the others and after their system prompt, unless they already start that way."""

@@ -9,28 +9,57 @@ from typing import Any
 
 from quantmill.corpus.documents import Document
 from quantmill.corpus.turns import REASONING, Turn
-from quantmill.corpus.values import decoded
+from quantmill.corpus.values import as_text, decoded
 from quantmill.model.tokenizer import RejectedConversationError, Tokenizer
 
-_SYSTEM = 'text of the role "system"'
+_REASONING, _TOOLS = "reasoning", "the list of tools"
 
 
 def encode(tokenizer: Tokenizer, document: Document) -> tuple[list[int], set[str]]:
     """Return a conversation's tokens, and the names of the parts that the template passes over.
 
-    If the template has no place for a system prompt, it opens the first request.
+    A system prompt or a use of tools that the template has no place for is given as plain turns.
     """
-    messages, tools = document["messages"], document["tools"]
-    opens_with_system = [turn["role"] for turn in messages[:2]] in (["system", "user"], ["developer", "user"])
-    try:
-        tokens, dropped = _encode(tokenizer, messages, tools)
-        if not (opens_with_system and _SYSTEM in dropped):
+    messages, plain = document["messages"], _tools_as_text(document["messages"])
+    forms = [messages, _system_in_request(messages), plain, _system_in_request(plain)]
+    results, rejections = [], []
+    for form in (form for index, form in enumerate(forms) if form not in forms[:index]):
+        try:
+            tokens, dropped = _encode(tokenizer, form, document["tools"])
+        except RejectedConversationError as error:
+            rejections.append(error)
+            continue
+        if dropped <= {_REASONING, _TOOLS}:  # No other form keeps these.
             return tokens, dropped
-    except RejectedConversationError:
-        if not opens_with_system:
-            raise
+        results.append((tokens, dropped))
+    if not results:
+        raise rejections[0]
+    return min(results, key=lambda result: len(result[1]))
+
+
+def _system_in_request(messages: list[Turn]) -> list[Turn]:
+    if [turn["role"] for turn in messages[:2]] not in (["system", "user"], ["developer", "user"]):
+        return messages
     system, request, *rest = messages
-    return _encode(tokenizer, [request | {"content": f"{system['content']}\n\n{request['content']}"}, *rest], tools)
+    return [request | {"content": f"{system['content']}\n\n{request['content']}"}, *rest]
+
+
+def _tools_as_text(messages: list[Turn]) -> list[Turn]:
+    """Write calls as JSON in the assistant's turns, and let the user give their results."""
+    if not any("tool_calls" in turn for turn in messages):
+        return messages
+    plain: list[Turn] = []
+    for turn in messages:
+        role = "user" if turn["role"] == "tool" else turn["role"]
+        texts = [
+            turn["content"],
+            *(json.dumps(call, ensure_ascii=False) for call in _functions(turn.get("tool_calls"))),
+        ]
+        if plain and plain[-1]["role"] == role and "reasoning_content" not in plain[-1]:  # Roles have to alternate.
+            texts.insert(0, plain.pop()["content"])
+        kept = {key: value for key, value in turn.items() if key != "tool_calls"}
+        plain.append(kept | {"role": role, "content": as_text("\n".join(filter(None, texts)))})
+    return plain
 
 
 def _encode(tokenizer: Tokenizer, messages: list[Turn], tools: Any) -> tuple[list[int], set[str]]:
@@ -54,7 +83,7 @@ def _parse_arguments(tokenizer: Tokenizer, messages: list[Turn], tools: Any) -> 
     if not functions:
         return
     given = [function["arguments"] for function in functions]
-    texts = [own if isinstance(own, str) else json.dumps(own, ensure_ascii=False, default=str) for own in given]
+    texts = [as_text(own if isinstance(own, str) else json.dumps(own, ensure_ascii=False)) for own in given]
     for function, text in zip(functions, texts, strict=True):
         function["arguments"] = text
     with suppress(RejectedConversationError):
@@ -75,15 +104,15 @@ def _dropped(tokenizer: Tokenizer, messages: list[Turn], tools: Any) -> set[str]
 
     for turn in messages:
         if turn["role"] == "assistant" and "</think>" in turn["content"]:
-            turn["content"] = turn["content"].replace("</think>", mark("reasoning") + "</think>", 1)
+            turn["content"] = turn["content"].replace("</think>", mark(_REASONING) + "</think>", 1)
         if turn["content"].strip():
             turn["content"] += mark(f'text of the role "{turn["role"]}"')
         if "reasoning_content" in turn:
-            turn |= dict.fromkeys(REASONING, mark("reasoning"))
+            turn |= dict.fromkeys(REASONING, mark(_REASONING))
         for call in _functions(turn.get("tool_calls")):
             call["name"] = mark("tool calls")
     for tool in _functions(tools):
-        tool["name"] = mark("the list of tools")
+        tool["name"] = mark(_TOOLS)
     try:
         rendered = tokenizer.render(messages, tools=tools)
     except RejectedConversationError:  # A template may check names. It has taken the real conversation.

@@ -119,7 +119,10 @@ def _array(items: Rows, source: Source | None) -> Rows:
 def _table(path: Path, file: TextIO, source: Source | None) -> Rows:
     csv.field_size_limit(MOST_ROW_CHARS)
     lines, quotes = _lines(path, file), source.quotes if source else None
-    start, mark = _find_header(path, top := list(itertools.islice(lines, _HEAD_LINES)), source)
+    top = list(itertools.islice(lines, _HEAD_LINES))
+    if top and re.fullmatch(r"sep=.\s*", top[0]):  # This line is meant for Excel.
+        top[0] = "\n"
+    start, mark = _find_header(path, top, source)
     known = _given_header(f"{path}, line {start + 1}", list(csv.reader(top[start:], delimiter=mark)), source)
     if known:  # Each line is one text, in which a comma is only a comma unless the line is in quotes.
         start, mark = 0, "\0"
@@ -161,7 +164,7 @@ def _given_header(where: str, top: list[list[str]], source: Source | None) -> li
     first, *below = [[cell.strip() for cell in cells] for cells in top if "".join(cells).strip()] or [[]]
     if not source or not first or documents.names_text(first, source.field):
         return []
-    is_single = any(len(cells) == 1 for cells in (first, *below))
+    is_single = 2 * sum(len(cells) == 1 for cells in (first, *below)) > len(below)
     is_text = any(_SENTENCE.search(cell) for cell in first)
     if is_text and is_single and not source.field:
         return ["text"]

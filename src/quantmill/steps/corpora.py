@@ -62,8 +62,9 @@ def cut_windows(job: Job) -> CorpusResult:
 def _gains_from_blas(job: Job) -> bool:
     """Say whether the engine has BLAS but no kernels for this CPU, as the packaged one does. Experts never use BLAS."""
     engine, tensors = job.engine, job.result("reference", FileResult).tensor_types
-    has_blas = any(engine.layout.library.parent.glob("libggml-blas.so*")) and not engine.gpus
-    return has_blas and "AVX2" in engine.info.missing_cpu_features and not any("_exps" in name for name in tensors)
+    return (
+        engine.uses_blas and "AVX2" in engine.info.missing_cpu_features and not any("_exps" in name for name in tensors)
+    )
 
 
 def _open_writer(job: Job, length: int, sequences: int) -> AbstractContextManager[Runtime]:

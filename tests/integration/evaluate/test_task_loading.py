@@ -202,6 +202,22 @@ def test_a_table_gives_the_prompts_and_answers_of_the_same_items_in_jsonl(here, 
     assert fetch(own_task(config | named)).digest() == expected
 
 
+def test_a_number_is_read_as_a_spreadsheet_writes_it_or_its_cell_is_named(here):
+    task = own_task(QUIZ | YES_NO | {"task": "own", "doc_to_target": "{{1 if x > 1 else 0}}"}, data="a.csv")
+    (here / "a.csv").write_text("query;x\nA;0,250\nB;1,5\nC;2E+01\n")
+    assert list(fetch(task).tasks["own"].eval_docs["x"]) == [0.25, 1.5, 20]
+    for cell in ("1,200", "", "#DIV/0!"):
+        (here / "a.csv").write_text(f"query;x\nA;0,5\nB;{cell}\nC;2\n")
+        with pytest.raises(QuantmillError, match=f"line 3: \"x\" is '{cell}'"):
+            fetch(task)
+
+
+def test_the_name_of_a_missing_column_is_not_taken_for_the_prompt(here):
+    files = {"data_files": {"test": items.write(here / "a.jsonl", items.choices(2))}}
+    with pytest.raises(QuantmillError, match='no column "querry"; did you mean query'):
+        fetch(own_task(QUIZ | {"task": "own", "doc_to_text": "querry", "dataset_kwargs": files}))
+
+
 def test_a_column_that_only_the_task_s_python_compares_gets_its_type(here):
     (here / "helper.py").write_text(
         "def score(doc, results):\n    return {'acc': float(int(results[0]) == doc['x'])}\n"

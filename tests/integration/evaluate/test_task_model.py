@@ -122,3 +122,16 @@ def test_lm_evals_own_command_finds_the_model(llama, llama_gguf, here):
     assert done.returncode == 0, done.stderr
     results = json.loads(next((here / "out").rglob("results*.json")).read_text())
     assert results["n-samples"]["mine"]["effective"] == 8 and 0 <= results["results"]["mine"]["acc,none"] <= 1
+
+
+@pytest.mark.parametrize(
+    ("system", "drops"), [("turn.content", False), ("''", True), ("raise_exception('no system')", True)]
+)
+def test_a_description_that_the_chat_template_leaves_out_is_noticed(bpe, system, drops):
+    own = transformers.AutoTokenizer.from_pretrained(bpe)
+    own.chat_template = (
+        f"{{% for turn in messages %}}{{{{ {system} if turn.role == 'system' else 'Q' }}}}{{% endfor %}}"
+    )
+    lm = RuntimeLM(None, Tokenizer(own), 64)
+    rendered = lm.apply_chat_template([{"role": "system", "content": "Pick one."}, {"role": "user", "content": "Q"}])
+    assert (rendered, lm.drops_system) == ("Q" if drops else "Pick one.Q", drops)

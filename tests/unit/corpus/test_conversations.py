@@ -61,6 +61,10 @@ def test_either_half_that_field_names_brings_the_other(field):
     assert read({"prompt": [ASKED], "completion": [SAID]}, field) == ([ASKED, SAID], set())
 
 
+def test_the_rejected_answer_is_read_alone_if_field_names_it():
+    assert read({"chosen": [ASKED, AGAIN[1]], "rejected": [ASKED, SAID]}, "rejected") == ([ASKED, SAID], set())
+
+
 @pytest.mark.parametrize(
     "logged",
     [

@@ -187,7 +187,19 @@ def test_what_the_template_passes_over_is_named(here, without_bos):
     reply = {"role": "assistant", "content": "", "reasoning": "Look it up", "tool_calls": [{"name": "w"}]}
     rows = [{"messages": [{"role": "user", "content": tiny.prose(seed, 9)}, reply]} for seed in range(8)]
     (warning,) = windows(here, without_bos, {"path": jsonl(here / "a.jsonl", rows)}).warnings
-    assert warning.endswith("the chat template leaves out reasoning (8), tool calls (8)")
+    assert warning.endswith("the chat template leaves out reasoning (8)")
+
+
+def test_a_template_without_tools_gets_calls_and_results_as_text(with_bos):
+    calling = {"role": "assistant", "content": "", "tool_calls": [{"name": "sky"}]}
+    results = [{"role": "tool", "content": text} for text in ("rain", "hot")]
+    tokens, dropped = rendering.encode(
+        with_bos, {"messages": [TURNS[0], calling, *results], "tools": [{"name": "sky"}]}
+    )
+    assert tokens == with_bos.conversation(
+        [TURNS[0], {"role": "assistant", "content": '{"name": "sky"}'}, {"role": "user", "content": "rain\nhot"}]
+    )
+    assert dropped == {"the list of tools"}
 
 
 @pytest.mark.parametrize(

@@ -123,6 +123,7 @@ def test_both_conversation_forms_read_alike(here):
         ("a.csv", 'It opened in spring\nShips, too\n"A ""b"""\n', {}, ["It opened in spring", "Ships, too", 'A "b"']),
         ("a.csv", "港は春に開かれた。\n船が来た。\n", {}, ["港は春に開かれた。", "船が来た。"]),
         ("a.csv", "Review text\nShips came\n", {"field": "Review text"}, ["Ships came"]),
+        ("a.csv", "sep=,\nsentence\nShips came\n", {}, ["Ships came"]),
         ("a.csv", "Exported,today\nid,text\n1,a\n", {"field": "text"}, ["a"]),
         ("a.csv", f"messages\n{cell(json.dumps(TURNS, indent=1))}\n[]\n", {}, [CHAT]),
         ("a.csv", f"messages,text\n{cell(repr(TURNS))},\n,a\n", {}, [CHAT, "a"]),

@@ -76,6 +76,9 @@ def test_a_row_of_totals_is_no_item(here):
     (here / "a.csv").write_text("question,answer,points\nOne?,1,2\nTwo?,2,3\nTotal,,5\n")
     with pytest.raises(QuantmillError, match='line 4: "answer" is empty'):
         local.read("a.csv")
+    (here / "a.csv").write_text("question,answer\nOne?,1\nTwo?,2\nTotal,3\n")
+    with pytest.raises(QuantmillError, match="line 4: this looks like the table's foot"):
+        local.read("a.csv")
 
 
 @pytest.mark.parametrize(

@@ -22,6 +22,7 @@ Reading = Mapping[str, Mapping[str, Any]]  # This gives the value of each cell, 
 
 _MISSING = {"", "na", "n/a", "#n/a", "nan", "null", "none"}
 _NUMBER = re.compile(r"[-+]?([0-9]{1,18}|[0-9]*\.[0-9]+)([eE][-+]?[0-9]{1,2})?")
+_DECIMAL_COMMA = re.compile(r"[-+]?(0,[0-9]+|[0-9]+,(?![0-9]{3}$)[0-9]+)")  # 1,200 has two readings, and gets none.
 _SAMPLED_VALUES, _MOST_READINGS = 64, 64
 
 
@@ -45,25 +46,35 @@ def reading(rows: list[Row], scored: list[Row], members: Members, *, executes: b
     if not columns:
         return {}
     trial = _Trial(_sample(scored), members, executes)
-    for start in _starts(columns):
-        chosen = {name: columns[name].values for name in start}
-        if trial.outcome(chosen):
-            break
-    else:  # The task fails whatever the types are, and its own error is the one to show.
-        chosen = {name: column.values for name, column in columns.items() if column.kind in (list, dict)}
+    chosen = trial.first_that_runs(columns)
+    if chosen is None:
+        _name_bad_cell(scored, columns, members, executes)
+        return {}  # The task fails whatever the types are, and its own error is the one to show.
     for name, column in columns.items():
         others = {other: values for other, values in chosen.items() if other != name}
-        is_typed = trial.prefers_values(others, name, column)
-        if is_typed or (is_typed is None and name in chosen):
-            others[name] = column.values
-        chosen = others
+        chosen = others | {name: column.values} if trial.prefers_values(others, name, column) else others
     for name in chosen:
         for row in (row for row in rows if row.get(name) in columns[name].strays):
-            raise QuantmillError(
-                f'{row[WHERE]}: "{name}" is {row[name][:60]!r}, where the other items have values of the type '
-                f"{columns[name].kind.__name__}; correct it"
-            )
+            raise _bad_cell(row, name, columns[name])
     return chosen
+
+
+def _name_bad_cell(rows: list[Row], columns: Mapping[str, _Column], members: Members, executes: bool) -> None:
+    """Raise an error for a cell without a value, if the task runs once the items with such cells are left out."""
+    typed = {name: column for name, column in columns.items() if column.kind is not str}
+    gaps = [[name for name, column in typed.items() if column.values.get(row.get(name, "")) is None] for row in rows]
+    whole = [row for row, names in zip(rows, gaps, strict=True) if not names]
+    chosen = _Trial(_sample(whole), members, executes).first_that_runs(columns) if whole else None
+    for row, names in zip(rows, gaps, strict=True):
+        if chosen is not None and names and not _Trial([whole[0], row], members, executes).outcome(chosen):
+            raise _bad_cell(row, names[0], columns[names[0]])
+
+
+def _bad_cell(row: Row, name: str, column: _Column) -> QuantmillError:
+    return QuantmillError(
+        f'{row[WHERE]}: "{name}" is {row.get(name, "")[:60]!r}, where the other items have values of the type '
+        f"{column.kind.__name__}; correct it"
+    )
 
 
 def apply(chosen: Reading, rows: list[Row]) -> list[Row]:
@@ -79,6 +90,8 @@ def _value(cell: str) -> Any:
         return None
     if text.lower() in ("true", "false"):
         return text.lower() == "true"
+    if _DECIMAL_COMMA.fullmatch(text):
+        text = text.replace(",", ".")
     if _NUMBER.fullmatch(text):
         return int(text) if text.lstrip("+-").isdigit() else float(text)
     return decoded(cell)
@@ -127,12 +140,16 @@ class _Trial:
         self._sample, self._members, self._executes = sample, members, executes
         self._outcomes: dict[str, _Outcome | None] = {}
 
-    def prefers_values(self, others: Reading, name: str, column: _Column) -> bool | None:
-        """Say whether the task is meant for a column's values or for its text. None means that neither runs."""
+    def first_that_runs(self, columns: Mapping[str, _Column]) -> Reading | None:
+        readings = ({name: columns[name].values for name in names} for names in _starts(columns))
+        return next((chosen for chosen in readings if self.outcome(chosen)), None)
+
+    def prefers_values(self, others: Reading, name: str, column: _Column) -> bool:
+        """Say whether the task is meant for a column's values, and not for its text."""
         text = {cell: cell for cell in column.values}
         as_text, as_values = self.outcome(others), self.outcome({**others, name: column.values})
         if not as_text or not as_values:
-            return bool(as_values) if as_text or as_values else None
+            return bool(as_values)
         if not math.isclose(as_text.credit, as_values.credit):
             return as_values.credit > as_text.credit
         is_nested = column.kind in (list, dict) and not column.strays
@@ -192,6 +209,8 @@ class _Trial:
             results = [str(first)]
         if callable(member.config.process_results) and not self._executes:
             with contextlib.suppress(Exception):  # It may need the task's filters to have run.
-                credit += 1 + sum(v for v in member.process_results(doc, results).values() if isinstance(v, Real))
+                credit += 1 + sum(
+                    float(v) for v in member.process_results(doc, results).values() if isinstance(v, Real)
+                )
         answer = int(answer) if choices and isinstance(answer, bool) else answer
         return repr([text, choices]), repr(answer), credit, is_pick

@@ -4,6 +4,7 @@ import json
 import re
 import subprocess
 import sys
+import tempfile
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
@@ -46,7 +47,7 @@ class Entry(NamedTuple):
     data_files: Sequence[str] = ()  # Of lm-eval's own tasks, these are only the files on the Hub.
     scored_files: Sequence[str] = ()  # These are the `data_files` of the scored split.
     templates: Sequence[str] = ()  # These read the items as they are in the file. A bare name is a column.
-    tables: Sequence[Sequence[str]] = ()  # Each is a split and its CSV file, which a user's task names.
+    tables: Sequence[tuple[str, str]] = ()  # Each is a split and its CSV file, which a user's task names.
     executes: bool = False
     generates: bool = False
 
@@ -127,8 +128,12 @@ def _surveyed(include: str | None) -> tuple[dict[str, Entry], list[str]]:
         if not found["broken"] and files.digests([*map(Path, found["read"])]) == list(found["read"].values()):
             stored = found
     if stored is None:
-        command = [sys.executable, "-P", "-m", f"{__package__}.survey", str(path), *[str(root)] * bool(include)]
-        if (done := subprocess.run(command, capture_output=True, text=True, check=False)).returncode:
-            raise QuantmillError(f"lm-eval cannot list tasks ({done.stderr.strip()[-300:]}); reinstall quantmill")
-        stored = json.loads(path.read_bytes())
+        with tempfile.TemporaryDirectory() as scratch:
+            fresh = Path(scratch) / path.name
+            command = [sys.executable, "-P", "-m", f"{__package__}.survey", str(fresh), *[str(root)] * bool(include)]
+            if (done := subprocess.run(command, capture_output=True, text=True, check=False)).returncode:
+                raise QuantmillError(f"lm-eval cannot list tasks ({done.stderr.strip()[-300:]}); reinstall quantmill")
+            stored = json.loads(fresh.read_bytes())
+            with suppress(OSError, QuantmillError):  # The cache may be read-only or full, which costs only time.
+                files.copy(fresh, path)
     return {name: Entry(*fields) for name, fields in stored["entries"].items()}, stored["broken"]

@@ -12,7 +12,7 @@ import numpy as np
 
 from quantmill.config.accuracy import Task
 from quantmill.config.fields import as_list
-from quantmill.errors import QuantmillError, one_line
+from quantmill.errors import QuantmillError, one_line, suggestion
 from quantmill.evaluate.tasks import building, local
 from quantmill.evaluate.tasks.building import Loader
 from quantmill.evaluate.tasks.index import Definition
@@ -84,8 +84,8 @@ def load(task: Task, definition: Definition, loader: Loader) -> Loaded:
                 f"{task.name}: the solved examples are other items of the scored file, so the score is not comparable "
                 f"with published ones; give `data` a file for each of {', '.join(definition.all('splits'))}"
             )
-        if (task.data or not definition.hub_datasets) and member.OUTPUT_TYPE == "multiple_choice":
-            _check_answers(name, member)
+        if task.data or not definition.hub_datasets:
+            _check_items(name, member)
         count = len(member.eval_docs)
         order = random.Random(SEED).sample(range(count), count) if task.shuffle else range(count)
         loaded.chosen[name] = sorted(order[: task.limit])
@@ -105,9 +105,12 @@ def _configure(member: Any, task: Task, *, executes: bool) -> None:
             options["until"] = []  # A whole answer starts with the words at which a continuation ends.
 
 
-def _check_answers(name: str, member: Any) -> None:
-    """Make sure that each right answer is a choice. lm-eval would score any other item as wrong, and go on."""
-    if callable(member.config.process_results):
+def _check_items(name: str, member: Any) -> None:
+    """lm-eval would take a missing column's name for the prompt, and score an answer that is no choice as wrong."""
+    prompt = member.config.doc_to_text
+    if isinstance(prompt, str) and prompt.isidentifier() and prompt not in member.features:
+        raise QuantmillError(f'the items of {name} have no column "{prompt}"; {suggestion(prompt, member.features)}')
+    if member.OUTPUT_TYPE != "multiple_choice" or callable(member.config.process_results):
         return
     for number, doc in enumerate(member.eval_docs, 1):
         answer = member.doc_to_text(doc) if member.multiple_input else member.doc_to_target(doc)

@@ -11,7 +11,7 @@ import jinja2.meta
 
 from quantmill import files
 from quantmill.config.accuracy import EVALUATED, Task
-from quantmill.corpus import documents, local
+from quantmill.corpus import local
 from quantmill.corpus.rows import TABLES
 from quantmill.corpus.rows import read as read_rows
 from quantmill.corpus.values import decoded, field_name
@@ -25,7 +25,9 @@ WHERE = "_where"  # Until it is adapted, an item has its place in the file under
 _MBPP_PROBLEMS, _MBPP_TEST_IDS = 974, range(11, 511)
 _PLAIN_COLUMNS = {"query", "choices", "gold"}
 _LIST_COLUMNS = ("choices", "options", "endings", "test_list")
-_NEEDED_COLUMNS = {*_PLAIN_COLUMNS, *documents.REQUESTS, *documents.REPLIES, "text", "label", "target"}
+_NEEDED_COLUMNS = {*_PLAIN_COLUMNS, "instruction", "prompt", "question", "output", "response", "completion", "answer"}
+_NEEDED_COLUMNS |= {"text", "label", "target"}
+_FOOTER = re.compile(r"(grand )?totals?:?|sum:?|average:?|```", re.IGNORECASE)
 
 
 def locations(task: Task, definition: Definition) -> dict[str, str]:
@@ -51,8 +53,10 @@ def lists_for(split: str, definition: Definition) -> tuple[str, ...]:
 
 def own_tables(definition: Definition) -> dict[str, str]:
     """Return the file of each split, if a user's task names one local table for each and says no more about them."""
-    tables = [entry.tables for entry in definition.entries.values() if entry.datasets]
-    return dict(tables[0]) if len(tables) == 1 and all(Path(file).is_file() for _, file in tables[0]) else {}
+    named = [dict(entry.tables) for entry in definition.entries.values() if entry.datasets]
+    if len(named) != 1 or not named[0].keys() >= set(definition.all("splits")):
+        return {}
+    return named[0] if all(Path(file).is_file() for file in named[0].values()) else {}
 
 
 def is_table(location: str) -> bool:
@@ -88,15 +92,15 @@ def check_items(task: Task, definition: Definition) -> None:
 
 def read(location: str, lists: Sequence[str] = (EVALUATED,), columns: Sequence[str] = ()) -> list[Row]:
     """Read a file's or a folder's items. A column that is one of `columns` but for its letter case gets that name."""
-    items, spelling = [], {field_name(column): column for column in columns}
+    items: list[Row] = []
+    spelling = {field_name(column): column for column in columns}
     for path in local.paths_of(location):
         for where, row in read_rows(path, splits=lists):
             if not isinstance(row, dict):
                 raise QuantmillError(f'{where}: an item must have columns, as in {{"question": "..."}}; correct it')
             row = {str(column).strip(): value for column, value in row.items()}
-            for column in [column for column in row if column not in columns]:
-                if spelling.get(field_name(column), column) not in row:
-                    row[spelling[field_name(column)]] = row.pop(column)
+            names = {column: spelling.get(field_name(column), column) for column in row if column not in columns}
+            row = {names[key] if names.get(key, key) not in row else key: value for key, value in row.items()}
             if files.suffix(path) in TABLES:
                 row = {column: value or "" for column, value in row.items()}  # A row may end before its empty cells.
                 if not items:
@@ -113,6 +117,9 @@ def read(location: str, lists: Sequence[str] = (EVALUATED,), columns: Sequence[s
         if blank and len(items) > 2 and {*blank} <= {0, len(items) - 1} and files.suffix(path) in TABLES:
             fix = "fill it in, or remove the row if it holds units or totals"
             raise QuantmillError(f'{items[blank[0]][WHERE]}: "{column}" is empty, unlike the other items\'; {fix}')
+    where, first_cell, *_ = items[-1].values()
+    if files.suffix(path) in TABLES and _FOOTER.fullmatch(str(first_cell).strip()):
+        raise QuantmillError(f"{where}: this looks like the table's foot; remove it, or move it up if it is an item")
     return items
 
 

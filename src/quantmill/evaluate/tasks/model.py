@@ -28,6 +28,7 @@ class TokenLM(TemplateLM):  # type: ignore[misc]
     def __init__(self, tokenizer: Tokenizer, max_length: int) -> None:
         super().__init__()
         self._tokenizer, self.max_length = tokenizer, max_length
+        self.drops_system = False  # This says whether the chat template has left out a system turn.
 
     @abstractmethod
     def _likelihoods(self, requests: Sequence[Request]) -> Iterator[tuple[int, Likelihood]]:
@@ -61,10 +62,12 @@ class TokenLM(TemplateLM):  # type: ignore[misc]
             raise QuantmillError("the model has no chat template; run the task without `chat_template`")
         options: dict[str, Any] = {"prompt": add_generation_prompt, "continue_final_message": not add_generation_prompt}
         try:
-            return self._tokenizer.render(chat_history, **options)
-        except RejectedConversationError as error:
-            print(f"The chat template refuses a prompt ({error}), so its system turn is left out, as by `hf`")
-            return self._tokenizer.render([turn for turn in chat_history if turn["role"] != "system"], **options)
+            rendered = self._tokenizer.render(chat_history, **options)
+        except RejectedConversationError:  # lm-eval's `hf` model also tries again without the system turn.
+            rendered = self._tokenizer.render([turn for turn in chat_history if turn["role"] != "system"], **options)
+        systems = (turn["content"].strip() for turn in chat_history if turn["role"] == "system")
+        self.drops_system |= any(text not in rendered for text in systems)
+        return rendered
 
     def is_cut(self, context: str, rest: Any = None) -> bool:
         """Say whether the request with these arguments loses its start, for want of context."""

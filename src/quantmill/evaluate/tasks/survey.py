@@ -71,18 +71,20 @@ def _entry(entry: Any, *, own: bool) -> Entry:
 def _templates(config: Mapping[str, Any]) -> list[str]:
     if config.keys() & {"process_docs", "class", "custom_dataset"}:  # Its Python may make other columns.
         return []
-    keys = ["doc_to_text", "doc_to_choice"] + ([] if "process_results" in config else ["doc_to_target"])
+    keys, choices = ["doc_to_text", "doc_to_choice"], config.get("doc_to_choice")
+    if "process_results" not in config and not (isinstance(choices, list) and config.get("doc_to_target") in choices):
+        keys.append("doc_to_target")
     return [config[key] for key in keys if isinstance(config.get(key), str)]
 
 
-def _tables(config: Mapping[str, Any]) -> list[list[str]]:
+def _tables(config: Mapping[str, Any]) -> list[tuple[str, str]]:
     """Return each split with its table, unless the task has options for pandas, which then reads them."""
     options = config.get("dataset_kwargs") or {}
-    if config.get("dataset_path") != "csv" or options.keys() != {"data_files"}:
+    if config.get("dataset_path") != "csv" or options.keys() - {"sep", "delimiter"} != {"data_files"}:
         return []
     named = options["data_files"] if isinstance(options["data_files"], dict) else {"train": options["data_files"]}
     is_plain = all(isinstance(file, str) and files.suffix(Path(file)) in TABLES for file in named.values())
-    return [[split, file] for split, file in named.items()] if is_plain else []
+    return list(named.items()) if is_plain else []
 
 
 def _configs(config: Mapping[str, Any]) -> Iterator[Mapping[str, Any]]:

@@ -45,6 +45,10 @@ class TaskRun:
             f"{task.alias or task.name}: {len(cut)} prompts lost their start to fit the {self.lm.max_length} tokens "
             f"of {self.job.spec.key['model']}; lower `num_fewshot` or `max_tokens`"
         )
+        dropping = (
+            f"{task.alias or task.name}: the chat template of {self.job.spec.key['model']} takes no system turn, so as "
+            "in lm-eval the task's description is left out; run the task without `chat_template` to include it"
+        )
         protocol = Protocol(
             task=task.name,
             lm_eval=version("lm-eval"),
@@ -59,7 +63,7 @@ class TaskRun:
             bos_added=self.lm.adds_bos,
             truncated=len(cut),
             engine=self.engine,
-            warnings=[warning] * bool(cut) + [merging] * bool(merged),
+            warnings=[warning] * bool(cut) + [merging] * bool(merged) + [dropping] * self.lm.drops_system,
         )
 
 
