@@ -121,6 +121,23 @@ def test_the_plan_says_what_is_out_of_date_and_why(released, capsys):
     assert f"- {why}\n  calibrate tiny mine, allocate tiny tuned-Q4_0, tuned tiny tuned-Q4_0" in capsys.readouterr().out
 
 
+def test_the_plan_names_the_files_that_a_run_replaces(first):
+    assert staleness.assess(plan()).replacements() == ["The run replaces the files of tuned-Q4_0 of tiny."]
+
+
+@pytest.mark.parametrize(("step", "name"), [("documents", "mine"), ("task_data", "arc_easy")])
+def test_a_source_that_was_read_otherwise_is_due_with_what_was_made_from_it(second, step, name):
+    """The record is given another hash, as a reader with a fault would have left."""
+    path = Path(f"results/records/{step}/{name}.json")
+    record = Record.model_validate_json(path.read_bytes())
+    record.model_copy(update={"result": record.result | {"sha256": "0" * 64}}).save(str(path))
+    manifest = plan()
+    found = changes.outdated(manifest, staleness.assess(manifest).due)
+    assert f"{step} {name}" in {job.title for jobs in found.values() for job in jobs}
+    assert ("Q4_0" in remade()) == (step == "documents") and "documents heldout" not in due()
+    assert ("task tiny reference arc_easy" in due()) == (step == "task_data")
+
+
 def test_the_lock_keeps_its_pins_and_loses_the_versions_of_methods(released):
     before = json.loads(Path("config.lock.json").read_text())
     plan()

@@ -79,7 +79,7 @@ def plan(named: list[str], cores: int, *, as_json: bool = False, gpu: str = "", 
         print(reports.plan_json(found, assessment.due, outdated, notice))
     else:
         tables = preview.describe(manifest.jobs) + reports.plan(found)
-        blocks = [tables, "\n".join(changes.describe(outdated)), "\n".join(notice)]
+        blocks = [tables, "\n".join(changes.describe(outdated)), *assessment.replacements(), "\n".join(notice)]
         print("\n\n".join(filter(None, blocks)))
     if names := [f"{file.name} of {file.model}" for file in found.files if file.too_small]:
         raise QuantmillError(f"{', '.join(names)} cannot be made; ask for at least the smallest size, or a larger card")

@@ -12,6 +12,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from quantmill.config.models import BUILTIN_CALIBRATION
+from quantmill.errors import QuantmillError
 from quantmill.plan import rechecks
 from quantmill.records.jobs import Link, Manifest, Record, Row, Spec
 from quantmill.registry.method import GGUF
@@ -24,6 +25,8 @@ class Change:
     covers: Callable[[Spec], bool] = lambda _spec: True  # Only the jobs with such settings can be affected.
     # Of those, only the jobs are affected of which this says so, given their earlier records.
     recheck: Callable[[Manifest, Spec, Record], bool] | None = None
+    # Without this, a job with the same settings keeps its result, and the change only explains why others are due.
+    is_fault: bool = True
 
 
 def _reads_own_text(spec: Spec) -> bool:
@@ -42,7 +45,7 @@ def _runs_gguf(spec: Spec) -> bool:
 
 def _folded_unasked(spec: Spec) -> bool:
     method = spec.settings["method"]
-    folded = method in ("tuned", "nvfp4", "mxfp4") or (method == "int8" and "activations" in spec.settings)
+    folded = method in ("nvfp4", "mxfp4") or (method == "int8" and "activations" in spec.settings)
     return folded and not spec.settings.get("fold")
 
 
@@ -76,7 +79,7 @@ CHANGES = (
         {"corpus": 3},
         "A wide model now gets more of the built-in calibration text.",
         covers=lambda spec: spec.key["corpus"] == BUILTIN_CALIBRATION and "samples" in spec.settings["corpus"],
-        recheck=lambda _manifest, spec, record: record.result["samples"] != spec.settings["corpus"]["samples"],
+        is_fault=False,
     ),
     Change(
         {"task_data": 2},
@@ -101,20 +104,37 @@ CHANGES = (
         "Tuned files are now calibrated for any first token, and folded only on request, so that LoRA adapters fit.",
     ),
     Change(
-        {"checkpoint": 3, "mlx": 2, "mlx_sensitivity": 2},
-        "MLX, FP4 and INT8 variants are now folded only on request, so that LoRA adapters fit.",
+        {"checkpoint": 3},
+        "FP4 and INT8 variants are now folded only on request, so that LoRA adapters fit.",
         covers=_folded_unasked,
+    ),
+    Change(
+        {"mlx": 2, "mlx_sensitivity": 2},
+        "MLX variants are now folded only on request, so that LoRA adapters fit.",
+        covers=lambda spec: not spec.settings.get("fold"),
+        is_fault=False,
     ),
     Change(
         {"checkpoint": 4, "fold": 2},
         "A folded file now says so in its header.",
         covers=lambda spec: spec.step == "fold" or spec.settings["method"] == "awq",
-        recheck=lambda *_: False,  # Its weights are right, and its name and its row say that it is folded.
+        is_fault=False,
     ),
     Change(
         {"checkpoint": 5, "mlx": 3},
         "The variants of a local model held files or paths of the run that trained it.",
         recheck=rechecks.copied_private_files,
+    ),
+    Change(
+        {"checkpoint": 6},
+        "A head that was trained apart from the embeddings was still tied to them in a variant's config.",
+        recheck=rechecks.has_untied_head,
+    ),
+    Change({"merge": 2}, "An adapter's `alpha_pattern` could miss its layers.", recheck=rechecks.has_alpha_pattern),
+    Change(
+        {"chat": 2},
+        "The chat check now gives the cause and the cure of a prompt that differs.",
+        recheck=lambda _manifest, _spec, record: bool(record.result["prompt_problem"]),
     ),
     Change({"given_imatrix": 2}, "A file made with your own importance matrix had your file names in its header."),
     Change({"catalog": 5}, "The catalog now rejects a file that fails a check which its reference passes."),
@@ -136,11 +156,15 @@ def since(version: int, spec: Spec) -> list[Change]:
     return [change for change in CHANGES if change.versions.get(spec.step, 0) > version and change.covers(spec)]
 
 
-def spoiling(manifest: Manifest, spec: Spec, record: Record) -> Iterator[Change]:
-    """Yield the changes that make an earlier record of a job out of date."""
+def affecting(manifest: Manifest, spec: Spec, record: Record) -> Iterator[Change]:
+    """Yield the changes that affect a job, since it left this record."""
     version = record.version or first_version_of(spec.step)
     for change in since(version, spec):
-        if change.recheck is None or change.recheck(manifest, spec, record):
+        try:
+            is_affected = change.recheck is None or change.recheck(manifest, spec, record)
+        except (QuantmillError, OSError):  # The job will meet the same error, and report it.
+            is_affected = True
+        if is_affected:
             yield change
 
 
@@ -149,7 +173,7 @@ def outdated(manifest: Manifest, due: Iterable[Spec]) -> dict[str, list[Link]]:
     found: dict[str, list[Link]] = {}
     for spec in due:
         record = _last_record(spec.link)
-        for change in spoiling(manifest, spec, record) if record else ():
+        for change in affecting(manifest, spec, record) if record else ():
             found.setdefault(change.why, []).append(spec.link)
     return found
 

@@ -84,7 +84,8 @@ def _moves(manifest: Manifest, planned: Mapping[str, Spec], version_of: Callable
         elif link == spec.link and record.format_version == FORMAT_VERSION:
             is_right = True
         else:
-            is_right = _follows(record, parents) and not any(changes.spoiling(manifest, spec, record))
+            affecting = changes.affecting(manifest, spec, record)
+            is_right = _follows(record, parents) and not any(change.is_fault for change in affecting)
             if is_right:
                 yield _Move(spec, link, record)
         if is_right:

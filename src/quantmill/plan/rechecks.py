@@ -1,21 +1,21 @@
 """These checks tell whether a fault that has been corrected touched an earlier result.
 
-Each takes the plan, a job and that job's earlier record. Where it cannot tell, it says yes.
+Each takes the plan, a job and that job's earlier record.
 """
 
 import io
 import json
 import tempfile
 from collections.abc import Iterator
-from contextlib import contextmanager, redirect_stderr, redirect_stdout, suppress
+from contextlib import contextmanager, redirect_stderr, redirect_stdout
 from functools import cache
 from pathlib import Path
 from typing import Any
 
-from quantmill.errors import QuantmillError
 from quantmill.jobs.harness import Job
-from quantmill.model import choosing, folder
+from quantmill.model import adapters, choosing, folder, weight_files
 from quantmill.records.jobs import Manifest, Record, Spec
+from quantmill.records.lock import ADAPTER_CONFIG
 from quantmill.records.results import EngineResult
 from quantmill.runtimes.llamacpp import corrections
 
@@ -31,17 +31,16 @@ class _Trial(Job):
 
 @cache
 def _trial_result(spec_json: str, _directory: Path) -> dict[str, Any]:
-    """Return the result that a job gives today, or nothing if it fails. The run then reports that failure."""
+    """Return the result that a job gives today."""
     spec = Spec.model_validate_json(spec_json)
     unseen = io.StringIO()
-    with suppress(QuantmillError, OSError), redirect_stdout(unseen), redirect_stderr(unseen):
+    with redirect_stdout(unseen), redirect_stderr(unseen):
         return spec.kind.run(_Trial(spec, threads=1)).model_dump(mode="json")
-    return {}
 
 
 def reads_otherwise(_manifest: Manifest, spec: Spec, record: Record) -> bool:
     """Read a corpus's documents or a task's items again, and say whether they differ."""
-    return bool(_trial_result(spec.to_json(), Path.cwd()).get("sha256") != record.result["sha256"])
+    return bool(_trial_result(spec.to_json(), Path.cwd())["sha256"] != record.result["sha256"])
 
 
 def cuts_otherwise(manifest: Manifest, spec: Spec, record: Record) -> bool:
@@ -56,19 +55,15 @@ def cuts_otherwise(manifest: Manifest, spec: Spec, record: Record) -> bool:
         return True  # A trial would have to run the model.
     found = _trial_result(spec.to_json(), Path.cwd())
     is_scored = any(job.step == "reference_scores" and job.parents["corpus"] == spec.link for job in manifest.jobs)
-    return found.get("sha256") != record.result["sha256"] or bool(is_scored and found["groups"])
+    return bool(found["sha256"] != record.result["sha256"] or (is_scored and found["groups"]))
 
 
 def misread_model(manifest: Manifest, spec: Spec, _record: Record) -> bool:
-    with suppress(QuantmillError):
-        return bool(corrections.misread(manifest.pins[spec.key["model"]]))
-    return True
+    return bool(corrections.misread(manifest.pins[spec.key["model"]]))
 
 
 def misconverted_model(manifest: Manifest, spec: Spec, record: Record) -> bool:
-    with suppress(QuantmillError):
-        return bool(corrections.misconverted(manifest.pins[spec.key["model"]], record.result.get("repairs", [])))
-    return True
+    return bool(corrections.misconverted(manifest.pins[spec.key["model"]], record.result.get("repairs", [])))
 
 
 def copied_private_files(manifest: Manifest, spec: Spec, record: Record) -> bool:
@@ -79,8 +74,25 @@ def copied_private_files(manifest: Manifest, spec: Spec, record: Record) -> bool
     copied = {Path(name).name for name in record.files or pin.files} & pin.files.keys() - {*pin.weight_files}
     if any(not choosing.is_needed(name) and not name.upper().startswith(("LICEN", "NOTICE")) for name in copied):
         return True
-    config = folder.read_json(folder.locate(pin, ["config.json"]) / "config.json")
+    config = folder.read_json(folder.locate(pin, []) / "config.json")
     return folder.names_own_files("base_model", config.get("_name_or_path", ""))
+
+
+def has_untied_head(manifest: Manifest, spec: Spec, _record: Record) -> bool:
+    """Say whether a local model stores a head of its own, although its config ties that to the embeddings."""
+    pin = manifest.pins[spec.key["model"]]
+    if pin.commit or pin.is_gguf:
+        return False
+    place = folder.locate(pin, [])
+    config = folder.read_json(place / "config.json")
+    is_tied = config.get("tie_word_embeddings") or folder.text_config(config).get("tie_word_embeddings")
+    names = weight_files.dtypes(place / name for name in pin.weight_files)
+    return bool(is_tied) and any(name.endswith("lm_head.weight") for name in names)
+
+
+def has_alpha_pattern(manifest: Manifest, spec: Spec, _record: Record) -> bool:
+    pin = manifest.adapters[spec.key["model"]]
+    return bool(adapters.read_settings(pin.source, folder.locate(pin, [ADAPTER_CONFIG])).alpha_pattern)
 
 
 def scored_through_blas(manifest: Manifest, spec: Spec, _record: Record) -> bool:

@@ -37,6 +37,12 @@ class Assessment:
     def warnings(self) -> list[str]:
         return [f"{damage}, so the job `{job.title}` runs again" for job, damage in self.damaged]
 
+    def replacements(self) -> list[str]:
+        """Name the finished variants whose files a run replaces, as it does if another config made them."""
+        jobs = [spec.link for spec in self.due if spec.link.is_variant and spec.link.artifact.exists()]
+        names = ", ".join(f"{job.key['variant']} of {job.key['model']}" for job in jobs)
+        return [f"The run replaces the files of {names}."] if jobs else []
+
     def discard_damaged(self) -> None:
         """Delete the records of damaged results, so that nothing trusts them if the run stops before their jobs."""
         for job, _ in self.damaged:
