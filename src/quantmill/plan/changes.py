@@ -71,7 +71,7 @@ CHANGES = (
     ),
     Change(
         {"corpus": 2},
-        "Conversations were rendered wrongly, or their windows did not spread over them.",
+        "Conversations were rendered wrongly, or the windows of one document were taken to be independent.",
         covers=_reads_own_text,
         recheck=rechecks.cuts_otherwise,
     ),

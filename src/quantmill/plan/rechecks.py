@@ -44,17 +44,18 @@ def reads_otherwise(_manifest: Manifest, spec: Spec, record: Record) -> bool:
 
 
 def cuts_otherwise(manifest: Manifest, spec: Spec, record: Record) -> bool:
-    """Say whether a corpus with conversations now has other windows, or other standard errors where it is scored."""
+    """Say whether a corpus now has other windows, or other standard errors where it is scored."""
     documents = spec.parents["documents"]
     if not (documents.is_done() and documents.artifact.exists()):
         return False  # The corpus is due with its documents.
     with documents.artifact.open(encoding="utf-8") as file:
-        if not any("messages" in json.loads(line) for line in file):
-            return False
+        has_conversations = any("messages" in json.loads(line) for line in file)
     if any(source.get("builtin") == "generated" for source in spec.settings["corpus"]["sources"]):
-        return True  # A trial would have to run the model.
-    found = _trial_result(spec.to_json(), Path.cwd())
+        return has_conversations  # A trial would have to run the model.
     is_scored = any(job.step == "reference_scores" and job.parents["corpus"] == spec.link for job in manifest.jobs)
+    if not (has_conversations or is_scored):
+        return False
+    found = _trial_result(spec.to_json(), Path.cwd())
     return bool(found["sha256"] != record.result["sha256"] or (is_scored and found["groups"]))
 
 
