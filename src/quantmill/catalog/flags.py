@@ -25,7 +25,8 @@ def _tuning_flags(found: AllocateResult) -> list[Flag]:
     if found.candidates:
         kept = {each.pruned_experts.kept if each.pruned_experts else "all": each for each in found.candidates}
         tried = "; ".join(f"{text.with_error(own.kld, own.kld_stderr)} with {n} experts" for n, own in kept.items())
-        message = f"it has the lowest KLD on {found.candidates[0].corpus} of these files of its size: {tried}"
+        corpus = found.candidates[0].corpus
+        message = f"of these files of its size, it has the lowest KLD on held-out windows of {corpus}: {tried}"
         flags.append(Flag(code="chosen", message=message))
     return [*flags, *_raised(found.raised_tensors), *_unreached(found.unreached_experts)]
 

@@ -66,7 +66,7 @@ class FirstTokens(Strict):
     tokens: int  # This many first tokens were tried.
     median_kld: float
     worst_kld: float
-    worst_token: str  # This is spelled as in the GGUF's vocabulary.
+    worst_token: str
     failed: list[str]  # After each of these tokens, the KLD is far above the median.
 
 

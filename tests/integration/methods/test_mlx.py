@@ -218,7 +218,7 @@ def test_its_repository_loads_and_is_made_again_from_the_catalog(project, tmp_pa
     card = ModelCard.load(folder / "README.md")
     assert (card.data.library_name, card.data.tags) == ("mlx", ["quantmill", "mlx"]) and "vllm" not in card.text.lower()
     assert "mlx_lm.server --model me/small-tuned-mlx-4.5bpw" in card.text and "loaded these weights" in card.text
-    assert "LoRA adapter" in card.text
+    assert "LoRA adapter" not in card.text
     catalog = project.folder / "results/release/quantmill-catalog"
     listed = reproduce(tmp_path, {}, catalog, "--variant", "tuned-mlx-7bpw", "--trust", "--dry-run")
     assert listed.count("rule mlx:") == 1 and "tuned-mlx-4.5bpw" not in listed
