@@ -76,7 +76,7 @@ def _budget(forecast: Forecast) -> list[str]:
 def plan_json(
     forecast: Forecast, due: Sequence[Spec], outdated: Mapping[str, Sequence[Link]], audience: Sequence[str]
 ) -> str:
-    """Return the plan for programs. docs/running.md lists its fields."""
+    """Return the plan for programs. docs/commands.md lists its fields."""
     files = [
         {"model": file.model, "name": file.name, "bytes": file.size_bytes, "bpw": file.bpw, "state": _state(file)}
         for file in forecast.files

@@ -1,4 +1,4 @@
-"""This module has the layout of the `sinq` package, extended to fused experts. docs/methods.md describes it."""
+"""SINQ variants have the layout of the `sinq` package, extended to fused experts. docs/catalog.md describes it."""
 
 from collections.abc import Mapping
 from typing import Any

@@ -34,7 +34,7 @@ class Standalone(RuntimeLM):
         **others: Any,
     ) -> None:
         if unknown := sorted(others.keys() - _SET_BY_LM_EVAL):
-            raise QuantmillError(f"model_args: {unknown[0]} is unknown; docs/evaluation.md lists the arguments")
+            raise QuantmillError(f"model_args: {unknown[0]} is unknown; docs/commands.md lists the arguments")
         if cache_type not in CACHE_BITS:
             raise QuantmillError(f"model_args: {cache_type} is not a cache type; choose from {', '.join(CACHE_BITS)}")
         path, stack = Path(pretrained).expanduser(), ExitStack()
