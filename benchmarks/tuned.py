@@ -40,8 +40,6 @@ def write_config(arguments: argparse.Namespace) -> None:
         {"method": "stock", "type": [*arguments.sizes, *arguments.others], "imatrix": arguments.imatrix},
         {"method": "tuned", "match": arguments.sizes},
         *([{"method": "tuned", "match": arguments.high, "effort": "high"}] if arguments.high else []),
-        *({"method": "existing", "source": str(rival)} for rival in arguments.rival),
-        *({"method": "tuned", "size": rival.stat().st_size} for rival in arguments.rival),
     ]
     config = {"models": [arguments.model], "engine": {"path": str(arguments.engine)}, "variants": variants}
     config |= {"corpora": corpora, "evaluate": {"divergence": list(corpora), "speed": False, "chat": False}}
@@ -103,7 +101,6 @@ def main() -> None:
     parser.add_argument("--sizes", nargs="+", default=SIZES, help="stock types that tuned files match")
     parser.add_argument("--others", nargs="+", default=[], help="more stock types for the curve")
     parser.add_argument("--high", nargs="+", default=[], help="stock types to match with `effort: high` too")
-    parser.add_argument("--rival", nargs="+", default=[], type=absolute, help="other tools' files, to match in size")
     parser.add_argument("--imatrix", default="own", choices=["own", "shared"])
     parser.add_argument("--windows", type=int, default=4, help="of 512 tokens, for each kind of text")
     parser.add_argument("--samples", type=int, help="calibrate on this many windows of code, docs and --text")
@@ -120,7 +117,7 @@ def main() -> None:
 
     rows = Catalog.load(Path(paths.CATALOG_JSON)).variants
     stock = [row for row in rows if row.method == "stock"]
-    for row in (row for row in rows if row.method in ("tuned", "existing")):
+    for row in (row for row in rows if row.method == "tuned"):
         found = ratios(row, stock)
         cells = [f"{name} {ratio:.2f}" for name, ratio in found.items()] + [
             f"mean {geometric_mean(found.values()):.3f}"
