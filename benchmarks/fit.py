@@ -19,9 +19,9 @@ from quantmill.errors import QuantmillError
 from quantmill.fit import memory
 from quantmill.fit.anatomy import anatomy
 from quantmill.fit.setup import Setup
+from quantmill.jobs.sizes import Sizer
 from quantmill.records.outline import Outline
 from quantmill.records.results import EngineRequest
-from quantmill.resources.sizing import Sizer
 from quantmill.runtimes.llamacpp import provision
 
 _UNITS = {"B": 1, "MiB": 2**20, "GiB": 2**30, "GB": 10**9}

@@ -26,7 +26,7 @@ from quantmill.methods.mlx import building, measuring
 from quantmill.methods.safetensors.building import Builder
 from quantmill.model.streamed import StreamedModel
 from quantmill.records.mlx import MlxSensitivityResult
-from quantmill.runtimes.mlx import checking
+from quantmill.runtimes import mlx_runner
 
 
 def tuned(args: argparse.Namespace, bpw: float, target: Path) -> None:
@@ -59,7 +59,7 @@ def score(folder: Path, wanted: dict[str, list[tuple[list[int], torch.Tensor]]])
         name: fmean(float((p.exp() * (p - log_probs(module, window))).sum(1).mean()) for window, p in pairs)
         for name, pairs in wanted.items()
     }
-    difference = log_softmax(checking.logits(folder, probe)[0]) - log_probs(module, probe).numpy()
+    difference = log_softmax(mlx_runner.logits(folder, probe)[0]) - log_probs(module, probe).numpy()
     bpw = utils.compute_bits_per_weight(utils.load_model(folder, lazy=True)[0])
     return {"bpw": bpw, "kld": fmean(klds.values()), **klds, "difference in mlx-lm": float(abs(difference).max())}
 

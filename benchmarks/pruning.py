@@ -14,7 +14,6 @@ from pathlib import Path
 
 from benchmarks import scores
 from quantmill import files
-from quantmill.methods.transforms import reap
 from quantmill.model import experts, folder
 from quantmill.model.streamed import StreamedModel
 from quantmill.records.experts import SaliencyResult
@@ -22,6 +21,7 @@ from quantmill.records.jobs import Manifest, Spec
 from quantmill.records.results import EngineResult, WeightsResult
 from quantmill.runtimes.llamacpp import converter, tools
 from quantmill.runtimes.llamacpp.core import Engine
+from quantmill.sources.transforms import reap
 
 
 def pruned(job: Spec, figure: str, engine: Engine, scratch: Path) -> Path:

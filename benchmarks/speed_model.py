@@ -21,7 +21,7 @@ from quantmill.config import hardware
 from quantmill.fit import memory, speed
 from quantmill.fit.anatomy import Anatomy, Sizes, anatomy
 from quantmill.fit.setup import Setup
-from quantmill.resources.sizing import Sizer
+from quantmill.jobs.sizes import Sizer
 
 Array = NDArray[np.float64]
 

@@ -18,7 +18,7 @@ from quantmill.config import hardware
 from quantmill.fit import anatomy, memory
 from quantmill.fit.servers import VLLM
 from quantmill.fit.setup import Setup
-from quantmill.resources.sizing import Sizer
+from quantmill.jobs.sizes import Sizer
 
 _GIB = 2**30
 _SEQUENCES = 1024

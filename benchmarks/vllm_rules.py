@@ -12,11 +12,12 @@ from typing import Any
 
 import numpy as np
 
+from quantmill.backends import vllm
 from quantmill.config import expansion, reading
 from quantmill.methods.safetensors.building import Builder
 from quantmill.methods.safetensors.method import method_of
 from quantmill.model.streamed import StreamedModel
-from quantmill.runtimes.vllm import backend, environment
+from quantmill.runtimes.vllm import environment
 from support import tiny
 
 ONE = {"num_hidden_layers": 1}
@@ -87,8 +88,8 @@ def main() -> None:
     args = parser.parse_args()
     said, report = make(args.work), args.work / "report.json"
     if args.vllm:
-        with backend.selector(environment.named(args.vllm)) as worker:
-            cards = {name: backend.select(worker, {"model": str(args.work.absolute() / name)}) for name in said}
+        with vllm.selector(environment.named(args.vllm)) as worker:
+            cards = {name: vllm.select(worker, {"model": str(args.work.absolute() / name)}) for name in said}
         report.write_text(json.dumps(cards, indent=1, default=lambda card: card.model_dump(exclude_defaults=True)))
     found: dict[str, dict[str, Any]] = json.loads(report.read_text())
     agreeing = 0

@@ -19,6 +19,7 @@ from quantmill.config.expansion import Target
 from quantmill.errors import QuantmillError
 from quantmill.evaluate import parity
 from quantmill.fit import anatomy, architectures
+from quantmill.jobs.method import method_of
 from quantmill.methods.tuned import allocating, budget, making
 from quantmill.methods.tuned.statistics import Statistics
 from quantmill.model import folder
@@ -122,7 +123,7 @@ def row(family, engine, tokenizer, work):
 def _is_planned(pin, entry):
     (variant,) = expansion.variants(reading.parse({"models": ["a/b"], "variants": [entry]}))
     try:
-        variant.maker.check_model(variant, pin)
+        method_of(variant).check_model(variant, pin)
     except QuantmillError:
         return False
     return True

@@ -8,6 +8,7 @@ from quantmill.config import hardware, models
 from quantmill.evaluate import against_stock
 from quantmill.evaluate.tasks.entries import task_entry
 from quantmill.fit import anatomy
+from quantmill.records import hub_names
 from quantmill.records.accuracy import ChatResult, Sample
 from quantmill.records.catalog import Catalog, Entry, Flag, ModelEntry
 from quantmill.records.checkpoints import Quantization
@@ -15,7 +16,6 @@ from quantmill.records.lock import Shape
 from quantmill.records.release import Release, Repo
 from quantmill.records.results import Divergence, Hardware, Speed
 from quantmill.records.vllm import Serving, VllmEntry
-from quantmill.release import names
 from quantmill.runtimes.llamacpp import sparse
 from support.architectures import CONFIGS, DEEPSEEK_671B, LLAMA_8B, QWEN_30B, QWEN_72B
 from support.items import result
@@ -68,7 +68,7 @@ def _row(engine, model, name, method, kld, size_bytes, parameters, **more):
         tasks={"quiz": task_entry(result([1, 1, 1, 0]), result([1] * 4), [], "")},
         chat=ChatResult(has_template=True, samples=[Sample(prompt="Why?", answer=HOSTILE, stopped=True)]),
     )
-    return entry.model_copy(update={"published": names.place(entry, _PUBLISH)})
+    return entry.model_copy(update={"published": hub_names.place(entry, _PUBLISH)})
 
 
 def _served(timed):
@@ -119,7 +119,7 @@ def _rows(engine, model, outline):
 def _release(entries):
     repos = {}
     for entry in (entry for entry in entries if entry.published):
-        name, stem = entry.published.repository.partition("/")[2], names.stem(entry)
+        name, stem = entry.published.repository.partition("/")[2], hub_names.stem(entry)
         count = math.ceil(entry.bytes / 48e9)
         shards = [f"{stem}-{index + 1:05}-of-{count:05}.gguf" for index in range(count)]
         own = ["config.json"] if entry.quantization else [entry.published.path] if entry.published.path else shards

@@ -107,7 +107,7 @@ def _serve(listener, program):
     for name in (*_LIBRARIES, *(name for name in own if not name.endswith(_PROGRAMS))):
         importlib.import_module(name)
     use_for_converter(lambda: program)
-    quantmill.registry.job_kinds()
+    quantmill.records.steps.job_kinds()
     gc.freeze()  # A fork's garbage collector would otherwise visit, and so copy, all that was imported.
     gc.enable()
     while sys.stdin not in select.select([sys.stdin, listener], [], [])[0]:

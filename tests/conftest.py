@@ -6,7 +6,7 @@ from contextlib import nullcontext
 import hypothesis
 import pytest
 
-from quantmill.resources.sizing import Sizer
+from quantmill.jobs.sizes import Sizer
 from quantmill.runtimes.llamacpp.library import open_library
 from support import standin_vllm, strict_device, tiny, warm
 from support.project import engine_for, request_for

@@ -13,7 +13,7 @@ from quantmill import files, paths
 from quantmill.catalog import writing
 from quantmill.cli import commands, reproducing
 from quantmill.errors import QuantmillError
-from quantmill.plan import changes, migration, staleness
+from quantmill.plan import changes, staleness
 from quantmill.records import custody, lock
 from quantmill.records.accuracy import Items
 from quantmill.records.allocation import Allocation
@@ -21,7 +21,7 @@ from quantmill.records.catalog import Catalog
 from quantmill.records.jobs import Manifest, Record, Spec
 from quantmill.records.release import Release
 from quantmill.system import locks
-from quantmill.workflow import lifecycle
+from quantmill.workflow import lifecycle, migration
 from support import release, tiny
 
 MODELS = Path("results/models/tiny")

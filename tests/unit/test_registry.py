@@ -8,8 +8,8 @@ from pathlib import Path
 
 import pytest
 
-from quantmill import registry
-from quantmill.registry import JobKind
+from quantmill.jobs.job_kind import JobKind
+from quantmill.records.steps import job_kinds
 from quantmill.resources.workloads import Workloads
 from quantmill.workflow import lifecycle
 from support import adapters, release, tiny
@@ -62,7 +62,7 @@ def test_every_job_has_a_cost(manifests):
             kinds.add(spec.step)
     # A cluster builds engines, and test_week.py, test_headers.py and test_custom.py plan and run the others.
     elsewhere = {"build", "revision", "header", "upload", "restore", "publish", "given_imatrix"}
-    assert kinds == registry.job_kinds().keys() - elsewhere
+    assert kinds == job_kinds().keys() - elsewhere
 
 
 def test_each_rule_names_the_inputs_and_outputs_of_its_kind(manifests):

@@ -13,7 +13,7 @@ def test_the_manual_s_measurement_needs_its_module_and_one_line(tmp_path, llama)
     shutil.copy(ROOT / "Snakefile", copy)
     code = re.search(r"(?s)### Adding a measurement.*?```python\n(.*?)```", (ROOT / "docs/architecture.md").read_text())
     (copy / "src/quantmill/evaluate/variety.py").write_text(code[1])
-    listing = copy / "src/quantmill/registry/__init__.py"
+    listing = copy / "src/quantmill/registry.py"
     listing.write_text(listing.read_text().replace("MODULES = [", 'MODULES = ["quantmill.evaluate.variety",'))
 
     project = Project(tmp_path / "run", small_config(llama), {"PYTHONPATH": str(copy / "src")})

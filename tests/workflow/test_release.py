@@ -12,7 +12,8 @@ import yaml
 from huggingface_hub import ModelCard
 from transformers import AutoModelForCausalLM
 
-from quantmill.release import names, sums
+from quantmill.records import hub_names
+from quantmill.release import sums
 from support import items, standin_hub, tiny
 from support.project import QuickProject
 from support.publishing import TOKEN, reproduce
@@ -126,9 +127,9 @@ def test_a_safetensors_variant_is_a_repository_that_transformers_loads(project):
 def test_only_a_tag_that_leads_to_one_file_is_advertised():
     files = {name: [f"m-{name}.gguf"] for name in ("Q2_K", "Q2_K_S", "F16", "BF16", "Q4_K_M", "Q4_K_M-code", "3.5bpw")}
     files["Q8_0"] = [f"m-Q8_0-0000{index}-of-00002.gguf" for index in (1, 2)]
-    assert {name for name in files if names.tag(name, files)} == {"Q2_K", "Q2_K_S", "BF16", "Q8_0"}
+    assert {name for name in files if hub_names.tag(name, files)} == {"Q2_K", "Q2_K_S", "BF16", "Q8_0"}
     for word in ("mtp", "dflash", "eagle3", "dspark"):
-        assert names.tag("Q8_0", {"Q8_0": [f"my-{word}-model-Q8_0.gguf"]}) is None
+        assert hub_names.tag("Q8_0", {"Q8_0": [f"my-{word}-model-Q8_0.gguf"]}) is None
 
 
 def test_publishing_asks_first_resumes_and_sends_only_changes(project, hub):

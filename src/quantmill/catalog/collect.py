@@ -7,11 +7,11 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
-from quantmill import registry
 from quantmill.catalog import flags, judging
 from quantmill.config import type_lists
 from quantmill.evaluate import against_stock
-from quantmill.records import custody
+from quantmill.jobs.measurement import shown_measurements
+from quantmill.records import custody, hub_names
 from quantmill.records.catalog import AdapterEntry, Catalog, CorpusEntry, Entry, Flag, Given, ModelEntry, Tuning
 from quantmill.records.headers import HeaderResult
 from quantmill.records.jobs import Link, Manifest, Row
@@ -22,7 +22,6 @@ from quantmill.records.results import (
     ImatrixResult,
     ParityResult,
 )
-from quantmill.release import names
 
 
 def collect(manifest: Manifest, *, with_files: bool = True) -> Catalog:
@@ -50,7 +49,7 @@ def collect(manifest: Manifest, *, with_files: bool = True) -> Catalog:
             twins[row.model, file.tensors_sha256].append(row.name)
 
     publish, overlaps = manifest.publish, judging.overlaps(manifest)
-    measurements, by_model = registry.shown_measurements(), defaultdict[str, list[Entry]](list)
+    measurements, by_model = shown_measurements(), defaultdict[str, list[Entry]](list)
     results = zip(*(measurement.collect(manifest.rows) for measurement in measurements), strict=True)
     for row, file, measured in zip(manifest.rows, made, results, strict=True):
         links = row.links()
@@ -94,7 +93,7 @@ def collect(manifest: Manifest, *, with_files: bool = True) -> Catalog:
         if reasons:
             rejection = Flag(code="rejected", message="rejected, as " + " and ".join(reasons))
             entry = entry.model_copy(update={"flags": [*raised, rejection], "rejected": True})
-        by_model[row.model].append(entry.model_copy(update={"published": publish and names.place(entry, publish)}))
+        by_model[row.model].append(entry.model_copy(update={"published": publish and hub_names.place(entry, publish)}))
 
     entries = [
         entry.model_copy(update={"against_stock": against_stock.of(entry, own)})

@@ -7,6 +7,7 @@ from statistics import fmean
 from quantmill import paths
 from quantmill.catalog import drafts
 from quantmill.config import hardware, models
+from quantmill.config.methods import GGUF, MLX
 from quantmill.evaluate.against_stock import unseen_corpora
 from quantmill.fit import advice, alternatives, anatomy, projector
 from quantmill.fit.advice import Candidate
@@ -19,7 +20,6 @@ from quantmill.records.jobs import Manifest
 from quantmill.records.outline import Outline
 from quantmill.records.results import FileResult
 from quantmill.records.vllm import shallowest
-from quantmill.registry.method import GGUF, MLX
 
 _USUAL_CONTEXT = 8192
 _CLOSE_KLD = 0.01  # A variant nearer than this is preferred to the reference, which is slower.

@@ -3,8 +3,9 @@
 from collections import Counter
 from collections.abc import Iterable, Sequence
 
-from quantmill import registry, text
+from quantmill import text
 from quantmill.fit.servers import SERVERS
+from quantmill.jobs.measurement import shown_measurements
 from quantmill.records.catalog import Catalog, Entry, ModelEntry, Recommendation
 from quantmill.records.results import Divergence, Speed
 
@@ -41,7 +42,7 @@ def measurements(model: ModelEntry, entries: Sequence[Entry]) -> list[str]:
 
 def tables(entries: Sequence[Entry]) -> list[text.Table]:
     """Return the tables that the measurements show for one model's rows."""
-    return [table for measurement in registry.shown_measurements() for table in measurement.tables(entries)]
+    return [table for measurement in shown_measurements() for table in measurement.tables(entries)]
 
 
 def _bullets(lines: Iterable[str]) -> str:

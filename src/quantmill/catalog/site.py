@@ -6,7 +6,7 @@ from typing import Any
 
 import jinja2
 
-from quantmill import paths, registry, text
+from quantmill import paths, text
 from quantmill.catalog import fits, terms
 from quantmill.catalog.fits import Offer
 from quantmill.config import hardware, models
@@ -15,12 +15,13 @@ from quantmill.fit import advice, anatomy, host, speed
 from quantmill.fit.advice import Candidate
 from quantmill.fit.servers import SERVERS
 from quantmill.fit.setup import is_too_old_for_vllm
+from quantmill.jobs.measurement import shown_measurements
 from quantmill.model import mending
+from quantmill.records import hub_names
 from quantmill.records.catalog import NO_VLLM, Catalog, Entry, ModelEntry
 from quantmill.records.custody import HubCopy
 from quantmill.records.lock import GGUF_SHAPE
 from quantmill.records.release import Release
-from quantmill.release import names
 
 _MATRICES = ("proj", "proj.weight", "linear.weight", "lm_head.weight")
 _SOURCE_TYPES = {None: "BF16", "mxfp4": "BF16", "fp8": "FP8"}  # A source of another quantization cannot be sized.
@@ -76,7 +77,7 @@ def render(
 
 def _tables(entries: Sequence[Entry]) -> list[text.Table]:
     """Return the measurements' own tables, but for the comparison with stock files, which the main table holds."""
-    others = (each for each in registry.shown_measurements() if not isinstance(each, AgainstStockMeasurement))
+    others = (each for each in shown_measurements() if not isinstance(each, AgainstStockMeasurement))
     return [_names_first(table) for measurement in others for table in measurement.tables(entries)]
 
 
@@ -95,7 +96,7 @@ def _on_hub(entry: Entry, release: Release | None, away: HubCopy | None) -> dict
     repos = (repo for repo in release.repos if repo.model == entry.model) if release else ()
     if not (entry.published and (files := next((r.files for r in repos if entry.name in r.files), None))):
         return None
-    return {"repo": entry.published.repository, "files": files[entry.name], "tag": names.tag(entry.name, files)}
+    return {"repo": entry.published.repository, "files": files[entry.name], "tag": hub_names.tag(entry.name, files)}
 
 
 def _model(

@@ -4,7 +4,7 @@ import csv
 import io
 from typing import Any
 
-from quantmill import registry
+from quantmill.jobs.measurement import shown_measurements
 from quantmill.records.catalog import Catalog, Entry
 
 _FIRST = (
@@ -38,7 +38,7 @@ def _cells(entry: Entry) -> dict[str, Any]:
     cells["flags"] = " ".join(dict.fromkeys(flag.code for flag in entry.flags))
     for column in ("version", "commit", "backend"):
         cells[f"engine_{column}"] = getattr(entry.engine, column, None)
-    for measurement in registry.shown_measurements():
+    for measurement in shown_measurements():
         cells |= measurement.columns(entry)
     for fit in entry.fit:
         own = {"verdict": fit.verdict} if fit.verdict == "does not fit" else dict(fit)

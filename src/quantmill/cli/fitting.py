@@ -15,6 +15,7 @@ from quantmill.fit.advice import Candidate, Companion
 from quantmill.fit.servers import MLX_LM, VLLM
 from quantmill.fit.setup import Setup
 from quantmill.formats import mlx_families
+from quantmill.jobs.sizes import Sizer
 from quantmill.model import folder
 from quantmill.plan import pinning
 from quantmill.records.catalog import Catalog
@@ -22,7 +23,6 @@ from quantmill.records.fit import Answer, Report
 from quantmill.records.lock import ADAPTER_CONFIG
 from quantmill.records.outline import Outline
 from quantmill.records.results import EngineRequest, Speed
-from quantmill.resources.sizing import Sizer
 from quantmill.system import hub
 
 _USUAL = ("Q8_0", "Q6_K", "Q5_K_M", "Q4_K_M", "IQ4_XS", "Q3_K_M", "Q2_K")

@@ -21,13 +21,13 @@ from quantmill.config.gguf_types import with_recipes
 from quantmill.config.models import DEFAULT_TYPES, Engine
 from quantmill.config.sizes import parse_bytes, parse_tokens
 from quantmill.errors import QuantmillError, suggestion
+from quantmill.jobs.sizes import SizedModel, Sizer
 from quantmill.plan import pinning, staleness
 from quantmill.plan.graph import Plan
 from quantmill.records.jobs import Manifest
 from quantmill.release import audience
 from quantmill.resources import forecast
-from quantmill.resources.sizing import Sizer
-from quantmill.resources.workloads import SizedModel, Workloads
+from quantmill.resources.workloads import Workloads
 from quantmill.runtimes.llamacpp import core, provision
 from quantmill.system import devices
 from quantmill.text import size

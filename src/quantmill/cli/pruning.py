@@ -5,11 +5,13 @@ import re
 from collections.abc import Iterator
 from pathlib import Path
 
-from quantmill import files, paths, registry, text
+from quantmill import files, paths, text
 from quantmill.catalog import collect
 from quantmill.plan import staleness
+from quantmill.records import hub_names
 from quantmill.records.jobs import Link, Manifest
-from quantmill.release import inputs, names, placing
+from quantmill.records.steps import job_kinds
+from quantmill.release import inputs, placing
 
 
 def prune(manifest: Manifest, *, confirmed: bool) -> None:
@@ -49,7 +51,7 @@ def _orphans(manifest: Manifest) -> Iterator[Path]:
     """
     planned = {spec.link.record for spec in manifest.jobs}
     in_use = {path for spec in manifest.jobs for path in spec.link.artifacts}
-    for kind in (kind for kind in registry.job_kinds().values() if kind.wildcards):
+    for kind in (kind for kind in job_kinds().values() if kind.wildcards):
         pattern = re.escape(kind.record).replace(r"\{", "(?P<").replace(r"\}", ">[^/]+)")
         for record in sorted(map(str, Path().glob(kind.record.format(**dict.fromkeys(kind.wildcards, "*"))))):
             if record not in planned and (found := re.fullmatch(pattern, record)):
@@ -64,7 +66,9 @@ def _orphans(manifest: Manifest) -> Iterator[Path]:
 def _unused_shards(manifest: Manifest) -> list[Path]:
     """Find the shards that the release has no use for, as their file has changed or has left it."""
     entries, settings = collect.collect(manifest).variants, manifest.publish
-    used = {placing.shard_folder(entry, settings) for entry in entries if names.is_released(entry)} if settings else ()
+    used = (
+        {placing.shard_folder(entry, settings) for entry in entries if hub_names.is_released(entry)} if settings else ()
+    )
     return [path for path in sorted(Path(paths.SHARDS).glob("*")) if path not in used]
 
 

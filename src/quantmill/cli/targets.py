@@ -12,7 +12,7 @@ from quantmill.config.variants import FitTarget
 from quantmill.errors import QuantmillError
 from quantmill.fit import anatomy, memory
 from quantmill.fit.setup import Setup
-from quantmill.resources.workloads import SizedModel
+from quantmill.jobs.sizes import SizedModel
 
 USUAL_TYPE, USUAL_CONTEXT = "Q4_K_M", 8192
 # A target that is a size or a GPU is compared with the largest of these types that meets it.

@@ -8,13 +8,12 @@ from typing import Any
 
 from pydantic import ConfigDict
 
-from quantmill import registry
+from quantmill.config.methods import GGUF, SAFETENSORS, MethodSyntax, known_methods
 from quantmill.config.models import Config
 from quantmill.config.sizes import parse_bytes
 from quantmill.config.type_lists import TypeRule
 from quantmill.config.variants import MEASURED_MATRICES, MOST_VARIANTS, FitTarget, VariantEntry
 from quantmill.errors import QuantmillError
-from quantmill.registry.method import GGUF, SAFETENSORS, Method
 from quantmill.schema import Strict
 
 _SAYS_FOLDED = re.compile(r"(^|[-_.])folded", re.IGNORECASE)
@@ -117,9 +116,9 @@ class Variant(Strict):
         return self.target.match if self.target else self.type
 
     @property
-    def maker(self) -> Method:
+    def maker(self) -> MethodSyntax:
         """Return the registered method that makes this variant."""
-        return registry.methods()[self.method][self.scheme.format if self.scheme else GGUF]
+        return known_methods()[self.method][self.scheme.format if self.scheme else GGUF]
 
 
 def variants(config: Config) -> list[Variant]:
@@ -160,7 +159,9 @@ def _of_list(entries: list[VariantEntry], owner: int | None, config: Config) -> 
     return found
 
 
-def _expanded(entry: VariantEntry, owner: int | None, index: int, method: Method, usual: str) -> Iterator[Variant]:
+def _expanded(
+    entry: VariantEntry, owner: int | None, index: int, method: MethodSyntax, usual: str
+) -> Iterator[Variant]:
     limit = entry.given(method).get("max_memory")
     shared: dict[str, Any] = {"method": method.name, "entry": index, "owner": owner, "type": None}
     shared["max_memory_bytes"] = limit and parse_bytes(limit)

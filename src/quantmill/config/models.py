@@ -28,11 +28,11 @@ from quantmill.config.fields import (
     switched,
 )
 from quantmill.config.metadata import Metadata
+from quantmill.config.methods import GGUF, MLX, SAFETENSORS, MeasurementSyntax, MethodSyntax, known_methods
 from quantmill.config.sizes import MOST_TOKENS
 from quantmill.config.variants import Devices, Size, VariantEntry
 from quantmill.config.vllm import Vllm
 from quantmill.errors import suggestion
-from quantmill.registry.method import GGUF, MLX, SAFETENSORS
 from quantmill.schema import Strict
 
 BUILTIN_CALIBRATION = "builtin-calibration"
@@ -80,7 +80,7 @@ def _check_repo_part(name: str) -> str:
 
 
 def _check_repositories(names: dict[str, str]) -> dict[str, str]:
-    known = [*registry.methods(), GGUF, SAFETENSORS, MLX]
+    known = [*known_methods(), GGUF, SAFETENSORS, MLX]
     for key, name in names.items():
         if key not in known:
             raise ValueError(f'"{key}" is neither a method nor a format; {suggestion(key, known)}')
@@ -399,15 +399,15 @@ class Config(Strict):
 def config_model() -> type[Config]:
     """Return `Config` with the keys that the registered methods and measurements add to it."""
 
-    def extended(base: type[Strict], owners: Iterable[registry.Method | registry.Measurement]) -> Any:
+    def extended(base: type[Strict], owners: Iterable[MethodSyntax | MeasurementSyntax]) -> Any:
         keys = {name: key for owner in owners for name, key in owner.new_keys.items()}
         return create_model(base.__name__, __base__=base, **keys)
 
     def with_default(name: str, default: Callable[[], Any]) -> Any:
         return Field(default_factory=default, description=Config.model_fields[name].description)
 
-    entry = extended(VariantEntry, (method for forms in registry.methods().values() for method in forms.values()))
-    evaluate = extended(Evaluate, registry.measurements())
+    entry = extended(VariantEntry, (method for forms in known_methods().values() for method in forms.values()))
+    evaluate = extended(Evaluate, registry.registered(MeasurementSyntax))
     own: Any = (list[entry] | None, Model.model_fields["variants"])  # type: ignore[valid-type]
     model: Any = create_model("Model", __base__=Model, variants=own)
     named: Any = Annotated[model, BeforeValidator(_as_model, json_schema_input_type=str | model)]

@@ -4,12 +4,11 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import AfterValidator, BeforeValidator, Field, WrapValidator, model_validator
 
-from quantmill import registry
 from quantmill.config import gguf_types
 from quantmill.config.fields import CacheType, Count, Location, Text, Texts, Tokens, as_list, corpus_or_false, listed
+from quantmill.config.methods import GGUF, MLX, MethodSyntax, known_methods
 from quantmill.config.sizes import parse_bytes
 from quantmill.errors import suggestion
-from quantmill.registry.method import GGUF, MLX, Method
 from quantmill.schema import Strict
 
 MOST_VARIANTS = 1000
@@ -18,13 +17,13 @@ MEASURED_MATRICES = ("own", "shared")  # Any other value of `imatrix` is a path.
 
 def _check_methods(methods: list[str]) -> list[str]:
     for method in methods:
-        if method.lower() not in registry.methods():
-            raise ValueError(f'"{method}" is not a method; {suggestion(method, registry.methods())}')
+        if method.lower() not in known_methods():
+            raise ValueError(f'"{method}" is not a method; {suggestion(method, known_methods())}')
     return [method.lower() for method in methods]
 
 
 def _list_methods(schema: dict[str, Any]) -> None:
-    schema["description"] = f"One or more of {', '.join(registry.methods())}."
+    schema["description"] = f"One or more of {', '.join(known_methods())}."
 
 
 def _as_size(value: Any) -> str:
@@ -193,13 +192,11 @@ class VariantEntry(Strict):
         "Default: as in `Q4_K_M`, `tuned-Q4_K_M` or `gptq-4bit-g64`, with `-{calibration}` on another corpus.",
     )
 
-    def methods(self) -> list[Method]:
+    def methods(self) -> list[MethodSyntax]:
         """Return the registered method for each combination of `method` and `format`."""
-        return [
-            _in_format(name, form) for name in self.method for form in self.format or [*registry.methods()[name]][:1]
-        ]
+        return [_in_format(name, form) for name in self.method for form in self.format or [*known_methods()[name]][:1]]
 
-    def given(self, method: Method) -> dict[str, Any]:
+    def given(self, method: MethodSyntax) -> dict[str, Any]:
         """Return the keys that are set, of those that this method takes."""
         return {key: getattr(self, key) for key in method.keys if self._is_set(key)}
 
@@ -219,11 +216,11 @@ class VariantEntry(Strict):
             raise ValueError(f"its lists give more than the limit of {MOST_VARIANTS} variants; shorten them")
         taken = {key for method in self.methods() for key in method.keys}
         for key in (key for key in type(self).model_fields if key not in taken and self._is_set(key)):
-            if takers := [name for name, forms in registry.methods().items() if key in next(iter(forms.values())).keys]:
+            if takers := [name for name, forms in known_methods().items() if key in next(iter(forms.values())).keys]:
                 fix = (
                     "write `match` for the size of a stock type" if key == "type" and "match" in taken else "remove it"
                 )
-                own = (next(iter(registry.methods()[name])) for name in self.method if name in takers)
+                own = (next(iter(known_methods()[name])) for name in self.method if name in takers)
                 where = next((f" in {form}" for form in own), "")
                 methods = ", ".join(takers) + (" methods" if takers[1:] else " method")
                 raise ValueError(f"{key} applies only to the {methods}{where}; {fix}")
@@ -242,8 +239,8 @@ class VariantEntry(Strict):
         return self
 
 
-def _in_format(name: str, form: str) -> Method:
-    if method := registry.methods()[name].get(form):
+def _in_format(name: str, form: str) -> MethodSyntax:
+    if method := known_methods()[name].get(form):
         return method
     if form == GGUF:
         problem = "rounds to levels that no GGUF type holds, and rounding again would lose them"
@@ -251,5 +248,5 @@ def _in_format(name: str, form: str) -> Method:
         problem = "has no MLX form"
     else:
         problem = "gives llama.cpp's block types, which only a GGUF holds"
-    others = ", ".join(other for other, forms in registry.methods().items() if form in forms)
+    others = ", ".join(other for other, forms in known_methods().items() if form in forms)
     raise ValueError(f"{name} {problem}; remove `format`, or choose from {others}")

@@ -10,13 +10,13 @@ from statistics import fmean
 from typing import TYPE_CHECKING, Any
 
 from quantmill import text
-from quantmill.methods.stock import Stock
+from quantmill.config.methods import STOCK
+from quantmill.jobs.measurement import Measurement
 from quantmill.records.catalog import AgainstStock, Entry
 from quantmill.records.jobs import Row
-from quantmill.registry.measurement import Measurement
 
 if TYPE_CHECKING:
-    from quantmill.plan.graph import PlannedFile
+    from quantmill.jobs.graph import PlannedFile
 
 _SAME_SIZE = 0.005  # A file that matches a stock type may be smaller than the stock file by this share.
 
@@ -54,7 +54,7 @@ def unseen_corpora(entries: Sequence[Entry]) -> list[str]:
 def of(entry: Entry, entries: Sequence[Entry]) -> AgainstStock | None:
     """Set a row against the stock files among its model's rows, on the sets that its calibration did not see."""
     corpora = unseen_corpora([entry])
-    stock = [other for other in entries if other.method == Stock.name and not other.pruned_experts]
+    stock = [other for other in entries if other.method == STOCK and not other.pruned_experts]
     point, curve = _point(entry, corpora), (_point(other, corpora) for other in stock)
     return compare(point, [each for each in curve if each]) if point else None
 
@@ -78,7 +78,7 @@ class AgainstStockMeasurement(Measurement):
 
     def tables(self, entries: Sequence[Entry]) -> list[text.Table]:
         compared = [(entry, entry.against_stock) for entry in entries if entry.against_stock]
-        if all(entry.method == Stock.name and not entry.pruned_experts for entry, _ in compared):
+        if all(entry.method == STOCK and not entry.pruned_experts for entry, _ in compared):
             return []
         rows = [["Variant", "KLD over stock's", "Saved at equal KLD"]]
         for entry, found in compared:

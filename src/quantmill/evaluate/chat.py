@@ -9,20 +9,20 @@ from tqdm import tqdm
 
 from quantmill.evaluate import completion
 from quantmill.evaluate.likelihood import common_length
+from quantmill.jobs.backend import TORCH
 from quantmill.jobs.costs import LIBRARY_BYTES, PYTHON_BYTES, Cost, Workload
 from quantmill.jobs.harness import Job
+from quantmill.jobs.job_kind import GpuUse, JobKind
+from quantmill.jobs.measurement import Measurement
 from quantmill.jobs.tokenizers import source_tokenizer
 from quantmill.model.tokenizer import Messages, RejectedConversationError, Tokenizer
 from quantmill.records.accuracy import ChatResult, Sample
 from quantmill.records.catalog import Entry, Flag
 from quantmill.records.jobs import Row
-from quantmill.registry.backend import TORCH
-from quantmill.registry.job_kind import GpuUse, JobKind
-from quantmill.registry.measurement import Measurement
 from quantmill.runtimes.runtime import Runtime
 
 if TYPE_CHECKING:
-    from quantmill.plan.graph import PlannedFile
+    from quantmill.jobs.graph import PlannedFile
 
 
 QUESTIONS = (

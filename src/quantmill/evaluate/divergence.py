@@ -6,26 +6,26 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from quantmill import paths
+from quantmill.backends import placement, transformers
 from quantmill.config.accuracy import Gates
 from quantmill.corpus import windows
 from quantmill.errors import QuantmillError
 from quantmill.evaluate import scoring
 from quantmill.jobs.costs import Cost, Workload
 from quantmill.jobs.harness import Job
+from quantmill.jobs.job_kind import GpuUse, HeaderUse, JobKind
+from quantmill.jobs.measurement import Measurement
 from quantmill.maths.divergence import Groups
 from quantmill.model import folder
 from quantmill.records.catalog import Entry
 from quantmill.records.jobs import Link, Row, Spec
 from quantmill.records.outline import Outline
 from quantmill.records.results import CorpusResult, Divergence, EngineInfo, WeightsResult
-from quantmill.registry.job_kind import GpuUse, HeaderUse, JobKind
-from quantmill.registry.measurement import Measurement
 from quantmill.runtimes.llamacpp.runtime import open_scorers
 from quantmill.runtimes.runtime import Runtime
-from quantmill.runtimes.transformers import backend, placement
 
 if TYPE_CHECKING:
-    from quantmill.plan.graph import PlannedFile, PlannedModel
+    from quantmill.jobs.graph import PlannedFile, PlannedModel
 
 
 _COLUMNS = ("kld", "kld_stderr", "kld_p99", "top1", "perplexity", "tokens")
@@ -72,7 +72,7 @@ def against_reference(model: "PlannedModel", name: str, *, held_out: bool = Fals
     With `held_out`, only the windows that calibration holds out are scored.
     """
     corpus = {"corpus": model.corpora[name]}
-    source = {"weights": model.weights, "outline": model.outline} if model.stand_in else {}
+    source = {"weights": model.weights, "outline": model.outline} if model.config.stand_in else {}
     source |= {} if model.is_converted else {"weights": model.weights}
     key, settings = (f"{name}@held-out", {"held_out": True}) if held_out else (name, {})
     return corpus | {
@@ -96,10 +96,10 @@ def _walks(spec: Spec) -> bool:
 
 @contextmanager
 def _open_reference(job: Job, length: int) -> Iterator[tuple[Sequence[Runtime], EngineInfo]]:
-    if backend.is_unconverted(job.spec):
+    if transformers.is_unconverted(job.spec):
         from quantmill.runtimes.transformers.loading import engine_info
 
-        yield [backend.reference_runtime(job)], engine_info(backend.measuring_dtype(job, "reference"))
+        yield [transformers.reference_runtime(job)], engine_info(transformers.measuring_dtype(job, "reference"))
         return
     if not _walks(job.spec):
         with open_scorers(job.engine, job.file("reference"), length) as runtimes:

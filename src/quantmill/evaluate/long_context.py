@@ -10,21 +10,21 @@ from quantmill.corpus import windows
 from quantmill.evaluate import likelihood, retrieval, scoring
 from quantmill.evaluate.divergence import against_reference
 from quantmill.fit.anatomy import anatomy
+from quantmill.jobs.backend import CACHE_TYPES
 from quantmill.jobs.costs import Cost
 from quantmill.jobs.harness import Job
+from quantmill.jobs.job_kind import GpuUse, HeaderUse, JobKind
+from quantmill.jobs.measurement import Measurement
 from quantmill.maths.divergence import mean_and_stderr
 from quantmill.records.accuracy import LongContextResult
 from quantmill.records.catalog import Entry
 from quantmill.records.jobs import Row
 from quantmill.records.outline import Outline
 from quantmill.records.results import CorpusResult
-from quantmill.registry.backend import CACHE_TYPES
-from quantmill.registry.job_kind import GpuUse, HeaderUse, JobKind
-from quantmill.registry.measurement import Measurement
 from quantmill.runtimes.llamacpp.runtime import open_runtime
 
 if TYPE_CHECKING:
-    from quantmill.plan.graph import PlannedFile
+    from quantmill.jobs.graph import PlannedFile
 
 
 class LongContext(Measurement):

@@ -4,20 +4,20 @@ from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING, Any
 
 from quantmill import text
+from quantmill.config.methods import MLX
 from quantmill.jobs.costs import TORCH_BYTES, Cost, Workload
 from quantmill.jobs.harness import Job
+from quantmill.jobs.job_kind import HeaderUse, JobKind
+from quantmill.jobs.measurement import Measurement
 from quantmill.records.catalog import Entry, Flag
 from quantmill.records.jobs import Manifest, Row, Spec
 from quantmill.records.mlx import MlxCheck
 from quantmill.records.results import FileResult
-from quantmill.registry.job_kind import HeaderUse, JobKind
-from quantmill.registry.measurement import Measurement
-from quantmill.registry.method import MLX
-from quantmill.runtimes.mlx import checking
+from quantmill.runtimes import mlx_runner
 from quantmill.system import devices
 
 if TYPE_CHECKING:
-    from quantmill.plan.graph import PlannedFile
+    from quantmill.jobs.graph import PlannedFile
 
 _FEWEST_TOKENS, _MOST_TOKENS = 4, 32
 _PRODUCTS = 3e11  # A large model gets fewer tokens, so that the check takes about this many products.
@@ -70,8 +70,8 @@ def _needed_bytes(file_bytes: int) -> int:
 
 
 def _obstacle(file: FileResult) -> str | None:
-    if not checking.installed_version():
-        return checking.NOT_INSTALLED
+    if not mlx_runner.installed_version():
+        return mlx_runner.NOT_INSTALLED
     if (needed_bytes := _needed_bytes(file.bytes)) > devices.ram_bytes():
         return f"mlx-lm holds the whole file, which needs {text.memory(needed_bytes)} of memory"
     return None
@@ -81,24 +81,24 @@ def _check(job: Job) -> MlxCheck:
     """Load an MLX variant in mlx-lm, and check it against the model that was saved."""
     from quantmill.evaluate import reloading
 
-    file, version = job.result("file", FileResult), checking.installed_version()
+    file, version = job.result("file", FileResult), mlx_runner.installed_version()
     if reason := _obstacle(file):
         return MlxCheck(loaded=False, version=version, reason=reason)
     assert file.probe
     count = min(len(file.probe.tokens), _tokens(file.parameters))
     before = file.probe.model_copy(update={"logits": file.probe.logits[:count]})
-    logits, device = checking.logits(job.file("file"), before.tokens[:count])
+    logits, device = mlx_runner.logits(job.file("file"), before.tokens[:count])
     error = reloading.checked_error(before, logits[:, :: before.stride], _LIMIT, "mlx-lm")
     return MlxCheck(loaded=True, version=version, device=device, tokens=count, logit_error=error)
 
 
 def _holds(_manifest: Manifest, spec: Spec) -> bool:
     """A check that was left out for want of mlx-lm is made once that is installed."""
-    return bool(spec.link.load(MlxCheck).version or not checking.installed_version())
+    return bool(spec.link.load(MlxCheck).version or not mlx_runner.installed_version())
 
 
 def _cost(work: Workload) -> Cost:
-    if not checking.installed_version() or (needed_bytes := _needed_bytes(work.file_bytes)) > work.machine.ram_bytes:
+    if not mlx_runner.installed_version() or (needed_bytes := _needed_bytes(work.file_bytes)) > work.machine.ram_bytes:
         return Cost(0, TORCH_BYTES, 5)
     products = _tokens(work.counts.parameters) * work.counts.active
     return Cost(0, needed_bytes, 10 + work.copying_seconds + products / _PRODUCTS_PER_SECOND)

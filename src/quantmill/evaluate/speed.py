@@ -6,24 +6,24 @@ from contextlib import nullcontext
 from typing import TYPE_CHECKING, Any
 
 from quantmill import paths
+from quantmill.backends import placement
+from quantmill.backends.transformers import measuring_dtype
+from quantmill.config.methods import MLX, SAFETENSORS
 from quantmill.config.models import Speed
 from quantmill.evaluate import sweep
 from quantmill.evaluate.vllm import planning, serving
+from quantmill.jobs.backend import LLAMA_BENCH
 from quantmill.jobs.costs import PYTHON_BYTES, TORCH_BYTES, Cost, Workload
 from quantmill.jobs.harness import Job
+from quantmill.jobs.job_kind import GpuUse, HeaderUse, JobKind
+from quantmill.jobs.measurement import Measurement
 from quantmill.model import folder
 from quantmill.records.catalog import Entry
 from quantmill.records.jobs import Link, Row
 from quantmill.records.results import Settings, Skipped, SpeedResult, WeightsResult
-from quantmill.registry.backend import LLAMA_BENCH
-from quantmill.registry.job_kind import GpuUse, HeaderUse, JobKind
-from quantmill.registry.measurement import Measurement
-from quantmill.registry.method import MLX, SAFETENSORS
-from quantmill.runtimes.transformers import placement
-from quantmill.runtimes.transformers.backend import measuring_dtype
 
 if TYPE_CHECKING:
-    from quantmill.plan.graph import PlannedFile
+    from quantmill.jobs.graph import PlannedFile
 
 
 _COLUMNS = ("prefill_tps", "prefill_stdev_tps", "decode_tps", "decode_stdev_tps")

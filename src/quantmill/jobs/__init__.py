@@ -1,1 +1,1 @@
-"""This package holds what every job uses while it runs, and the terms of its cost."""
+"""A job runs in this harness, and methods, measurements and backends implement these interfaces."""

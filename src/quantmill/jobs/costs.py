@@ -3,12 +3,12 @@
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from quantmill import registry
+from quantmill.config.methods import GGUF
+from quantmill.jobs.backend import Runner, runner_for
 from quantmill.model.shapes import ModelShapes
 from quantmill.records.jobs import Spec
 from quantmill.records.outline import Outline
 from quantmill.records.vllm import LOAD, VLLM, LoadResult
-from quantmill.registry.method import GGUF
 from quantmill.system.machine import Machine
 
 PYTHON_BYTES, TORCH_BYTES = 200_000_000, 900_000_000
@@ -86,10 +86,10 @@ class Workload:
         return bool(load and ((found := load.find(LoadResult)) is None or found.status == "loaded"))
 
     @property
-    def backend(self) -> registry.Runner:
+    def backend(self) -> Runner:
         file = self.spec.parents.get("file") or self.spec.parents.get("reference")
         own = VLLM if self.is_for_vllm else file.kind.format if file else None
-        return registry.runner_for(self.spec.kind.runs or own or GGUF)
+        return runner_for(self.spec.kind.runs or own or GGUF)
 
     @property
     def token_seconds(self) -> float:

@@ -11,9 +11,10 @@ from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 
-from quantmill import files, paths, registry
+from quantmill import files, paths
 from quantmill.errors import QuantmillError, one_line
 from quantmill.jobs import progress
+from quantmill.jobs.backend import Backend, backend_for
 from quantmill.records import custody, integrity
 from quantmill.records.headers import Edits
 from quantmill.records.jobs import Manifest, Result, Spec
@@ -46,9 +47,9 @@ class Job:
         return Engine(self.result("engine", EngineResult).request, self.threads)
 
     @property
-    def backend(self) -> registry.Backend:
+    def backend(self) -> Backend:
         """Return the backend that runs the job's `file` parent."""
-        return registry.backend_for(self.spec.parents["file"].kind.format)
+        return backend_for(self.spec.parents["file"].kind.format)
 
     def result(self, parent: str, kind: type[Result]) -> Result:
         return self.spec.parents[parent].load(kind)

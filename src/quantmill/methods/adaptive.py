@@ -6,25 +6,25 @@ from typing import TYPE_CHECKING
 
 from quantmill import files
 from quantmill.config.expansion import Scheme, Variant
+from quantmill.config.methods import Combination
 from quantmill.config.variants import VariantEntry
 from quantmill.fit import anatomy
 from quantmill.jobs.costs import Cost, Workload
 from quantmill.jobs.harness import Job
+from quantmill.jobs.job_kind import GpuUse, JobKind
 from quantmill.methods.gptq import Gptq
 from quantmill.methods.safetensors.method import GROUPED_KEYS, SafetensorsMethod, method_of, scheme_of, walk_bytes
 from quantmill.records.checkpoints import SensitivityResult
 from quantmill.records.jobs import Link
-from quantmill.registry.job_kind import GpuUse, JobKind
-from quantmill.registry.method import Choice
 from quantmill.schema import fingerprint
 
 if TYPE_CHECKING:
     import torch
 
+    from quantmill.jobs.graph import PlannedModel
+    from quantmill.jobs.sizes import SizedModel
     from quantmill.model.matrices import Matrix
-    from quantmill.plan.graph import PlannedModel
     from quantmill.quant.uniform import Uniform
-    from quantmill.resources.workloads import SizedModel
 
 _INTEGERS = "int4+int8"
 
@@ -41,7 +41,7 @@ class Adaptive(Gptq):
         if entry.group_size and entry.types and not any(kind.startswith("int") for kind in entry.types):
             raise ValueError("group_size applies only to int4 and int8, and `types` has neither; remove it")
 
-    def expand(self, entry: VariantEntry) -> Iterator[Choice]:
+    def expand(self, entry: VariantEntry) -> Iterator[Combination]:
         """The two `types` belong to one variant, unlike the items of other lists."""
         pair = "+".join(sorted(entry.types, key=lambda kind: kind[-1]))
         return super().expand(entry.model_copy(update={"types": [] if pair in ("", _INTEGERS) else [pair]}))

@@ -16,16 +16,16 @@ from quantmill.errors import QuantmillError
 from quantmill.formats import imatrix
 from quantmill.jobs.costs import LIBRARY_BYTES, Cost
 from quantmill.jobs.harness import Job
+from quantmill.jobs.job_kind import JobKind
 from quantmill.model.stored import EMBEDDINGS, HEAD, StoredTensor
 from quantmill.records.jobs import Link
 from quantmill.records.results import FileResult, ImatrixResult
-from quantmill.registry.job_kind import JobKind
 from quantmill.runtimes.llamacpp import importance, tables, tools
 from quantmill.runtimes.llamacpp.core import Engine
 from quantmill.runtimes.llamacpp.library import open_library
 
 if TYPE_CHECKING:
-    from quantmill.plan.graph import PlannedModel
+    from quantmill.jobs.graph import PlannedModel
 
 
 def read_files(variant: Variant) -> Variant:

@@ -7,25 +7,26 @@ from typing import TYPE_CHECKING
 
 from quantmill import paths
 from quantmill.config.expansion import Variant
+from quantmill.config.methods import GGUF, Combination
 from quantmill.config.variants import VariantEntry
 from quantmill.errors import QuantmillError
 from quantmill.evaluate import verify
 from quantmill.jobs.costs import PYTHON_BYTES, TORCH_BYTES, Cost
 from quantmill.jobs.harness import Job
+from quantmill.jobs.job_kind import JobKind
+from quantmill.jobs.method import Method
 from quantmill.model import folder
 from quantmill.records.jobs import Link
 from quantmill.records.lock import ModelPin
 from quantmill.records.results import (
     FileResult,
 )
-from quantmill.registry.job_kind import JobKind
-from quantmill.registry.method import GGUF, Choice, Method
 from quantmill.runtimes.llamacpp import rewriting, tables
 from quantmill.runtimes.llamacpp.library import open_library
 
 if TYPE_CHECKING:
-    from quantmill.plan.graph import PlannedModel
-    from quantmill.resources.workloads import SizedModel
+    from quantmill.jobs.graph import PlannedModel
+    from quantmill.jobs.sizes import SizedModel
 
 
 class Existing(Method):
@@ -35,11 +36,11 @@ class Existing(Method):
         if not (entry.source and all(".gguf" in source for source in entry.source)):
             raise ValueError("an existing variant needs a GGUF; name one, such as `source: org/repo/file.gguf`")
 
-    def expand(self, entry: VariantEntry) -> Iterator[Choice]:
+    def expand(self, entry: VariantEntry) -> Iterator[Combination]:
         for source in entry.source:
             stem = re.sub(r"(-\d{5}-of-\d{5})?\.gguf(@.*)?$", "", source).rpartition("/")[2]
             word = re.sub(r"[^\w.+-]+", "-", stem)[-60:].strip(".")
-            yield Choice(f"{self.name}-{word}", word, {"source": source, "model": entry.model}, calibrated=False)
+            yield Combination(f"{self.name}-{word}", word, {"source": source, "model": entry.model}, calibrated=False)
 
     def add_jobs(self, model: "PlannedModel", variant: Variant) -> dict[str, Link]:
         pin = model.plan.pins.existing[str(variant.source)]

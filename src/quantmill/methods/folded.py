@@ -5,11 +5,13 @@ from typing import TYPE_CHECKING
 
 from quantmill import files, paths
 from quantmill.config.expansion import Variant
+from quantmill.config.methods import Combination
 from quantmill.config.variants import VariantEntry
 from quantmill.errors import QuantmillError
 from quantmill.evaluate import verify
 from quantmill.jobs.costs import Cost, Workload
 from quantmill.jobs.harness import Job
+from quantmill.jobs.job_kind import GpuUse, JobKind
 from quantmill.jobs.tokenizers import source_tokenizer
 from quantmill.methods import awq, reference, sinq, stock
 from quantmill.methods.safetensors.method import SafetensorsMethod, walk_bytes
@@ -18,13 +20,11 @@ from quantmill.records.allocation import FOLDED_KEY
 from quantmill.records.jobs import Link
 from quantmill.records.lock import ModelPin
 from quantmill.records.results import FileResult
-from quantmill.registry.job_kind import GpuUse, JobKind
-from quantmill.registry.method import Choice
 from quantmill.runtimes.llamacpp import converter, rewriting
 from quantmill.runtimes.llamacpp.library import open_library
 
 if TYPE_CHECKING:
-    from quantmill.plan.graph import PlannedModel
+    from quantmill.jobs.graph import PlannedModel
 
 
 _TYPES_BY_BITS = {2: "Q2_K", 3: "Q3_K_M", 4: "Q4_K_M", 5: "Q5_K_M", 6: "Q6_K", 8: "Q8_0"}
@@ -48,10 +48,10 @@ class Folded(stock.Stock):
     def can_be_static(self, word: str) -> bool:
         return False
 
-    def expand(self, entry: VariantEntry) -> Iterator[Choice]:
+    def expand(self, entry: VariantEntry) -> Iterator[Combination]:
         for kind in [*map(str.upper, entry.type)] or [_TYPES_BY_BITS[bits] for bits in entry.bits or [4]]:
             fields = {"type": kind, "fold": True, "raise_unreached": entry.raise_unreached}
-            yield Choice(f"{self.name}-{kind}", kind, fields, self._calibrated)
+            yield Combination(f"{self.name}-{kind}", kind, fields, self._calibrated)
 
     def add_jobs(self, model: "PlannedModel", variant: Variant) -> dict[str, Link]:
         name = f"{variant.calibration or ''}@{self.name}"  # No name in a config has an @.

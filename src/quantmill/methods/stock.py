@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, NamedTuple
 from quantmill import files, paths
 from quantmill.config.expansion import Variant
 from quantmill.config.gguf_types import BLIND_BITS, FLOAT_TYPES, IGNORES_IMATRIX, NEEDS_IMATRIX
+from quantmill.config.methods import GGUF, Combination
 from quantmill.config.type_lists import TypeRule
 from quantmill.config.variants import MEASURED_MATRICES, VariantEntry
 from quantmill.corpus import windows
@@ -15,6 +16,8 @@ from quantmill.errors import QuantmillError
 from quantmill.evaluate import verify
 from quantmill.jobs.costs import LIBRARY_BYTES, Cost
 from quantmill.jobs.harness import Job
+from quantmill.jobs.job_kind import GpuUse, JobKind
+from quantmill.jobs.method import Method
 from quantmill.methods import custom
 from quantmill.methods.tuned import importance as importance_of_walk
 from quantmill.model.stored import HEAD
@@ -24,16 +27,14 @@ from quantmill.records.results import (
     FileResult,
     ImatrixResult,
 )
-from quantmill.registry.job_kind import GpuUse, JobKind
-from quantmill.registry.method import GGUF, Choice, Method
 from quantmill.runtimes.llamacpp import importance, tools
 from quantmill.runtimes.llamacpp.core import Engine
 from quantmill.runtimes.llamacpp.library import open_library
 from quantmill.schema import fingerprint
 
 if TYPE_CHECKING:
-    from quantmill.plan.graph import PlannedModel
-    from quantmill.resources.workloads import SizedModel
+    from quantmill.jobs.graph import PlannedModel
+    from quantmill.jobs.sizes import SizedModel
 
 
 _BLIND_TYPE = "Q4_K"
@@ -155,12 +156,12 @@ class Stock(Method):
             variant = variant.model_copy(update={"calibration": None})
         return custom.read_files(variant)
 
-    def expand(self, entry: VariantEntry) -> Iterator[Choice]:
+    def expand(self, entry: VariantEntry) -> Iterator[Combination]:
         for kind in map(str.upper, entry.type):
             fields = {"type": kind, "raise_unreached": entry.raise_unreached, "imatrix": entry.imatrix}
             is_given = entry.imatrix not in MEASURED_MATRICES
             name = f"custom-{kind}" if is_given or entry.tensor_types else kind
-            yield Choice(name, kind, fields | {"tensor_types": entry.tensor_types}, calibrated=not is_given)
+            yield Combination(name, kind, fields | {"tensor_types": entry.tensor_types}, calibrated=not is_given)
 
     def add_jobs(self, model: "PlannedModel", variant: Variant) -> dict[str, Link]:
         given = {"imatrix": custom.add_matrix(model, variant)} if variant.imatrix_file else {}

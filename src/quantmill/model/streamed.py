@@ -7,6 +7,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 import transformers
 from numpy.typing import NDArray
@@ -19,7 +20,6 @@ from quantmill.errors import QuantmillError
 from quantmill.model import shapes
 from quantmill.model.checkpoint import Checkpoint
 from quantmill.quant import precision
-from quantmill.runtimes.runtime import Logits
 
 OUTSIDE_BLOCKS = ""  # This names the part with the embeddings and the head
 
@@ -101,7 +101,7 @@ class StreamedModel:
         rounded: bool = False,
         prepare: Callable[[str], None] = lambda _part: None,
         media: Mapping[str, Any] | None = None,
-    ) -> Logits:
+    ) -> NDArray[np.float32]:
         """Return the logits of these tokens. `prepare` may change each block, and then the head, before it runs.
 
         With `rounded`, whatever enters a matrix is first rounded to bfloat16, as llama.cpp does for such weights.

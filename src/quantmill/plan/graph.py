@@ -4,31 +4,34 @@ import copy
 from collections.abc import Callable
 from typing import Any
 
-from quantmill import paths, registry
+from quantmill import paths
 from quantmill.config import matrix
 from quantmill.config.accuracy import DEFAULT_LONG_LENGTH
 from quantmill.config.expansion import Pruning, Variant
+from quantmill.config.methods import GGUF, SAFETENSORS
 from quantmill.config.models import BUILTIN_CALIBRATION, DEFAULT_LENGTH, Config, Corpus, Model
 from quantmill.errors import QuantmillError
 from quantmill.evaluate.vision.calibration import with_images
+from quantmill.jobs.graph import JobGraph, PlannedFile, PlannedModel
+from quantmill.jobs.job_kind import HeaderUse
+from quantmill.jobs.measurement import measurements
+from quantmill.jobs.method import method_of
+from quantmill.jobs.pins import Pins
 from quantmill.model import experts, walkable, widths
 from quantmill.plan import changes
-from quantmill.plan.pinning import Pins
-from quantmill.records import custody
+from quantmill.records import custody, hub_names
 from quantmill.records.jobs import Link, Manifest, Row, Spec
 from quantmill.records.results import EngineRequest, EngineResult
-from quantmill.registry.job_kind import HeaderUse
-from quantmill.registry.method import GGUF, SAFETENSORS
-from quantmill.release import names
+from quantmill.records.steps import job_kinds
 from quantmill.schema import fingerprint
-from quantmill.steps import unconverted
+from quantmill.sources import unconverted
 
 
-class Plan:
+class Plan(JobGraph):
     def __init__(self, config: Config, pins: Pins) -> None:
         self.config, self.pins = config, pins
         self._jobs: dict[tuple[str, ...], Spec] = {}
-        self._configs, self._models = matrix.models(config), dict[str, PlannedModel]()
+        self._configs, self._models = matrix.models(config), dict[str, _ModelJobs]()
 
         self.header_hashes: dict[str, Callable[[str, HeaderUse], str | None]] = {}  # The keys are files' fingerprints.
 
@@ -39,7 +42,7 @@ class Plan:
         written = config.model_dump(mode="json", exclude_unset=True)
         catalog = self.add("catalog", [], {"plan": fingerprint([whole, rows, shown, pins.speeds])})
         if config.publish:
-            names.check(rows, config.publish)
+            hub_names.check(rows, config.publish)
             inputs = {"config": fingerprint(written)} | ({"extras": pins.extras} if pins.extras else {})
             release = self.add("release", [], inputs, engine=self.engine, catalog=catalog)
             if config.publish.upload:
@@ -59,16 +62,14 @@ class Plan:
         settings = request.model_dump(exclude_defaults=True)
         return self.add("engine", [fingerprint(settings)[:12]], settings)
 
-    def model(self, name: str) -> "PlannedModel":
-        """Return a model of the config. Its shared jobs are added when it is first asked for."""
+    def model(self, name: str) -> "_ModelJobs":
         if name not in self._models:
-            self._models[name] = PlannedModel(self, name, self._configs[name])
+            self._models[name] = _ModelJobs(self, name, self._configs[name])
         return self._models[name]
 
     def add(self, kind: str, key: list[str], settings: dict[str, Any] | None = None, /, **parents: Link) -> Link:
-        """Add a job with these wildcards, unless the plan has it already. The parents are named by their roles."""
         if (kind, *key) not in self._jobs:
-            found = registry.job_kinds()[kind]
+            found = job_kinds()[kind]
             wildcards = dict(zip(found.wildcards, key, strict=True))
             seen = self.header_hashes.get(parents["file"].fingerprint) if "file" in parents else None
             header = seen(kind, found.reads_header(settings or {})) if seen else None
@@ -79,8 +80,8 @@ class Plan:
         return self._jobs[kind, *key].link
 
 
-class PlannedModel:
-    """These are the jobs of one model that all its variants share. A method adds its jobs through this."""
+class _ModelJobs(PlannedModel):
+    plan: Plan
 
     def __init__(self, plan: Plan, name: str, model: Model) -> None:
         self.plan, self.name, self.pin, self.edits = plan, name, plan.pins.models[name], plan.pins.edits[name]
@@ -88,7 +89,6 @@ class PlannedModel:
         self.engine = engine = plan.add_engine(held) if held else plan.engine
         if ready := engine.find(EngineResult):
             matrix.check_types(self.variants, ready.types)
-        self.scatter, self._mark = model.scatter, ""
         # A model of many shards has a pin too long for a command line, so the job takes it from the manifest.
         made_from = self.edits.kept.pin if self.edits.kept else self.pin
         source = {"pin": fingerprint(made_from), "trust_remote_code": model.trust_remote_code}
@@ -103,15 +103,12 @@ class PlannedModel:
         else:
             self._check_unconverted(model)
             reference = self.add("link", [], weights=self.weights)
-        # A job with these parents starts only once the reference is proven to be the same model as its source.
         self.proven = {"engine": engine, "reference": reference}
         if self.is_converted and not self.pin.is_gguf:
             settings = {"allow_mismatch": model.allow_mismatch}
             self.proven["parity"] = self.add("parity", [], settings, weights=self.weights, **self.proven)
-        self.whole = self  # For a pruned model, this is the one that it is cut from.
-        self.unpadded: Link | None = None  # For a padded model, this is the reference without its zeros.
-        self.config, self.stand_in = model, model.stand_in
-        if self.stand_in:
+        self.whole, self.config = self, model
+        if model.stand_in:
             self._check_stand_in()
         used = matrix.used_corpora(plan.config, self.variants)
         self.texts = {name: self._sized(name, corpus) for name, corpus in used.items()}
@@ -126,19 +123,12 @@ class PlannedModel:
             if unconverted.has_outline(self.pin):
                 self._reference_row["outline"] = self.add("config_outline", [], reference=reference)
 
-    def add(self, kind: str, key: list[str], settings: dict[str, Any] | None = None, /, **parents: Link) -> Link:
-        """Add a job whose first wildcard is this model."""
-        if self._mark and registry.job_kinds()[kind].wildcards[1:2] == ("corpus",):
-            key = [key[0] + self._mark, *key[1:]]  # What a pruned model's variants share is not the whole model's.
-        return self.plan.add(kind, [self.name, *key], settings, **parents)
-
     def make(self, variant: Variant) -> dict[str, Link]:
-        """Add the jobs that make a variant, and return them by their fields in a `Row`."""
-        pruning, maker = variant.pruning, variant.maker
+        pruning, maker = variant.pruning, method_of(variant)
         model = self._pruned(pruning, needs_gguf=maker.format == GGUF) if pruning else self
         return maker.add_jobs(model._padded() if variant.pad and not variant.prune_if_better else model, variant)
 
-    def _padded(self) -> "PlannedModel":
+    def _padded(self) -> "_ModelJobs":
         """Return the model with feed-forward widths of whole blocks, which is this one if it has them already."""
         if not (wanted := widths.of_model(self.pin)):
             return self
@@ -150,7 +140,7 @@ class PlannedModel:
         wider._mark = f"{self._mark}@padded"
         return wider
 
-    def _pruned(self, pruning: Pruning, *, needs_gguf: bool) -> "PlannedModel":
+    def _pruned(self, pruning: Pruning, *, needs_gguf: bool) -> "_ModelJobs":
         """Return the model with fewer experts, which a method takes for the model itself. Measurements never do."""
         left, corpus, smaller = experts.of_variant(self.pin, pruning), pruning.calibration, copy.copy(self)
         saliency = self.add("saliency", [corpus], weights=self.weights, corpus=with_images(self, corpus))
@@ -162,26 +152,11 @@ class PlannedModel:
         smaller._mark, smaller.whole = f"@{key[0]}", self
         return smaller
 
-    def calibration(self, variant: Variant) -> dict[str, Link]:
-        """Return the variant's calibration set as a parent, or nothing if it needs none."""
-        return {"corpus": self.corpora[variant.calibration]} if variant.calibration else {}
-
-    def runnable(self) -> dict[str, Link]:
-        """Return `proven` for a job that passes much text through the reference, or through its stand-in."""
-        if not self.stand_in:
-            return self.proven
-        file = self.add("stock", [paths.STAND_IN_NAME + self._mark], {"type": self.stand_in}, **self.proven)
-        return self.proven | {"reference": file}
-
-    def walkable(self) -> Link:
-        """Return the job that gives the model as a transformers folder."""
-        return self.add("unpack", [], **self.proven) if self.pin.is_gguf else self.weights
-
     def rows(self) -> list[Row]:
         """Add the jobs that make and measure each file of the model, and return the rows of the catalog."""
-        rows = [PlannedFile(self, None, self._reference_row).row()]
+        rows = [_FileJobs(self, None, self._reference_row).row()]
         for variant in self.variants:
-            rows.append(PlannedFile(self, variant, self.make(variant)).row())
+            rows.append(_FileJobs(self, variant, self.make(variant)).row())
             self._add_upload(rows[-1], rows[0])
         calibrations = sorted({name for variant in self.variants for name in variant.corpora})
         for corpus in self.plan.config.evaluate.divergence if calibrations else ():
@@ -213,8 +188,8 @@ class PlannedModel:
     def _add_upload(self, row: Row, reference: Row) -> None:
         """Add the job that uploads a file once it is measured, and once the gates can judge it."""
         config = self.plan.config
-        if config.publish and config.publish.upload and names.is_released(row):
-            keys = config.publish.model_dump(include={*names.KEYS, "delete_uploaded"})
+        if config.publish and config.publish.upload and hub_names.is_released(row):
+            keys = config.publish.model_dump(include={*hub_names.KEYS, "delete_uploaded"})
             awaited = [link for link in row.links() if link != row.file]
             if reference.chat:  # A file is rejected if it fails a check that its reference passes.
                 awaited.append(reference.chat)
@@ -256,21 +231,10 @@ class PlannedModel:
         return self.add("corpus", [name], settings, documents=documents, weights=self.weights, **generator)
 
 
-class PlannedFile:
-    """This is one file of the catalog. A measurement adds its jobs through it."""
+class _FileJobs(PlannedFile):
+    """This adds the jobs that edit and measure one file."""
 
-    def __init__(self, model: PlannedModel, variant: Variant | None, made: dict[str, Link]) -> None:
-        self.model, self.variant, self._made = model, variant, made
-        self.name, self.evaluate = variant.name if variant else paths.REFERENCE_NAME, model.plan.config.evaluate
-        self.backend = registry.backend_for(made["file"].kind.format)
-        offered = {"engine": model.engine, "weights": model.weights, **made}
-        # A job needs these parents to run the file. With the second set it also waits for the conversion check.
-        self.inputs = {role: offered[role] for role in self.backend.inputs}
-        self.proven_inputs = self.inputs | {role: link for role, link in model.proven.items() if role == "parity"}
-
-    def add(self, kind: str, key: list[str], settings: dict[str, Any] | None = None, /, **parents: Link) -> Link:
-        """Add a job whose first two wildcards are the model and this file's variant."""
-        return self.model.add(kind, [self.name, *key], settings, **parents)
+    model: _ModelJobs
 
     def _add_header(self) -> Link | None:
         """Add the job that edits the file's header. It also undoes an edit that has left the config."""
@@ -300,8 +264,8 @@ class PlannedFile:
     def row(self) -> Row:
         fields: dict[str, Any] = {**self._made, "header": self._add_header()}
         self.model.plan.header_hashes[self._made["file"].fingerprint] = self._header_hash
-        only_scored = self.model.stand_in and not self.variant
-        for measurement in registry.measurements():
+        only_scored = self.model.config.stand_in and not self.variant
+        for measurement in measurements():
             fields |= {} if self.variant else measurement.add_model_jobs(self.model)
             if measurement.name == "divergence" if only_scored else measurement.requires <= self.backend.capabilities:
                 fields |= measurement.add_jobs(self)

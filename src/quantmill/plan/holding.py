@@ -6,13 +6,14 @@ from collections.abc import Collection, Mapping
 from contextlib import suppress
 from pathlib import Path
 
-from quantmill import paths, registry
+from quantmill import paths
 from quantmill.errors import QuantmillError
 from quantmill.model import revisions
 from quantmill.records import custody
 from quantmill.records.jobs import Manifest
 from quantmill.records.lock import EngineRequest, Facets, Kept, ModelPin, Revision
 from quantmill.records.results import WeightsResult
+from quantmill.records.steps import job_kinds
 
 
 def last_plan() -> Manifest | None:
@@ -62,7 +63,7 @@ def _weights(pin: ModelPin) -> list[object]:
 def _fetched(name: str) -> WeightsResult | None:
     """Return what the model's last `weights` job fetched, whatever the settings that it ran with."""
     with suppress(OSError, ValueError, KeyError, TypeError):
-        record = Path(registry.job_kinds()["weights"].record.format(model=name))
+        record = Path(job_kinds()["weights"].record.format(model=name))
         return WeightsResult.model_validate(json.loads(record.read_bytes())["result"])
     return None
 

@@ -4,7 +4,6 @@ import itertools
 import re
 from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager, nullcontext, suppress
-from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
 from typing import TypeVar
@@ -21,49 +20,23 @@ from quantmill.corpus import carried, local
 from quantmill.errors import QuantmillError, suggestion
 from quantmill.evaluate.tasks import index as task_index
 from quantmill.evaluate.tasks import local as task_files
+from quantmill.jobs.method import method_of
+from quantmill.jobs.pins import Pins, TaskPin
 from quantmill.model import adapters, choosing, experts, folder, provisional, revisions
-from quantmill.plan import holding
+from quantmill.plan import extras, holding
 from quantmill.records import lock
 from quantmill.records.catalog import Catalog
 from quantmill.records.headers import Edits
 from quantmill.records.lock import ADAPTER_CONFIG, GGUF_SHAPE, EngineRequest, Lock, ModelPin
 from quantmill.records.vllm import VLLM, Environment
-from quantmill.release import extras
 from quantmill.runtimes.llamacpp import git, provision
 from quantmill.runtimes.vllm import environment
-from quantmill.schema import Strict, fingerprint
+from quantmill.schema import fingerprint
 from quantmill.system import hub
 
 _HUB_GGUF = re.compile(r"(?P<repo>\w[\w.-]*/[\w.-]+)/(?P<file>.+\.gguf)(?P<revision>@.+)?")
 _SNIFF_CHARS = 4096
 _Entry = TypeVar("_Entry")
-
-
-class TaskPin(Strict):
-    identity: str  # This covers lm-eval's version, the task's own files and its local data.
-    commits: dict[str, str]  # These are keyed by dataset.
-    executes: bool
-    generates: bool
-
-
-@dataclass
-class Pins:
-    """What the config's names stand for in this run."""
-
-    engine: str = ""
-    vllm: Environment | None = None
-    models: dict[str, ModelPin] = field(default_factory=dict)
-    adapters: dict[str, ModelPin] = field(default_factory=dict)  # Each is merged into the model of its name.
-    variants: dict[str, list[Variant]] = field(default_factory=dict)  # These are keyed by model.
-    commits: dict[str, dict[str, str]] = field(default_factory=dict)  # The keys are a corpus and a source's index.
-    contents: dict[str, dict[str, str]] = field(default_factory=dict)  # These hash local text, likewise.
-    speeds: list[str] = field(default_factory=list)  # hashes of other machines' catalogs
-    tasks: dict[str, TaskPin] = field(default_factory=dict)
-    existing: dict[str, ModelPin] = field(default_factory=dict)  # The keys are their sources.
-    carried: dict[tuple[str, str], str] = field(default_factory=dict)  # hashes, by model and corpus
-    edits: dict[str, Edits] = field(default_factory=dict)  # These are keyed by model.
-    extras: list[str] = field(default_factory=list)  # These hash the card's template and the publisher's other files.
-    lock: Lock = field(default_factory=Lock)
 
 
 def resolve(
@@ -113,7 +86,7 @@ def resolve(
             pins.models[name] = pin
         for variant in variants[name]:
             with _at(f"{variant.key}, for {name}"):
-                variant.maker.check_model(variant, pins.models[name])
+                method_of(variant).check_model(variant, pins.models[name])
                 if variant.pruning:
                     experts.of_variant(pins.models[name], variant.pruning)
     for variant in itertools.chain(*variants.values()):

@@ -1,9 +1,9 @@
 """These models say what is put in the headers of a model's files after they are made, and what that changes."""
 
 from quantmill.config.metadata import AUTHOR_KEY, TEMPLATE_KEY, Value
+from quantmill.config.methods import GGUF
 from quantmill.records.lock import Kept, ModelPin
-from quantmill.registry.job_kind import HeaderUse
-from quantmill.registry.method import GGUF
+from quantmill.records.steps import HeaderUse
 from quantmill.schema import Strict, fingerprint
 
 _DESCRIPTIVE = ("general.", "quantize.", "quantmill.")

@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 
 from pydantic import ConfigDict, Field, model_validator
 
-from quantmill import files, paths, registry
+from quantmill import files, paths
 from quantmill.config.accuracy import Gates
 from quantmill.config.expansion import Variant
 from quantmill.config.models import Catalog, Config, Device, Publish, config_model
@@ -21,6 +21,7 @@ from quantmill.records.experts import PrunedExperts
 from quantmill.records.headers import Edits
 from quantmill.records.lock import Lock, ModelPin
 from quantmill.records.results import AllocateResult, EngineRequest
+from quantmill.records.steps import AnyStep, job_kinds
 from quantmill.schema import Strict, canonical_json, fingerprint
 
 FORMAT_VERSION = 2
@@ -69,8 +70,8 @@ class Link(Strict):
     fingerprint: str
 
     @property
-    def kind(self) -> registry.JobKind:
-        return registry.job_kinds()[self.step]
+    def kind(self) -> AnyStep:
+        return job_kinds()[self.step]
 
     @property
     def title(self) -> str:
@@ -195,8 +196,8 @@ class Spec(Strict):
         return Link(step=self.step, key=self.key, fingerprint=fingerprint(content))
 
     @property
-    def kind(self) -> registry.JobKind:
-        return registry.job_kinds()[self.step]
+    def kind(self) -> AnyStep:
+        return job_kinds()[self.step]
 
     def to_json(self) -> str:
         return canonical_json(self)

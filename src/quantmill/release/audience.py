@@ -5,8 +5,9 @@ from collections import defaultdict
 from quantmill.config import matrix
 from quantmill.config.models import Config
 from quantmill.errors import QuantmillError
+from quantmill.records import hub_names
 from quantmill.records.jobs import Manifest
-from quantmill.release import names, origin, transfer
+from quantmill.release import origin, transfer
 from quantmill.system import hub
 
 
@@ -44,8 +45,8 @@ def repositories(manifest: Manifest) -> dict[str, str | None]:
     """Return the id of each repository with the name of its model. The catalog comes last, and has None."""
     settings = manifest.publish
     assert settings
-    released = filter(names.is_released, manifest.rows)
-    models: dict[str, str | None] = {f"{settings.owner}/{names.repo(row, settings)}": row.model for row in released}
+    released = filter(hub_names.is_released, manifest.rows)
+    models: dict[str, str | None] = {f"{settings.owner}/{hub_names.repo(row, settings)}": row.model for row in released}
     return models | {f"{settings.owner}/{settings.catalog}": None}
 
 

@@ -15,13 +15,14 @@ import yaml
 from quantmill import files, paths, text
 from quantmill.catalog import fits, judging, markdown
 from quantmill.config.gguf_types import RECIPES
+from quantmill.config.methods import GGUF, MLX
 from quantmill.errors import QuantmillError, one_line
 from quantmill.evaluate.against_stock import unseen_corpora
 from quantmill.fit.servers import SERVERS, VLLM
+from quantmill.records import hub_names
 from quantmill.records.catalog import NO_VLLM, Catalog, Entry, ModelEntry, Recommendation
 from quantmill.records.release import CARD, Release, Repo
-from quantmill.registry.method import GGUF, MLX
-from quantmill.release import chart, contrast, names
+from quantmill.release import chart, contrast
 
 _CHART, _NONE = "quality.svg", "none fits"
 _FITTING = ("headroom", "fits")
@@ -157,7 +158,7 @@ def _fields(catalog: Catalog, release: Release, repo: Repo, entries: Sequence[En
 
 def _describe(entry: Entry, repo: Repo, owner: str, corpus: str, better: Entry | None) -> dict[str, Any]:
     own, found, hub_id = repo.files[entry.name], entry.divergence.get(corpus), f"{owner}/{repo.name}"
-    tag = names.tag(entry.name, repo.files)
+    tag = hub_names.tag(entry.name, repo.files)
     notes = [f"{RECIPES[entry.type]} with its embedding and head at Q8_0"] if entry.type in RECIPES else []
     notes += ["no importance matrix"] * (entry.format == GGUF and not (entry.calibration or entry.imatrix))
     given = {"a given importance matrix": entry.imatrix, "given tensor types": entry.type_list}
@@ -173,7 +174,7 @@ def _describe(entry: Entry, repo: Repo, owner: str, corpus: str, better: Entry |
         "file": own[0],
         "urls": [f"https://huggingface.co/{hub_id}/resolve/main/{quote(name)}" for name in own],
         "pattern": re.sub(r"-00001-of-", "-*-of-", own[0]) if len(own) > 1 else own[0],
-        "tag": tag or names.long_tag(entry.name, repo.files),
+        "tag": tag or hub_names.long_tag(entry.name, repo.files),
         "ollama_tag": tag or own[0],
         "size": text.size(entry.bytes),
         "bpw": f"{entry.bpw or 0:.2f}",

@@ -5,8 +5,8 @@ from collections.abc import Collection, Sequence
 from typing import Any
 
 from quantmill import text
+from quantmill.config.methods import STOCK
 from quantmill.evaluate.against_stock import unseen_corpora
-from quantmill.methods.stock import Stock
 from quantmill.records.catalog import Entry
 
 _LEFT, _RIGHT, _TOP, _BOTTOM = 70, 610, 20, 330
@@ -29,7 +29,7 @@ def layout(entries: Sequence[Entry], own: Collection[str]) -> dict[str, Any] | N
     def y(power: float) -> int:
         return round(_BOTTOM - (_BOTTOM - _TOP) * (power - low) / (high - low))
 
-    stock = {entry.name for entry in entries if entry.method == Stock.name}
+    stock = {entry.name for entry in entries if entry.method == STOCK}
     marks = (least + (most - least) * step / 4 for step in range(5))
     return {
         "corpus": corpus,

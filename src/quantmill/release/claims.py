@@ -6,11 +6,12 @@ from pathlib import Path
 from quantmill import files, paths
 from quantmill.catalog import collect
 from quantmill.errors import QuantmillError
+from quantmill.records import hub_names
 from quantmill.records.catalog import Catalog
 from quantmill.records.jobs import Manifest
 from quantmill.records.lock import WEIGHT_SUFFIXES
 from quantmill.records.release import SUMS
-from quantmill.release import audience, names, sums, transfer
+from quantmill.release import audience, sums, transfer
 from quantmill.schema import Strict
 
 
@@ -62,9 +63,9 @@ def check(manifest: Manifest, *, take_over: bool = False) -> None:
         digest = files.sha256(theirs := transfer.fetch(repository, SUMS))
         if repository == catalog:
             rows = Catalog.load(transfer.fetch(catalog, Path(paths.CATALOG_JSON).name)).variants
-            rows = [row for row in rows if names.is_released(row) and row.sha256]
+            rows = [row for row in rows if hub_names.is_released(row) and row.sha256]
             listed = {
-                row.published.repository if row.published else f"{settings.owner}/{names.repo(row, settings)}"
+                row.published.repository if row.published else f"{settings.owner}/{hub_names.repo(row, settings)}"
                 for row in rows
             }
             other = [f"{row.name} of {row.model}" for row in rows if row.sha256 not in hashes]

@@ -4,7 +4,8 @@ import math
 from collections.abc import Collection, Iterator, Mapping
 from typing import NamedTuple
 
-from quantmill import paths, registry
+from quantmill import paths
+from quantmill.jobs.measurement import shown_measurements
 from quantmill.plan import changes
 from quantmill.records.catalog import Catalog, Entry
 from quantmill.records.jobs import Manifest
@@ -76,7 +77,7 @@ def _agree(one: float, error: float | None, other: float, other_error: float | N
 
 def _figures(entry: Entry) -> dict[str, tuple[float, float | None]]:
     """Return a row's figures with their standard errors. Speeds belong to a machine, so they are not among them."""
-    return {name: figure for each in registry.shown_measurements() for name, figure in each.figures(entry).items()}
+    return {name: figure for each in shown_measurements() for name, figure in each.figures(entry).items()}
 
 
 def _inputs(side: Side, entry: Entry) -> dict[str, object]:

@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 
 from quantmill import text
+from quantmill.config.methods import STOCK
 from quantmill.evaluate.against_stock import unseen_corpora
-from quantmill.methods.stock import Stock
 from quantmill.records.catalog import Entry
 from quantmill.records.results import Divergence
 
@@ -12,7 +12,7 @@ from quantmill.records.results import Divergence
 def _pair(tuned: Entry, entries: Sequence[Entry]) -> tuple[str, Divergence, Entry, Divergence] | None:
     """Return a corpus that calibration did not see, a tuned file's divergence there, and the nearest stock file's."""
     corpus = next(iter(unseen_corpora([tuned])), "")
-    others = [e for e in entries if e.method == Stock.name and corpus in e.divergence and e.divergence[corpus].kld > 0]
+    others = [e for e in entries if e.method == STOCK and corpus in e.divergence and e.divergence[corpus].kld > 0]
     stock = min(
         others, key=lambda e: (abs((e.bytes or 0) - (tuned.bytes or 0)), e.divergence[corpus].kld), default=None
     )

@@ -14,9 +14,10 @@ from quantmill.config.accuracy import Task
 from quantmill.config.expansion import Variant
 from quantmill.config.metadata import AUTHOR_KEY
 from quantmill.evaluate.tasks import index, local
+from quantmill.plan import extras
 from quantmill.records.jobs import Manifest, Row
 from quantmill.records.release import CARD_TEMPLATE, DEFINITIONS
-from quantmill.release import audience, extras, inputs
+from quantmill.release import audience, inputs
 from quantmill.schema import fingerprint
 
 

@@ -17,24 +17,12 @@ from quantmill.config import matrix
 from quantmill.config.models import Publish
 from quantmill.corpus import carried
 from quantmill.errors import QuantmillError
-from quantmill.records import custody, lock
+from quantmill.plan import extras
+from quantmill.records import custody, hub_names, lock
 from quantmill.records.catalog import Catalog, Entry
 from quantmill.records.jobs import Manifest
 from quantmill.records.release import CONFIG, CORPORA, INDEX, RECORDS, SUMS, Release, Repo
-from quantmill.release import (
-    audience,
-    cards,
-    definitions,
-    extras,
-    inputs,
-    merging,
-    names,
-    origin,
-    placing,
-    portable,
-    prompting,
-    sums,
-)
+from quantmill.release import audience, cards, definitions, inputs, merging, origin, placing, portable, prompting, sums
 
 
 def libraries() -> dict[str, str]:
@@ -58,8 +46,8 @@ def write(manifest: Manifest) -> Release:
     assert config.publish
     settings = config.publish
     grouped = defaultdict(list)
-    for entry in (entry for entry in catalog.variants if names.place(entry, settings)):
-        grouped[names.repo(entry, settings)].append(entry)
+    for entry in (entry for entry in catalog.variants if hub_names.place(entry, settings)):
+        grouped[hub_names.repo(entry, settings)].append(entry)
     placing.drop_unused_shards({placing.shard_folder(entry, settings) for some in grouped.values() for entry in some})
 
     carried_names = audience.carried_corpora(config)
@@ -141,10 +129,10 @@ def _write_repo(manifest: Manifest, settings: Publish, entries: Sequence[Entry],
     used = (job for spec in made if (job := spec.parents.get("imatrix")))
     matrices = {job.step.removesuffix("imatrix") + job.key["corpus"]: job.artifact for job in used}
     imatrices = [
-        link(path, names.plain(f"{model}-imatrix-{corpus if len(matrices) > 1 else ''}") + ".gguf")
+        link(path, hub_names.plain(f"{model}-imatrix-{corpus if len(matrices) > 1 else ''}") + ".gguf")
         for corpus, path in matrices.items()
     ]
-    type_lists = {e.name: f"{names.stem(e)}.types.txt" for e in entries if e.tuning and e.tuning.type_list}
+    type_lists = {e.name: f"{hub_names.stem(e)}.types.txt" for e in entries if e.tuning and e.tuning.type_list}
     for entry in (entry for entry in entries if entry.name in type_lists):
         files.copy(Path(str(entry.tuning and entry.tuning.type_list)), folder / type_lists[entry.name])
     front_matter, licences = origin.read(manifest, model)
@@ -160,7 +148,7 @@ def _write_repo(manifest: Manifest, settings: Publish, entries: Sequence[Entry],
         method=entries[0].method,
         files=placed,
         imatrices=imatrices,
-        projectors=[link(Path(each.path), names.projector(model, each.type)) for each in entries[0].projectors],
+        projectors=[link(Path(each.path), hub_names.projector(model, each.type)) for each in entries[0].projectors],
         type_lists=type_lists,
         licences=list(licences),
         front_matter=front_matter,

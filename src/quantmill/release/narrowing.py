@@ -3,11 +3,11 @@
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from quantmill import registry
 from quantmill.config import expansion, matrix, reading
 from quantmill.config.expansion import Variant
 from quantmill.config.models import Config
 from quantmill.errors import QuantmillError, suggestion
+from quantmill.jobs.measurement import measurements
 
 
 class Part(NamedTuple):
@@ -41,10 +41,7 @@ def narrow(config: Config, part: Part) -> dict[str, Any]:
         written |= {"evaluate": {"divergence": config.evaluate.divergence[:chooses], "speed": False}, "gates": {}}
         written.pop("vllm", None)
         written["evaluate"] |= {
-            key: False
-            for each in registry.measurements()
-            for key, (_, field) in each.new_keys.items()
-            if field.default is True
+            key: False for each in measurements() for key, (_, field) in each.new_keys.items() if field.default is True
         }
     return written
 

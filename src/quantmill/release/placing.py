@@ -3,15 +3,14 @@
 from pathlib import Path
 
 from quantmill import files, paths
+from quantmill.config.methods import GGUF
 from quantmill.config.models import Publish
 from quantmill.config.sizes import parse_bytes
-from quantmill.records import custody
+from quantmill.records import custody, hub_names
 from quantmill.records.catalog import Entry
 from quantmill.records.jobs import Manifest
 from quantmill.records.lock import PinnedFile
 from quantmill.records.results import EngineResult
-from quantmill.registry.method import GGUF
-from quantmill.release import names
 from quantmill.runtimes.llamacpp import tools
 from quantmill.runtimes.llamacpp.core import Engine
 from quantmill.schema import fingerprint
@@ -20,7 +19,9 @@ from quantmill.schema import fingerprint
 def layout(entry: Entry, settings: Publish) -> str:
     """Return a hash of a variant's file, and of all that decides its names on the Hub."""
     split_at = shard_folder(entry, settings)
-    return fingerprint([entry.sha256, settings.owner, names.repo(entry, settings), names.stem(entry), str(split_at)])
+    return fingerprint(
+        [entry.sha256, settings.owner, hub_names.repo(entry, settings), hub_names.stem(entry), str(split_at)]
+    )
 
 
 def shard_folder(entry: Entry, settings: Publish) -> Path | None:
@@ -32,7 +33,7 @@ def shard_folder(entry: Entry, settings: Publish) -> Path | None:
 
 def local_files(manifest: Manifest, entry: Entry, settings: Publish) -> dict[str, Path]:
     """Return the files of a variant that is on the disk, by their names in its repository."""
-    path, stem = Path(str(entry.path)), names.stem(entry)
+    path, stem = Path(str(entry.path)), hub_names.stem(entry)
     if entry.format != GGUF:
         return {str(file.relative_to(path)): file for file in files.walk(path)}
     if folder := shard_folder(entry, settings):

@@ -9,22 +9,22 @@ from pathlib import Path
 import huggingface_hub as hf
 
 from quantmill import files, paths
+from quantmill.config.methods import GGUF
 from quantmill.config.models import Publish
 from quantmill.errors import QuantmillError
 from quantmill.formats import gguf_header
-from quantmill.records import custody, integrity
+from quantmill.records import custody, hub_names, integrity
 from quantmill.records.catalog import Entry
 from quantmill.records.custody import HubCopy
 from quantmill.records.jobs import Link, Manifest
 from quantmill.records.lock import WEIGHT_SUFFIXES, PinnedFile
-from quantmill.registry.method import GGUF
-from quantmill.release import audience, claims, names, origin, placing, transfer
+from quantmill.release import audience, claims, origin, placing, transfer
 from quantmill.system import hub, locks
 
 
 def upload(manifest: Manifest, settings: Publish, entry: Entry, file: Link) -> list[str]:
     """Bring a variant's repository up to date with its file, and return the names that the file has there."""
-    repository, layout = f"{settings.owner}/{names.repo(entry, settings)}", placing.layout(entry, settings)
+    repository, layout = f"{settings.owner}/{hub_names.repo(entry, settings)}", placing.layout(entry, settings)
     if away := custody.only_copy(file):
         weights = {name: pinned for name, pinned in away.files.items() if name.endswith(WEIGHT_SUFFIXES)}
         if away.layout == layout and not transfer.lacking(transfer.listing(repository) or {}, weights):
@@ -32,7 +32,7 @@ def upload(manifest: Manifest, settings: Publish, entry: Entry, file: Link) -> l
         restore(file)
     local = placing.local_files(manifest, entry, settings)
     # The Hub refuses a commit while another is being made in the same repository.
-    with locks.acquire(Path(paths.LOCKS) / f"upload-{names.repo(entry, settings)}"):
+    with locks.acquire(Path(paths.LOCKS) / f"upload-{hub_names.repo(entry, settings)}"):
         _send(manifest, entry.model, repository, local)
         commit = transfer.head(repository)
     theirs = transfer.listing(repository, commit) or {}

@@ -14,8 +14,8 @@ from pathlib import Path
 from quantmill import files, paths, text
 from quantmill.jobs.costs import Cost
 from quantmill.records.jobs import Link, Manifest, Spec
+from quantmill.release.upload_jobs import UPLOAD
 from quantmill.resources.workloads import Workloads
-from quantmill.steps.uploads import UPLOAD
 from quantmill.system import downloads, hub
 
 _MARGIN = 1.25  # Room is made for this many times a stage's estimate, if there is that much to delete.

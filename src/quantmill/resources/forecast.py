@@ -11,15 +11,17 @@ from typing import NamedTuple
 
 from huggingface_hub import constants
 
-from quantmill import files, paths, registry, text
+from quantmill import files, paths, text
 from quantmill.errors import QuantmillError
 from quantmill.jobs.costs import Cost
+from quantmill.jobs.method import method_of
+from quantmill.jobs.sizes import Sizer
 from quantmill.records.headers import HeaderResult
 from quantmill.records.jobs import Manifest, Spec
 from quantmill.records.results import FileResult
+from quantmill.records.steps import job_kinds
 from quantmill.resources import placing, requests
 from quantmill.resources.budget import Budget, over_old_files
-from quantmill.resources.sizing import Sizer
 from quantmill.resources.workloads import Workloads
 from quantmill.runtimes.llamacpp import provision
 from quantmill.system import devices, disks
@@ -90,10 +92,10 @@ def _forecast(
             continue
         own, size_bytes = workloads.model_of(row.file), workloads.file_bytes(row.file)
         bpw = 8 * (size_bytes - own.header_bytes) / own.parameters
-        smallest_bytes = row.variant.maker.smallest_bytes(own, row.variant) if row.variant else 0
+        smallest_bytes = method_of(row.variant).smallest_bytes(own, row.variant) if row.variant else 0
         found.files.append(File(row.model, row.name, size_bytes, bpw, False, smallest_bytes))
         if row.variant and found.files[-1].too_small:
-            reasons = row.variant.maker.why_not_smaller(own)
+            reasons = method_of(row.variant).why_not_smaller(own)
             found.warnings += (f"{row.name} of {row.model} is too small, as {reason}" for reason in reasons)
 
     impossible = {(file.model, file.name) for file in found.files if file.too_small}
@@ -123,7 +125,7 @@ def _forecast(
         if pin.provisional
     )
     found.warnings += cautions(manifest, jobs)
-    found.steps = {step: found.steps[step] for step in registry.job_kinds() if step in found.steps}
+    found.steps = {step: found.steps[step] for step in job_kinds() if step in found.steps}
     taken_by_all = [taken for costs in found.steps.values() for taken in costs]
     found.disks = _disks(needs | {Path(paths.RESULTS): needs.get(Path(paths.RESULTS), 0) + scratch_bytes})
     if manifest.max_disk_bytes and exact:
@@ -151,7 +153,7 @@ def cautions(manifest: Manifest, jobs: Iterable[Spec]) -> list[str]:
         f"{row.variant.key}: {row.name} of {row.model}: {caution}"
         for row in manifest.rows
         if row.variant and row.file.fingerprint in due
-        if (caution := row.variant.maker.caution(row.variant, manifest.pins[row.model]))
+        if (caution := method_of(row.variant).caution(row.variant, manifest.pins[row.model]))
     ]
 
 

@@ -10,9 +10,9 @@ from quantmill.config import hardware
 from quantmill.errors import QuantmillError
 from quantmill.fit import host
 from quantmill.jobs.costs import Cost
+from quantmill.jobs.job_kind import GpuUse
 from quantmill.model import walkable
 from quantmill.records.jobs import Manifest, Spec
-from quantmill.registry.job_kind import GpuUse
 from quantmill.resources.requests import CUDA_BYTES, Workstation
 from quantmill.resources.workloads import Workloads
 from quantmill.system.machine import GPU_BUFFER_BYTES, Machine

@@ -6,8 +6,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+from quantmill.jobs.job_kind import GpuUse
 from quantmill.records.jobs import Spec
-from quantmill.registry.job_kind import GpuUse
 from quantmill.resources.workloads import Workloads
 from quantmill.system import devices, slurm
 from quantmill.system.machine import USUAL_GPU_BYTES, Machine

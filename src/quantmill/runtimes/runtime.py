@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 Logits = NDArray[np.float32]  # The shape is [positions, vocabulary].
 
 PASS_TOKENS = 32768  # A runtime that walks takes this many tokens through the model at once.
+BATCH_TOKENS = 2048  # It takes this many through one block at once.
 
 
 class Piece(NamedTuple):

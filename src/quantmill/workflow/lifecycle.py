@@ -10,22 +10,23 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from quantmill import files, paths, registry
+from quantmill import files, paths
 from quantmill.catalog import writing
 from quantmill.config import reading
 from quantmill.errors import QuantmillError
 from quantmill.jobs import progress
-from quantmill.plan import changes, holding, migration, pinning, staleness
+from quantmill.jobs.job_kind import GpuUse
+from quantmill.plan import changes, holding, pinning, staleness
 from quantmill.plan.graph import Plan
 from quantmill.records.jobs import Manifest, Spec
 from quantmill.records.lock import EngineRequest
-from quantmill.registry.job_kind import GpuUse
+from quantmill.records.steps import job_kinds
 from quantmill.resources import forecast
 from quantmill.resources.requests import Cluster, uses_gpu
 from quantmill.resources.workloads import Workloads
 from quantmill.runtimes.llamacpp import provision
 from quantmill.system import devices, locks, slurm
-from quantmill.workflow import events
+from quantmill.workflow import events, migration
 from quantmill.workflow.pacing import Pacer
 from quantmill.workflow.rules import Rules
 from quantmill.workflow.snakemake_api import Snakemake, refuse
@@ -124,16 +125,16 @@ def _limit_to_workstation(snakemake: Snakemake, gpu_types: list[str]) -> None:
 
 
 def record(kind: str) -> str:
-    return registry.job_kinds()[kind].record
+    return job_kinds()[kind].record
 
 
 def log_of(kind: str) -> str:
-    return registry.job_kinds()[kind].log
+    return job_kinds()[kind].log
 
 
 def step(kind: str) -> str:
     """Return a rule's shell command. Snakemake fills the interpreter in when the job runs."""
-    gpus = "" if registry.job_kinds()[kind].gpu is GpuUse.NONE else " --gpus {resources.gpu}"
+    gpus = "" if job_kinds()[kind].gpu is GpuUse.NONE else " --gpus {resources.gpu}"
     return f"{{PYTHON}} -P -m quantmill.jobs --threads {{threads}}{gpus} {{params.spec:q}}"
 
 

@@ -7,15 +7,14 @@ from collections.abc import Callable
 from functools import cached_property
 from typing import Any
 
-from quantmill import registry
 from quantmill.errors import QuantmillError
 from quantmill.plan import staleness
 from quantmill.records.jobs import Link, Manifest, Spec
 from quantmill.records.lock import EngineRequest
-from quantmill.registry.job_kind import JobKind
+from quantmill.records.steps import AnyStep, job_kinds
 from quantmill.resources.requests import Cluster, Request, Workstation, total_minutes, within_group
 from quantmill.resources.workloads import Workloads
-from quantmill.steps.engines import BUILD
+from quantmill.sources.engines import BUILD
 from quantmill.system import devices, slurm
 from quantmill.workflow.snakemake_api import Snakemake, refuse
 
@@ -85,9 +84,9 @@ class Rules:
         saves_disk = self.manifest.max_disk_bytes or (publish and publish.delete_uploaded)
         return job.outputs if job.fingerprint in self._due and not saves_disk else [job.record]
 
-    def kinds_without_rule(self) -> list[JobKind]:
+    def kinds_without_rule(self) -> list[AnyStep]:
         written = self.snakemake.rule_names()
-        return [kind for name, kind in registry.job_kinds().items() if _RULE_NAMES.get(name, name) not in written]
+        return [kind for name, kind in job_kinds().items() if _RULE_NAMES.get(name, name) not in written]
 
     def spec(self, kind: str) -> Callable[[Any], str]:
         return lambda wildcards: self._job(kind, wildcards).to_json()
@@ -127,7 +126,7 @@ class Rules:
         return {"engine_1": self._job(BUILD.name, {"place": place}).link}
 
     def _job(self, kind: str, wildcards: Any) -> Spec:
-        key = [wildcards[name] for name in registry.job_kinds()[kind].wildcards]
+        key = [wildcards[name] for name in job_kinds()[kind].wildcards]
         if kind == BUILD.name:
             build, node, gpu_type = key[0].split("-", 2)
             settings, engine = {"gpu": node == "gpu", "gpu_type": gpu_type}, self._jobs["engine", build].link

@@ -10,12 +10,12 @@ import transformers
 from lm_eval.api.instance import Instance
 from lm_eval.models.huggingface import HFLM
 
+from quantmill.backends.llamacpp import open_gguf
+from quantmill.backends.transformers import open_folder
 from quantmill.errors import QuantmillError
 from quantmill.evaluate.tasks.model import RuntimeLM
 from quantmill.model.tokenizer import Tokenizer
-from quantmill.runtimes.llamacpp.backend import open_gguf
 from quantmill.runtimes.llamacpp.runtime import LlamaRuntime
-from quantmill.runtimes.transformers.backend import open_folder
 from support import items, tiny
 from support.project import BIN
 

@@ -12,10 +12,10 @@ from safetensors.torch import load_file, save_file
 
 from quantmill.errors import QuantmillError
 from quantmill.evaluate import parity
-from quantmill.methods.transforms import lora
 from quantmill.model import adapters as adapter_files
 from quantmill.model.checkpoint import Checkpoint
 from quantmill.runtimes.llamacpp.runtime import open_runtime
+from quantmill.sources.transforms import lora
 from quantmill.workflow import lifecycle
 from support import adapters, standin_hub, tiny
 from support.project import QuickProject, engine_for, small_config

@@ -18,6 +18,7 @@ from quantmill.errors import QuantmillError
 from quantmill.evaluate import mlx_check
 from quantmill.formats import mlx as packing
 from quantmill.formats import mlx_families
+from quantmill.jobs.method import method_of
 from quantmill.methods.mlx import building, measuring
 from quantmill.methods.mlx import memory as pieces
 from quantmill.methods.mlx.method import BITS
@@ -26,7 +27,7 @@ from quantmill.methods.safetensors import rounding
 from quantmill.model.streamed import StreamedModel
 from quantmill.quant.affine import Affine
 from quantmill.records.results import FileResult
-from quantmill.runtimes.mlx import checking
+from quantmill.runtimes import mlx_runner
 from support import checkpoints, families, mlx, tiny
 from support.architectures import CONFIGS
 from support.project import BIN, QuickProject, small_config
@@ -90,7 +91,7 @@ def test_each_family_is_the_same_model_in_mlx_lm(family, spm, tmp_path, monkeypa
             writer.others(part)
     writer.finish()
     ours = in_transformers(tmp_path / "made")
-    assert mlx.error(ours, checking.logits(tmp_path / "made", mlx.PROBE)[0]) < 1e-3
+    assert mlx.error(ours, mlx_runner.logits(tmp_path / "made", mlx.PROBE)[0]) < 1e-3
     assert mlx.error(model.logits(mlx.PROBE), ours) < 0.1
 
 
@@ -106,7 +107,7 @@ def test_a_variant_keeps_its_budget_and_is_closer_than_mlx_lms_own(kind, tied, d
     folder, made = mlx.make(source, tmp_path, device, bpw=4.5, fold=True)
     assert 4.47 < made.bpw <= 4.5 and len({kind for kind in made.tensor_types.values() if "INT" in kind}) > 1
     assert "INT" in made.tensor_types["model.embed_tokens.weight"] and ("lm_head.weight" in made.tensor_types) != tied
-    theirs, _ = checking.logits(folder, mlx.PROBE)
+    theirs, _ = mlx_runner.logits(folder, mlx.PROBE)
     assert mlx.error(np.array(made.probe.logits), theirs[:, :: made.probe.stride]) < 1e-3
     assert mlx.error(theirs, in_transformers(folder)) < 1e-3
     if device == "cpu":
@@ -117,7 +118,7 @@ def test_a_variant_keeps_its_budget_and_is_closer_than_mlx_lms_own(kind, tied, d
         tiny.edit_json(source / "config.json", rope_theta=50.0, num_experts=4)
         mlx_lm.convert(str(source), str(tmp_path / "stock"), quantize=True)
         expected = StreamedModel(source, device="cpu").logits(mlx.PROBE)
-        stock = checkpoints.kld(expected, checking.logits(tmp_path / "stock", mlx.PROBE)[0])
+        stock = checkpoints.kld(expected, mlx_runner.logits(tmp_path / "stock", mlx.PROBE)[0])
         assert checkpoints.kld(expected, theirs) < 0.8 * stock
 
 
@@ -169,7 +170,7 @@ def test_a_model_that_cannot_work_is_refused_by_the_plan(config, message, spm, t
     tiny.edit_json(tiny.model(tmp_path / "source", spm, **SMALL) / "config.json", **config)
     (variant,) = expansion.variants(reading.parse({"models": ["a/b"], "variants": [ENTRY | {"bpw": 4}]}))
     with pytest.raises(QuantmillError, match=message):
-        variant.maker.check_model(variant, tiny.pinned(tmp_path / "source").pin)
+        method_of(variant).check_model(variant, tiny.pinned(tmp_path / "source").pin)
 
 
 @pytest.fixture(scope="module")
@@ -214,7 +215,7 @@ def test_the_real_server_takes_the_flags_of_the_launch_command(project):
 
 def test_its_repository_loads_and_is_made_again_from_the_catalog(project, tmp_path):
     folder = project.folder / "results/release/small-tuned-mlx-4.5bpw"
-    assert np.isfinite(checking.logits(folder, mlx.PROBE)[0]).all()
+    assert np.isfinite(mlx_runner.logits(folder, mlx.PROBE)[0]).all()
     card = ModelCard.load(folder / "README.md")
     assert (card.data.library_name, card.data.tags) == ("mlx", ["quantmill", "mlx"]) and "vllm" not in card.text.lower()
     assert "mlx_lm.server --model me/small-tuned-mlx-4.5bpw" in card.text and "loaded these weights" in card.text
@@ -240,7 +241,7 @@ def test_the_check_fails_for_a_folder_that_mlx_lm_reads_otherwise_and_says_when_
     with pytest.raises(QuantmillError, match=r"mlx-lm \S+ cannot run it"):
         kind.run(job)
     with monkeypatch.context() as patched:
-        patched.setattr(checking, "installed_version", lambda: None)
+        patched.setattr(mlx_runner, "installed_version", lambda: None)
         skipped = kind.run(job)
         spec = SimpleNamespace(link=SimpleNamespace(load=lambda _: skipped))
         assert kind.holds(None, spec)

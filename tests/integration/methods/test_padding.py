@@ -8,9 +8,9 @@ import torch
 
 from quantmill.errors import QuantmillError
 from quantmill.fit import architectures
-from quantmill.methods.transforms import padding
 from quantmill.model import widths
 from quantmill.model.streamed import StreamedModel
+from quantmill.sources.transforms import padding
 from quantmill.workflow import lifecycle
 from support import tiny
 from support.architectures import CONFIGS

@@ -9,11 +9,11 @@ from gguf import GGUFReader
 
 from quantmill.config import reading
 from quantmill.errors import QuantmillError
-from quantmill.methods.transforms import reap
 from quantmill.model import experts
 from quantmill.model.streamed import StreamedModel
 from quantmill.records.jobs import Manifest
 from quantmill.release import narrowing
+from quantmill.sources.transforms import reap
 from quantmill.workflow import lifecycle
 from support import tiny
 from support.architectures import CONFIGS

@@ -11,6 +11,7 @@ from compressed_tensors.utils.match import match_name
 
 from quantmill import loader, registry
 from quantmill.config import expansion, models
+from quantmill.config.methods import known_methods
 from quantmill.errors import QuantmillError
 from quantmill.evaluate import parity, reloading
 from quantmill.methods.calibration.statistics import ActivationStatistics
@@ -131,7 +132,7 @@ def test_the_experts_of_some_layers_can_be_kept(sources, tmp_path, kind):
 @pytest.fixture
 def clipping(monkeypatch):
     """Register a method from outside the package, as one more line in `registry.MODULES` would."""
-    caches = [registry._registered, registry.methods, models.config_model]
+    caches = [registry.registered, known_methods, models.config_model]
     monkeypatch.setattr(registry, "MODULES", [*registry.MODULES, "support.clipping"])
     for cached in caches:
         cached.cache_clear()

@@ -13,13 +13,13 @@ def test_concurrent_jobs_get_distinct_gpus(here):
     script = """if True:
         import os
         import dataclasses, sys
-        from quantmill import registry
+        from quantmill.records.steps import job_kinds
         from quantmill.jobs.harness import main
         from quantmill.records.results import CatalogResult
         def run(job):
             print(os.environ["CUDA_VISIBLE_DEVICES"], file=sys.stderr)
             return CatalogResult(rows=len(input()))
-        registry.job_kinds()["parity"] = dataclasses.replace(registry.job_kinds()["parity"], run=run)
+        job_kinds()["parity"] = dataclasses.replace(job_kinds()["parity"], run=run)
         main()"""
     env = {name: value for name, value in os.environ.items() if name != "CUDA_VISIBLE_DEVICES"}
 

@@ -7,11 +7,11 @@ import numpy as np
 import pytest
 from safetensors.numpy import save_file
 
+from quantmill.backends import placement
 from quantmill.config.sizes import parse_bytes
 from quantmill.errors import QuantmillError
 from quantmill.resources import requests
 from quantmill.resources.workloads import Workloads
-from quantmill.runtimes.transformers import placement
 from quantmill.system import devices
 from quantmill.system.machine import this_machine
 from quantmill.workflow import lifecycle

@@ -12,8 +12,11 @@ from quantmill.errors import QuantmillError
 from quantmill.evaluate import completion
 from quantmill.evaluate.assistant import judging, prompts
 from quantmill.evaluate.likelihood import common_length
+from quantmill.jobs.backend import TORCH
 from quantmill.jobs.costs import LIBRARY_BYTES, Cost, Workload
 from quantmill.jobs.harness import Job
+from quantmill.jobs.job_kind import GpuUse, JobKind
+from quantmill.jobs.measurement import Measurement
 from quantmill.jobs.tokenizers import hide_torch
 from quantmill.maths import statistics
 from quantmill.model.tokenizer import RejectedConversationError, Tokenizer
@@ -21,13 +24,10 @@ from quantmill.records.accuracy import Sample
 from quantmill.records.assistant import AssistantEntry, AssistantResult, Rate, Reply
 from quantmill.records.catalog import Entry
 from quantmill.records.jobs import Row
-from quantmill.registry.backend import TORCH
-from quantmill.registry.job_kind import GpuUse, JobKind
-from quantmill.registry.measurement import Measurement
 from quantmill.runtimes.runtime import Opener
 
 if TYPE_CHECKING:
-    from quantmill.plan.graph import PlannedFile
+    from quantmill.jobs.graph import PlannedFile
 
 _OPENING_TOKENS, _SHOWN_FAULTS = 32, 3
 _TITLES = {"agreement": "Agreement", "loop_rate": "Loops", "stop_rate": "Stops", "tool_calls": "Tool calls"}

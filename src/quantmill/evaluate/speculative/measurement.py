@@ -6,19 +6,19 @@ from typing import TYPE_CHECKING, Any
 from quantmill import paths, text
 from quantmill.config import matrix
 from quantmill.config.accuracy import Draft
+from quantmill.config.methods import GGUF
 from quantmill.errors import QuantmillError, suggestion
 from quantmill.evaluate.speculative import pairing, timing
 from quantmill.evaluate.speculative.timing import SELF
+from quantmill.jobs.backend import LLAMA_BENCH
+from quantmill.jobs.job_kind import GpuUse, JobKind
+from quantmill.jobs.measurement import Measurement
 from quantmill.records.catalog import Entry
 from quantmill.records.jobs import Link, Row
 from quantmill.records.speculative import Speculation, SpeculativeResult
-from quantmill.registry.backend import LLAMA_BENCH
-from quantmill.registry.job_kind import GpuUse, JobKind
-from quantmill.registry.measurement import Measurement
-from quantmill.registry.method import GGUF
 
 if TYPE_CHECKING:
-    from quantmill.plan.graph import PlannedFile, PlannedModel
+    from quantmill.jobs.graph import PlannedFile, PlannedModel
 
 _USUAL_DRAFT = "Q8_0"
 

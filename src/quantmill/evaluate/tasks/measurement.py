@@ -13,16 +13,16 @@ from quantmill.evaluate.tasks import counting, entries, index
 from quantmill.evaluate.vllm import planning
 from quantmill.jobs.costs import PYTHON_BYTES, TORCH_BYTES, Cost, Workload
 from quantmill.jobs.harness import Job
+from quantmill.jobs.job_kind import GpuUse, HeaderUse, JobKind
+from quantmill.jobs.measurement import Measurement
 from quantmill.maths import statistics
 from quantmill.records.accuracy import PROGRAM_MEMORY_BYTES, Item, Items, Run, TaskDataResult, TaskResult
 from quantmill.records.catalog import Entry, Flag
 from quantmill.records.jobs import Row
-from quantmill.registry.job_kind import GpuUse, HeaderUse, JobKind
-from quantmill.registry.measurement import Measurement
 from quantmill.system import sandbox
 
 if TYPE_CHECKING:
-    from quantmill.plan.graph import PlannedFile
+    from quantmill.jobs.graph import PlannedFile
 
 
 _COLUMNS = ("metric", "score", "stderr", "n", "rank", "at_chance")

@@ -3,13 +3,14 @@
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 
+from quantmill.backends import vllm
+from quantmill.backends.transformers import read_tokenizer
 from quantmill.evaluate.completion import Answer, Prompt
 from quantmill.evaluate.likelihood import Likelihood, Request
 from quantmill.evaluate.tasks.model import TokenLM
 from quantmill.jobs.harness import Job
 from quantmill.records.results import WeightsResult
-from quantmill.runtimes.transformers.backend import read_tokenizer
-from quantmill.runtimes.vllm import backend, client
+from quantmill.runtimes.vllm import client
 
 _SEQUENCES = 64
 
@@ -23,7 +24,7 @@ class ServedLM(TokenLM):
 
     def _likelihoods(self, requests: Sequence[Request]) -> Iterator[tuple[int, Likelihood]]:
         length = 1 + max(len(request.tokens) for request in requests)
-        with backend.load(self._job, length, _SEQUENCES, scores=True) as loaded:
+        with vllm.load(self._job, length, _SEQUENCES, scores=True) as loaded:
             for output in loaded.client.run((client.scoring(request.tokens, 1) for request in requests), _SEQUENCES):
                 request = requests[output.request]
                 log_probs = output.prompt_scores(len(request.tokens) - 1)[1][len(request.tokens) - 1 - request.scored :]
@@ -33,7 +34,7 @@ class ServedLM(TokenLM):
     def _answers(self, prompts: Sequence[Prompt]) -> Iterator[tuple[int, Answer]]:
         length = max(len(prompt.tokens) + prompt.max_tokens for prompt in prompts)
         written = defaultdict[int, list[int]](list)
-        with backend.load(self._job, length, _SEQUENCES, scores=False) as loaded:
+        with vllm.load(self._job, length, _SEQUENCES, scores=False) as loaded:
             for output in loaded.client.run(map(self._request, prompts, range(len(prompts))), _SEQUENCES):
                 stops, tokens = prompts[output.request].stops, written[output.request]
                 is_stopped = False

@@ -5,15 +5,15 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
+from quantmill.backends.llamacpp import open_gguf
+from quantmill.backends.transformers import open_folder
 from quantmill.config import models
 from quantmill.config.gguf_types import CACHE_BITS
 from quantmill.errors import QuantmillError
 from quantmill.evaluate.tasks.model import RuntimeLM
 from quantmill.records.results import EngineRequest
 from quantmill.runtimes.llamacpp import provision
-from quantmill.runtimes.llamacpp.backend import open_gguf
 from quantmill.runtimes.llamacpp.core import Engine
-from quantmill.runtimes.transformers.backend import open_folder
 from quantmill.system import devices
 
 _SET_BY_LM_EVAL = {"batch_size", "max_batch_size", "device"}

@@ -9,11 +9,12 @@ from typing import Any
 
 from lm_eval.api.model import CachingLM
 
-from quantmill import paths, registry
+from quantmill import paths
 from quantmill.config.accuracy import Task
 from quantmill.evaluate.tasks import data, index, loading
 from quantmill.evaluate.tasks.model import BOS_POLICY, RuntimeLM
 from quantmill.evaluate.tasks.served import ServedLM
+from quantmill.jobs.backend import runner_for
 from quantmill.jobs.harness import Job
 from quantmill.records.accuracy import Protocol, Run, TaskDataResult
 from quantmill.records.results import EngineInfo, FileResult
@@ -71,7 +72,7 @@ class TaskRun:
 def open_run(job: Job) -> Iterator[TaskRun]:
     task = Task.model_validate(job.spec.settings["task"])
     is_served = LOAD in job.spec.parents and job.result(LOAD, LoadResult).status == "loaded"
-    runner = registry.runner_for(VLLM) if is_served else job.backend
+    runner = runner_for(VLLM) if is_served else job.backend
     owner, engine = [job.result("file", FileResult).sha256, runner.identity(job), _ANSWERS_VERSION], runner.info(job)
     store = Path(paths.ANSWERS.format(**job.spec.key, owner=fingerprint([owner, engine.backend])[:12]))
     with loading.explained(task), ExitStack() as stack:

@@ -16,15 +16,15 @@ from quantmill.errors import QuantmillError
 from quantmill.evaluate.vision import jobs, pictures
 from quantmill.evaluate.vision.measurement import add_check, add_projectors
 from quantmill.jobs.harness import Job
+from quantmill.jobs.job_kind import GpuUse, JobKind
 from quantmill.jobs.tokenizers import source_tokenizer
 from quantmill.records.jobs import Link
 from quantmill.records.results import CorpusResult
-from quantmill.registry.job_kind import GpuUse, JobKind
 from quantmill.runtimes.llamacpp.projector import open_viewer
 from quantmill.schema import fingerprint
 
 if TYPE_CHECKING:
-    from quantmill.plan.graph import PlannedModel
+    from quantmill.jobs.graph import PlannedModel
 
 _FIRST_PICTURE = 1000  # Divergence is measured on pictures with lower numbers.
 _RUN = 4  # This many windows in a row get images, so that some of them are held out of the Hessians.

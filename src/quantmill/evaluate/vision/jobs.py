@@ -12,11 +12,11 @@ from quantmill.evaluate.vision import pictures
 from quantmill.fit import projector
 from quantmill.jobs.costs import CORE_FLOPS, LIBRARY_BYTES, TORCH_BYTES, Cost, Workload
 from quantmill.jobs.harness import Job
+from quantmill.jobs.job_kind import GpuUse, HeaderUse, JobKind
 from quantmill.jobs.tokenizers import source_tokenizer
 from quantmill.model import folder
 from quantmill.records.results import WeightsResult
 from quantmill.records.vision import ImageCheck, ImageDivergence, ImageDivergences, ImagePrompts, ProjectorResult
-from quantmill.registry.job_kind import GpuUse, HeaderUse, JobKind
 from quantmill.runtimes.llamacpp import converter, tables
 from quantmill.runtimes.llamacpp.library import open_library
 from quantmill.runtimes.llamacpp.projector import Viewer, open_viewer, require_library

@@ -4,16 +4,16 @@ from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING, Any
 
 from quantmill import text
+from quantmill.config.methods import GGUF
 from quantmill.errors import QuantmillError
 from quantmill.evaluate.vision import jobs
+from quantmill.jobs.measurement import Measurement
 from quantmill.records.catalog import Entry, Flag
 from quantmill.records.jobs import Link, Row
 from quantmill.records.vision import ImageCheck, ImageDivergences, Projector, ProjectorResult
-from quantmill.registry.measurement import Measurement
-from quantmill.registry.method import GGUF
 
 if TYPE_CHECKING:
-    from quantmill.plan.graph import PlannedFile, PlannedModel
+    from quantmill.jobs.graph import PlannedFile, PlannedModel
 
 _USUAL_TYPES = ("F16", "Q8_0")
 _PROCESSOR_FILES = {"preprocessor_config.json", "processor_config.json"}

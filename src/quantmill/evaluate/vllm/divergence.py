@@ -3,13 +3,14 @@
 import numpy as np
 from tqdm import tqdm
 
+from quantmill.backends import vllm
 from quantmill.corpus import windows
 from quantmill.evaluate import divergence, scoring
 from quantmill.jobs.harness import Job
 from quantmill.maths import divergence as maths
 from quantmill.records.results import CorpusResult
 from quantmill.records.vllm import LOAD, DivergenceResult, LoadResult, TruncatedDivergence
-from quantmill.runtimes.vllm import backend, client
+from quantmill.runtimes.vllm import client
 
 _WINDOWS_AT_ONCE = 2
 
@@ -21,10 +22,10 @@ def compare(job: Job) -> DivergenceResult:
     corpus, reference = job.result("corpus", CorpusResult), divergence.reference_scores(job)
     tokens = [window.tokens for window in windows.load(job.file("corpus"))]
     shape = (len(tokens), len(tokens[0]) - 1)
-    vocabulary = backend.text_config(job)["vocab_size"]
+    vocabulary = vllm.text_config(job)["vocab_size"]
     dtype, logprobs = scoring.stored_dtype(reference, shape, vocabulary), min(job.spec.settings["logprobs"], vocabulary)
     klds, agreed, nll, covered = np.zeros((4, *shape))
-    with backend.load(job, len(tokens[0]) + 1, _WINDOWS_AT_ONCE, scores=True) as loaded:
+    with vllm.load(job, len(tokens[0]) + 1, _WINDOWS_AT_ONCE, scores=True) as loaded:
         outputs = loaded.client.run((client.scoring(window, logprobs) for window in tokens), _WINDOWS_AT_ONCE)
         for output in tqdm(outputs, "Scoring", len(tokens), unit="window"):
             window, (ids, log_probs) = output.request, output.prompt_scores(shape[1])

@@ -5,11 +5,12 @@ import re
 import numpy as np
 
 from quantmill import text
+from quantmill.backends import vllm
 from quantmill.errors import QuantmillError
 from quantmill.jobs.harness import Job
 from quantmill.records.results import FileResult
 from quantmill.records.vllm import VLLM, Environment, LoadResult
-from quantmill.runtimes.vllm import backend, client, environment, placement
+from quantmill.runtimes.vllm import client, environment, placement
 from quantmill.runtimes.vllm.client import VllmError
 from quantmill.system.machine import this_machine
 
@@ -47,7 +48,7 @@ def _run(job: Job, file: FileResult) -> LoadResult:
     probe = file.probe
     assert probe is not None
     prompt = [*probe.tokens, probe.tokens[0]]  # vLLM scores only the positions that have a next token.
-    with backend.load(job, len(prompt) + 1, 1, scores=True) as loaded:
+    with vllm.load(job, len(prompt) + 1, 1, scores=True) as loaded:
         (output,) = loaded.client.run([client.scoring(prompt, -1)], 1)
         kernels = loaded.client.call("kernels")
     ids, log_probs = output.prompt_scores(len(probe.tokens))
@@ -61,7 +62,7 @@ def _run(job: Job, file: FileResult) -> LoadResult:
 
 
 def _select(job: Job, reason: str) -> LoadResult:
-    cards, engine = backend.select_file(job), environment.info(job.result(VLLM, Environment), "none")
+    cards, engine = vllm.select_file(job), environment.info(job.result(VLLM, Environment), "none")
     if refusing := [name for name, card in cards.items() if card.error]:
         reason = f"its selection of kernels for the {', '.join(refusing)} raises {cards[refusing[0]].error}"
         return LoadResult(status="refused", reason=reason, engine=engine, cards=cards)

@@ -4,21 +4,21 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any
 
 from quantmill import text
+from quantmill.backends.vllm import PROCESS_BYTES
 from quantmill.config.accuracy import Gates
 from quantmill.evaluate.divergence import against_reference
 from quantmill.evaluate.vllm import divergence, loading, planning, serving, tables
 from quantmill.jobs.costs import PYTHON_BYTES, Cost, Workload, trivial
 from quantmill.jobs.harness import Job
+from quantmill.jobs.job_kind import GpuUse, HeaderUse, JobKind
+from quantmill.jobs.measurement import Measurement
 from quantmill.records.catalog import NO_VLLM, Entry, Flag
 from quantmill.records.jobs import Link, Row
 from quantmill.records.vllm import LOAD, VLLM, DivergenceResult, Environment, LoadResult, ServingResult, VllmEntry
-from quantmill.registry.job_kind import GpuUse, HeaderUse, JobKind
-from quantmill.registry.measurement import Measurement
 from quantmill.runtimes.vllm import environment, placement
-from quantmill.runtimes.vllm.backend import PROCESS_BYTES
 
 if TYPE_CHECKING:
-    from quantmill.plan.graph import PlannedFile
+    from quantmill.jobs.graph import PlannedFile
 
 _DIVERGENCE_COLUMNS = ("kld", "kld_stderr", "top1", "perplexity", "logprobs", "covered")
 _SERVING_COLUMNS = ("throughput_tps", "decode_tps", "first_token_seconds", "latency_seconds")

@@ -2,13 +2,13 @@
 
 from typing import TYPE_CHECKING
 
+from quantmill.config.methods import SAFETENSORS
 from quantmill.records.jobs import Link
 from quantmill.records.vllm import LOAD, VLLM
-from quantmill.registry.method import SAFETENSORS
 from quantmill.schema import fingerprint
 
 if TYPE_CHECKING:
-    from quantmill.plan.graph import PlannedFile
+    from quantmill.jobs.graph import PlannedFile
 
 
 def inputs(file: "PlannedFile") -> dict[str, Link]:

@@ -8,14 +8,15 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from quantmill.backends import vllm
+from quantmill.backends.vllm import Loaded
 from quantmill.config.models import Speed
 from quantmill.errors import QuantmillError
 from quantmill.jobs.harness import Job
 from quantmill.records.jobs import Row
 from quantmill.records.results import FileResult, Hardware
 from quantmill.records.vllm import LOAD, VLLM, Environment, LoadResult, Serving, ServingResult
-from quantmill.runtimes.vllm import backend, placement
-from quantmill.runtimes.vllm.backend import Loaded
+from quantmill.runtimes.vllm import placement
 from quantmill.runtimes.vllm.client import Client, Output, Request
 from quantmill.system import devices
 from quantmill.system.machine import this_machine
@@ -72,12 +73,12 @@ def measure(job: Job) -> ServingResult:
     if job.result(LOAD, LoadResult).status != "loaded":
         return ServingResult(runs=[])
     counts, wanted = job.spec.settings["concurrency"], Speed.model_validate(job.spec.settings["speed"])
-    length, config = max(wanted.depths, default=0) + wanted.prompt + wanted.generate + 1, backend.text_config(job)
+    length, config = max(wanted.depths, default=0) + wanted.prompt + wanted.generate + 1, vllm.text_config(job)
     if length - 1 > (context := config.get("max_position_embeddings") or length):
         raise QuantmillError(f"evaluate.speed: its {length - 1} tokens exceed the model's {context}; lower them")
     gpus = placement.gpus_for(job.result("file", FileResult).bytes, this_machine())
     random = np.random.default_rng(0)
-    with backend.load(job, length, max(counts), scores=False, gpus=gpus) as loaded:
+    with vllm.load(job, length, max(counts), scores=False, gpus=gpus) as loaded:
         facts = wanted.model_dump(include={"prompt", "generate", "repetitions"}) | _conditions(job, loaded)
         runs = []
         for depth in dict.fromkeys(wanted.depths):

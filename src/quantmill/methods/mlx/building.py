@@ -11,6 +11,7 @@ from tqdm import tqdm
 
 from quantmill import files
 from quantmill.config.expansion import Scheme
+from quantmill.config.methods import MLX
 from quantmill.errors import QuantmillError
 from quantmill.evaluate import reloading
 from quantmill.methods.calibration.statistics import ActivationStatistics
@@ -29,7 +30,6 @@ from quantmill.quant.affine import Affine
 from quantmill.records.checkpoints import Quantization
 from quantmill.records.mlx import MlxSensitivityResult, Option
 from quantmill.records.results import FileResult
-from quantmill.registry.method import MLX
 from quantmill.runtimes.runtime import Logits
 from quantmill.runtimes.transformers import loading
 from quantmill.schema import fingerprint

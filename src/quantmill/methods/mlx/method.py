@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING
 
 from quantmill import files, paths
 from quantmill.config.expansion import Scheme, Variant
+from quantmill.config.methods import MLX, Combination
 from quantmill.config.sizes import parse_bytes
 from quantmill.config.variants import VariantEntry
 from quantmill.errors import QuantmillError
@@ -14,6 +15,7 @@ from quantmill.formats import mlx_families
 from quantmill.formats.mlx_families import LEAST_BPW, MOST_BPW
 from quantmill.jobs.costs import Cost, Workload
 from quantmill.jobs.harness import Job
+from quantmill.jobs.job_kind import GpuUse, JobKind
 from quantmill.methods.mlx import memory
 from quantmill.methods.safetensors.method import PROBE_TOKENS, SafetensorsMethod, scheme_of
 from quantmill.model import folder, walkable
@@ -21,14 +23,12 @@ from quantmill.records.jobs import Link
 from quantmill.records.lock import ModelPin
 from quantmill.records.mlx import MlxSensitivityResult
 from quantmill.records.results import FileResult
-from quantmill.registry.job_kind import GpuUse, JobKind
-from quantmill.registry.method import MLX, Choice
 from quantmill.schema import fingerprint
 
 if TYPE_CHECKING:
+    from quantmill.jobs.graph import PlannedModel
+    from quantmill.jobs.sizes import SizedModel
     from quantmill.methods.safetensors.rounding import Rounded, Unrounded
-    from quantmill.plan.graph import PlannedModel
-    from quantmill.resources.workloads import SizedModel
 
 BITS = (2, 3, 4, 5, 6, 8)
 
@@ -54,18 +54,18 @@ class TunedMlx(SafetensorsMethod):
             raise QuantmillError(f"a hidden size of {hidden} does not divide into MLX's groups of 32; use a GGUF")
 
     def caution(self, variant: Variant, pin: ModelPin) -> str | None:
-        from quantmill.runtimes.mlx import checking
+        from quantmill.runtimes import mlx_runner
 
-        return None if checking.installed_version() else f"it will not be checked, as {checking.NOT_INSTALLED}"
+        return None if mlx_runner.installed_version() else f"it will not be checked, as {mlx_runner.NOT_INSTALLED}"
 
-    def expand(self, entry: VariantEntry) -> Iterator[Choice]:
+    def expand(self, entry: VariantEntry) -> Iterator[Combination]:
         common = {"method": self.name, "format": MLX, "keep": list(entry.keep), "fold": entry.fold}
         targets = [(f"{bits:g}bpw", {"bpw": bits}) for bits in entry.bpw]
         for word, target in targets + [
             ("".join(size.split()), {"size_bytes": parse_bytes(size)}) for size in entry.size
         ]:
             fields = {"scheme": Scheme.model_validate(common | target), "fold": entry.fold}
-            yield Choice(f"{self.name}-{MLX}-{word}", word, fields, calibrated=True)
+            yield Combination(f"{self.name}-{MLX}-{word}", word, fields, calibrated=True)
 
     def add_jobs(self, model: "PlannedModel", variant: Variant, **inputs: Link) -> dict[str, Link]:
         """Add the jobs. Variants that differ only in their budgets share one measurement of the matrices."""

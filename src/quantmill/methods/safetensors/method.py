@@ -6,34 +6,35 @@ from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from quantmill import paths, registry
+from quantmill import paths
+from quantmill.backends.transformers import measuring_dtype
 from quantmill.config.expansion import Scheme, Variant
+from quantmill.config.methods import SAFETENSORS, Combination, known_methods
 from quantmill.config.sizes import parse_bytes
 from quantmill.config.variants import VariantEntry
 from quantmill.errors import QuantmillError
 from quantmill.fit import anatomy, groups, vllm
 from quantmill.jobs.costs import Cost, Workload
 from quantmill.jobs.harness import Job
+from quantmill.jobs.job_kind import GpuUse, JobKind
+from quantmill.jobs.method import Method
 from quantmill.methods.safetensors.memory import footprint
 from quantmill.model import folder, patterns, shapes, walkable
 from quantmill.records.checkpoints import ReloadResult, SensitivityResult
 from quantmill.records.jobs import Link
 from quantmill.records.lock import ModelPin
 from quantmill.records.results import FileResult, WeightsResult
-from quantmill.registry.job_kind import GpuUse, JobKind
-from quantmill.registry.method import SAFETENSORS, Choice, Method
-from quantmill.runtimes.transformers.backend import measuring_dtype
 
 if TYPE_CHECKING:
     import torch
     from torch import Tensor
 
+    from quantmill.jobs.graph import PlannedModel
+    from quantmill.jobs.sizes import SizedModel
     from quantmill.methods.safetensors.rounding import Rounded, Unrounded
     from quantmill.methods.safetensors.writers import Writer
     from quantmill.model.matrices import Matrix
-    from quantmill.plan.graph import PlannedModel
     from quantmill.quant.uniform import Uniform
-    from quantmill.resources.workloads import SizedModel
 
 
 GROUPED_KEYS = ("group_size", "keep", "max_memory")
@@ -164,7 +165,7 @@ class SafetensorsMethod(Method):
         )
         return vllm.refusal(scheme, types, has_experts=False, group_size=group, hidden=settings.get("hidden_size"))
 
-    def expand(self, entry: VariantEntry) -> Iterator[Choice]:
+    def expand(self, entry: VariantEntry) -> Iterator[Combination]:
         """Yield every combination, under a name that has each setting that is not the method's default."""
         usual = dict(Scheme(method=self.name, **self.defaults))
         given = {key: value for key, value in entry.given(self).items() if key not in ("keep", "max_memory")}
@@ -184,7 +185,7 @@ class SafetensorsMethod(Method):
             scheme = Scheme(**usual | chosen)
             calibrated = self.needs_calibration(scheme) or scheme.cache_scales
             fields = {"scheme": scheme, "fold": self.folds(scheme)}
-            yield Choice("-".join([self.name, *words]), "-".join(words), fields, calibrated)
+            yield Combination("-".join([self.name, *words]), "-".join(words), fields, calibrated)
 
     def add_jobs(self, model: "PlannedModel", variant: Variant, **inputs: Link) -> dict[str, Link]:
         weights, settings = model.walkable(), scheme_of(variant).model_dump(exclude_defaults=True)
@@ -201,7 +202,7 @@ class SafetensorsMethod(Method):
 
 
 def method_of(scheme: Scheme) -> SafetensorsMethod:
-    method = registry.methods()[scheme.method][scheme.format]
+    method = known_methods()[scheme.method][scheme.format]
     assert isinstance(method, SafetensorsMethod)
     return method
 

@@ -7,20 +7,20 @@ from typing import TYPE_CHECKING
 
 from quantmill import files, paths
 from quantmill.config.expansion import Pruning, Variant
+from quantmill.config.methods import GGUF
 from quantmill.errors import QuantmillError
 from quantmill.evaluate.divergence import against_reference
 from quantmill.jobs.costs import PYTHON_BYTES, Cost, trivial
 from quantmill.jobs.harness import Job
+from quantmill.jobs.job_kind import JobKind
 from quantmill.model import experts
 from quantmill.records.experts import Candidate
 from quantmill.records.jobs import Link
 from quantmill.records.lock import ModelPin
 from quantmill.records.results import AllocateResult, Divergence, FileResult
-from quantmill.registry.job_kind import JobKind
-from quantmill.registry.method import GGUF
 
 if TYPE_CHECKING:
-    from quantmill.plan.graph import PlannedModel
+    from quantmill.jobs.graph import PlannedModel
 
 
 def _prunings(variant: Variant) -> list[Pruning]:

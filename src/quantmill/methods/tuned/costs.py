@@ -1,5 +1,6 @@
 """This module estimates the disk, memory and time of the tuned method's jobs, whole or by shares."""
 
+from quantmill.backends import placement
 from quantmill.jobs.costs import LIBRARY_BYTES, PYTHON_BYTES, Cost, Workload
 from quantmill.methods.tuned.memory import (
     BATCH_BYTES,
@@ -15,7 +16,6 @@ from quantmill.methods.tuned.memory import (
 from quantmill.methods.tuned.shares import Share
 from quantmill.model.shapes import ModelShapes
 from quantmill.records.jobs import Spec
-from quantmill.runtimes.transformers import placement
 
 _START_SECONDS = 20
 _IDLE_BYTES = PYTHON_BYTES + LIBRARY_BYTES

@@ -1,6 +1,7 @@
 """A `size` holds for the file as it is released, so its allocation leaves room for the edits to its header."""
 
 from quantmill.config.metadata import AUTHOR_KEY
+from quantmill.config.methods import GGUF
 from quantmill.config.models import LONGEST_HUB_NAME
 from quantmill.errors import QuantmillError
 from quantmill.formats.gguf_header import Header
@@ -9,7 +10,6 @@ from quantmill.records.allocation import Allocation
 from quantmill.records.headers import Edits
 from quantmill.records.jobs import Manifest, Spec
 from quantmill.records.results import BudgetResult
-from quantmill.registry.method import GGUF
 
 
 def narrowed(job: Job) -> BudgetResult:

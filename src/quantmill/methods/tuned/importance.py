@@ -6,16 +6,16 @@ from quantmill import files, paths
 from quantmill.config.expansion import Variant
 from quantmill.jobs.costs import LIBRARY_BYTES, Cost
 from quantmill.jobs.harness import Job
+from quantmill.jobs.job_kind import JobKind
 from quantmill.methods.tuned.method import add_calibration
 from quantmill.methods.tuned.statistics import Statistics
 from quantmill.records.jobs import Link
 from quantmill.records.results import CorpusResult, ImatrixResult
-from quantmill.registry.job_kind import JobKind
 from quantmill.runtimes.llamacpp import importance
 from quantmill.runtimes.llamacpp.library import open_library
 
 if TYPE_CHECKING:
-    from quantmill.plan.graph import PlannedModel
+    from quantmill.jobs.graph import PlannedModel
 
 
 def add(model: "PlannedModel", variant: Variant) -> Link:

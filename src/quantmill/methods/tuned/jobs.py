@@ -8,11 +8,13 @@ from typing import TYPE_CHECKING
 from quantmill import files, paths
 from quantmill.config import hardware
 from quantmill.config.expansion import Keep, Target
+from quantmill.config.methods import GGUF
 from quantmill.corpus import windows
 from quantmill.evaluate import verify
 from quantmill.evaluate.vision.calibration import embeddings_for
 from quantmill.jobs.costs import trivial
 from quantmill.jobs.harness import Job
+from quantmill.jobs.job_kind import GpuUse, JobKind
 from quantmill.methods.tuned import allocating, budget, costs
 from quantmill.methods.tuned.statistics import Statistics
 from quantmill.model import folder
@@ -27,8 +29,6 @@ from quantmill.records.results import (
     WeightsResult,
 )
 from quantmill.records.vision import ProjectorResult
-from quantmill.registry.job_kind import GpuUse, JobKind
-from quantmill.registry.method import GGUF
 from quantmill.schema import fingerprint
 
 if TYPE_CHECKING:

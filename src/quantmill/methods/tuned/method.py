@@ -9,22 +9,23 @@ from typing import TYPE_CHECKING
 from quantmill.config import hardware
 from quantmill.config.expansion import Keep, Target, Variant
 from quantmill.config.gguf_types import FLOAT_TYPES, HIGHEST_TYPE, candidates
+from quantmill.config.methods import GGUF, Combination
 from quantmill.config.sizes import parse_bytes
 from quantmill.config.variants import FitTarget, VariantEntry
 from quantmill.evaluate.vision.calibration import with_images
 from quantmill.evaluate.vision.measurement import add_projectors
 from quantmill.fit import anatomy, memory
 from quantmill.fit.setup import Setup
+from quantmill.jobs.method import Method
 from quantmill.methods.tuned import budget, choosing, jobs, scatter
 from quantmill.model import walkable, widths
 from quantmill.records.allocation import FOLDED_KEY_BYTES
 from quantmill.records.jobs import Link
 from quantmill.records.lock import ModelPin
-from quantmill.registry.method import GGUF, Choice, Method
 
 if TYPE_CHECKING:
-    from quantmill.plan.graph import PlannedModel
-    from quantmill.resources.workloads import SizedModel
+    from quantmill.jobs.graph import PlannedModel
+    from quantmill.jobs.sizes import SizedModel
 
 
 class Tuned(Method):
@@ -46,7 +47,7 @@ class Tuned(Method):
         if variant.pad:
             widths.of_model(pin)
 
-    def expand(self, entry: VariantEntry) -> Iterator[Choice]:
+    def expand(self, entry: VariantEntry) -> Iterator[Combination]:
         targets = [
             *((kind.upper(), Target(match=kind.upper())) for kind in entry.match),
             *((f"{bits:g}bpw", Target(bpw=bits)) for bits in entry.bpw),
@@ -58,7 +59,7 @@ class Tuned(Method):
         for (word, target), effort in itertools.product(targets, entry.effort or ["normal"]):
             fields = {"target": target, "keep": keep, "fold": entry.fold, "effort": effort, "pad": entry.pad}
             name = f"{self.name}-{word}" + "-high" * (effort == "high") + "-padded" * entry.pad + "-best" * bool(shares)
-            yield Choice(name, word, fields | {"prune_if_better": shares}, calibrated=True)
+            yield Combination(name, word, fields | {"prune_if_better": shares}, calibrated=True)
 
     def add_jobs(self, model: "PlannedModel", variant: Variant) -> dict[str, Link]:
         if variant.prune_if_better:

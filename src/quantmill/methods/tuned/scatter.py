@@ -11,14 +11,14 @@ from typing import TYPE_CHECKING, Any
 
 from quantmill import files, paths
 from quantmill.jobs.harness import Job
+from quantmill.jobs.job_kind import GpuUse, JobKind
 from quantmill.methods.tuned import costs, jobs
 from quantmill.methods.tuned.shares import Share
 from quantmill.records.jobs import Link
-from quantmill.registry.job_kind import GpuUse, JobKind
 from quantmill.schema import Strict
 
 if TYPE_CHECKING:
-    from quantmill.plan.graph import PlannedModel
+    from quantmill.jobs.graph import PlannedModel
 
 Parents = dict[str, Link]
 
@@ -53,7 +53,7 @@ def add_rounding(model: "PlannedModel", variant: str, settings: Mapping[str, Any
 
 
 def _shares(model: "PlannedModel") -> list[Share]:
-    count = min(model.scatter, model.pin.shape.layers or model.scatter)
+    count = min(model.config.scatter, model.pin.shape.layers or model.config.scatter)
     return [Share(number, count) for number in range(count)] if count > 1 else []
 
 

@@ -10,8 +10,7 @@ from transformers import GenerationConfig
 
 from quantmill.model.streamed import OUTSIDE_BLOCKS, StreamedModel
 from quantmill.model.walk import LayerWalk
-from quantmill.runtimes.runtime import PASS_TOKENS, Logits, Piece, Runtime
-from quantmill.runtimes.transformers.placement import BATCH_TOKENS
+from quantmill.runtimes.runtime import BATCH_TOKENS, PASS_TOKENS, Logits, Piece, Runtime
 from quantmill.runtimes.transformers.runtime import end_tokens_of
 
 _LENGTH_STEP = 32  # Rows are padded to a multiple of this, so that their batches have few shapes.

@@ -5,12 +5,12 @@ from pathlib import Path
 from quantmill import files, paths
 from quantmill.jobs.costs import LIBRARY_BYTES, PYTHON_BYTES, Cost, Workload, trivial
 from quantmill.jobs.harness import Job
+from quantmill.jobs.job_kind import JobKind
 from quantmill.jobs.tokenizers import hide_torch
+from quantmill.records import hub_names
 from quantmill.records.jobs import Manifest, Spec
 from quantmill.records.release import Release, Sent
 from quantmill.records.results import CatalogResult
-from quantmill.registry.job_kind import JobKind
-from quantmill.release import names
 from quantmill.schema import fingerprint
 
 _SITE_BYTES = 500_000
@@ -37,7 +37,7 @@ def _holds(manifest: Manifest, spec: Spec) -> bool:
 
 
 def _naming(manifest: Manifest) -> str:
-    return fingerprint(manifest.publish and manifest.publish.model_dump(include={*names.KEYS}))
+    return fingerprint(manifest.publish and manifest.publish.model_dump(include={*hub_names.KEYS}))
 
 
 def write_release(job: Job) -> Release:

@@ -5,16 +5,16 @@ from contextlib import AbstractContextManager, contextmanager, nullcontext
 from pathlib import Path
 from typing import Any
 
+from quantmill.backends import placement
+from quantmill.config.methods import SAFETENSORS
 from quantmill.errors import QuantmillError, one_line
+from quantmill.jobs.backend import TORCH, Backend
 from quantmill.jobs.costs import TORCH_BYTES, Workload
 from quantmill.jobs.harness import Job
 from quantmill.model.tokenizer import Tokenizer
 from quantmill.records.jobs import Spec
 from quantmill.records.results import EngineInfo, FileResult, WeightsResult
-from quantmill.registry.backend import TORCH, Backend
-from quantmill.registry.method import SAFETENSORS
 from quantmill.runtimes.runtime import Opener, Runtime
-from quantmill.runtimes.transformers import placement
 
 
 def measuring_dtype(job: Job, role: str = "file") -> str | None:

@@ -4,13 +4,13 @@ from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
 
+from quantmill.config.methods import GGUF
+from quantmill.jobs.backend import CACHE_TYPES, LLAMA_BENCH, Backend
 from quantmill.jobs.costs import Workload
 from quantmill.jobs.harness import Job
 from quantmill.model import revisions
 from quantmill.model.tokenizer import Tokenizer
 from quantmill.records.results import EngineInfo
-from quantmill.registry.backend import CACHE_TYPES, LLAMA_BENCH, Backend
-from quantmill.registry.method import GGUF
 from quantmill.runtimes.llamacpp.core import Engine
 from quantmill.runtimes.llamacpp.runtime import open_runtime, open_scorers
 from quantmill.runtimes.llamacpp.vocabulary import open_vocabulary

@@ -4,15 +4,15 @@ from quantmill import paths
 from quantmill.errors import QuantmillError
 from quantmill.jobs.costs import TORCH_BYTES, Cost, Workload
 from quantmill.jobs.harness import Job
+from quantmill.jobs.job_kind import JobKind
 from quantmill.model import choosing, folder, weight_files
 from quantmill.records.lock import ModelPin
 from quantmill.records.results import WeightsResult
-from quantmill.registry.job_kind import JobKind
 
 
 def merge(job: Job) -> WeightsResult:
     """Merge a LoRA adapter into its base model, one tensor at a time."""
-    from quantmill.methods.transforms import lora
+    from quantmill.sources.transforms import lora
 
     base, adapter = job.result("weights", WeightsResult), job.result("download", ModelPin)
     place, trusted = folder.locate(adapter, list(adapter.files)), base.trust_remote_code

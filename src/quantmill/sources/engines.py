@@ -4,8 +4,8 @@ import sys
 
 from quantmill.jobs.costs import Cost, Workload, trivial
 from quantmill.jobs.harness import Job
+from quantmill.jobs.job_kind import GpuUse, JobKind
 from quantmill.records.results import EngineInfo, EngineRequest, EngineResult
-from quantmill.registry.job_kind import GpuUse, JobKind
 from quantmill.runtimes.llamacpp import provision
 from quantmill.runtimes.llamacpp.core import Engine
 

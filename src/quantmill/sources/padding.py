@@ -2,16 +2,16 @@
 
 from quantmill import paths
 from quantmill.jobs.harness import Job
+from quantmill.jobs.job_kind import GpuUse, JobKind
 from quantmill.model import choosing, folder, widths
 from quantmill.records.results import FileResult, WeightsResult
-from quantmill.registry.job_kind import GpuUse, JobKind
-from quantmill.steps import derived
+from quantmill.sources import derived
 
 
 def _pad(job: Job) -> WeightsResult:
     """Write the model with zeros after the channels of its feed-forward layers."""
-    from quantmill.methods.transforms import padding
     from quantmill.model.streamed import StreamedModel
+    from quantmill.sources.transforms import padding
 
     weights = job.result("weights", WeightsResult)
     with folder.view(weights, job.spec.key["model"], weights=True) as source, job.output() as path:

@@ -6,14 +6,12 @@ from collections.abc import Mapping, Sequence
 from quantmill import paths
 from quantmill.config.gguf_types import with_recipes
 from quantmill.config.matrix import PINNED_TYPES
+from quantmill.config.methods import EXISTING, GGUF, MLX, STOCK
 from quantmill.config.models import LONGEST_HUB_NAME, Publish
 from quantmill.config.sizes import parse_bytes
 from quantmill.errors import QuantmillError
-from quantmill.methods.existing import Existing
-from quantmill.methods.stock import Stock
 from quantmill.records.catalog import Entry, Published
 from quantmill.records.jobs import Row
-from quantmill.registry.method import GGUF, MLX
 
 KEYS = ("owner", "repositories", "shard_size")  # These keys of `publish` decide where a file goes.
 
@@ -27,12 +25,12 @@ def plain(name: str) -> str:
 
 def is_released(file: Row | Entry) -> bool:
     """Say whether a row is of the kind that a release has, which is one that quantmill has quantized."""
-    return file.method not in (paths.REFERENCE_NAME, Existing.name)
+    return file.method not in (paths.REFERENCE_NAME, EXISTING)
 
 
 def repo(file: Row | Entry, settings: Publish) -> str:
     """Name a variant's repository. By default each method's GGUFs have one, so that a bare type is a unique tag."""
-    usual = "{model}-GGUF" if file.method == Stock.name else "{model}-{method}-GGUF"
+    usual = "{model}-GGUF" if file.method == STOCK else "{model}-{method}-GGUF"
     by_method = file.format != MLX and settings.repositories.get(file.method)  # `tuned` stands for its GGUFs.
     chosen = by_method or settings.repositories.get(file.format)
     name = chosen or (usual if file.format == GGUF else "{model}-{variant}")

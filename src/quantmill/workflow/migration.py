@@ -164,7 +164,7 @@ def _note_first_release() -> None:
     index = next(top.glob(f"*/{INDEX}"), None)
     if merging.NOTE.exists() or index is None:
         return
-    owner, written = Release.load(index.parent).owner, {}
+    owner, written = Release.load(index.parent).owner, dict[str, list[object]]()
     for listing in top.glob(f"*/{SUMS}"):
         folder, listed = listing.parent.name, sums.read(listing)
         claims.note(f"{owner}/{folder}", digest=files.sha256(listing))

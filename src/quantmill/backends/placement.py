@@ -2,10 +2,8 @@
 
 from quantmill.jobs.costs import TORCH_BYTES, Workload
 from quantmill.records.jobs import Spec
-from quantmill.runtimes.runtime import PASS_TOKENS
+from quantmill.runtimes.runtime import BATCH_TOKENS, PASS_TOKENS
 from quantmill.system.machine import Machine
-
-BATCH_TOKENS = 2048  # A walk takes this many tokens through a block at once.
 
 _RAM_SHARE = 0.8  # The weights may take this much of the host's memory.
 _CORE_WEIGHTS_PER_SECOND = 1e8  # Weights are read and unpacked to float32 at this rate.

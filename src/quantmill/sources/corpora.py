@@ -9,11 +9,13 @@ from typing import Any
 import numpy as np
 
 from quantmill import files, paths
+from quantmill.backends import transformers
 from quantmill.config.models import Corpus
 from quantmill.corpus import build, carried, generate, local, overlap, sampling, windows
 from quantmill.errors import QuantmillError
 from quantmill.jobs.costs import LIBRARY_BYTES, TORCH_BYTES, Cost, Workload, trivial
 from quantmill.jobs.harness import Job
+from quantmill.jobs.job_kind import GpuUse, JobKind
 from quantmill.jobs.tokenizers import source_tokenizer
 from quantmill.model import tokenizer
 from quantmill.records.jobs import Spec
@@ -24,10 +26,8 @@ from quantmill.records.results import (
     OverlapResult,
     SourceShare,
 )
-from quantmill.registry.job_kind import GpuUse, JobKind
 from quantmill.runtimes.llamacpp.runtime import open_runtime
 from quantmill.runtimes.runtime import Runtime
-from quantmill.runtimes.transformers import backend
 
 
 def draw_documents(job: Job) -> DocumentsResult:
@@ -46,7 +46,7 @@ def draw_documents(job: Job) -> DocumentsResult:
 
 def cut_windows(job: Job) -> CorpusResult:
     """Cut a corpus into windows of one model's tokens, generating those that the model writes itself."""
-    with source_tokenizer(job, uses_torch=backend.is_unconverted(job.spec)) as encoder:
+    with source_tokenizer(job, uses_torch=transformers.is_unconverted(job.spec)) as encoder:
         if (
             0 < encoder.context < (length := job.spec.settings["length"])
         ):  # The plan checks this for all but GGUF sources.
@@ -69,9 +69,9 @@ def _gains_from_blas(job: Job) -> bool:
 
 def _open_writer(job: Job, length: int, sequences: int) -> AbstractContextManager[Runtime]:
     """Open the reference, or its stand-in, for it to write text."""
-    if not backend.is_unconverted(job.spec):
+    if not transformers.is_unconverted(job.spec):
         return open_runtime(job.engine, job.file("reference"), length=length, sequences=sequences)
-    if (runtime := backend.reference_runtime(job)).walks:
+    if (runtime := transformers.reference_runtime(job)).walks:
         raise QuantmillError(
             "the model is too large for transformers to write text with on this hardware; "
             "calibrate and evaluate on corpora without `builtin: generated`"
@@ -85,7 +85,7 @@ def _build(job: Job, encoder: tokenizer.Tokenizer) -> CorpusResult:
     def generated(index: int, count: int) -> list[list[int]]:
         split, random = corpus.sources[index].split, np.random.default_rng([corpus.seed, index])
         size = generate.batch_size(count, length)
-        is_gguf = not backend.is_unconverted(job.spec)
+        is_gguf = not transformers.is_unconverted(job.spec)
         padded = generate.padded_size(size, length) if is_gguf and _gains_from_blas(job) else 0
         with _open_writer(job, length, padded or size) as runtime:
             options: dict[str, Any] = {"split": split, "count": count, "length": length, "sequences": padded}
@@ -140,7 +140,7 @@ def _corpus_cost(work: Workload) -> Cost:
     if not (count := math.ceil(generated / work.length)):
         return Cost(8 * work.tokens, LIBRARY_BYTES, 7)
     steps = generated / generate.batch_size(count, work.length)
-    held_bytes = work.loaded_bytes if backend.is_unconverted(work.spec) else TORCH_BYTES + work.file_bytes
+    held_bytes = work.loaded_bytes if transformers.is_unconverted(work.spec) else TORCH_BYTES + work.file_bytes
     return Cost(8 * work.tokens, held_bytes, 5 + work.running_seconds(2 * generated, passes=steps))
 
 

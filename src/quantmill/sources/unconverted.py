@@ -4,20 +4,20 @@ import shutil
 from pathlib import Path
 
 from quantmill import files, paths
+from quantmill.backends import placement
+from quantmill.config.methods import SAFETENSORS
 from quantmill.corpus import prompts
 from quantmill.errors import QuantmillError
 from quantmill.fit import architectures
 from quantmill.fit.anatomy import anatomy
 from quantmill.jobs.costs import Cost, Workload, trivial
 from quantmill.jobs.harness import Job
+from quantmill.jobs.job_kind import GpuUse, JobKind
 from quantmill.methods.safetensors.method import PROBE_TOKENS
 from quantmill.model import folder, tokenizer, weight_files
 from quantmill.records.lock import ModelPin
 from quantmill.records.outline import Outline
 from quantmill.records.results import FileResult, WeightsResult
-from quantmill.registry.job_kind import GpuUse, JobKind
-from quantmill.registry.method import SAFETENSORS
-from quantmill.runtimes.transformers import placement
 from quantmill.schema import fingerprint
 
 _BLOCK_SIZES = {"BF16": [1, 2], "F16": [1, 2], "F32": [1, 4], "MXFP4": [32, 17]}

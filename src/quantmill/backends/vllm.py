@@ -6,12 +6,12 @@ from dataclasses import dataclass
 from typing import Any
 
 from quantmill.errors import QuantmillError, suggestion
+from quantmill.jobs.backend import Runner
 from quantmill.jobs.costs import Workload
 from quantmill.jobs.harness import Job
 from quantmill.model import folder
 from quantmill.records.results import EngineInfo, FileResult, WeightsResult
 from quantmill.records.vllm import LOAD, VLLM, Card, Environment, LoadResult
-from quantmill.registry.backend import Runner
 from quantmill.runtimes.vllm import client, environment, placement
 from quantmill.runtimes.vllm.client import Client, VllmError
 from quantmill.system import devices

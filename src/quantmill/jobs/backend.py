@@ -6,6 +6,8 @@ from collections.abc import Sequence
 from contextlib import AbstractContextManager
 from typing import TYPE_CHECKING
 
+from quantmill import registry
+
 if TYPE_CHECKING:
     from quantmill.jobs.costs import Workload
     from quantmill.jobs.harness import Job
@@ -67,3 +69,15 @@ class Backend(Runner):
     @abstractmethod
     def open(self, job: "Job") -> AbstractContextManager[tuple["Opener", "Tokenizer", int]]:
         """Yield a function that opens a runtime, the file's own tokenizer, and the length of its context."""
+
+
+def backend_for(file_format: str | None) -> Backend:
+    """Return the backend that runs files of this format."""
+    backends: list[Backend] = registry.registered(Backend)
+    return next(backend for backend in backends if backend.format == file_format)
+
+
+def runner_for(name: str) -> Runner:
+    """Return the backend of this format, or the server of this name."""
+    runners: list[Runner] = registry.registered(Runner)
+    return next(runner for runner in runners if runner.format == name)

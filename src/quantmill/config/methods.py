@@ -1,21 +1,21 @@
-"""A method is one way to make a variant, in one file format."""
+"""Methods and measurements tell the config which keys they take, and how an entry expands to variants."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
+from functools import cache
 from typing import TYPE_CHECKING, Any, NamedTuple
+
+from quantmill import registry
 
 if TYPE_CHECKING:
     from quantmill.config.expansion import Variant
     from quantmill.config.variants import VariantEntry
-    from quantmill.plan.graph import PlannedModel
-    from quantmill.records.jobs import Link
-    from quantmill.records.lock import ModelPin
-    from quantmill.resources.workloads import SizedModel
 
 GGUF, SAFETENSORS, MLX = "gguf", "safetensors", "mlx"
+STOCK, EXISTING = "stock", "existing"  # The catalog and the release treat these two methods apart.
 
 
-class Choice(NamedTuple):
+class Combination(NamedTuple):
     """This is one combination of the lists in a config's entry."""
 
     name: str  # The variant has this name unless the entry gives another.
@@ -24,7 +24,9 @@ class Choice(NamedTuple):
     calibrated: bool
 
 
-class Method(ABC):
+class MethodSyntax(ABC):
+    """This is the part of a `Method` that reading a config needs."""
+
     name: str
     format: str
     keys: Sequence[str]  # The method takes these keys of an entry in `variants`.
@@ -37,13 +39,6 @@ class Method(ABC):
     def check_entry(self, entry: "VariantEntry") -> None:  # noqa: B027
         """Raise a ValueError if the method cannot use this entry of the config."""
 
-    def check_model(self, variant: "Variant", pin: "ModelPin") -> None:  # noqa: B027
-        """Raise a QuantmillError if the model's config shows that this variant cannot be made."""
-
-    def caution(self, variant: "Variant", pin: "ModelPin") -> str | None:
-        """Say, from the model's config, why the variant may not be what its user wants, although it can be made."""
-        return None
-
     def can_be_static(self, word: str) -> bool:
         """Say whether the calibrated choice with this word can also be made with `calibration: false`."""
         return False
@@ -53,21 +48,20 @@ class Method(ABC):
         return variant
 
     @abstractmethod
-    def expand(self, entry: "VariantEntry") -> Iterator[Choice]:
+    def expand(self, entry: "VariantEntry") -> Iterator[Combination]:
         """Yield every combination of the entry's lists."""
 
-    @abstractmethod
-    def add_jobs(self, model: "PlannedModel", variant: "Variant") -> dict[str, "Link"]:
-        """Add the jobs that make the variant to the plan, and return them by their fields in a `Row`."""
 
-    @abstractmethod
-    def estimate_bytes(self, model: "SizedModel", variant: "Variant") -> int:
-        """Estimate the size of the variant's file before it is made."""
+class MeasurementSyntax:
+    """This is the part of a `Measurement` that reading a config needs."""
 
-    def why_not_smaller(self, model: "SizedModel") -> list[str]:
-        """Return what is unusual about the model, if that keeps `smallest_bytes` high."""
-        return []
+    new_keys: Mapping[str, Any] = {}  # It adds these keys to `evaluate`, each as a type and a pydantic field.
 
-    def smallest_bytes(self, model: "SizedModel", variant: "Variant") -> int:
-        """Return a size that no file of this method can be below, for a variant that asks for a size."""
-        return 0
+
+@cache
+def known_methods() -> dict[str, dict[str, MethodSyntax]]:
+    """Return the methods by name, and then by the format that they write. A method's first format is its default."""
+    found: dict[str, dict[str, MethodSyntax]] = {}
+    for method in registry.registered(MethodSyntax):
+        found.setdefault(method.name, {})[method.format] = method
+    return found

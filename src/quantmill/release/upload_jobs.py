@@ -1,20 +1,21 @@
 """These jobs upload each variant as soon as it is measured, and fetch one back when another job needs it."""
 
+from quantmill.config.methods import GGUF
 from quantmill.config.sizes import parse_bytes
 from quantmill.jobs.costs import PYTHON_BYTES, Cost, Workload
 from quantmill.jobs.harness import Job
+from quantmill.jobs.job_kind import JobKind
 from quantmill.records import custody, integrity
 from quantmill.records.jobs import Manifest, Spec
 from quantmill.records.release import Sent
-from quantmill.registry.job_kind import JobKind
-from quantmill.registry.method import GGUF
-from quantmill.steps.headers import HEADER_BYTES_PER_TOKEN
+from quantmill.sources.headers import HEADER_BYTES_PER_TOKEN
 
 
 def _upload(job: Job) -> Sent:
     """Upload a variant, unless it is rejected."""
     from quantmill.catalog import collect  # Every job imports this module, and only these need the Hub's uploads.
-    from quantmill.release import names, streaming
+    from quantmill.records import hub_names
+    from quantmill.release import streaming
 
     manifest = Manifest.load()
     manifest.check(job.spec)
@@ -22,7 +23,7 @@ def _upload(job: Job) -> Sent:
     assert settings
     own = manifest.model_copy(update={"rows": [other for other in manifest.rows if other.model == row.model]})
     entry = next(entry for entry in collect.collect(own).variants if entry.name == row.name)
-    if not names.place(entry, settings):
+    if not hub_names.place(entry, settings):
         return Sent(files=[], warnings=[f"{row.name} of {row.model} is rejected, so it is not uploaded"])
     return Sent(files=streaming.upload(manifest, settings, entry, row.file))
 

@@ -1,21 +1,20 @@
 """A measurement plans the jobs that measure a file, and says how the catalog shows their results."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from collections.abc import Iterable, Sequence
+from typing import Any
 
+from quantmill import registry
+from quantmill.config.accuracy import Gates
+from quantmill.config.methods import MeasurementSyntax
+from quantmill.jobs.graph import PlannedFile, PlannedModel
+from quantmill.records.catalog import Entry, Flag
+from quantmill.records.jobs import Row
 from quantmill.text import Table
 
-if TYPE_CHECKING:
-    from quantmill.config.accuracy import Gates
-    from quantmill.plan.graph import PlannedFile, PlannedModel
-    from quantmill.records.catalog import Entry, Flag
-    from quantmill.records.jobs import Row
 
-
-class Measurement(ABC):
+class Measurement(MeasurementSyntax, ABC):
     name: str  # This is its field in a `Row` of the plan and in an `Entry` of the catalog.
-    new_keys: Mapping[str, Any] = {}  # It adds these keys to `evaluate`, each as a type and a pydantic field.
     requires: frozenset[str] = frozenset()  # A file is measured only if its backend has these capabilities.
     position = 100  # The catalog shows measurements in this order.
 
@@ -55,3 +54,13 @@ class Measurement(ABC):
     def figures(self, entry: "Entry") -> dict[str, tuple[float, float | None]]:
         """Return the figures that `quantmill reproduce` compares, each with its standard error."""
         return {}
+
+
+def measurements() -> list[Measurement]:
+    """Return the measurements in the order in which their jobs are planned."""
+    return registry.registered(Measurement)
+
+
+def shown_measurements() -> list[Measurement]:
+    """Return the measurements in the order in which the catalog shows them."""
+    return sorted(measurements(), key=lambda measurement: measurement.position)

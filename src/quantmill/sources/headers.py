@@ -9,19 +9,19 @@ from pathlib import Path
 
 from quantmill import files, paths
 from quantmill.config.metadata import TEMPLATE_KEY, VOCABULARY, Value
+from quantmill.config.methods import GGUF
 from quantmill.errors import QuantmillError
 from quantmill.evaluate import verify
 from quantmill.formats import gguf_header
 from quantmill.jobs.costs import LIBRARY_BYTES, PYTHON_BYTES, TORCH_BYTES, Cost, Workload
 from quantmill.jobs.harness import Job
+from quantmill.jobs.job_kind import JobKind
 from quantmill.methods import reference
 from quantmill.model import folder, revisions, tokenizer
 from quantmill.records import custody, integrity
 from quantmill.records.headers import HeaderResult, RevisionResult
 from quantmill.records.jobs import Link, Manifest, Spec
 from quantmill.records.results import FileResult, WeightsResult
-from quantmill.registry.job_kind import JobKind
-from quantmill.registry.method import GGUF
 from quantmill.runtimes.llamacpp import converter
 from quantmill.runtimes.llamacpp.library import open_library
 from quantmill.schema import fingerprint

@@ -1,7 +1,7 @@
 """This backend measures MLX variants in transformers, with exactly the weights that mlx-lm computes with."""
 
-from quantmill.registry.method import MLX
-from quantmill.runtimes.transformers.backend import Transformers
+from quantmill.backends.transformers import Transformers
+from quantmill.config.methods import MLX
 
 
 class UnpackedMlx(Transformers):

@@ -1,17 +1,20 @@
-"""A job kind describes one Snakemake rule: what its jobs do, what they write and what they cost."""
+"""A step describes one Snakemake rule: what its jobs do, what they write and what they cost."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from enum import Enum, IntEnum
-from typing import TYPE_CHECKING, Any
+from functools import cache
+from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
-from quantmill import paths
+from quantmill import paths, registry
 from quantmill.schema import Strict
 
 if TYPE_CHECKING:
-    from quantmill.jobs.costs import Cost, Workload
-    from quantmill.jobs.harness import Job
     from quantmill.records.jobs import Manifest, Spec
+
+JobType = TypeVar("JobType")
+WorkloadType = TypeVar("WorkloadType")
+CostType = TypeVar("CostType")
 
 
 class GpuUse(Enum):
@@ -29,12 +32,14 @@ class HeaderUse(IntEnum):
 
 
 @dataclass(frozen=True)
-class JobKind:
+class Step(Generic[JobType, WorkloadType, CostType]):
+    """Records know a job kind by this class. `JobKind` adds the types of a running job and of its cost."""
+
     name: str
     wildcards: tuple[str, ...]  # These tell one job of the kind from another.
-    run: Callable[["Job"], Strict]
+    run: Callable[[JobType], Strict]
     result: type[Strict]
-    cost: Callable[["Workload"], "Cost"]
+    cost: Callable[[WorkloadType], CostType]
     version: int = 1
     outputs: tuple[str, ...] = ()  # These are the path templates of what the job writes besides its record.
     format: str | None = None  # It is set if the job makes the file of a catalog row.
@@ -75,3 +80,11 @@ class JobKind:
 
     def _per_job(self, folder: str, suffix: str) -> str:
         return "/".join([paths.RESULTS, folder, self.name, *(f"{{{name}}}" for name in self.wildcards)]) + suffix
+
+
+AnyStep = Step[Any, Any, Any]
+
+
+@cache
+def job_kinds() -> dict[str, AnyStep]:
+    return {kind.name: kind for kind in registry.registered(Step)}

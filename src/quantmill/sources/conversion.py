@@ -6,20 +6,20 @@ import numpy as np
 
 from quantmill import paths
 from quantmill.config import matrix
+from quantmill.config.methods import GGUF
 from quantmill.corpus import prompts
 from quantmill.errors import QuantmillError
 from quantmill.evaluate import verify
 from quantmill.fit.anatomy import anatomy
 from quantmill.jobs.costs import CORE_FLOPS, LIBRARY_BYTES, TORCH_BYTES, Cost, Workload, trivial
 from quantmill.jobs.harness import Job
+from quantmill.jobs.job_kind import GpuUse, JobKind
 from quantmill.jobs.tokenizers import source_tokenizer
 from quantmill.methods import reference
 from quantmill.model import choosing, folder, revisions, weight_files
 from quantmill.records.jobs import Manifest, Spec
 from quantmill.records.outline import Outline
 from quantmill.records.results import EngineResult, FileResult, ParityResult, WeightsResult
-from quantmill.registry.job_kind import GpuUse, JobKind
-from quantmill.registry.method import GGUF
 from quantmill.runtimes.llamacpp import converter, tables
 from quantmill.runtimes.llamacpp.library import open_library
 from quantmill.runtimes.llamacpp.runtime import open_runtime

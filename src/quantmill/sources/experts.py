@@ -1,24 +1,24 @@
 """These jobs rank a model's experts, and make a smaller model that its pruned variants are then made from."""
 
 from quantmill import files, paths
+from quantmill.backends import placement
 from quantmill.corpus import windows
 from quantmill.evaluate.vision.calibration import embeddings_for
 from quantmill.jobs.costs import Cost, Workload
 from quantmill.jobs.harness import Job
+from quantmill.jobs.job_kind import GpuUse, JobKind
 from quantmill.methods.calibration.memory import forward_footprint
 from quantmill.model import choosing, experts, folder
 from quantmill.records.experts import SaliencyResult
 from quantmill.records.results import FileResult, WeightsResult
-from quantmill.registry.job_kind import GpuUse, JobKind
-from quantmill.runtimes.transformers import placement
-from quantmill.steps import derived
+from quantmill.sources import derived
 
 
 def _rank(job: Job) -> SaliencyResult:
     """Measure each expert's saliency on a calibration set."""
-    from quantmill.methods.transforms import reap
     from quantmill.model.streamed import StreamedModel
     from quantmill.quant.precision import usual_device
+    from quantmill.sources.transforms import reap
 
     name, weights = job.spec.key["model"], job.result("weights", WeightsResult)
     tokens = [window.tokens for window in windows.load(job.file("corpus"))]
@@ -36,8 +36,8 @@ def _rank(job: Job) -> SaliencyResult:
 
 def _prune(job: Job) -> WeightsResult:
     """Write the model without its least salient experts."""
-    from quantmill.methods.transforms import reap
     from quantmill.model.streamed import StreamedModel
+    from quantmill.sources.transforms import reap
 
     weights, used = job.result("weights", WeightsResult), job.result("saliency", SaliencyResult).blocks
     with folder.view(weights, job.spec.key["model"], weights=True) as source, job.output() as path:

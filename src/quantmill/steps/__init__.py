@@ -1,1 +1,0 @@
-"""These are the job kinds that belong to no method and no measurement."""
