@@ -9,7 +9,7 @@ from quantmill.errors import QuantmillError
 from quantmill.fit.setup import Setup
 from quantmill.records.outline import Outline
 from quantmill.runtimes.llamacpp import process, sparse
-from quantmill.runtimes.llamacpp.core import Engine
+from quantmill.runtimes.llamacpp.engine import Engine
 
 
 class Allocation(NamedTuple):

@@ -16,7 +16,7 @@ from pathlib import Path
 import torch
 
 from quantmill import files
-from quantmill.config import reading
+from quantmill.config import config_file
 from quantmill.config.expansion import Target
 from quantmill.methods.tuned import allocating, budget, costs, making, memory
 from quantmill.methods.tuned.statistics import Statistics
@@ -42,7 +42,7 @@ def measured(step: str, planned_bytes: int) -> Iterator[None]:
 
 
 def write_blocks(arguments: argparse.Namespace, scratch: Path) -> Path:
-    keys = dict(reading.load([arguments.example]).models[0].config or {})
+    keys = dict(config_file.load([arguments.example]).models[0].config or {})
     keys |= {"num_hidden_layers": arguments.layers, "vocab_size": 1024, "first_k_dense_replace": 0}
     keys |= {key: arguments.experts for key in ("num_experts", "n_routed_experts") if arguments.experts and key in keys}
     keys.pop("quantization_config", None)

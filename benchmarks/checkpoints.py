@@ -22,7 +22,7 @@ from transformers import AutoTokenizer
 
 from benchmarks import texts
 from quantmill import loader
-from quantmill.config import expansion, reading
+from quantmill.config import config_file, expansion
 from quantmill.config.accuracy import Task
 from quantmill.methods.safetensors import adaptive
 from quantmill.methods.safetensors.building import Builder
@@ -34,7 +34,7 @@ ENTRIES = [
     {"method": ["rtn", "sinq", "asinq"], "bits": [4, 3], "symmetric": False},
     {"method": "adaptive", "bpw": 8},
 ]
-VARIANTS = {v.name: v for v in expansion.variants(reading.parse({"models": ["a/b"], "variants": ENTRIES}))}
+VARIANTS = {v.name: v for v in expansion.variants(config_file.parse({"models": ["a/b"], "variants": ENTRIES}))}
 TASKS = {"arc_easy": ("test", "arc-easy-test.jsonl"), "piqa": ("validation", "piqa-dev.jsonl")}
 PEERS = Path(__file__).with_name("peers.py")
 
@@ -90,7 +90,7 @@ def layer_bytes(folder: Path) -> int:
 
 
 def scores(folder: Path, where: Path, limit: int) -> dict[str, float]:
-    from quantmill.evaluate.tasks import data, index, loading, scoring
+    from quantmill.evaluate.tasks import data, index, task_loader, task_scores
     from quantmill.evaluate.tasks.standalone import Standalone
 
     model, found = Standalone(str(folder), dtype="float32"), {}
@@ -98,8 +98,8 @@ def scores(folder: Path, where: Path, limit: int) -> dict[str, float]:
         task = Task(name=name, limit=limit, data={split: str(where / "tasks" / file)})
         definition = index.define(task)
         with tempfile.TemporaryDirectory() as scratch, contextlib.redirect_stderr(io.StringIO()):
-            loaded = loading.load(task, definition, data.fetching(task, definition, {}, Path(scratch)))
-            found[name] = scoring.run(loaded, model)[0].score
+            loaded = task_loader.load(task, definition, data.fetching(task, definition, {}, Path(scratch)))
+            found[name] = task_scores.run(loaded, model)[0].score
     return found
 
 

@@ -16,7 +16,7 @@ from quantmill.methods.tuned import budget
 from quantmill.records.jobs import Manifest
 from quantmill.records.results import EngineResult
 from quantmill.runtimes.llamacpp import bench, tables
-from quantmill.runtimes.llamacpp.core import Engine
+from quantmill.runtimes.llamacpp.engine import Engine
 from quantmill.runtimes.llamacpp.library import open_library
 
 

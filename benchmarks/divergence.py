@@ -17,10 +17,10 @@ from pathlib import Path
 import numpy as np
 
 from quantmill import paths
-from quantmill.evaluate import scoring
+from quantmill.evaluate import scorer
 from quantmill.records.jobs import Manifest
 from quantmill.records.results import EngineResult
-from quantmill.runtimes.llamacpp.core import Engine
+from quantmill.runtimes.llamacpp.engine import Engine
 from quantmill.runtimes.llamacpp.runtime import open_runtime
 from quantmill.runtimes.runtime import Logits, Runtime
 
@@ -32,7 +32,7 @@ class SecondHalves:
 
     walks, logits_of = False, Runtime.logits_of
 
-    def __init__(self, runtime: Runtime, first_halves: scoring.Windows) -> None:
+    def __init__(self, runtime: Runtime, first_halves: scorer.Windows) -> None:
         self.runtime, self.first_halves, self.vocab_size = runtime, iter(first_halves), runtime.vocab_size
 
     def logits(self, tokens: Sequence[int]) -> Iterator[Logits]:
@@ -54,7 +54,7 @@ class Comparison:
         # Its file is "_logits_", three sizes, the tokens, then the table.
         tokens = np.fromfile(self.scratch / "theirs", np.int32, self.chunks * self.length, offset=20)
         self.tokens = tokens.reshape(self.chunks, self.length)
-        self._ours(reference, scoring.score_reference)
+        self._ours(reference, scorer.score_reference)
         return (self.scratch / "ours").stat().st_size / (self.scratch / "theirs").stat().st_size
 
     def score(self, variant: Path) -> tuple[Figures, Figures]:
@@ -63,7 +63,7 @@ class Comparison:
         report = self._perplexity(variant, "--kl-divergence", *["-ub", "16"] * self.engine.uses_blas)
         labels = {"kld": r"Mean +KLD", "kld_p99": r"99\.0% +KLD", "top1": "Same top p", "perplexity": r"Mean PPL\(Q\)"}
         theirs = {name: float(re.search(rf"{label} *: *([\d.]+)", report)[1]) for name, label in labels.items()}
-        return self._ours(variant, scoring.score_variant), theirs | {"top1": theirs["top1"] / 100}
+        return self._ours(variant, scorer.score_variant), theirs | {"top1": theirs["top1"] / 100}
 
     def _perplexity(self, model: Path, *flags: str) -> str:
         sizes = ["-c", self.length, "-b", self.length, "--chunks", self.chunks, "-t", self.engine.threads]

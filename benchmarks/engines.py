@@ -13,7 +13,7 @@ from quantmill.config import models
 from quantmill.evaluate import sweep
 from quantmill.records.results import EngineRequest, Speed
 from quantmill.runtimes.llamacpp import provision
-from quantmill.runtimes.llamacpp.core import Engine
+from quantmill.runtimes.llamacpp.engine import Engine
 
 
 def measure(model: Path, source: str | None) -> Speed:

@@ -21,7 +21,7 @@ from benchmarks.checkpoints import log_probs
 from benchmarks.formats import windows_of
 from benchmarks.texts import public
 from quantmill import files, loader
-from quantmill.config import expansion, reading
+from quantmill.config import config_file, expansion
 from quantmill.methods.mlx import building, measuring
 from quantmill.methods.safetensors.building import Builder
 from quantmill.methods.tuned import allocating, budget, making
@@ -60,7 +60,9 @@ class Comparison:
         return self._klds(reference, target)
 
     def other(self, name: str, fold: bool, target: Path) -> list[float]:
-        (variant,) = expansion.variants(reading.parse({"models": ["a/b"], "variants": [OTHERS[name] | {"fold": fold}]}))
+        (variant,) = expansion.variants(
+            config_file.parse({"models": ["a/b"], "variants": [OTHERS[name] | {"fold": fold}]})
+        )
         windows = self._windows if variant.calibration else []
         given = Builder(StreamedModel(self._args.model), variant.scheme, self._windows[0][:32], windows)
         if name == "mlx":

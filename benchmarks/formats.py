@@ -19,7 +19,7 @@ from transformers import AutoTokenizer
 from benchmarks.checkpoints import PEERS, log_probs
 from benchmarks.texts import public
 from quantmill import loader
-from quantmill.config import expansion, reading
+from quantmill.config import config_file, expansion
 from quantmill.methods.safetensors.building import Builder
 from quantmill.model.streamed import StreamedModel
 
@@ -32,7 +32,7 @@ def windows_of(args: argparse.Namespace, text: str, count: int) -> list[list[int
 
 
 def make(args: argparse.Namespace, name: str, windows: list[list[int]]) -> None:
-    (variant,) = expansion.variants(reading.parse({"models": ["a/b"], "variants": [ENTRIES[name]]}))
+    (variant,) = expansion.variants(config_file.parse({"models": ["a/b"], "variants": [ENTRIES[name]]}))
     assert variant.scheme
     Builder(StreamedModel(args.model), variant.scheme, windows[0][:32], windows).quantize(args.work / name)
 

@@ -20,7 +20,7 @@ from benchmarks.checkpoints import log_probs
 from benchmarks.formats import windows_of
 from benchmarks.texts import public
 from quantmill import loader
-from quantmill.config import expansion, reading
+from quantmill.config import config_file, expansion
 from quantmill.maths.divergence import log_softmax
 from quantmill.methods.mlx import building, measuring
 from quantmill.methods.safetensors.building import Builder
@@ -31,7 +31,7 @@ from quantmill.runtimes import mlx_runner
 
 def tuned(args: argparse.Namespace, bpw: float, target: Path) -> None:
     entry = {"method": "tuned", "format": "mlx", "bpw": bpw}
-    (variant,) = expansion.variants(reading.parse({"models": ["a/b"], "variants": [entry]}))
+    (variant,) = expansion.variants(config_file.parse({"models": ["a/b"], "variants": [entry]}))
     windows = windows_of(args, (args.data / "text/calibration-c4.txt").read_text(), args.windows)
     given = Builder(StreamedModel(args.model), variant.scheme, windows[0][:32], windows)
     moments, record = args.work / "embeddings.safetensors", args.work / "sensitivity.json"

@@ -20,7 +20,7 @@ from quantmill.records.experts import SaliencyResult
 from quantmill.records.jobs import Manifest, Spec
 from quantmill.records.results import EngineResult, WeightsResult
 from quantmill.runtimes.llamacpp import converter, tools
-from quantmill.runtimes.llamacpp.core import Engine
+from quantmill.runtimes.llamacpp.engine import Engine
 from quantmill.sources.transforms import reap
 
 

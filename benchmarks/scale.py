@@ -16,7 +16,7 @@ import yaml
 from safetensors.numpy import save_file
 
 from quantmill import files, paths
-from quantmill.catalog import writing
+from quantmill.catalog import exports
 from quantmill.records.jobs import Manifest
 from quantmill.workflow import lifecycle
 
@@ -57,7 +57,7 @@ def main() -> None:
         record["result"] = record["result"] | ({"tensors_sha256": link.fingerprint} if link.step == "stock" else {})
         files.write_text(Path(link.record), json.dumps(record))
     start = time.perf_counter()
-    rows = len(writing.write(manifest, with_files=False).variants)
+    rows = len(exports.write(manifest, with_files=False).variants)
     site_mb = Path(paths.CATALOG_SITE).stat().st_size / 1e6
     print(f"catalog of {rows} rows: {time.perf_counter() - start:.1f} s; index.html has {site_mb:.1f} MB")
 

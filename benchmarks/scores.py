@@ -7,9 +7,9 @@ from pathlib import Path
 from typing import Any
 
 from quantmill.corpus import windows
-from quantmill.evaluate import scoring
+from quantmill.evaluate import scorer
 from quantmill.records.jobs import Spec
-from quantmill.runtimes.llamacpp.core import Engine
+from quantmill.runtimes.llamacpp.engine import Engine
 from quantmill.runtimes.llamacpp.runtime import open_scorers
 
 
@@ -18,5 +18,5 @@ def by_corpus(engine: Engine, path: Path, jobs: Iterable[Spec]) -> Iterator[tupl
     for scores in (spec for spec in jobs if spec.step == "reference_scores"):
         tokens = [window.tokens for window in windows.load(scores.parents["corpus"].artifact)]
         with contextlib.redirect_stdout(io.StringIO()), open_scorers(engine, path, len(tokens[0])) as runtimes:
-            found = scoring.score_variant(runtimes, tokens, scores.link.artifact, engine.threads)
+            found = scorer.score_variant(runtimes, tokens, scores.link.artifact, engine.threads)
         yield scores.key["corpus"], found

@@ -17,7 +17,7 @@ from lm_eval.models.huggingface import HFLM
 
 from quantmill.config.accuracy import Task
 from quantmill.evaluate.likelihood import Likelihood, Request, score
-from quantmill.evaluate.tasks import data, index, loading, scoring
+from quantmill.evaluate.tasks import data, index, task_loader, task_scores
 from quantmill.evaluate.tasks.model import RuntimeLM
 from quantmill.evaluate.tasks.standalone import Standalone
 from quantmill.runtimes.runtime import CacheSize
@@ -35,11 +35,11 @@ class OneAtATime(Standalone):
             return [found for request in requests for _, found in score(runtime, [request], room)]
 
 
-def taken(loaded: loading.Loaded, lm: RuntimeLM) -> tuple[float, list[Any], list[Any], float]:
+def taken(loaded: task_loader.Loaded, lm: RuntimeLM) -> tuple[float, list[Any], list[Any], float]:
     """The score, every log-likelihood, each item's answers, and the seconds."""
     start = time.perf_counter()
     with contextlib.redirect_stdout(io.StringIO()), contextlib.redirect_stderr(io.StringIO()):
-        result, items = scoring.run(loaded, lm)
+        result, items = task_scores.run(loaded, lm)
     seconds, answers = time.perf_counter() - start, []
     documents = {name: task.eval_docs for name, task in loaded.tasks.items()}  # each reading processes them all
     for item in items:
@@ -69,7 +69,7 @@ def main() -> None:
         task = Task(name=name, limit=args.limit, data={"test": str(next(args.data.glob(f"{stem}.*")))})
         definition = index.define(task)
         with tempfile.TemporaryDirectory() as folder:
-            loaded = loading.load(task, definition, data.fetching(task, definition, {}, Path(folder)))
+            loaded = task_loader.load(task, definition, data.fetching(task, definition, {}, Path(folder)))
             expected, their_values, their_answers, _ = taken(loaded, theirs)
             found, values, answers, seconds = taken(loaded, ours)
             alone = taken(loaded, single)[3]

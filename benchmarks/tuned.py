@@ -25,7 +25,7 @@ from quantmill.records.catalog import Catalog, Entry
 from quantmill.records.jobs import Manifest
 from quantmill.records.results import EngineResult
 from quantmill.runtimes.llamacpp import bench
-from quantmill.runtimes.llamacpp.core import Engine
+from quantmill.runtimes.llamacpp.engine import Engine
 
 SIZES = ("Q4_K_M", "IQ3_XXS", "IQ2_XS")  # These have about 4.9, 3.2 and 2.4 bits per weight.
 _SPEED_ROUNDS = 3

@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 
 from quantmill.backends import vllm
-from quantmill.config import expansion, reading
+from quantmill.config import config_file, expansion
 from quantmill.methods.safetensors.building import Builder
 from quantmill.methods.safetensors.method import method_of
 from quantmill.model.streamed import StreamedModel
@@ -69,7 +69,7 @@ def make(work: Path) -> dict[str, str | None]:
     said = {}
     for name, (kind, changes) in MODELS.items():
         source = work / name if (work / name).exists() else tiny.model(work / name, tokenizer, kind, **changes)
-        for variant in expansion.variants(reading.parse({"models": ["a/b"], "variants": ENTRIES[name]})):
+        for variant in expansion.variants(config_file.parse({"models": ["a/b"], "variants": ENTRIES[name]})):
             scheme, folder = variant.scheme, work / f"{name}-{variant.name}"
             assert scheme
             if not folder.exists():

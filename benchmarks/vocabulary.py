@@ -12,7 +12,7 @@ from pathlib import Path
 
 import numpy as np
 
-from quantmill.evaluate import scoring
+from quantmill.evaluate import scorer
 from quantmill.runtimes.llamacpp.runtime import open_scorers
 from support import tiny
 from support.project import engine_for
@@ -39,7 +39,7 @@ def main() -> None:
     for length in LENGTHS:
         window = np.random.default_rng(0).integers(VOCABULARY, size=(1, length)).tolist()
         with contextlib.redirect_stdout(io.StringIO()), open_scorers(engine, model, length) as runtimes:
-            scoring.score_reference(runtimes, window, work / "scores", engine.threads)
+            scorer.score_reference(runtimes, window, work / "scores", engine.threads)
             children = [
                 pid for task in Path("/proc/self/task").iterdir() for pid in (task / "children").read_text().split()
             ]

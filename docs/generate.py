@@ -5,7 +5,7 @@ import re
 from pathlib import Path
 from typing import Any
 
-from quantmill.config import reading
+from quantmill.config import config_file
 
 ROOT = Path(__file__).parents[1]
 _SECTIONS = {
@@ -45,7 +45,7 @@ def _table(model: dict[str, Any]) -> str:
 
 
 def generated() -> dict[Path, str]:
-    schema, page = json.loads(text := reading.json_schema()), ROOT / "docs/configuration.md"
+    schema, page = json.loads(text := config_file.json_schema()), ROOT / "docs/configuration.md"
     parts = ["## Keys", "`make schema` writes this section from `config/schema.json`.", _table(schema)]
     for name in sorted(schema["$defs"], key=list(_SECTIONS).index):
         parts += ["### {}\n\n{}".format(*_SECTIONS[name]), _table(schema["$defs"][name])]

@@ -5,8 +5,8 @@ import safetensors.torch
 import transformers
 
 from quantmill import loader
-from quantmill.config import expansion, reading
-from quantmill.evaluate import reloading
+from quantmill.config import config_file, expansion
+from quantmill.evaluate import reload_check
 from quantmill.maths.divergence import log_softmax
 from quantmill.methods.safetensors import reporting
 from quantmill.methods.safetensors.building import Builder
@@ -18,7 +18,7 @@ PROBE = WINDOWS.pop()
 
 
 def builder_for(source, entry, device="cpu", **options):
-    (variant,) = expansion.variants(reading.parse({"models": ["a/b"], "variants": [entry]}))
+    (variant,) = expansion.variants(config_file.parse({"models": ["a/b"], "variants": [entry]}))
     scheme = variant.scheme or expansion.Scheme(method=variant.method)
     return Builder(
         StreamedModel(source, device=device), scheme, PROBE, WINDOWS if variant.calibration else [], **options
@@ -30,7 +30,9 @@ def make(source, target, entry, device="cpu"):
     builder = builder_for(source, entry, device)
     built = builder.quantize(target)
     tokenizer = Tokenizer(transformers.AutoTokenizer.from_pretrained(target))
-    checked = reloading.check(loader.load(target, dtype="float32"), tokenizer, reloading.probe(PROBE, built.logits))
+    checked = reload_check.check(
+        loader.load(target, dtype="float32"), tokenizer, reload_check.probe(PROBE, built.logits)
+    )
     assert checked.logit_error < (0.01 if source.name == "qwen3_moe" else 1e-3)
     return reporting.describe(builder, built, target, None), kld(builder.model.logits(PROBE), built.logits)
 

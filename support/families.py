@@ -14,7 +14,7 @@ import torch
 import transformers
 
 from quantmill import loader
-from quantmill.config import expansion, reading
+from quantmill.config import config_file, expansion
 from quantmill.config.expansion import Target
 from quantmill.errors import QuantmillError
 from quantmill.evaluate import parity
@@ -121,7 +121,7 @@ def row(family, engine, tokenizer, work):
 
 
 def _is_planned(pin, entry):
-    (variant,) = expansion.variants(reading.parse({"models": ["a/b"], "variants": [entry]}))
+    (variant,) = expansion.variants(config_file.parse({"models": ["a/b"], "variants": [entry]}))
     try:
         method_of(variant).check_model(variant, pin)
     except QuantmillError:

@@ -14,7 +14,7 @@ import yaml
 from quantmill.config import models
 from quantmill.records.results import EngineRequest
 from quantmill.runtimes.llamacpp import layout, provision
-from quantmill.runtimes.llamacpp.core import Engine
+from quantmill.runtimes.llamacpp.engine import Engine
 from support import tiny, warm
 
 ROOT = Path(__file__).parents[1]

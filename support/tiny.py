@@ -12,11 +12,11 @@ import torch
 import transformers
 from huggingface_hub import hf_hub_download
 
-from quantmill.config import reading
+from quantmill.config import config_file
 from quantmill.corpus import prompts
 from quantmill.corpus.windows import Window
 from quantmill.model import folder
-from quantmill.plan import pinning
+from quantmill.plan import resolver
 from quantmill.records.results import WeightsResult
 from quantmill.runtimes.llamacpp import converter
 from support import strict_device
@@ -135,8 +135,8 @@ def edit_json(path, **changes):
 
 
 def pinned(source, trust_remote_code=False):
-    config = reading.parse({"models": [str(source)], "variants": [], "evaluate": {"divergence": []}})
-    pins = pinning.resolve(config, Path(f"{source}.lock.json"))
+    config = config_file.parse({"models": [str(source)], "variants": [], "evaluate": {"divergence": []}})
+    pins = resolver.resolve(config, Path(f"{source}.lock.json"))
     return WeightsResult(pin=next(iter(pins.models.values())), trust_remote_code=trust_remote_code)
 
 

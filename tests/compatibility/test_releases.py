@@ -10,11 +10,11 @@ import pytest
 import yaml
 
 from quantmill import files, paths
-from quantmill.catalog import writing
-from quantmill.cli import commands, reproducing
+from quantmill.catalog import exports
+from quantmill.cli import commands, reproduce_command
 from quantmill.errors import QuantmillError
 from quantmill.plan import changes, staleness
-from quantmill.records import custody, lock
+from quantmill.records import file_history, lock
 from quantmill.records.accuracy import Items
 from quantmill.records.allocation import Allocation
 from quantmill.records.catalog import Catalog
@@ -96,7 +96,7 @@ def test_the_first_release_keeps_the_files_that_are_still_right(first):
 
 def test_the_second_release_keeps_the_files_that_are_on_the_hub_alone(second):
     assert remade() == {"tuned-Q4_0", "nvfp4"}
-    away = {row.name for row in plan().rows if custody.only_copy(row.file)}
+    away = {row.name for row in plan().rows if file_history.only_copy(row.file)}
     assert away == {"Q8_0", "Q4_0", "rtn-4bit"}
 
 
@@ -248,14 +248,14 @@ def test_its_records_give_the_same_catalog(released):
             return json.loads(Path(paths.CATALOG_JSON).read_text()) | {"quantmill": None}, list(csv.DictReader(file))
 
     before = read()
-    writing.write(Manifest.load())
+    exports.write(Manifest.load())
     for new, old in zip(read(), before, strict=True):
         assert_holds(new, old)
 
 
 def test_its_release_is_rendered_again(released, tmp_path_factory, monkeypatch):
     monkeypatch.chdir(tmp_path_factory.mktemp("rendered"))
-    reproducing.render(str(released / PUBLISHED))
+    reproduce_command.render(str(released / PUBLISHED))
     new, old = (
         json.loads(path.read_text()) for path in (Path(paths.CATALOG_JSON), released / PUBLISHED / "catalog.json")
     )

@@ -6,7 +6,7 @@ import runpy
 
 import pytest
 
-from quantmill.cli import reproducing
+from quantmill.cli import reproduce_command
 from support.project import ROOT
 
 
@@ -26,7 +26,7 @@ def test_every_link_leads_somewhere(page):
 
 
 def test_the_example_catalog_is_what_its_records_give(here):
-    reproducing.render(str(ROOT / "example"))
+    reproduce_command.render(str(ROOT / "example"))
     stored, again = (
         json.loads((top / "catalog.json").read_text()) for top in (ROOT / "example", here / "results/catalog")
     )

@@ -11,7 +11,7 @@ from quantmill.jobs.harness import Job
 from quantmill.model import revisions
 from quantmill.model.tokenizer import Tokenizer
 from quantmill.records.results import EngineInfo
-from quantmill.runtimes.llamacpp.core import Engine
+from quantmill.runtimes.llamacpp.engine import Engine
 from quantmill.runtimes.llamacpp.runtime import open_runtime, open_scorers
 from quantmill.runtimes.llamacpp.vocabulary import open_vocabulary
 from quantmill.runtimes.runtime import CacheSize, Opener, Runtime

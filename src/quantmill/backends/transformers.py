@@ -19,21 +19,21 @@ from quantmill.runtimes.runtime import Opener, Runtime
 
 def measuring_dtype(job: Job, role: str = "file") -> str | None:
     """Return the dtype in which the job loads the model of this parent, or None if it is too large and is walked."""
-    from quantmill.runtimes.transformers import loading
+    from quantmill.runtimes.transformers import whole_model
 
-    parameters, machine = job.result(role, FileResult).parameters, loading.free_machine()
+    parameters, machine = job.result(role, FileResult).parameters, whole_model.free_machine()
     if placement.is_walked(parameters, machine, generating=placement.generates(job.spec)):
         return None
     return "float32" if placement.runs_in_float32(parameters, machine) else "auto"
 
 
 def _runtime(source: str, *, dtype: str | None, trust_remote_code: bool) -> Runtime:
-    from quantmill.runtimes.transformers import loading
+    from quantmill.runtimes.transformers import whole_model
     from quantmill.runtimes.transformers.runtime import TransformersRuntime
     from quantmill.runtimes.transformers.walked import WalkedRuntime
 
     if dtype:
-        return TransformersRuntime(loading.load(source, dtype=dtype, trust_remote_code=trust_remote_code))
+        return TransformersRuntime(whole_model.load(source, dtype=dtype, trust_remote_code=trust_remote_code))
     walked = WalkedRuntime(Path(source), trust_remote_code=trust_remote_code)
     walked.quantize_activations()
     return walked
@@ -82,9 +82,9 @@ class Transformers(Backend):
     format, capabilities, inputs = SAFETENSORS, frozenset([TORCH]), ("weights", "file", "reload")
 
     def info(self, job: Job) -> EngineInfo:
-        from quantmill.runtimes.transformers import loading
+        from quantmill.runtimes.transformers import whole_model
 
-        return loading.engine_info(measuring_dtype(job))
+        return whole_model.engine_info(measuring_dtype(job))
 
     def identity(self, job: Job) -> object:
         return self.info(job).model_dump() | ({"header": job.spec.header} if job.spec.header else {})

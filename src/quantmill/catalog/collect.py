@@ -7,11 +7,11 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
-from quantmill.catalog import flags, judging
+from quantmill.catalog import flags, objections
 from quantmill.config import type_lists
 from quantmill.evaluate import against_stock
 from quantmill.jobs.measurement import shown_measurements
-from quantmill.records import custody, hub_names
+from quantmill.records import file_history, hub_names
 from quantmill.records.catalog import AdapterEntry, Catalog, CorpusEntry, Entry, Flag, Given, ModelEntry, Tuning
 from quantmill.records.headers import HeaderResult
 from quantmill.records.jobs import Link, Manifest, Row
@@ -39,7 +39,9 @@ def collect(manifest: Manifest, *, with_files: bool = True) -> Catalog:
         return inherited or (own and f"{spec.step}: {own}")
 
     def is_kept(job: Link) -> bool:
-        return not with_files or job.artifact.exists() or manifest.is_expendable(job) or bool(custody.only_copy(job))
+        return (
+            not with_files or job.artifact.exists() or manifest.is_expendable(job) or bool(file_history.only_copy(job))
+        )
 
     made = [_as_edited(row) if is_kept(row.file) else None for row in manifest.rows]
     references = {row.model: file for row, file in zip(manifest.rows, made, strict=True) if not row.variant}
@@ -48,7 +50,7 @@ def collect(manifest: Manifest, *, with_files: bool = True) -> Catalog:
         if file:
             twins[row.model, file.tensors_sha256].append(row.name)
 
-    publish, overlaps = manifest.publish, judging.overlaps(manifest)
+    publish, overlaps = manifest.publish, objections.overlaps(manifest)
     measurements, by_model = shown_measurements(), defaultdict[str, list[Entry]](list)
     results = zip(*(measurement.collect(manifest.rows) for measurement in measurements), strict=True)
     for row, file, measured in zip(manifest.rows, made, results, strict=True):
@@ -70,7 +72,7 @@ def collect(manifest: Manifest, *, with_files: bool = True) -> Catalog:
             flags=[],
             pruned_experts=manifest.pruned_experts(row.file),
             padded_widths=manifest.padded_widths(row.file),
-            seen_corpora=judging.seen_corpora(row, overlaps),
+            seen_corpora=objections.seen_corpora(row, overlaps),
             **_given(row),
             **{name: value for fields in measured for name, value in fields.items()},
             **(_file_fields(row.file, file) if file else {}),
@@ -89,7 +91,7 @@ def collect(manifest: Manifest, *, with_files: bool = True) -> Catalog:
         entry = entry.model_copy(update={"flags": raised})
         reasons = [why for measurement in measurements for why in measurement.rejections(entry, manifest.gates)]
         if row.variant:  # A model's first row is its reference.
-            reasons += judging.failed_checks(entry, by_model[row.model][0])
+            reasons += objections.failed_checks(entry, by_model[row.model][0])
         if reasons:
             rejection = Flag(code="rejected", message="rejected, as " + " and ".join(reasons))
             entry = entry.model_copy(update={"flags": [*raised, rejection], "rejected": True})

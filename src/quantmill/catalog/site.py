@@ -16,10 +16,10 @@ from quantmill.fit.advice import Candidate
 from quantmill.fit.servers import SERVERS
 from quantmill.fit.setup import is_too_old_for_vllm
 from quantmill.jobs.measurement import shown_measurements
-from quantmill.model import mending
+from quantmill.model import trainer_faults
 from quantmill.records import hub_names
 from quantmill.records.catalog import NO_VLLM, Catalog, Entry, ModelEntry
-from quantmill.records.custody import HubCopy
+from quantmill.records.file_history import HubCopy
 from quantmill.records.lock import GGUF_SHAPE
 from quantmill.records.release import Release
 
@@ -151,7 +151,7 @@ def _source(
     model: ModelEntry, entries: Sequence[Entry], offer: Offer, table: Sequence[hardware.Device]
 ) -> Candidate | None:
     """Return the model's own safetensors, if it has any that load as they are."""
-    is_wrapped = any(flag.message.startswith(mending.WRAPPED) for entry in entries for flag in entry.flags)
+    is_wrapped = any(flag.message.startswith(trainer_faults.WRAPPED) for entry in entries for flag in entry.flags)
     kind = _SOURCE_TYPES.get(model.shape.quantization)
     reference = next(entry for entry in entries if entry.method == paths.REFERENCE_NAME)
     is_refused = any(flag.code == NO_VLLM for flag in reference.flags)

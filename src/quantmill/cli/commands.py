@@ -9,22 +9,22 @@ from importlib.metadata import version
 from pathlib import Path
 
 from quantmill import paths
-from quantmill.cli import fit_command, making, projects, pruning, reports, reproducing, running
+from quantmill.cli import fit_command, make_command, projects, prune_command, reports, reproduce_command, run_command
 from quantmill.config import hardware
 from quantmill.config.fields import hub_id
 from quantmill.corpus import preview
 from quantmill.errors import QuantmillError
 from quantmill.fit import host
-from quantmill.plan import changes, holding, staleness
+from quantmill.plan import changes, kept_models, staleness
 from quantmill.records import lock
-from quantmill.release import audience, narrowing, uploading
-from quantmill.resources import forecast, placing
+from quantmill.release import audience, config_subset, hub_sync
+from quantmill.resources import forecast, timeline
 from quantmill.system import devices, disks, locks
 from quantmill.workflow import lifecycle
 
 
 def run(named: list[str], flags: list[str], *, verbose: bool) -> None:
-    outcome = running.run(named, flags, verbose=verbose)
+    outcome = run_command.run(named, flags, verbose=verbose)
     if outcome.has_catalog:
         lifecycle.show_catalog()
     sys.exit(outcome.status)
@@ -37,7 +37,7 @@ def pin(named: list[str], *, update: bool, move: Sequence[str] = ()) -> None:
     manifest = lifecycle.make_plan(configfiles, update=update, move=move)
     for key, commit in _commits(lock.read(path)).items():
         print(f"{key}: {commit}" + (f" (was {before[key]})" if before.get(key, commit) != commit else ""))
-    print(f"The pins are in {path}", *holding.notes(manifest), sep="\n")
+    print(f"The pins are in {path}", *kept_models.notes(manifest), sep="\n")
     if update or move:
         due = (spec.link for spec in staleness.assess(manifest).due)
         print(reports.rebuilds([job for job in due if Path(job.record).exists()]))
@@ -46,21 +46,21 @@ def pin(named: list[str], *, update: bool, move: Sequence[str] = ()) -> None:
 def prune(named: list[str], *, confirmed: bool) -> None:
     manifest = lifecycle.make_plan(lifecycle.configfiles(named))
     locks.claim_directory()
-    pruning.prune(manifest, confirmed=confirmed)
+    prune_command.prune(manifest, confirmed=confirmed)
 
 
 def publish(named: list[str], *, confirmed: bool, take_over: bool = False) -> None:
     manifest = lifecycle.make_plan(lifecycle.configfiles(named))
     locks.claim_directory()
-    uploading.publish(manifest, confirmed=confirmed, take_over=take_over)
+    hub_sync.publish(manifest, confirmed=confirmed, take_over=take_over)
 
 
 def reproduce(arguments: argparse.Namespace, flags: list[str]) -> None:
     if arguments.render:
-        reproducing.render(arguments.catalog)
+        reproduce_command.render(arguments.catalog)
         return
-    part = narrowing.Part(arguments.model, arguments.variant, not arguments.no_measure)
-    if not reproducing.rebuild(
+    part = config_subset.Part(arguments.model, arguments.variant, not arguments.no_measure)
+    if not reproduce_command.rebuild(
         arguments.catalog, arguments.input, flags, part, trusted=arguments.trust, verbose=arguments.verbose
     ):
         sys.exit(1)
@@ -72,8 +72,8 @@ def plan(named: list[str], cores: int, *, as_json: bool = False, gpu: str = "", 
     if gpu and not ram_gib:
         raise QuantmillError("--gpu describes another machine, so its memory is needed too; add it, as in --ram 64GB")
     gpus = hardware.resolve(gpu, hardware.table(manifest.devices)) if gpu else ()
-    found = forecast.forecast(manifest, assessment.due, cores, named=placing.Named(gpus, ram_gib) if ram_gib else None)
-    found.warnings += assessment.warnings() + holding.notes(manifest)
+    found = forecast.forecast(manifest, assessment.due, cores, named=timeline.Named(gpus, ram_gib) if ram_gib else None)
+    found.warnings += assessment.warnings() + kept_models.notes(manifest)
     outdated, notice = changes.outdated(manifest, assessment.due), audience.notice(manifest)
     if as_json:
         print(reports.plan_json(found, assessment.due, outdated, notice))
@@ -97,7 +97,7 @@ def _parser() -> argparse.ArgumentParser:
     parser.add_argument("--version", action="version", version=f"quantmill {version('quantmill')}")
     commands = parser.add_subparsers(dest="command", required=True)
     maker = commands.add_parser("make", help="make a measured, quantized file of one model", allow_abbrev=False)
-    making.add_flags(maker)
+    make_command.add_flags(maker)
     starter = commands.add_parser("init", help="write a commented config and a SLURM profile to edit")
     starter.add_argument("folder", nargs="?", default=Path(), type=Path, metavar="DIR")
     projects.add_engine_flag(starter)
@@ -162,7 +162,7 @@ def main() -> None:
         if getattr(arguments, "verify", False):
             staleness.verify(lifecycle.make_plan(lifecycle.configfiles(arguments.configfile)))
         if arguments.command == "make":
-            sys.exit(making.make(arguments))
+            sys.exit(make_command.make(arguments))
         elif arguments.command == "init":
             projects.init(arguments.folder, arguments.engine)
         elif arguments.command == "lock":

@@ -7,15 +7,15 @@ from pathlib import Path
 from typing import Any
 
 from quantmill import paths
-from quantmill.cli import fit_report, fitting
-from quantmill.config import hardware, reading
+from quantmill.cli import fit_answers, fit_report
+from quantmill.config import config_file, hardware
 from quantmill.config.fields import hub_id
 from quantmill.config.sizes import parse_bytes, parse_tokens
 from quantmill.errors import QuantmillError
 from quantmill.fit import host
 from quantmill.fit.servers import LLAMA_CPP, SERVERS
 from quantmill.fit.setup import Setup
-from quantmill.plan import pinning
+from quantmill.plan import resolver
 from quantmill.records import lock
 from quantmill.records.results import EngineRequest
 from quantmill.workflow import lifecycle
@@ -26,8 +26,8 @@ def run(arguments: argparse.Namespace) -> None:
     config = request = None
     if arguments.configfile or Path(paths.DEFAULT_CONFIG).exists():
         configfiles = lifecycle.configfiles(arguments.configfile)
-        config = reading.load(configfiles)
-        identity = pinning.locked_engine(config.engine, lock.read(paths.lock_for(configfiles[-1]))) or ""
+        config = config_file.load(configfiles)
+        identity = resolver.locked_engine(config.engine, lock.read(paths.lock_for(configfiles[-1]))) or ""
         request = EngineRequest(config=config.engine, identity=identity)
     table = hardware.table(config.devices if config else ())
     names = {key: " + ".join(getattr(arguments, key)) for key in ("gpu", "prefill_gpu")}
@@ -40,8 +40,10 @@ def run(arguments: argparse.Namespace) -> None:
     quants = [kind for word in arguments.quant for kind in word.replace(",", " ").split()]
     setup = _with_ram(Setup(devices, arguments.context, **options), names["gpu"], table, arguments)
     kinds = {"imatrix": not arguments.no_imatrix, "text_only": arguments.text_only}
-    question = fitting.Question(arguments.model, quants, setup, arguments.prompt, arguments.answer, readers, **kinds)
-    report = fitting.answer(question, table, request)
+    question = fit_answers.Question(
+        arguments.model, quants, setup, arguments.prompt, arguments.answer, readers, **kinds
+    )
+    report = fit_answers.answer(question, table, request)
     print(report.model_dump_json(indent=2) if arguments.json else fit_report.render(report))
 
 

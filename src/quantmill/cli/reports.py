@@ -9,7 +9,7 @@ from quantmill import paths, text
 from quantmill.jobs.costs import Cost
 from quantmill.records.jobs import Link, Spec
 from quantmill.resources.forecast import File, Forecast
-from quantmill.resources.placing import Outcome
+from quantmill.resources.timeline import Outcome
 
 
 def plan(forecast: Forecast) -> str:

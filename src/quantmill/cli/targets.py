@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from quantmill import text
-from quantmill.config import expansion, hardware, reading
+from quantmill.config import config_file, expansion, hardware
 from quantmill.config.gguf_types import FLOAT_TYPES
 from quantmill.config.sizes import parse_bytes
 from quantmill.config.variants import FitTarget
@@ -80,4 +80,4 @@ def _stock_type(target: Target, model: SizedModel, stock_only: bool) -> str:
 
 def name_of(entry: Entry, raw: dict[str, Any]) -> str:
     """Return the name that an entry has in the catalog of this config."""
-    return expansion.variants(reading.parse(raw | {"variants": [entry]}))[0].name
+    return expansion.variants(config_file.parse(raw | {"variants": [entry]}))[0].name

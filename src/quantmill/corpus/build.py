@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from quantmill.config.models import Corpus
-from quantmill.corpus import local, sampling
+from quantmill.corpus import local, sampler
 from quantmill.corpus.windows import Cut, Packer, Window
 from quantmill.errors import QuantmillError
 from quantmill.model.tokenizer import Tokenizer
@@ -33,7 +33,7 @@ def build(name: str, corpus: Corpus, length: int, documents: Path, tokenizer: To
             if generated:
                 cuts: Iterable[Cut] = ((tokens, number) for number, tokens in enumerate(generate(index, quota)))
             else:
-                cuts = packer.windows(sampling.load(documents, index))
+                cuts = packer.windows(sampler.load(documents, index))
             for tokens, origin in cuts:
                 origins.setdefault(tuple(tokens), (index, origin))
                 if len(origins) == wanted:

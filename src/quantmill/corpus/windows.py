@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Hashable, Iterable, Iterator
 from pathlib import Path
 
-from quantmill.corpus import rendering
+from quantmill.corpus import chat_text
 from quantmill.corpus.documents import Document
 from quantmill.errors import QuantmillError
 from quantmill.model.tokenizer import RejectedConversationError, Tokenizer
@@ -84,7 +84,7 @@ class Packer:
         if not self._tokenizer.has_template:
             raise QuantmillError("it holds conversations, but the model has no chat template; use plain text for it")
         try:
-            tokens, dropped = rendering.encode(self._tokenizer, document)
+            tokens, dropped = chat_text.encode(self._tokenizer, document)
         except RejectedConversationError as error:
             self.rejections.append(str(error))
             return []

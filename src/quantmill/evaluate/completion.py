@@ -10,7 +10,7 @@ import numpy as np
 
 from quantmill.errors import QuantmillError
 from quantmill.evaluate.likelihood import checked, common_length
-from quantmill.maths.sampling import Sampling
+from quantmill.maths.next_token import Sampling
 from quantmill.runtimes.runtime import CacheSize, Piece, Runtime
 
 _MOST_TOKENS = 16384  # The KV cache holds this many tokens, unless one prompt needs more.

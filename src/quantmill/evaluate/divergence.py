@@ -10,7 +10,7 @@ from quantmill.backends import placement, transformers
 from quantmill.config.accuracy import Gates
 from quantmill.corpus import windows
 from quantmill.errors import QuantmillError
-from quantmill.evaluate import scoring
+from quantmill.evaluate import scorer
 from quantmill.jobs.costs import Cost, Workload
 from quantmill.jobs.harness import Job
 from quantmill.jobs.job_kind import GpuUse, HeaderUse, JobKind
@@ -80,7 +80,7 @@ def against_reference(model: "PlannedModel", name: str, *, held_out: bool = Fals
     }
 
 
-def _scored_windows(job: Job) -> tuple[scoring.Windows, Groups]:
+def _scored_windows(job: Job) -> tuple[scorer.Windows, Groups]:
     tokens = [window.tokens for window in windows.load(job.file("corpus"))]
     groups = job.result("corpus", CorpusResult).groups
     if not job.spec.settings.get("held_out"):
@@ -97,7 +97,7 @@ def _walks(spec: Spec) -> bool:
 @contextmanager
 def _open_reference(job: Job, length: int) -> Iterator[tuple[Sequence[Runtime], EngineInfo]]:
     if transformers.is_unconverted(job.spec):
-        from quantmill.runtimes.transformers.loading import engine_info
+        from quantmill.runtimes.transformers.whole_model import engine_info
 
         yield [transformers.reference_runtime(job)], engine_info(transformers.measuring_dtype(job, "reference"))
         return
@@ -105,12 +105,12 @@ def _open_reference(job: Job, length: int) -> Iterator[tuple[Sequence[Runtime], 
         with open_scorers(job.engine, job.file("reference"), length) as runtimes:
             yield runtimes, job.engine.info
         return
-    from quantmill.runtimes.transformers import loading, walked
+    from quantmill.runtimes.transformers import walked, whole_model
 
     weights, size = job.result("weights", WeightsResult), job.result("outline", Outline).vocabulary
     with folder.view(weights, job.spec.key["model"], weights=True) as source:
         runtime = walked.WalkedRuntime(source, trust_remote_code=weights.trust_remote_code, vocab_size=size)
-        yield [runtime], loading.engine_info(None).model_copy(update={"backend": runtime.model.device.upper()})
+        yield [runtime], whole_model.engine_info(None).model_copy(update={"backend": runtime.model.device.upper()})
 
 
 def _sketch_reference(job: Job) -> Divergence:
@@ -118,7 +118,7 @@ def _sketch_reference(job: Job) -> Divergence:
     corpus = job.result("corpus", CorpusResult)
     tokens, _ = _scored_windows(job)
     with job.output() as path, _open_reference(job, corpus.length) as (runtimes, engine):
-        figures = scoring.score_reference(runtimes, tokens, path, job.threads)
+        figures = scorer.score_reference(runtimes, tokens, path, job.threads)
         return Divergence(**figures, corpus_sha256=corpus.sha256, engine=engine)
 
 
@@ -135,7 +135,7 @@ def _compare(job: Job) -> Divergence:
     corpus, reference = job.result("corpus", CorpusResult), reference_scores(job)
     tokens, groups = _scored_windows(job)
     with job.backend.scorers(job, corpus.length) as runtimes:
-        figures = scoring.score_variant(runtimes, tokens, reference, job.threads, groups)
+        figures = scorer.score_variant(runtimes, tokens, reference, job.threads, groups)
     return Divergence(**figures, corpus_sha256=corpus.sha256, engine=job.backend.info(job))
 
 

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 from quantmill import text
 from quantmill.config.gguf_types import CACHE_BITS
 from quantmill.corpus import windows
-from quantmill.evaluate import likelihood, retrieval, scoring
+from quantmill.evaluate import likelihood, retrieval, scorer
 from quantmill.evaluate.divergence import against_reference
 from quantmill.fit.anatomy import anatomy
 from quantmill.jobs.backend import CACHE_TYPES
@@ -92,10 +92,10 @@ def _measure(job: Job) -> LongContextResult:
     with open_runtime(job.engine, job.file("file"), **sizes, shared=True, check=False, cache_type=cache) as runtime:
         encode = partial(runtime.tokenize, add_special=False)
         found = retrieval.measure(runtime, texts, job.spec.settings["depths"], encode, size)
-        klds, agreed, _ = scoring.compare([runtime], texts, job.file("reference_scores"), job.threads)
+        klds, agreed, _ = scorer.compare([runtime], texts, job.file("reference_scores"), job.threads)
     groups = job.result("corpus", CorpusResult).groups
     kld, stderr = mean_and_stderr(klds, groups)
-    return result(kld=kld, kld_stderr=stderr, positions=scoring.by_position(klds, agreed, groups), retrieval=found)
+    return result(kld=kld, kld_stderr=stderr, positions=scorer.by_position(klds, agreed, groups), retrieval=found)
 
 
 REGISTERED = (

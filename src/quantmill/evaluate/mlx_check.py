@@ -79,7 +79,7 @@ def _obstacle(file: FileResult) -> str | None:
 
 def _check(job: Job) -> MlxCheck:
     """Load an MLX variant in mlx-lm, and check it against the model that was saved."""
-    from quantmill.evaluate import reloading
+    from quantmill.evaluate import reload_check
 
     file, version = job.result("file", FileResult), mlx_runner.installed_version()
     if reason := _obstacle(file):
@@ -88,7 +88,7 @@ def _check(job: Job) -> MlxCheck:
     count = min(len(file.probe.tokens), _tokens(file.parameters))
     before = file.probe.model_copy(update={"logits": file.probe.logits[:count]})
     logits, device = mlx_runner.logits(job.file("file"), before.tokens[:count])
-    error = reloading.checked_error(before, logits[:, :: before.stride], _LIMIT, "mlx-lm")
+    error = reload_check.checked_error(before, logits[:, :: before.stride], _LIMIT, "mlx-lm")
     return MlxCheck(loaded=True, version=version, device=device, tokens=count, logit_error=error)
 
 

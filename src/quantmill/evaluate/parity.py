@@ -13,7 +13,7 @@ from quantmill.maths.divergence import log_softmax
 from quantmill.model import folder, tokenizer
 from quantmill.model.streamed import StreamedModel
 from quantmill.records.results import ParityResult, WeightsResult
-from quantmill.runtimes.llamacpp.core import Engine
+from quantmill.runtimes.llamacpp.engine import Engine
 from quantmill.runtimes.llamacpp.runtime import LlamaRuntime, open_runtime
 from quantmill.runtimes.runtime import Logits
 

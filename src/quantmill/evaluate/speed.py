@@ -11,7 +11,7 @@ from quantmill.backends.transformers import measuring_dtype
 from quantmill.config.methods import MLX, SAFETENSORS
 from quantmill.config.models import Speed
 from quantmill.evaluate import sweep
-from quantmill.evaluate.vllm import planning, serving
+from quantmill.evaluate.vllm import prerequisites, throughput
 from quantmill.jobs.backend import LLAMA_BENCH
 from quantmill.jobs.costs import PYTHON_BYTES, TORCH_BYTES, Cost, Workload
 from quantmill.jobs.harness import Job
@@ -35,7 +35,7 @@ class SpeedMeasurement(Measurement):
 
     def add_jobs(self, file: "PlannedFile") -> dict[str, Any]:
         # vLLM times the files that it is given, and the speed of an MLX folder shows only on a Mac.
-        if not (wanted := file.evaluate.speed) or planning.inputs(file) or file.backend.format == MLX:
+        if not (wanted := file.evaluate.speed) or prerequisites.inputs(file) or file.backend.format == MLX:
             return {}
 
         def timed(
@@ -80,7 +80,7 @@ def _fields(row: Row) -> dict[str, Any]:
         [result for link in links if link and (result := link.find(SpeedResult))]
         for links in ([row.speed, *row.other_speeds], [row.source_speed, *row.other_source_speeds])
     )
-    served = [run.alone() for run in serving.runs_of(row) if run.concurrency == 1]
+    served = [run.alone() for run in throughput.runs_of(row) if run.concurrency == 1]
     return {
         "speed": [run for result in own for run in result.runs] + served,
         "skipped_speed": [skip for result in own for skip in result.skipped],
@@ -96,7 +96,7 @@ def _bench(job: Job) -> SpeedResult:
 def _time_in_transformers(job: Job) -> SpeedResult:
     """Time a safetensors variant, or its source, in transformers."""
     from quantmill.evaluate import timing
-    from quantmill.runtimes.transformers import loading
+    from quantmill.runtimes.transformers import whole_model
 
     weights, is_variant = job.result("weights", WeightsResult), "file" in job.spec.parents
     wanted = Speed.model_validate(job.spec.settings)
@@ -107,8 +107,8 @@ def _time_in_transformers(job: Job) -> SpeedResult:
         return SpeedResult(runs=[], skipped=skipped)
     note = timing.UNPACKED if is_variant or weights.pin.shape.quantization else None
     with nullcontext(job.file("file")) if is_variant else folder.view(weights, "source", weights=True) as path:
-        module = loading.load(path, dtype=dtype, trust_remote_code=weights.trust_remote_code)
-        return timing.measure(module, wanted, loading.engine_info(dtype), note)
+        module = whole_model.load(path, dtype=dtype, trust_remote_code=weights.trust_remote_code)
+        return timing.measure(module, wanted, whole_model.engine_info(dtype), note)
 
 
 def _seconds(work: Workload) -> float:

@@ -11,7 +11,7 @@ from quantmill.errors import QuantmillError
 from quantmill.fit.anatomy import Anatomy, anatomy
 from quantmill.records.results import Hardware, Settings, Skipped, Speed, SpeedResult
 from quantmill.runtimes.llamacpp import bench, tables
-from quantmill.runtimes.llamacpp.core import Engine
+from quantmill.runtimes.llamacpp.engine import Engine
 from quantmill.runtimes.llamacpp.library import open_library
 from quantmill.system import devices
 

@@ -12,7 +12,7 @@ from quantmill.evaluate import contents
 from quantmill.model.stored import TensorType
 from quantmill.records.results import FileResult
 from quantmill.runtimes.llamacpp import tables
-from quantmill.runtimes.llamacpp.core import Engine
+from quantmill.runtimes.llamacpp.engine import Engine
 from quantmill.runtimes.llamacpp.library import open_library
 from quantmill.runtimes.llamacpp.runtime import open_runtime
 

@@ -15,12 +15,12 @@ from quantmill import files, paths
 from quantmill.errors import QuantmillError, one_line
 from quantmill.jobs import progress
 from quantmill.jobs.backend import Backend, backend_for
-from quantmill.records import custody, integrity
+from quantmill.records import file_history, integrity
 from quantmill.records.headers import Edits
 from quantmill.records.jobs import Manifest, Result, Spec
 from quantmill.records.results import EngineRequest, EngineResult
 from quantmill.runtimes.llamacpp import provision
-from quantmill.runtimes.llamacpp.core import Engine
+from quantmill.runtimes.llamacpp.engine import Engine
 from quantmill.schema import Strict
 from quantmill.system import devices, disks, locks
 
@@ -91,7 +91,7 @@ def run(job: Job) -> Strict:
     """Do the job in this process and write its record, once its parents' files are seen to be as they were written."""
     link = job.spec.link
     for parent in job.spec.parents.values():
-        if not custody.only_copy(parent) and (damage := integrity.changed_file(parent, parent.stored())):
+        if not file_history.only_copy(parent) and (damage := integrity.changed_file(parent, parent.stored())):
             raise QuantmillError(f"{damage}; use `quantmill run` again, which makes it anew")
     result = job.spec.kind.run(job)
     if link.artifacts and link.artifact.is_file() and (digest := getattr(result, "sha256", None)):

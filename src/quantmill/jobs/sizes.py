@@ -22,7 +22,7 @@ from quantmill.records.lock import ModelPin
 from quantmill.records.outline import Outline
 from quantmill.records.results import EngineRequest
 from quantmill.runtimes.llamacpp import converter, provision, sparse, tables
-from quantmill.runtimes.llamacpp.core import Engine
+from quantmill.runtimes.llamacpp.engine import Engine
 from quantmill.runtimes.llamacpp.library import open_library
 from quantmill.system import hub
 

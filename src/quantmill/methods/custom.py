@@ -21,7 +21,7 @@ from quantmill.model.stored import EMBEDDINGS, HEAD, StoredTensor
 from quantmill.records.jobs import Link
 from quantmill.records.results import FileResult, ImatrixResult
 from quantmill.runtimes.llamacpp import importance, tables, tools
-from quantmill.runtimes.llamacpp.core import Engine
+from quantmill.runtimes.llamacpp.engine import Engine
 from quantmill.runtimes.llamacpp.library import open_library
 
 if TYPE_CHECKING:

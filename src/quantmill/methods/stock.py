@@ -28,7 +28,7 @@ from quantmill.records.results import (
     ImatrixResult,
 )
 from quantmill.runtimes.llamacpp import importance, tools
-from quantmill.runtimes.llamacpp.core import Engine
+from quantmill.runtimes.llamacpp.engine import Engine
 from quantmill.runtimes.llamacpp.library import open_library
 from quantmill.schema import fingerprint
 

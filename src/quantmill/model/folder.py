@@ -14,7 +14,7 @@ import yaml
 from quantmill import files
 from quantmill.config.fields import as_list
 from quantmill.errors import QuantmillError
-from quantmill.model import mending, weight_files
+from quantmill.model import trainer_faults, weight_files
 from quantmill.records.lock import ModelPin
 from quantmill.records.results import WeightsResult
 from quantmill.system import hub
@@ -129,12 +129,14 @@ def view(model: WeightsResult, name: str, *, weights: bool, repairs: list[str] |
             if file.endswith("config.json"):
                 config = read_json(source / file)
                 if file in ("config.json", "generation_config.json"):
-                    repairs += [new for new in mending.mend_config(config, pin.shape.vocab_size) if new not in repairs]
+                    repairs += [
+                        new for new in trainer_faults.mend_config(config, pin.shape.vocab_size) if new not in repairs
+                    ]
                     if quantization(config) and not pin.shape.quantization:
-                        mending.drop_quantization(config)
+                        trainer_faults.drop_quantization(config)
                         repairs.append(_STALE_QUANTIZATION)
                 elif file == _TOKENIZER_CONFIG and "tokenizer.model" in shown:
-                    repairs += mending.mend_tokenizer_config(config)
+                    repairs += trainer_faults.mend_tokenizer_config(config)
                 (folder / file).write_text(json.dumps(_shown_settings(config, trusted=trusted)))
             elif file == "README.md":
                 _write_card(source / file, folder / file, is_local=not pin.commit)
@@ -166,10 +168,10 @@ def _settle_templates(shown: Path) -> list[str]:
     in_files = {"default": files.read_text(shown / _TEMPLATE)} if (shown / _TEMPLATE).exists() else {}
     in_files |= {path.stem: files.read_text(path) for path in named}
     stored = config.get("chat_template")
-    in_config = mending.named_templates(stored)
+    in_config = trainer_faults.named_templates(stored)
     processor_files = (read_json_if_any(shown / name) for name in ("chat_template.json", "processor_config.json"))
     of_processor = (settings.get("chat_template") for settings in processor_files)
-    templates = in_files or in_config or mending.named_templates(next(filter(None, of_processor), None))
+    templates = in_files or in_config or trainer_faults.named_templates(next(filter(None, of_processor), None))
     if named and "default" not in templates and "default" in in_config:
         templates = {"default": in_config["default"]} | templates
         (shown / _TEMPLATE).write_text(templates["default"], encoding="utf-8")
@@ -181,7 +183,9 @@ def _settle_templates(shown: Path) -> list[str]:
     else:
         is_missed = not (config and (shown / _TEMPLATE).exists())
     if is_missed or named:  # Converters list a folder in no fixed order, which would change the GGUF's bytes.
-        (shown / _TOKENIZER_CONFIG).write_text(json.dumps(config | {"chat_template": mending.template_key(templates)}))
+        (shown / _TOKENIZER_CONFIG).write_text(
+            json.dumps(config | {"chat_template": trainer_faults.template_key(templates)})
+        )
     repair = (
         f"its chat template is stored where llama.cpp or transformers would miss it, and is put in {_TOKENIZER_CONFIG}"
     )

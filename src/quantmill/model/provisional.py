@@ -8,7 +8,7 @@ from typing import Any
 
 from quantmill import files
 from quantmill.fit import architectures
-from quantmill.model import choosing, folder
+from quantmill.model import file_selection, folder
 from quantmill.records.lock import WEIGHT_SUFFIXES, ModelPin, PinnedFile
 from quantmill.schema import fingerprint
 
@@ -33,7 +33,7 @@ def _scratch() -> tempfile.TemporaryDirectory[str]:
 
 
 def pin(source: str, config: dict[str, Any]) -> ModelPin:
-    shape, outline = choosing.read_shape(source, config), architectures.outline(folder.text_config(config))
+    shape, outline = file_selection.read_shape(source, config), architectures.outline(folder.text_config(config))
     packed = [t for t in outline.tensors if t.is_matrix and t.layer is not None]
     packed = [t for t in packed if t.kind == "MXFP4"] if shape.quantization == "mxfp4" else packed
     saved_bits = (16 - _BITS.get(shape.quantization or "", 16)) * sum(tensor.elements for tensor in packed)

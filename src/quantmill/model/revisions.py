@@ -8,7 +8,7 @@ from typing import Any
 
 from quantmill import files
 from quantmill.errors import QuantmillError
-from quantmill.model import choosing, folder, mending
+from quantmill.model import file_selection, folder, trainer_faults
 from quantmill.records.lock import Facets, ModelPin
 from quantmill.records.results import WeightsResult
 from quantmill.schema import fingerprint
@@ -47,7 +47,7 @@ def facets(pin: ModelPin) -> Facets:
         elif name == _CARD:
             with suppress(QuantmillError):  # The conversion warns of a card that cannot be read, and leaves it out.
                 notes |= {key: text for key, text in folder.front_matter(place / name).items() if "license" in key}
-        elif not is_header_only(name) and (has_code or choosing.is_needed(name)):
+        elif not is_header_only(name) and (has_code or file_selection.is_needed(name)):
             substance[name] = files.digests([place / name])[0]
     return Facets(
         substance=fingerprint(substance),
@@ -62,7 +62,7 @@ def templates(pin: ModelPin) -> dict[str, str]:
     with folder.view(WeightsResult(pin=pin, trust_remote_code=False), "model", weights=False) as shown:
         config = folder.read_json(shown / _TOKENIZER) if (shown / _TOKENIZER).exists() else {}
         in_file = {"default": files.read_text(shown / TEMPLATE_FILE)} if (shown / TEMPLATE_FILE).exists() else {}
-        return mending.named_templates(config.get("chat_template")) | in_file
+        return trainer_faults.named_templates(config.get("chat_template")) | in_file
 
 
 def read_template(path: Path) -> str:

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from quantmill.model import folder, mending, weight_files
+from quantmill.model import folder, trainer_faults, weight_files
 
 _MODEL, _CONFIG = "tokenizer.model", "tokenizer_config.json"
 _GPT2 = "GPT2Tokenizer"
@@ -34,7 +34,7 @@ def missing_files(source: Path) -> tuple[dict[str, bytes], list[str]]:
         model = _rebuilt(tokenizer)
         restored[_MODEL] = model.SerializeToString()
         repairs.append(_REBUILT)
-        mending.mend_tokenizer_config(changed)
+        trainer_faults.mend_tokenizer_config(changed)
         changed.setdefault("add_prefix_space", _adds_prefix_space(tokenizer, config))
 
     listed = config.get("added_tokens_decoder") or {}

@@ -10,7 +10,7 @@ from typing import Any
 from safetensors.torch import save_file
 from torch import Tensor
 
-from quantmill.model import choosing, mending
+from quantmill.model import file_selection, trainer_faults
 from quantmill.model.checkpoint import Checkpoint
 from quantmill.model.folder import read_json
 from quantmill.records.lock import WEIGHT_SUFFIXES
@@ -32,7 +32,9 @@ def small_files(source: Path) -> list[Path]:
         as_module = rf'("|--){stem}\.[A-Z]|\.{stem} import'  # These are the forms in `auto_map` and in an import.
         return bool(re.search(as_module, text)) if path.suffix == ".py" else path.name in text
 
-    return [path for path in found if choosing.is_needed(path.name) or _LICENCE.match(path.name) or is_named(path)]
+    return [
+        path for path in found if file_selection.is_needed(path.name) or _LICENCE.match(path.name) or is_named(path)
+    ]
 
 
 class Shards:
@@ -62,7 +64,7 @@ class Shards:
             (copy := self.folder / path.relative_to(source)).parent.mkdir(exist_ok=True)
             shutil.copyfile(path, copy)
         config = read_json(source / "config.json")
-        mending.drop_quantization(config)
+        trainer_faults.drop_quantization(config)
         is_tied = any(part.get("tie_word_embeddings") for part in (config, config.get("text_config") or {}))
         has_head = any(key.endswith(_HEAD) for key in self.sizes)
         if is_tied and has_head and _has_own_head(source):  # vLLM would ignore the head.

@@ -19,7 +19,7 @@ from quantmill.jobs.method import method_of
 from quantmill.jobs.pins import Pins
 from quantmill.model import experts, walkable, widths
 from quantmill.plan import changes
-from quantmill.records import custody, hub_names
+from quantmill.records import file_history, hub_names
 from quantmill.records.jobs import Link, Manifest, Row, Spec
 from quantmill.records.results import EngineRequest, EngineResult
 from quantmill.records.steps import job_kinds
@@ -242,7 +242,7 @@ class _FileJobs(PlannedFile):
         if not self.variant or self.variant.source:
             return None
         values, revised = edits.values(self.variant.method, self.backend.format), edits.kept and edits.kept.revised
-        if not (values or revised or custody.of(file).versions):
+        if not (values or revised or file_history.of(file).versions):
             return None
         settings = {"values": fingerprint(values), "revised": revised and fingerprint(revised.facets.model_dump())}
         parents = {"file": file} | ({"engine": model.engine} if self.backend.format == GGUF else {})

@@ -10,7 +10,7 @@ from functools import cache
 from pathlib import Path
 
 from quantmill import files
-from quantmill.records import custody, integrity
+from quantmill.records import file_history, integrity
 from quantmill.records.jobs import Link, Manifest, Spec
 from quantmill.records.lock import ModelPin
 from quantmill.system import hub
@@ -59,7 +59,7 @@ def assess(manifest: Manifest, is_forced: Callable[[Link], bool] = lambda _: Fal
     def is_whole(fingerprint: str) -> bool:
         job = links[fingerprint]
         if not all(path.exists() for path in job.artifacts):
-            return custody.only_copy(job) is not None
+            return file_history.only_copy(job) is not None
         if (found := integrity.changed_file(job, record(fingerprint))) and not job.kind.editable:
             damage[fingerprint] = found
         return not found
@@ -110,7 +110,7 @@ def _with_waits(manifest: Manifest, due: list[Spec], damaged: list[tuple[Link, s
     for spec in due:
         if file := spec.parents.get("file"):
             earlier = first.setdefault(file.fingerprint, [])
-            if not earlier and spec.kind.reads_file and file.fingerprint not in made and custody.only_copy(file):
+            if not earlier and spec.kind.reads_file and file.fingerprint not in made and file_history.only_copy(file):
                 found.due.append(restoring(file))
                 earlier.append(found.due[-1].link)
             if earlier:

@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from quantmill import files
-from quantmill.records import custody
+from quantmill.records import file_history
 from quantmill.records.jobs import Link, Record
 
 
@@ -20,7 +20,7 @@ def hashes(job: Link) -> dict[str, str]:
 
 def current_hashes(job: Link) -> dict[str, str]:
     """Return the hashes that the job's files have now, on the disk or else on the Hub."""
-    return away.hashes if (away := custody.only_copy(job)) else hashes(job)
+    return away.hashes if (away := file_history.only_copy(job)) else hashes(job)
 
 
 def changed_file(job: Link, record: Record | None) -> str | None:
@@ -28,9 +28,9 @@ def changed_file(job: Link, record: Record | None) -> str | None:
     if not (record and job.artifacts):
         return None
     recorded, found = record.files or {}, hashes(job)
-    edited = custody.of(job).versions
+    edited = file_history.of(job).versions
     for name in (name for name in recorded | found if recorded.get(name) != found.get(name)):
-        if found.get(name, custody.ABSENT) in edited.get(name, ()):
+        if found.get(name, file_history.ABSENT) in edited.get(name, ()):
             continue
         what = "is missing" if name not in found else "has changed" if name in recorded else "was added"
         return f"{name} {what} since its job ran"

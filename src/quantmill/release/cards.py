@@ -13,7 +13,7 @@ import jinja2.sandbox
 import yaml
 
 from quantmill import files, paths, text
-from quantmill.catalog import fits, judging, markdown
+from quantmill.catalog import fits, markdown, objections
 from quantmill.config.gguf_types import RECIPES
 from quantmill.config.methods import GGUF, MLX
 from quantmill.errors import QuantmillError, one_line
@@ -105,7 +105,7 @@ def _fields(catalog: Catalog, release: Release, repo: Repo, entries: Sequence[En
 
     homes = {name: other for other in release.repos if other.model == repo.model for name in other.files}
     rivals = [entry for entry in entries if is_gguf and entry.format == GGUF and entry.name in homes]
-    better = {entry.name: found for entry in own if (found := judging.better_file(entry, rivals))}
+    better = {entry.name: found for entry in own if (found := objections.better_file(entry, rivals))}
     corpus = next(iter(unseen_corpora(own) or own[0].divergence), "")
     described = {entry.name: _describe(entry, repo, release.owner, corpus, better.get(entry.name)) for entry in own}
     best, reason = _recommend(own)
@@ -192,7 +192,7 @@ def _recommend(own: Sequence[Entry]) -> tuple[Entry, str]:
             if any((fit.gpus, fit.context) == (gpus, context) and fit.verdict in _FITTING for fit in entry.fit):
                 merit = "the closest to the original" if unseen_corpora(own) else "one"
                 return entry, f"{merit} that fits {text.escape(gpus)} with {context:,} tokens of context"
-    ranked = [entry for entry in ranked if not judging.better_file(entry, own)] or ranked
+    ranked = [entry for entry in ranked if not objections.better_file(entry, own)] or ranked
     size = median_low(entry.bytes or 0 for entry in ranked)
     return next(entry for entry in ranked if (entry.bytes or 0) == size), "the one of middle size"
 

@@ -12,17 +12,28 @@ import yaml
 from huggingface_hub import constants
 
 from quantmill import files, paths
-from quantmill.catalog import machines, writing
+from quantmill.catalog import exports, machines
 from quantmill.config import matrix
 from quantmill.config.models import Publish
 from quantmill.corpus import carried
 from quantmill.errors import QuantmillError
 from quantmill.plan import extras
-from quantmill.records import custody, hub_names, lock
+from quantmill.records import file_history, hub_names, lock
 from quantmill.records.catalog import Catalog, Entry
 from quantmill.records.jobs import Manifest
 from quantmill.records.release import CONFIG, CORPORA, INDEX, RECORDS, SUMS, Release, Repo
-from quantmill.release import audience, cards, definitions, inputs, merging, origin, placing, portable, prompting, sums
+from quantmill.release import (
+    audience,
+    cards,
+    definitions,
+    folder_update,
+    inputs,
+    origin,
+    portable,
+    prompt_format,
+    sums,
+    variant_files,
+)
 
 
 def libraries() -> dict[str, str]:
@@ -48,7 +59,9 @@ def write(manifest: Manifest) -> Release:
     grouped = defaultdict(list)
     for entry in (entry for entry in catalog.variants if hub_names.place(entry, settings)):
         grouped[hub_names.repo(entry, settings)].append(entry)
-    placing.drop_unused_shards({placing.shard_folder(entry, settings) for some in grouped.values() for entry in some})
+    variant_files.drop_unused_shards(
+        {variant_files.shard_folder(entry, settings) for some in grouped.values() for entry in some}
+    )
 
     carried_names = audience.carried_corpora(config)
     used = [name.removesuffix("@long") for name in matrix.used_corpora(config)]
@@ -84,7 +97,7 @@ def write(manifest: Manifest) -> Release:
         cards.write(exported, release, fresh, extras.card_template(settings))
         _check_no_paths(fresh)
         written = {path.relative_to(fresh) for path in files.walk(fresh)}
-        kept = merging.merge(fresh)
+        kept = folder_update.merge(fresh)
 
     corpora = top / release.catalog / CORPORA
     for path in files.walk(corpora) if corpora.exists() else ():
@@ -93,7 +106,7 @@ def write(manifest: Manifest) -> Release:
 
     for repo in repos:
         listed = {name for some in repo.files.values() for name in some}
-        away = placing.away(manifest, f"{release.owner}/{repo.name}")
+        away = variant_files.away(manifest, f"{release.owner}/{repo.name}")
         sums.write(top / repo.name, {name: str(file.sha256) for name, file in away.items() if name in listed})
     sums.write(own := top / release.catalog)
     places = {renamed.name(path): str(inputs.located(path)) for path in lacking + defined.unnamed}
@@ -114,10 +127,10 @@ def _write_repo(manifest: Manifest, settings: Publish, entries: Sequence[Entry],
         return name
 
     for entry in entries:
-        if not (away := custody.only_copy(rows[entry.name].file)):
-            own = placing.local_files(manifest, entry, settings)
+        if not (away := file_history.only_copy(rows[entry.name].file)):
+            own = variant_files.local_files(manifest, entry, settings)
             placed[entry.name] = [link(path, name) for name, path in own.items()]
-        elif away.layout == placing.layout(entry, settings):
+        elif away.layout == variant_files.layout(entry, settings):
             placed[entry.name] = list(away.files)
         else:
             raise QuantmillError(
@@ -152,7 +165,7 @@ def _write_repo(manifest: Manifest, settings: Publish, entries: Sequence[Entry],
         type_lists=type_lists,
         licences=list(licences),
         front_matter=front_matter,
-        prompt_format=prompting.example(manifest, model),
+        prompt_format=prompt_format.example(manifest, model),
     )
 
 
@@ -172,7 +185,7 @@ def _write_catalog(
     for path, name in renamed.speeds.items():
         files.write_text(folder / name, machines.speeds_alone(path, manifest.rows).model_dump_json())
     with contextlib.chdir(folder):
-        catalog = writing.write(portable.unpack(Path(RECORDS)), with_files=False, release=release)
+        catalog = exports.write(portable.unpack(Path(RECORDS)), with_files=False, release=release)
         for written in map(Path, paths.CATALOG_FILES):
             written.replace(written.name)
         files.remove(Path(paths.RESULTS))

@@ -14,7 +14,7 @@ from quantmill.config import expansion, matrix
 from quantmill.config.accuracy import Task
 from quantmill.config.models import Config, Engine
 from quantmill.corpus import rows
-from quantmill.plan import pinning
+from quantmill.plan import resolver
 from quantmill.records.lock import Lock
 from quantmill.release import audience
 
@@ -27,7 +27,7 @@ class Input(NamedTuple):
 
 
 def _is_local(source: str) -> bool:
-    return "://" not in source and not pinning.gguf_on_hub(source) and pinning.is_local(source)
+    return "://" not in source and not resolver.gguf_on_hub(source) and resolver.is_local(source)
 
 
 def leaves_directory(path: str) -> bool:

@@ -18,11 +18,11 @@ _SITE_BYTES = 500_000
 
 def write_catalog(job: Job) -> CatalogResult:
     """Compile the records into the catalog."""
-    from quantmill.catalog import writing  # Every job imports this module, and only this one needs Jinja.
+    from quantmill.catalog import exports  # Every job imports this module, and only this one needs Jinja.
 
     manifest = Manifest.load()
     manifest.check(job.spec)
-    writing.write(manifest)
+    exports.write(manifest)
     return CatalogResult(rows=len(manifest.rows), naming=_naming(manifest), type_lists=_type_lists())
 
 
@@ -53,9 +53,9 @@ def write_release(job: Job) -> Release:
 
 def publish(job: Job) -> Sent:
     """Upload the cards and the catalog, after the files that they describe."""
-    from quantmill.release import uploading
+    from quantmill.release import hub_sync
 
-    return uploading.send(Manifest.load(), job.result("release", Release))
+    return hub_sync.send(Manifest.load(), job.result("release", Release))
 
 
 def _release_cost(work: Workload) -> Cost:

@@ -5,7 +5,7 @@ from quantmill.config.sizes import parse_bytes
 from quantmill.jobs.costs import PYTHON_BYTES, Cost, Workload
 from quantmill.jobs.harness import Job
 from quantmill.jobs.job_kind import JobKind
-from quantmill.records import custody, integrity
+from quantmill.records import file_history, integrity
 from quantmill.records.jobs import Manifest, Spec
 from quantmill.records.release import Sent
 from quantmill.sources.headers import HEADER_BYTES_PER_TOKEN
@@ -15,7 +15,7 @@ def _upload(job: Job) -> Sent:
     """Upload a variant, unless it is rejected."""
     from quantmill.catalog import collect  # Every job imports this module, and only these need the Hub's uploads.
     from quantmill.records import hub_names
-    from quantmill.release import streaming
+    from quantmill.release import variant_upload
 
     manifest = Manifest.load()
     manifest.check(job.spec)
@@ -25,13 +25,13 @@ def _upload(job: Job) -> Sent:
     entry = next(entry for entry in collect.collect(own).variants if entry.name == row.name)
     if not hub_names.place(entry, settings):
         return Sent(files=[], warnings=[f"{row.name} of {row.model} is rejected, so it is not uploaded"])
-    return Sent(files=streaming.upload(manifest, settings, entry, row.file))
+    return Sent(files=variant_upload.upload(manifest, settings, entry, row.file))
 
 
 def _restore(job: Job) -> Sent:
-    from quantmill.release import streaming
+    from quantmill.release import variant_upload
 
-    return Sent(files=streaming.restore(job.spec.parents["file"]))
+    return Sent(files=variant_upload.restore(job.spec.parents["file"]))
 
 
 def _holds(_manifest: Manifest, spec: Spec) -> bool:
@@ -39,7 +39,10 @@ def _holds(_manifest: Manifest, spec: Spec) -> bool:
     file = spec.parents["file"]
     if not spec.link.load(Sent).files:
         return True
-    uploaded, is_in_the_way = custody.of(file).uploaded, spec.settings["delete_uploaded"] and file.artifact.exists()
+    uploaded, is_in_the_way = (
+        file_history.of(file).uploaded,
+        spec.settings["delete_uploaded"] and file.artifact.exists(),
+    )
     return uploaded is not None and not is_in_the_way and uploaded.hashes == integrity.current_hashes(file)
 
 
@@ -56,7 +59,7 @@ def _upload_cost(work: Workload) -> Cost:
 
 
 def _restore_cost(work: Workload) -> Cost:
-    away = custody.only_copy(work.spec.parents["file"])
+    away = file_history.only_copy(work.spec.parents["file"])
     sizes = [file.bytes for file in away.files.values()] if away else [0]
     return Cost(sum(sizes), PYTHON_BYTES, 2 + 2 * work.copying_seconds, max(sizes) * (len(sizes) > 1))
 

@@ -20,7 +20,7 @@ from quantmill.records.headers import HeaderResult
 from quantmill.records.jobs import Manifest, Spec
 from quantmill.records.results import FileResult
 from quantmill.records.steps import job_kinds
-from quantmill.resources import placing, requests
+from quantmill.resources import requests, timeline
 from quantmill.resources.budget import Budget, over_old_files
 from quantmill.resources.workloads import Workloads
 from quantmill.runtimes.llamacpp import provision
@@ -60,12 +60,12 @@ class Forecast:
     peak_disk_bytes: int | None = None  # Only a run with a budget has this field and the next.
     over_budget: str | None = None
     warnings: list[str] = field(default_factory=list)
-    placed: list[placing.Placed] = field(default_factory=list)  # Only a plan for a named machine has these two.
+    placed: list[timeline.Placed] = field(default_factory=list)  # Only a plan for a named machine has these two.
     elapsed_seconds: float | None = None
 
 
 def forecast(
-    manifest: Manifest, jobs: Iterable[Spec], cores: int, *, exact: bool = True, named: placing.Named | None = None
+    manifest: Manifest, jobs: Iterable[Spec], cores: int, *, exact: bool = True, named: timeline.Named | None = None
 ) -> Forecast:
     """Estimate what these jobs take here, or on the `named` machine. Only with `exact` does the engine size files."""
     with contextlib.redirect_stdout(io.StringIO()):  # The engine's programs print what they do.
@@ -73,7 +73,7 @@ def forecast(
 
 
 def _forecast(
-    manifest: Manifest, jobs: Sequence[Spec], cores: int, exact: bool, named: placing.Named | None
+    manifest: Manifest, jobs: Sequence[Spec], cores: int, exact: bool, named: timeline.Named | None
 ) -> Forecast:
     request, gpus = provision.decide_cuda(manifest.engine), devices.visible_gpus()
     found = Forecast(" + ".join([*([named.describe()] if named else gpus), f"{cores} cores"]))
@@ -105,7 +105,7 @@ def _forecast(
         place = Path(constants.HF_HUB_CACHE) if spec.kind.downloads else Path(paths.RESULTS)
         place = files.cache_dir() if spec.kind.installs else place
         if named:
-            found.placed.append(placing.place(workloads, spec, cores))
+            found.placed.append(timeline.place(workloads, spec, cores))
             taken = found.placed[-1].cost
         else:
             on_gpu = bool(gpus) and requests.uses_gpu(spec)
@@ -134,8 +134,8 @@ def _forecast(
         growth_bytes = max(found.peak_disk_bytes - budget.used_bytes(), 0)
         found.disks = [disk._replace(needed_bytes=min(disk.needed_bytes, growth_bytes)) for disk in found.disks]
     if named:  # This machine's disk and memory say nothing of that one's.
-        found.elapsed_seconds = placing.elapsed_seconds(manifest, found.placed, workloads.machine, cores)
-        found.warnings += placing.advice(manifest, found.placed, workloads.machine)
+        found.elapsed_seconds = timeline.elapsed_seconds(manifest, found.placed, workloads.machine, cores)
+        found.warnings += timeline.advice(manifest, found.placed, workloads.machine)
         return found
     found.warnings += filter(None, map(_shortage, found.disks))
     peak_bytes = max((taken.memory_bytes for taken in taken_by_all), default=0)

@@ -5,7 +5,7 @@ from quantmill.errors import QuantmillError
 from quantmill.jobs.costs import TORCH_BYTES, Cost, Workload
 from quantmill.jobs.harness import Job
 from quantmill.jobs.job_kind import JobKind
-from quantmill.model import choosing, folder, weight_files
+from quantmill.model import file_selection, folder, weight_files
 from quantmill.records.lock import ModelPin
 from quantmill.records.results import WeightsResult
 
@@ -22,7 +22,7 @@ def merge(job: Job) -> WeightsResult:
             lora.merge(source, place, list(adapter.files), path, trust_remote_code=trusted)
         except QuantmillError as error:
             raise QuantmillError(f"{adapter.source} cannot be merged into {base.pin.source}: {error}") from error
-    return WeightsResult(pin=choosing.pin_local(str(job.spec.link.artifact)), trust_remote_code=trusted)
+    return WeightsResult(pin=file_selection.pin_local(str(job.spec.link.artifact)), trust_remote_code=trusted)
 
 
 def _cost(work: Workload) -> Cost:

@@ -16,7 +16,7 @@ from quantmill.jobs.harness import Job
 from quantmill.jobs.job_kind import GpuUse, JobKind
 from quantmill.jobs.tokenizers import source_tokenizer
 from quantmill.methods import reference
-from quantmill.model import choosing, folder, revisions, weight_files
+from quantmill.model import file_selection, folder, revisions, weight_files
 from quantmill.records.jobs import Manifest, Spec
 from quantmill.records.outline import Outline
 from quantmill.records.results import EngineResult, FileResult, ParityResult, WeightsResult
@@ -111,21 +111,21 @@ def unpack(job: Job) -> WeightsResult:
     """Turn a GGUF source into a transformers folder, for the methods that walk a model's layers."""
     from quantmill.evaluate import parity
     from quantmill.model.streamed import StreamedModel
-    from quantmill.runtimes.transformers import loading
+    from quantmill.runtimes.transformers import whole_model
 
     source = job.file("reference")
     with open_runtime(job.engine, source, length=parity.PROBE_TOKENS) as runtime:
         tokens = runtime.tokenize(prompts.probe_text(), add_special=True)[: parity.PROBE_TOKENS]
         expected = np.concatenate(list(runtime.logits(tokens)))
     with job.output() as path:
-        loading.unpack_gguf(source, path)
+        whole_model.unpack_gguf(source, path)
         error = parity.typical(parity.logit_errors(expected, StreamedModel(path).logits(tokens)))
         if not error <= _UNPACKED_LIMIT:
             raise QuantmillError(
                 f"transformers reads the GGUF as another model (its logits differ by {error:.0%}); "
                 "use `method: stock` for it, or name the model's safetensors release"
             )
-    return WeightsResult(pin=choosing.pin_local(str(job.spec.link.artifact)), trust_remote_code=False)
+    return WeightsResult(pin=file_selection.pin_local(str(job.spec.link.artifact)), trust_remote_code=False)
 
 
 def parity_cost(work: Workload) -> Cost:

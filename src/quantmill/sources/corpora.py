@@ -11,7 +11,7 @@ import numpy as np
 from quantmill import files, paths
 from quantmill.backends import transformers
 from quantmill.config.models import Corpus
-from quantmill.corpus import build, carried, generate, local, overlap, sampling, windows
+from quantmill.corpus import build, carried, generate, local, overlap, sampler, windows
 from quantmill.errors import QuantmillError
 from quantmill.jobs.costs import LIBRARY_BYTES, TORCH_BYTES, Cost, Workload, trivial
 from quantmill.jobs.harness import Job
@@ -35,7 +35,7 @@ def draw_documents(job: Job) -> DocumentsResult:
     corpus = Corpus.model_validate(job.spec.settings["corpus"])
     left_out: dict[int, Counter[str]] = {}
     with job.output() as path:
-        sampling.save(sampling.draw(corpus, job.spec.settings["commits"], left_out), path)
+        sampler.save(sampler.draw(corpus, job.spec.settings["commits"], left_out), path)
         warnings = [
             f"corpora.{job.spec.key['corpus']}.sources[{index}] holds more than is read: {local.listing(counts)}"
             for index, counts in left_out.items()

@@ -7,7 +7,7 @@ from quantmill.jobs.harness import Job
 from quantmill.jobs.job_kind import GpuUse, JobKind
 from quantmill.records.results import EngineInfo, EngineRequest, EngineResult
 from quantmill.runtimes.llamacpp import provision
-from quantmill.runtimes.llamacpp.core import Engine
+from quantmill.runtimes.llamacpp.engine import Engine
 
 _ENGINE_BYTES = 1_500_000_000
 _BUILD_CORE_SECONDS = 1700

@@ -8,7 +8,7 @@ from quantmill.jobs.costs import Cost, Workload
 from quantmill.jobs.harness import Job
 from quantmill.jobs.job_kind import GpuUse, JobKind
 from quantmill.methods.calibration.memory import forward_footprint
-from quantmill.model import choosing, experts, folder
+from quantmill.model import experts, file_selection, folder
 from quantmill.records.experts import SaliencyResult
 from quantmill.records.results import FileResult, WeightsResult
 from quantmill.sources import derived
@@ -47,7 +47,7 @@ def _prune(job: Job) -> WeightsResult:
         reap.write(
             StreamedModel(source, trust_remote_code=trusted, device="cpu"), kept, path, trust_remote_code=trusted
         )
-    return WeightsResult(pin=choosing.pin_local(str(job.spec.link.artifact)), trust_remote_code=trusted)
+    return WeightsResult(pin=file_selection.pin_local(str(job.spec.link.artifact)), trust_remote_code=trusted)
 
 
 def _convert(job: Job) -> FileResult:

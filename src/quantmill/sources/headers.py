@@ -18,7 +18,7 @@ from quantmill.jobs.harness import Job
 from quantmill.jobs.job_kind import JobKind
 from quantmill.methods import reference
 from quantmill.model import folder, revisions, tokenizer
-from quantmill.records import custody, integrity
+from quantmill.records import file_history, integrity
 from quantmill.records.headers import HeaderResult, RevisionResult
 from quantmill.records.jobs import Link, Manifest, Spec
 from quantmill.records.results import FileResult, WeightsResult
@@ -49,7 +49,7 @@ def _edit(job: Job) -> HeaderResult:
     values = job.edits.values(row.method, row.format)
     if fingerprint(values) != job.spec.settings["values"]:
         raise QuantmillError(f"{paths.MANIFEST} is from another config; run the workflow again")
-    custody.take(file)
+    file_history.take(file)
     (_edit_gguf if row.format == GGUF else _edit_folder)(job, file, values)
     hashes = integrity.hashes(file)
     inside = {str(Path(name).relative_to(file.artifact)): digest for name, digest in hashes.items()}
@@ -59,7 +59,7 @@ def _edit(job: Job) -> HeaderResult:
 
 def _edit_gguf(job: Job, file: Link, values: dict[str, Value]) -> None:
     """Write the file again beside itself, and put it in its place once it has been read back."""
-    if not (original := custody.folder(file) / custody.FIRST_HEADER).exists():
+    if not (original := file_history.folder(file) / file_history.FIRST_HEADER).exists():
         with files.staged(original) as part:
             part.write_bytes(gguf_header.read(file.artifact).to_bytes())
     header = gguf_header.read(original)
@@ -76,7 +76,7 @@ def _edit_gguf(job: Job, file: Link, values: dict[str, Value]) -> None:
             raise QuantmillError(f"the file is left as it was, since {error}; check the model's `metadata`") from error
         if edited.tensors_sha256 != job.result("file", FileResult).tensors_sha256:
             raise QuantmillError(f"the tensors of {file.artifact} changed while it was copied; check the disk")
-        custody.note_versions(file, {str(file.artifact): edited.sha256})
+        file_history.note_versions(file, {str(file.artifact): edited.sha256})
     files.remember(file.artifact, edited.sha256)
 
 
@@ -90,7 +90,7 @@ def _revised(header: gguf_header.Header, revision: gguf_header.Header) -> gguf_h
 
 def _edit_folder(job: Job, file: Link, values: dict[str, Value]) -> None:
     """Replace the tokenizer's settings and the chat template in a safetensors folder."""
-    if not (original := custody.folder(file) / "original").exists():
+    if not (original := file_history.folder(file) / "original").exists():
         with files.staged(original) as part:
             part.mkdir()
             for name, content in _settings(file.artifact).items():
@@ -109,8 +109,8 @@ def _edit_folder(job: Job, file: Link, values: dict[str, Value]) -> None:
         wanted[revisions.TEMPLATE_FILE] = str(template).encode()
     gone = _settings(file.artifact).keys() - wanted.keys()
     hashes = {name: hashlib.sha256(content).hexdigest() for name, content in wanted.items()}
-    hashes |= dict.fromkeys(gone, custody.ABSENT)
-    custody.note_versions(file, {str(file.artifact / name): digest for name, digest in hashes.items()})
+    hashes |= dict.fromkeys(gone, file_history.ABSENT)
+    file_history.note_versions(file, {str(file.artifact / name): digest for name, digest in hashes.items()})
     for name, content in wanted.items():
         _write(file.artifact / name, content)
     for name in gone:

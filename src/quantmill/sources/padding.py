@@ -3,7 +3,7 @@
 from quantmill import paths
 from quantmill.jobs.harness import Job
 from quantmill.jobs.job_kind import GpuUse, JobKind
-from quantmill.model import choosing, folder, widths
+from quantmill.model import file_selection, folder, widths
 from quantmill.records.results import FileResult, WeightsResult
 from quantmill.sources import derived
 
@@ -18,7 +18,7 @@ def _pad(job: Job) -> WeightsResult:
         wider, trusted = widths.of_config(folder.read_json(source / "config.json")), weights.trust_remote_code
         model = StreamedModel(source, trust_remote_code=trusted, device="cpu")
         padding.write(model, wider, path, trust_remote_code=trusted)
-    return WeightsResult(pin=choosing.pin_local(str(job.spec.link.artifact)), trust_remote_code=trusted)
+    return WeightsResult(pin=file_selection.pin_local(str(job.spec.link.artifact)), trust_remote_code=trusted)
 
 
 def _convert(job: Job) -> FileResult:

@@ -25,9 +25,9 @@ _BLOCK_SIZES = {"BF16": [1, 2], "F16": [1, 2], "F32": [1, 4], "MXFP4": [32, 17]}
 
 def _link(job: Job) -> FileResult:
     """Make a folder of links to the source's weights, and run a probe text through it."""
-    from quantmill.evaluate import reloading
+    from quantmill.evaluate import reload_check
     from quantmill.model.streamed import StreamedModel
-    from quantmill.runtimes.transformers import loading
+    from quantmill.runtimes.transformers import whole_model
 
     name, weights, repairs = job.spec.key["model"], job.result("weights", WeightsResult), list[str]()
     encoder = tokenizer.load(weights, name)
@@ -47,9 +47,9 @@ def _link(job: Job) -> FileResult:
             bpw=8 * weights.pin.weight_bytes / parameters,
             tensor_types=dict.fromkeys(dict(model.module.named_parameters()), kind),
             fallback_tensors=[],
-            engine=loading.engine_info("float32"),
+            engine=whole_model.engine_info("float32"),
             repairs=repairs,
-            probe=reloading.probe(tokens, model.logits(tokens)),
+            probe=reload_check.probe(tokens, model.logits(tokens)),
         )
 
 

@@ -11,12 +11,12 @@ from pathlib import Path
 from typing import Any
 
 from quantmill import files, paths
-from quantmill.catalog import writing
-from quantmill.config import reading
+from quantmill.catalog import exports
+from quantmill.config import config_file
 from quantmill.errors import QuantmillError
 from quantmill.jobs import progress
 from quantmill.jobs.job_kind import GpuUse
-from quantmill.plan import changes, holding, pinning, staleness
+from quantmill.plan import changes, kept_models, resolver, staleness
 from quantmill.plan.graph import Plan
 from quantmill.records.jobs import Manifest, Spec
 from quantmill.records.lock import EngineRequest
@@ -27,7 +27,7 @@ from quantmill.resources.workloads import Workloads
 from quantmill.runtimes.llamacpp import provision
 from quantmill.system import devices, locks, slurm
 from quantmill.workflow import events, migration
-from quantmill.workflow.pacing import Pacer
+from quantmill.workflow.disk_stages import Pacer
 from quantmill.workflow.rules import Rules
 from quantmill.workflow.snakemake_api import Snakemake, refuse
 
@@ -58,9 +58,9 @@ def command(named: Sequence[str], flags: Sequence[str]) -> list[str]:
 
 
 def make_plan(configs: Sequence[Path], overrides: Mapping[str, Any] | None = None, **how: Any) -> Manifest:
-    config = reading.load(configs, overrides)
+    config = config_file.load(configs, overrides)
     lock_path = paths.lock_for(configs[-1] if configs else Path(paths.DEFAULT_CONFIG))
-    pins = pinning.resolve(config, lock_path, **how)
+    pins = resolver.resolve(config, lock_path, **how)
     manifest = Plan(config, pins).manifest
     while migration.migrate(manifest):  # The plan depends on the notes on edited headers, which a migration moves.
         manifest = Plan(config, pins).manifest
@@ -161,7 +161,7 @@ def start(plan: Rules) -> None:
         _warn_of_memory(plan, due)
         for caution in forecast.cautions(manifest, due):
             print(f"warning: {caution}", file=sys.stderr)
-        for note in [*holding.notes(manifest), *changes.describe(changes.outdated(manifest, due))]:
+        for note in [*kept_models.notes(manifest), *changes.describe(changes.outdated(manifest, due))]:
             print(note, file=sys.stderr)
         if progress.is_shown():
             jobs, log = plan.snakemake.job_count(), plan.snakemake.log_file
@@ -217,7 +217,7 @@ def finish_failed(plan: Rules) -> None:
     """Write the catalog of what there is. Without its record, the next run writes it again."""
     try:
         Path(record("catalog")).unlink(missing_ok=True)
-        writing.write(plan.manifest)
+        exports.write(plan.manifest)
     except (QuantmillError, OSError) as error:
         print(f"error: cannot write the catalog: {error}", file=sys.stderr)
     else:
@@ -229,13 +229,13 @@ def _publish_the_rest(manifest: Manifest) -> None:
     """Upload the cards and the catalog of the variants that are complete, if nothing but failures keeps them back."""
     if not (manifest.publish and manifest.publish.upload):
         return
-    from quantmill.release import uploading
+    from quantmill.release import hub_sync
 
     try:
         found = staleness.assess(manifest)
         if any(spec.key and spec.link.error() for spec in found.due) and not found.untried(manifest):
             with contextlib.redirect_stdout(io.StringIO()):  # The engine's programs print what they do.
-                sent = uploading.send(manifest, uploading.settled(manifest))
+                sent = hub_sync.send(manifest, hub_sync.settled(manifest))
             for warning in sent.warnings:
                 print(f"warning: {warning}", file=sys.stderr)
             print("The variants that are complete are published, with their cards", file=sys.stderr)

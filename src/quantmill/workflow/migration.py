@@ -16,11 +16,11 @@ from typing import NamedTuple
 from quantmill import files, paths
 from quantmill.config.gguf_types import IGNORES_IMATRIX
 from quantmill.errors import QuantmillError
-from quantmill.plan import changes, holding
-from quantmill.records import custody, integrity
+from quantmill.plan import changes, kept_models
+from quantmill.records import file_history, integrity
 from quantmill.records.jobs import FORMAT_VERSION, Link, Manifest, Record, Spec
 from quantmill.records.release import INDEX, SUMS, Release
-from quantmill.release import claims, merging, sums
+from quantmill.release import claims, folder_update, sums
 from quantmill.schema import fingerprint
 from quantmill.system import locks
 
@@ -37,7 +37,7 @@ def migrate(manifest: Manifest) -> bool:
     """Give the results that are still right the fingerprints of this plan, and say whether there were any."""
     if not Path(paths.MANIFEST).parent.is_dir():
         return False
-    last = holding.last_plan()
+    last = kept_models.last_plan()
     planned = {spec.link.record: spec for spec in last.jobs} if last else {}
     versions = {spec.step: spec.version for spec in planned.values()}
     moves = itertools.chain(
@@ -126,7 +126,7 @@ def _carry_over(move: _Move) -> None:
         inputs=Record.inputs_digest(parent.stored() for parent in spec.parents.values() if parent.is_lasting),
     )
     files.copy(Path(earlier.record), Path(paths.EARLIER_RECORD.format(fingerprint=earlier.fingerprint)))
-    custody.hand_over(earlier, spec.link, carried)
+    file_history.hand_over(earlier, spec.link, carried)
     carried.save(spec.link.record)
 
 
@@ -162,11 +162,11 @@ def _note_first_release() -> None:
     """Note which files of results/release, and of its repositories, are quantmill's. The first release did not."""
     top = Path(paths.RELEASE)
     index = next(top.glob(f"*/{INDEX}"), None)
-    if merging.NOTE.exists() or index is None:
+    if folder_update.NOTE.exists() or index is None:
         return
     owner, written = Release.load(index.parent).owner, dict[str, list[object]]()
     for listing in top.glob(f"*/{SUMS}"):
         folder, listed = listing.parent.name, sums.read(listing)
         claims.note(f"{owner}/{folder}", digest=files.sha256(listing))
-        written |= {f"{folder}/{name}": [digest, merging.ANY_LINK] for name, digest in listed.items()}
-    files.write_text(merging.NOTE, json.dumps(written))
+        written |= {f"{folder}/{name}": [digest, folder_update.ANY_LINK] for name, digest in listed.items()}
+    files.write_text(folder_update.NOTE, json.dumps(written))

@@ -8,7 +8,7 @@ from functools import cached_property
 from typing import Any, NoReturn, Protocol
 
 from quantmill.system import disks
-from quantmill.workflow.pacing import Pacer
+from quantmill.workflow.disk_stages import Pacer
 
 # Snakemake says these things about a job that failed, which has already said what went wrong.
 _FAILURE_ECHOES = (

@@ -2,7 +2,7 @@
 
 import pytest
 
-from quantmill.catalog import fits, judging, markdown
+from quantmill.catalog import fits, markdown, objections
 from quantmill.config import hardware
 from quantmill.fit import advice
 from quantmill.fit.setup import Setup
@@ -87,4 +87,4 @@ NO_STOP = Flag(code="chat-stop", message="the engine does not stop at </s>, whic
 def test_only_a_fault_that_the_reference_lacks_counts_against_a_file(shown, own, references, was_asked, count):
     row, reference = (shown.catalog.variants[0].model_copy(update={"flags": flags}) for flags in (own, references))
     reference = reference if was_asked else reference.model_copy(update={"chat": ChatResult(has_template=True)})
-    assert len([*judging.failed_checks(row, reference)]) == count
+    assert len([*objections.failed_checks(row, reference)]) == count

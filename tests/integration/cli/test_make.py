@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 import yaml
 
-from quantmill.cli import main, running
+from quantmill.cli import main, run_command
 from quantmill.runtimes.llamacpp import git
 from support import warm
 from support.project import small_config
@@ -23,7 +23,7 @@ def make(here, monkeypatch, capsys, engine):
         command = [warm.python(), "-m", "support.scheduler", "--configfile", "config/config.yaml", *flags]
         done = subprocess.run(command, capture_output=True, text=True)
         print(done.stderr)
-        return running.Outcome(done.returncode, True)
+        return run_command.Outcome(done.returncode, True)
 
     def make(*words):
         """Return the exit status or the error, and the output."""
@@ -33,7 +33,7 @@ def make(here, monkeypatch, capsys, engine):
         os.chdir(here)
         return exited.value.code, capsys.readouterr().out
 
-    monkeypatch.setattr(running, "run", run)
+    monkeypatch.setattr(run_command, "run", run)
     return make
 
 

@@ -7,9 +7,9 @@ import yaml
 
 from quantmill import paths
 from quantmill.cli import commands
-from quantmill.config import expansion, hardware, reading
+from quantmill.config import config_file, expansion, hardware
 from quantmill.errors import QuantmillError
-from quantmill.resources import placing
+from quantmill.resources import timeline
 from quantmill.resources.workloads import Workloads
 from quantmill.workflow import lifecycle
 from support.project import ROOT, QuickProject
@@ -23,7 +23,7 @@ def test_every_shipped_config_is_planned_from_its_lock_or_its_model_s_config(her
     before = lock.exists() and lock.read_text()
     commands.plan([str(path)], 2)
     printed = capsys.readouterr().out
-    assert all(f"| {variant.name} " in printed for variant in expansion.variants(reading.load([path])))
+    assert all(f"| {variant.name} " in printed for variant in expansion.variants(config_file.load([path])))
     assert "rough guesses" not in printed and "too small" not in printed
     assert before == (lock.exists() and lock.read_text())
     assert ("and not run" in path.read_text()) == ("from its config.json alone" in printed) == (not before)
@@ -80,13 +80,15 @@ def test_a_smaller_machine_is_told_what_does_not_fit(here, capsys):
 
 def test_shares_of_a_model_run_side_by_side(here):
     manifest = lifecycle.make_plan([ROOT / "config/examples/deepseek-v3-on-8-h100.yaml"], planning=True)
-    named = placing.Named(hardware.resolve("8x H100 SXM", hardware.table()), 2048)
+    named = timeline.Named(hardware.resolve("8x H100 SXM", hardware.table()), 2048)
     workloads = Workloads(manifest).on(named.machine())
-    jobs = [placing.place(workloads, spec, 128) for spec in manifest.jobs]
+    jobs = [timeline.place(workloads, spec, 128) for spec in manifest.jobs]
     for step, combine in (("calibrate_blocks", max), ("forwards", sum)):  # The latter each wait for the one before.
         own = [job for job in jobs if job.spec.step == step]
         expected = combine(job.cost.seconds for job in own)
-        assert len(own) == 8 and placing.elapsed_seconds(manifest, own, named.machine(), 128) == pytest.approx(expected)
+        assert len(own) == 8 and timeline.elapsed_seconds(manifest, own, named.machine(), 128) == pytest.approx(
+            expected
+        )
 
 
 def test_a_config_json_is_enough_to_plan_and_not_to_run(tmp_path, llama):

@@ -9,14 +9,14 @@ import pytest
 import torch
 
 from quantmill.catalog import drafts, fits
-from quantmill.config import hardware, reading
+from quantmill.config import config_file, hardware
 from quantmill.errors import QuantmillError
-from quantmill.evaluate.speculative import timing
+from quantmill.evaluate.speculative import server_speed
 from quantmill.fit import memory
 from quantmill.fit.setup import Setup
 from quantmill.records.catalog import Catalog
 from quantmill.records.jobs import Manifest
-from quantmill.release import narrowing
+from quantmill.release import config_subset
 from quantmill.workflow import lifecycle
 from support import predicting, shapes, tiny
 from support.project import QuickProject, small_config
@@ -47,7 +47,7 @@ def test_a_twin_s_drafts_are_kept_and_a_stranger_s_are_not(project):
         for name in ("twin", "stranger")
     }
     assert min(kept["twin"]) > 0.5 > max(kept["stranger"])
-    assert {run["text"] for run in rows["big", "Q8_0"]} == set(timing.KINDS_OF_TEXT)
+    assert {run["text"] for run in rows["big", "Q8_0"]} == set(server_speed.KINDS_OF_TEXT)
     assert "### Speculative decoding" in (project.folder / "results/catalog/README.md").read_text()
 
 
@@ -106,10 +106,12 @@ def test_vocabularies_of_other_sizes_are_refused_by_the_plan(here, llama):
 
 
 def test_reproducing_one_model_keeps_its_draft():
-    config = reading.parse({"models": ["a/big", "a/other", "a/small"], "evaluate": {"speculative": {"draft": "small"}}})
-    part = reading.parse(narrowing.narrow(config, narrowing.Part(["big"], ["Q6_K"])))
+    config = config_file.parse(
+        {"models": ["a/big", "a/other", "a/small"], "evaluate": {"speculative": {"draft": "small"}}}
+    )
+    part = config_file.parse(config_subset.narrow(config, config_subset.Part(["big"], ["Q6_K"])))
     assert {model.catalog_name: len(model.variants) for model in part.models} == {"big": 1, "small": 5}
-    assert not reading.parse(narrowing.narrow(config, narrowing.Part(["small"]))).evaluate.speculative
+    assert not config_file.parse(config_subset.narrow(config, config_subset.Part(["small"]))).evaluate.speculative
 
 
 def test_a_model_drafts_with_its_own_tuned_prediction_layer(engine, bpe, tmp_path, pytestconfig):
@@ -137,7 +139,7 @@ def test_a_model_drafts_with_its_own_tuned_prediction_layer(engine, bpe, tmp_pat
 
 def test_an_engine_that_cannot_run_prediction_layers_says_so(engine):
     if "draft-mtp" in engine.usage("llama-server"):
-        assert timing.draft_flags(engine, None, None) == ["--spec-type", "draft-mtp"]
+        assert server_speed.draft_flags(engine, None, None) == ["--spec-type", "draft-mtp"]
     else:
         with pytest.raises(QuantmillError, match="has no draft-mtp; use a newer"):
-            timing.draft_flags(engine, None, None)
+            server_speed.draft_flags(engine, None, None)

@@ -11,11 +11,11 @@ import datasets
 import huggingface_hub.constants
 import pytest
 
-from quantmill.config import reading
+from quantmill.config import config_file
 from quantmill.config.accuracy import Task
 from quantmill.errors import QuantmillError
-from quantmill.evaluate.tasks import counting, data, index, loading, local, survey
-from quantmill.plan import pinning
+from quantmill.evaluate.tasks import counting, data, index, local, survey, task_loader
+from quantmill.plan import resolver
 from quantmill.records.accuracy import TaskDataResult
 from quantmill.resources.workloads import Workloads
 from quantmill.workflow import lifecycle
@@ -47,11 +47,11 @@ def own_task(config, **keys):
 def fetch(task, commits=None):
     shutil.rmtree("fetched", ignore_errors=True)
     definition = index.define(task)
-    return loading.load(task, definition, data.fetching(task, definition, commits or {}, Path("fetched")))
+    return task_loader.load(task, definition, data.fetching(task, definition, commits or {}, Path("fetched")))
 
 
 def offline(task):
-    return loading.load(task, index.define(task), data.fetched(Path("fetched")))
+    return task_loader.load(task, index.define(task), data.fetched(Path("fetched")))
 
 
 def prompts(loaded):
@@ -70,9 +70,9 @@ def prompts(loaded):
 )
 def test_a_bad_task_is_refused_before_any_job(llama, here, task, message):
     (here / "broken.yaml").write_text("task: [mine")
-    config = reading.parse({"models": [str(llama)], "evaluate": {"tasks": [task]}})
+    config = config_file.parse({"models": [str(llama)], "evaluate": {"tasks": [task]}})
     with pytest.raises(QuantmillError, match=rf"evaluate.tasks\[0\].*{message}"):
-        pinning.resolve(config, Path("a.lock.json"))
+        resolver.resolve(config, Path("a.lock.json"))
 
 
 def test_a_group_knows_its_members_datasets():
@@ -293,5 +293,5 @@ def test_the_first_release_s_fetched_data_gives_the_prompts_that_it_gave(here):
     assert len(jobs) == 2
     for spec in jobs:
         task = Task.model_validate(spec.settings["task"])
-        loaded = loading.load(task, index.define(task), data.fetched(spec.link.artifact))
+        loaded = task_loader.load(task, index.define(task), data.fetched(spec.link.artifact))
         assert loaded.digest() == spec.link.load(TaskDataResult).sha256

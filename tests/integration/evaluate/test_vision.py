@@ -11,7 +11,7 @@ import pytest
 from quantmill.corpus import windows
 from quantmill.errors import QuantmillError
 from quantmill.evaluate import parity
-from quantmill.evaluate.vision import checking, pictures
+from quantmill.evaluate.vision import image_parity, pictures
 from quantmill.fit import projector
 from quantmill.methods.calibration.walk import HIDDEN, CalibrationWalk
 from quantmill.methods.tuned.statistics import Statistics
@@ -46,7 +46,7 @@ def test_every_gguf_lists_the_projectors(project):
     for each in listed:
         assert hashlib.sha256((project.folder / each["path"]).read_bytes()).hexdigest() == each["sha256"]
     check = project.rows["reference"]["image_check"]
-    assert 0 < check["logit_error"] < checking.MOST_SHARE * check["image_effect"]
+    assert 0 < check["logit_error"] < image_parity.MOST_SHARE * check["image_effect"]
     assert not project.rows["reference"]["flags"]
 
 
@@ -139,7 +139,7 @@ def test_the_check_catches_a_projector_that_sees_something_else(project, seeing,
         tensors[name] = tensors[name].flip(1)  # This exchanges red and blue.
     row = project.rows["reference"]
     files = project.folder / row["path"], [project.folder / row["projectors"][0]["path"]]
-    assert "where another image makes" in checking.check(engine, *files, tiny.pinned(other), "other").mismatch
+    assert "where another image makes" in image_parity.check(engine, *files, tiny.pinned(other), "other").mismatch
 
 
 def test_only_new_projects_get_projectors_unasked(here, seeing, llama):

@@ -16,7 +16,7 @@ from quantmill.methods.safetensors.building import Builder
 from quantmill.model.streamed import StreamedModel
 from quantmill.quant import precision
 from quantmill.runtimes.runtime import CacheSize
-from quantmill.runtimes.transformers import loading, walked
+from quantmill.runtimes.transformers import walked, whole_model
 from quantmill.runtimes.transformers.runtime import TransformersRuntime
 from quantmill.system import devices
 from support import items, strict_device, tiny
@@ -87,7 +87,9 @@ def test_a_loaded_model_answers_and_is_timed_on_a_gpu(llama, device):
     module, size = loader.load(llama, dtype="float32"), completion.cache_size_for(prompts)
     expected, found = (dict(completion.complete(TransformersRuntime(m), prompts, size, ())) for m in (on_cpu, module))
     assert module.device.type == device and found == expected
-    (run,) = timing.measure(module, Speed(prompt=8, generate=2, repetitions=2), loading.engine_info("auto"), None).runs
+    (run,) = timing.measure(
+        module, Speed(prompt=8, generate=2, repetitions=2), whole_model.engine_info("auto"), None
+    ).runs
     assert run.peak_gpu_bytes >= sum(parameter.nbytes for parameter in module.parameters())
 
 
@@ -99,7 +101,7 @@ def test_gpus_are_shared_out_by_the_unpacked_size(monkeypatch):
     def places(gpus, ram_bytes):
         monkeypatch.setattr(precision, "count", lambda _device: gpus)
         monkeypatch.setattr(devices, "ram_bytes", lambda: ram_bytes)
-        return set(loading.device_map(partial(transformers.LlamaForCausalLM, config), torch.bfloat16).values())
+        return set(whole_model.device_map(partial(transformers.LlamaForCausalLM, config), torch.bfloat16).values())
 
     assert places(2, 10**10) == {0, 1} and places(1, 10**10) == {0, "cpu"}
     with pytest.raises(QuantmillError, match="does not fit in the GPUs and the memory together"):

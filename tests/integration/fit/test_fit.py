@@ -7,8 +7,8 @@ from dataclasses import replace
 
 import pytest
 
-from quantmill.cli import fit_report, fitting
-from quantmill.config import hardware, reading
+from quantmill.cli import fit_answers, fit_report
+from quantmill.config import config_file, hardware
 from quantmill.errors import QuantmillError
 from quantmill.fit import advice, host, memory
 from quantmill.fit.anatomy import anatomy
@@ -27,7 +27,7 @@ def on(names, context=8192, **options):
 def ask(tmp_path):
     def ask(config, quants, setup, **options):
         (tmp_path / "config.json").write_text(json.dumps(config))
-        return fitting.answer(fitting.Question(str(tmp_path), quants, setup, 512, 128, **options), TABLE)
+        return fit_answers.answer(fit_answers.Question(str(tmp_path), quants, setup, 512, 128, **options), TABLE)
 
     return ask
 
@@ -398,4 +398,4 @@ def test_an_iq4_nl_cache_is_for_cpus_only(large):
 )
 def test_bad_hardware_in_a_config_is_explained(settings, message):
     with pytest.raises(QuantmillError, match=message):
-        reading.parse({"models": ["a/b"], **settings})
+        config_file.parse({"models": ["a/b"], **settings})

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from quantmill.errors import QuantmillError
-from quantmill.evaluate import scoring, verify
+from quantmill.evaluate import scorer, verify
 from quantmill.methods import stock
 from quantmill.runtimes.llamacpp import importance
 from quantmill.runtimes.llamacpp.runtime import open_runtime, open_scorers
@@ -113,10 +113,10 @@ def test_experts_that_calibration_missed_are_raised_and_reported(tmp_path, bpe):
 def test_two_lanes_give_the_scores_of_one(engine, llama_gguf, tmp_path):
     windows = np.random.default_rng(0).integers(1024, size=(5, 600)).tolist()
     with open_runtime(engine, llama_gguf, length=600) as runtime:
-        alone = scoring.score_reference([runtime], windows, tmp_path / "scores", 2)
+        alone = scorer.score_reference([runtime], windows, tmp_path / "scores", 2)
     with open_scorers(engine, llama_gguf, 600) as runtimes:
         assert len(runtimes) == 2
-        shared = scoring.score_variant(runtimes, windows, tmp_path / "scores", 2)
+        shared = scorer.score_variant(runtimes, windows, tmp_path / "scores", 2)
     assert shared["kld"] < 1e-5 and shared["perplexity"] == pytest.approx(alone["perplexity"], rel=1e-4)
 
 
@@ -129,7 +129,7 @@ def test_scoring_a_long_window_takes_no_more_memory_and_little_disk(engine, tmp_
         with open_runtime(engine, model, length=32768) as runtime:
             assert runtime.vocab_size == vocabulary
             tracemalloc.start()
-            scoring.score_reference([runtime], window, tmp_path / "scores", 2)
+            scorer.score_reference([runtime], window, tmp_path / "scores", 2)
             peaks.append(tracemalloc.get_traced_memory()[1])
             tracemalloc.stop()
         assert (tmp_path / "scores").stat().st_size < 0.01 * 2 * vocabulary * length

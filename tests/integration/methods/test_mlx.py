@@ -13,7 +13,7 @@ import torch
 from huggingface_hub import ModelCard
 
 from quantmill import loader
-from quantmill.config import expansion, reading
+from quantmill.config import config_file, expansion
 from quantmill.errors import QuantmillError
 from quantmill.evaluate import mlx_check
 from quantmill.formats import mlx as packing
@@ -153,7 +153,7 @@ def test_a_size_holds_with_all_files_and_kept_tensors_stay_as_they_are(small, tm
 )
 def test_an_entry_that_cannot_work_is_refused(keys, message):
     with pytest.raises(QuantmillError, match=message):
-        expansion.variants(reading.parse({"models": ["a/b"], "variants": [ENTRY | keys]}))
+        expansion.variants(config_file.parse({"models": ["a/b"], "variants": [ENTRY | keys]}))
 
 
 @pytest.mark.parametrize(
@@ -168,7 +168,7 @@ def test_an_entry_that_cannot_work_is_refused(keys, message):
 )
 def test_a_model_that_cannot_work_is_refused_by_the_plan(config, message, spm, tmp_path):
     tiny.edit_json(tiny.model(tmp_path / "source", spm, **SMALL) / "config.json", **config)
-    (variant,) = expansion.variants(reading.parse({"models": ["a/b"], "variants": [ENTRY | {"bpw": 4}]}))
+    (variant,) = expansion.variants(config_file.parse({"models": ["a/b"], "variants": [ENTRY | {"bpw": 4}]}))
     with pytest.raises(QuantmillError, match=message):
         method_of(variant).check_model(variant, tiny.pinned(tmp_path / "source").pin)
 

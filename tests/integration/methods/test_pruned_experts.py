@@ -7,12 +7,12 @@ import torch
 import transformers
 from gguf import GGUFReader
 
-from quantmill.config import reading
+from quantmill.config import config_file
 from quantmill.errors import QuantmillError
 from quantmill.model import experts
 from quantmill.model.streamed import StreamedModel
 from quantmill.records.jobs import Manifest
-from quantmill.release import narrowing
+from quantmill.release import config_subset
 from quantmill.sources.transforms import reap
 from quantmill.workflow import lifecycle
 from support import tiny
@@ -132,7 +132,9 @@ def test_the_other_candidates_are_intermediates_within_the_memory_limit(choosing
     assert limits == [3 * 10**9] * 6
     copy.command("quantmill", "prune", "--yes")
     assert not list(copy.folder.glob("results/models/m/tuned/*")) and copy.run() <= {"catalog", "release"}
-    alone = reading.parse(narrowing.narrow(manifest.parsed_config(), narrowing.Part([], ["tuned-600kB-best"], False)))
+    alone = config_file.parse(
+        config_subset.narrow(manifest.parsed_config(), config_subset.Part([], ["tuned-600kB-best"], False))
+    )
     assert alone.evaluate.divergence == ["text"] and alone.models[0].variants[0].prune_if_better == [0.25, 0.5]
 
 

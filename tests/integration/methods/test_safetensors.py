@@ -13,7 +13,7 @@ from quantmill import loader, registry
 from quantmill.config import expansion, models
 from quantmill.config.methods import known_methods
 from quantmill.errors import QuantmillError
-from quantmill.evaluate import parity, reloading
+from quantmill.evaluate import parity, reload_check
 from quantmill.methods.calibration.statistics import ActivationStatistics
 from quantmill.methods.calibration.walk import GRADIENTS, CalibrationWalk, batched
 from quantmill.methods.safetensors import adaptive, reporting
@@ -291,7 +291,7 @@ def test_the_check_finds_a_lost_or_changed_tensor(sources, tmp_path):
     tensors["model.layers.0.mlp.experts.down_proj.W_q"].zero_()
     safetensors.torch.save_file(tensors, shard)
     with pytest.raises(QuantmillError, match="logits differ"):
-        reloading.check(loader.load(made, dtype="float32"), tokenizer, reloading.probe(PROBE, built.logits))
+        reload_check.check(loader.load(made, dtype="float32"), tokenizer, reload_check.probe(PROBE, built.logits))
     del tensors["model.layers.0.self_attn.sinks"]
     safetensors.torch.save_file(tensors, shard)
     with pytest.raises(QuantmillError, match=r"no values for model.layers.0.self_attn.sinks"):

@@ -12,7 +12,7 @@ from quantmill.formats import blocks
 from quantmill.model import shards
 from quantmill.model.checkpoint import Checkpoint
 from quantmill.runtimes.llamacpp import converter, corrections
-from quantmill.runtimes.transformers import loading
+from quantmill.runtimes.transformers import whole_model
 from support import quantized, tiny
 
 LAYER = "model.layers.0.mlp.up_proj"
@@ -65,7 +65,7 @@ def test_every_reader_gets_the_weights_that_were_quantized(engine, tmp_path, lla
     stored = next(t for t in gguf.GGUFReader(tmp_path / "m.gguf").tensors if t.name == "blk.0.ffn_up.weight")
     assert torch.equal(torch.tensor(stored.data).view(torch.bfloat16).float(), exact[f"{LAYER}.weight"])
     if layout != "usual":
-        assert torch.equal(loading.load(source).get_parameter(f"{LAYER}.weight").float(), exact[f"{LAYER}.weight"])
+        assert torch.equal(whole_model.load(source).get_parameter(f"{LAYER}.weight").float(), exact[f"{LAYER}.weight"])
     assert "hf_quant_config.json" not in [path.name for path in shards.small_files(source)]
 
 

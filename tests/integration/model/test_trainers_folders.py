@@ -14,12 +14,12 @@ import transformers
 import yaml
 from safetensors.torch import load_file
 
-from quantmill.config import reading
+from quantmill.config import config_file
 from quantmill.model import folder, tokenizer, weight_files
-from quantmill.plan import pinning
+from quantmill.plan import resolver
 from quantmill.runtimes.llamacpp import converter
 from quantmill.runtimes.llamacpp.vocabulary import open_vocabulary
-from quantmill.runtimes.transformers import loading
+from quantmill.runtimes.transformers import whole_model
 from support import standin_hub, tiny
 from support.project import QuickProject, small_config
 
@@ -85,7 +85,7 @@ def test_wrapped_pickled_weights_load_as_the_source_of_a_speed_test(tmp_path, ll
     tensors = load_file(llama / "model.safetensors")
     torch.save({f"base_model.model.{name}": tensor for name, tensor in tensors.items()}, source / "pytorch_model.bin")
     assert weight_files.wrapped_name(source).startswith("base_model.model.") and not weight_files.wrapped_name(llama)
-    assert all(torch.equal(tensor, tensors[name]) for name, tensor in loading.load(source).state_dict().items())
+    assert all(torch.equal(tensor, tensors[name]) for name, tensor in whole_model.load(source).state_dict().items())
 
 
 def add_value_head(source):
@@ -169,7 +169,7 @@ def test_the_lines_for_a_newer_engine_are_a_config_and_an_update_moves_a_git_eng
         return subprocess.run(command, check=True, capture_output=True, text=True).stdout.strip()
 
     git("init", "--initial-branch", "master")
-    config = reading.parse(small_config(llama, engine=pasted["engine"] | {"git": f"file://{here}"}))
+    config = config_file.parse(small_config(llama, engine=pasted["engine"] | {"git": f"file://{here}"}))
     for update in (False, True):
         git("commit", "--allow-empty", "--message", f"Update: {update}")
-        assert pinning.resolve(config, Path("lock.json"), update=update).engine == git("rev-parse", "HEAD")
+        assert resolver.resolve(config, Path("lock.json"), update=update).engine == git("rev-parse", "HEAD")

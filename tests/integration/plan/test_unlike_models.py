@@ -3,7 +3,7 @@
 import gguf
 import pytest
 
-from quantmill.config import reading
+from quantmill.config import config_file
 from quantmill.errors import QuantmillError
 from support.project import QuickProject, small_config
 
@@ -40,4 +40,4 @@ def test_each_model_gets_its_own_variants_and_only_the_calibration_that_they_nee
 )
 def test_a_fault_in_a_models_own_variants_is_named_by_its_place(entry, message):
     with pytest.raises(QuantmillError, match=r"models\[0\].variants" + message):
-        reading.parse({"models": [{"source": "org/model", "variants": [entry]}]})
+        config_file.parse({"models": [{"source": "org/model", "variants": [entry]}]})

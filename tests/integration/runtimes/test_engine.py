@@ -7,16 +7,16 @@ import gguf
 import numpy as np
 import pytest
 
-from quantmill.config import matrix, models, reading
+from quantmill.config import config_file, matrix, models
 from quantmill.corpus.windows import Window
 from quantmill.errors import QuantmillError
 from quantmill.evaluate import verify
 from quantmill.methods import stock
 from quantmill.model import tokenizer
-from quantmill.plan import pinning
+from quantmill.plan import resolver
 from quantmill.records.results import EngineRequest
 from quantmill.runtimes.llamacpp import conda, git, layout, provision, toolchain, tools
-from quantmill.runtimes.llamacpp.core import Offload
+from quantmill.runtimes.llamacpp.engine import Offload
 from quantmill.runtimes.llamacpp.runtime import open_runtime
 from quantmill.system import devices
 from support import tiny
@@ -138,8 +138,8 @@ def test_latest_is_the_highest_release_and_stays_pinned_until_it_is_updated(tree
         return git_in(tree, "rev-parse", "HEAD")
 
     def pinned(**how):
-        config = reading.parse({"models": [str(llama)], "engine": {"git": str(tree), "ref": "latest"}})
-        return pinning.resolve(config, tmp_path / "lock.json", **how).engine
+        config = config_file.parse({"models": [str(llama)], "engine": {"git": str(tree), "ref": "latest"}})
+        return resolver.resolve(config, tmp_path / "lock.json", **how).engine
 
     git_in(tree, "init")
     git_in(tree, "add", ".")

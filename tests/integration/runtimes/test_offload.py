@@ -9,7 +9,7 @@ import pytest
 
 from quantmill.config import hardware, models
 from quantmill.errors import QuantmillError
-from quantmill.evaluate import scoring, sweep
+from quantmill.evaluate import scorer, sweep
 from quantmill.fit import advice
 from quantmill.fit.anatomy import anatomy, gguf_sizes
 from quantmill.fit.setup import Setup
@@ -32,7 +32,7 @@ def scored(engine, spm, tmp_path_factory):
     shape = {"num_hidden_layers": 4, "num_local_experts": 8, "intermediate_size": 1024}
     model = tiny.convert(engine, tiny.model(folder / "experts", spm, "mixtral", **shape))
     with open_runtime(engine, model, length=24) as runtime:
-        scoring.score_reference([runtime], WINDOWS, folder / "scores", 1)
+        scorer.score_reference([runtime], WINDOWS, folder / "scores", 1)
     return model, folder / "scores"
 
 
@@ -53,7 +53,7 @@ def test_a_model_is_scored_and_timed_with_as_much_on_the_gpus_as_fits(
     small = engine_for(path=str(tmp_path))
 
     with open_runtime(small, model, length=24) as runtime:
-        assert scoring.score_variant([runtime], WINDOWS, reference, 1)["kld"] < 0.01
+        assert scorer.score_variant([runtime], WINDOWS, reference, 1)["kld"] < 0.01
     held = re.findall(r"(\w+) model buffer size = +([\d.]+) MiB", capsys.readouterr().out)
     on_gpus = [float(size) for name, size in held if re.fullmatch(r"Vulkan\d", name)]
     assert len(on_gpus) == gpus and 0 < min(on_gpus) <= max(on_gpus) < free_mib

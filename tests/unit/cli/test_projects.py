@@ -4,7 +4,7 @@ import pytest
 import yaml
 
 from quantmill.cli import editing, projects
-from quantmill.config import reading
+from quantmill.config import config_file
 from quantmill.errors import QuantmillError
 from quantmill.runtimes.llamacpp import git, layout
 
@@ -52,7 +52,7 @@ def test_an_engine_that_names_nothing_is_refused(here, word):
 @pytest.mark.parametrize(("word", "engine"), [(None, {"git": git.UPSTREAM, "ref": "latest"}), ("packaged", {})])
 def test_a_new_project_gets_the_newest_release_unless_told_otherwise(here, word, engine):
     projects.init(here, word)
-    assert reading.load([here / "config/config.yaml"]).engine.model_dump(exclude_defaults=True) == engine
+    assert config_file.load([here / "config/config.yaml"]).engine.model_dump(exclude_defaults=True) == engine
 
 
 @pytest.mark.parametrize(

@@ -5,7 +5,7 @@ import yaml
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from quantmill.config import reading
+from quantmill.config import config_file
 from quantmill.errors import QuantmillError
 from support.project import ROOT
 
@@ -26,7 +26,7 @@ def test_damaged_yaml_gives_a_config_or_one_line(path, edits):
         data[start : start + length] = noise
     path.write_bytes(data)
     try:
-        assert reading.load([path]).models
+        assert config_file.load([path]).models
     except QuantmillError as error:
         assert "c.yaml" in str(error) and "\n" not in str(error)
 
@@ -46,4 +46,4 @@ def test_a_config_does_not_depend_on_its_order_or_style(path, example, flow, ind
 
     raw = shuffled(yaml.safe_load(example.read_text()))
     path.write_text(yaml.safe_dump(raw, sort_keys=False, default_flow_style=flow, indent=indent))
-    assert reading.load([path]) == reading.load([example])
+    assert config_file.load([path]) == config_file.load([example])

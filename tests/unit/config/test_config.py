@@ -4,7 +4,7 @@ import shutil
 import pytest
 import yaml
 
-from quantmill.config import expansion, matrix, reading
+from quantmill.config import config_file, expansion, matrix
 from quantmill.errors import QuantmillError
 from quantmill.workflow import lifecycle
 from support import tiny
@@ -14,7 +14,7 @@ MODEL = "models: [org/name]\n"
 
 def load(here, text, encoding="utf-8"):
     (here / "c.yaml").write_bytes(text.encode(encoding))
-    return reading.load([here / "c.yaml"])
+    return config_file.load([here / "c.yaml"])
 
 
 def test_lists_expand_and_are_named(here):

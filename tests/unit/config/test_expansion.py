@@ -9,7 +9,7 @@ import yaml
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from quantmill.config import expansion, matrix, reading
+from quantmill.config import config_file, expansion, matrix
 from quantmill.errors import QuantmillError
 from support.project import ROOT
 
@@ -38,7 +38,7 @@ ENTRIES = st.one_of(
 
 
 def expanded(*variants):
-    found = expansion.variants(reading.parse({"models": ["a/b"], "variants": list(variants)}))
+    found = expansion.variants(config_file.parse({"models": ["a/b"], "variants": list(variants)}))
     return {variant.name: variant.model_dump(exclude={"entry"}) for variant in found}
 
 
@@ -65,7 +65,7 @@ def test_a_damaged_config_is_refused_with_a_message_or_has_safe_names():
         node, key = found[data.draw(st.integers(0, len(found) - 1))]
         node["name" if rename and isinstance(node, dict) else key] = value
         try:
-            config = reading.parse(raw)
+            config = config_file.parse(raw)
         except QuantmillError:
             outcomes.add("refused")
             return

@@ -2,12 +2,12 @@
 
 import pytest
 
-from quantmill.config import expansion, reading
+from quantmill.config import config_file, expansion
 from quantmill.errors import QuantmillError
 
 
 def variant_of(**entry):
-    (variant,) = expansion.variants(reading.parse({"models": ["a/b"], "variants": [entry]}))
+    (variant,) = expansion.variants(config_file.parse({"models": ["a/b"], "variants": [entry]}))
     return variant
 
 

@@ -2,7 +2,7 @@
 
 import pytest
 
-from quantmill.config import reading
+from quantmill.config import config_file
 from quantmill.errors import QuantmillError
 from quantmill.formats.gguf_header import Header
 from quantmill.model import revisions
@@ -25,7 +25,7 @@ from support.shapes import described
 )
 def test_a_bad_key_is_refused(model, publish, message):
     with pytest.raises(QuantmillError, match=message):
-        reading.parse({"models": [{"source": "org/model"} | model], "publish": {"owner": "me"} | publish})
+        config_file.parse({"models": [{"source": "org/model"} | model], "publish": {"owner": "me"} | publish})
 
 
 @pytest.mark.parametrize(
@@ -59,9 +59,11 @@ def test_a_key_keeps_its_type():
 
 def test_a_task_can_be_withheld():
     config = {"models": ["org/model"], "evaluate": {"tasks": ["arc_easy"]}}
-    assert reading.parse(config | {"publish": {"owner": "me", "withhold": "arc_easy"}}).publish.withhold == ["arc_easy"]
+    assert config_file.parse(config | {"publish": {"owner": "me", "withhold": "arc_easy"}}).publish.withhold == [
+        "arc_easy"
+    ]
     with pytest.raises(QuantmillError, match="not a corpus or a task; did you mean arc_easy"):
-        reading.parse(config | {"publish": {"owner": "me", "withhold": "arc_esy"}})
+        config_file.parse(config | {"publish": {"owner": "me", "withhold": "arc_esy"}})
 
 
 @pytest.mark.parametrize(("gates", "is_awaited"), [({"min_agreement": 0.5}, True), ({"max_loop_rate": 0.5}, False)])

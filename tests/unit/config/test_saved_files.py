@@ -6,7 +6,7 @@ import re
 import pytest
 import yaml
 
-from quantmill.config import expansion, fields, reading, syntax
+from quantmill.config import config_file, expansion, fields, syntax
 from quantmill.errors import QuantmillError
 
 CONFIG = """# Café
@@ -24,7 +24,7 @@ catalog:
 
 def load(here, text, encoding="utf-8"):
     (here / "c.yaml").write_bytes(text.encode(encoding))
-    config = reading.load([here / "c.yaml"])
+    config = config_file.load([here / "c.yaml"])
     return config.models, expansion.variants(config), config.catalog
 
 
@@ -102,4 +102,4 @@ def test_a_config_beyond_the_limits_or_in_doubt_is_refused(here, text, message):
 
 def test_a_list_of_numbers_needs_no_spaces(here):
     (here / "config.yaml").write_text("models: [a/b]\ncatalog: {contexts: [128,256, 32, 768]}")
-    assert reading.load([here / "config.yaml"]).catalog.contexts == [128, 256, 32, 768]
+    assert config_file.load([here / "config.yaml"]).catalog.contexts == [128, 256, 32, 768]

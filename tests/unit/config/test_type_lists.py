@@ -2,7 +2,7 @@
 
 import pytest
 
-from quantmill.config import expansion, reading, type_lists
+from quantmill.config import config_file, expansion, type_lists
 from quantmill.errors import QuantmillError
 from quantmill.formats import imatrix
 
@@ -54,13 +54,13 @@ def test_a_file_that_is_no_matrix_is_refused(tmp_path, content):
 def test_keys_that_cannot_work_together_are_refused(models, keys, message):
     entry = {"method": "stock", "type": "Q4_0"} | keys
     with pytest.raises(QuantmillError, match=message):
-        reading.parse({"models": [f"org/{name}" for name in models], "variants": [entry]})
+        config_file.parse({"models": [f"org/{name}" for name in models], "variants": [entry]})
 
 
 def test_a_list_can_need_the_calibration_that_its_type_does_not(here):
     (here / "a.txt").write_text("attn_v=Q5_K")
     entry = {"method": "stock", "type": "Q8_0", "tensor_types": "a.txt"}
-    (variant,) = expansion.variants(reading.parse({"models": ["org/a"], "variants": [entry]}))
+    (variant,) = expansion.variants(config_file.parse({"models": ["org/a"], "variants": [entry]}))
     assert variant.maker.read_files(variant).calibration == "builtin-calibration"
 
 
@@ -68,6 +68,6 @@ def test_a_list_that_the_next_run_would_replace_is_refused(here):
     (listed := here / "results/catalog/types/a/tuned-4bpw.txt").parent.mkdir(parents=True)
     listed.write_text("attn_v=Q8_0")
     entry = {"method": "stock", "type": "Q4_0", "tensor_types": str(listed)}
-    (variant,) = expansion.variants(reading.parse({"models": ["org/a"], "variants": [entry]}))
+    (variant,) = expansion.variants(config_file.parse({"models": ["org/a"], "variants": [entry]}))
     with pytest.raises(QuantmillError, match="copy it out of results/"):
         variant.maker.read_files(variant)

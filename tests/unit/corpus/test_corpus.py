@@ -5,7 +5,7 @@ import pytest
 import transformers
 
 from quantmill.config.models import Corpus
-from quantmill.corpus import build, overlap, rendering, sampling
+from quantmill.corpus import build, chat_text, overlap, sampler
 from quantmill.corpus.windows import Packer
 from quantmill.errors import QuantmillError
 from quantmill.model import tokenizer
@@ -31,7 +31,7 @@ def jsonl(path, rows):
 
 def windows(here, encoder, *sources, samples=8, length=64, seed=0):
     corpus = Corpus.model_validate({"sources": list(sources), "samples": samples, "length": length, "seed": seed})
-    sampling.save(sampling.draw(corpus, {}, {}), here / "documents.jsonl")
+    sampler.save(sampler.draw(corpus, {}, {}), here / "documents.jsonl")
     return build.build("c", corpus, length, here / "documents.jsonl", encoder, None)
 
 
@@ -102,7 +102,7 @@ def test_a_dataset_slice_is_streamed(here):
     (here / "data").mkdir()
     jsonl(here / "data/train.jsonl", [{"id": number, "body": f"row {number}"} for number in range(50)])
     corpus = Corpus.model_validate({"sources": [{"dataset": "data", "split": "train[10:13]", "field": "body"}]})
-    assert {document["text"] for _, document in sampling.draw(corpus, {}, {})} == {"row 10", "row 11", "row 12"}
+    assert {document["text"] for _, document in sampler.draw(corpus, {}, {})} == {"row 10", "row 11", "row 12"}
 
 
 def test_overlap_counts_shared_text_but_not_the_chat_template(here, without_bos):
@@ -138,7 +138,7 @@ def test_a_dataset_script_is_named_as_the_cause(here):
     (here / "old").mkdir()
     (here / "old/old.py").write_text("")
     with pytest.raises(QuantmillError, match=r"made by a script.*`path`$"):
-        list(sampling.draw(Corpus.model_validate({"sources": [{"dataset": "old"}]}), {}, {}))
+        list(sampler.draw(Corpus.model_validate({"sources": [{"dataset": "old"}]}), {}, {}))
 
 
 def chats(here, count, lines, system=""):
@@ -180,7 +180,7 @@ def test_the_passages_of_one_row_are_one_document(here, with_bos):
 def test_conversations_that_differ_only_in_their_calls_are_no_duplicates(here):
     rows = [[TURNS[0], {"role": "assistant", "tool_calls": [{"name": name}]}] for name in "aab"]
     corpus = Corpus.model_validate({"sources": [{"path": jsonl(here / "a.jsonl", rows)}]})
-    assert len(list(sampling.draw(corpus, {}, {}))) == 2
+    assert len(list(sampler.draw(corpus, {}, {}))) == 2
 
 
 def test_what_the_template_passes_over_is_named(here, without_bos):
@@ -193,7 +193,7 @@ def test_what_the_template_passes_over_is_named(here, without_bos):
 def test_a_template_without_tools_gets_calls_and_results_as_text(with_bos):
     calling = {"role": "assistant", "content": "", "tool_calls": [{"name": "sky"}]}
     results = [{"role": "tool", "content": text} for text in ("rain", "hot")]
-    tokens, dropped = rendering.encode(
+    tokens, dropped = chat_text.encode(
         with_bos, {"messages": [TURNS[0], calling, *results], "tools": [{"name": "sky"}]}
     )
     assert tokens == with_bos.conversation(
@@ -219,5 +219,5 @@ def test_a_template_gets_all_that_it_can_print(bpe, printed, expected, dropped):
     own = transformers.AutoTokenizer.from_pretrained(bpe)
     own.chat_template = "{% for turn in messages %}" + printed + "{% endfor %}"
     turns = [{"role": "system", "content": "Be brief"}, TURNS[0], TURNS[1] | {"reasoning_content": "Hm"}]
-    tokens, found = rendering.encode(encoder := tokenizer.Tokenizer(own), {"messages": turns, "tools": None})
+    tokens, found = chat_text.encode(encoder := tokenizer.Tokenizer(own), {"messages": turns, "tools": None})
     assert (encoder.decode(tokens), found) == (expected, dropped)

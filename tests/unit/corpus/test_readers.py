@@ -12,7 +12,7 @@ import pyarrow.parquet
 import pytest
 
 from quantmill.config.models import Corpus, Source
-from quantmill.corpus import local, rows, sampling
+from quantmill.corpus import local, rows, sampler
 from quantmill.errors import QuantmillError
 from quantmill.evaluate.tasks import local as task_files
 from quantmill.workflow import lifecycle
@@ -221,7 +221,7 @@ def test_a_corpus_five_times_larger_takes_no_more_memory(here, suffix):
         (here / f"a.{suffix}").write_text(forms[suffix])
         corpus = Corpus.model_validate({"sources": [{"path": f"a.{suffix}"}], "samples": 8, "length": 64})
         tracemalloc.start()
-        assert list(sampling.draw(corpus, {}, {}))
+        assert list(sampler.draw(corpus, {}, {}))
         peaks.append(tracemalloc.get_traced_memory()[1])
         tracemalloc.stop()
     assert peaks[1] < 1.2 * peaks[0]

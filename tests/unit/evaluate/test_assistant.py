@@ -7,10 +7,10 @@ import numpy as np
 import pytest
 from scipy.stats import binomtest
 
-from quantmill.config import reading
+from quantmill.config import config_file
 from quantmill.config.accuracy import Gates
 from quantmill.errors import QuantmillError
-from quantmill.evaluate.assistant import judging, measurement, prompts
+from quantmill.evaluate.assistant import answer_checks, measurement, prompts
 from quantmill.maths import statistics
 
 CALL = '<tool_call>\n{"name": "get_weather", "arguments": {"city": "Graz"}}\n</tool_call>'
@@ -90,13 +90,13 @@ def sound(question):
 
 @pytest.mark.parametrize(("answer", "tool"), [(a, "get_weather") for a in WHOLE] + [(a, None) for a in BROKEN])
 def test_only_a_whole_call_counts(answer, tool):
-    assert judging.called_tool(answer) == tool
+    assert answer_checks.called_tool(answer) == tool
 
 
 def test_a_loop_repeats_three_times_and_for_long():
     start = list(range(100, 130))
-    assert judging.loops([*start, *[7] * 24]) and judging.loops([*start, *[*range(20)] * 3, 0, 1])
-    assert not any(map(judging.loops, ([*start, *[7] * 23], [*start, *[*range(20)] * 2], start, [])))
+    assert answer_checks.loops([*start, *[7] * 24]) and answer_checks.loops([*start, *[*range(20)] * 3, 0, 1])
+    assert not any(map(answer_checks.loops, ([*start, *[7] * 23], [*start, *[*range(20)] * 2], start, [])))
 
 
 @pytest.mark.parametrize("right", [0, 1, 13, 24])
@@ -129,4 +129,4 @@ def test_what_cannot_be_measured_is_said():
     with pytest.raises(QuantmillError, match=r"max_tokens: .* leaves \d+ tokens"):
         Scripted(sound).interview(context=150)
     with pytest.raises(QuantmillError, match=r"gates\.max_loop_rate: nothing measures this"):
-        reading.parse({"models": ["a/b"], "gates": {"max_loop_rate": 0.1}})
+        config_file.parse({"models": ["a/b"], "gates": {"max_loop_rate": 0.1}})

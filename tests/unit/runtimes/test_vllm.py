@@ -7,14 +7,14 @@ import venv
 import numpy as np
 import pytest
 
-from quantmill.cli import reproducing
-from quantmill.config import reading
+from quantmill.cli import reproduce_command
+from quantmill.config import config_file
 from quantmill.errors import QuantmillError
-from quantmill.evaluate.vllm import serving
+from quantmill.evaluate.vllm import throughput
 from quantmill.maths import divergence
 from quantmill.records.lock import Lock
 from quantmill.records.release import Release
-from quantmill.release import narrowing
+from quantmill.release import config_subset
 from quantmill.resources.requests import Cluster, Workstation
 from quantmill.resources.workloads import Workloads
 from quantmill.runtimes.vllm import environment, placement
@@ -38,7 +38,7 @@ from support.shapes import described
 )
 def test_bad_settings_are_refused(settings, message):
     with pytest.raises(QuantmillError, match=message):
-        reading.parse({"models": ["a/b"], "vllm": settings})
+        config_file.parse({"models": ["a/b"], "vllm": settings})
 
 
 def planned(here, **keys):
@@ -88,11 +88,11 @@ def test_an_environment_is_described_by_its_packages(here):
 
 def test_a_stranger_needs_trust_for_options_that_can_run_code():
     def check(options):
-        config = reading.parse({"models": ["a/b"], "vllm": {"options": options}})
-        reproducing._refuse_code(config, Lock(), Release.model_construct(inputs=[]), is_own=False)
+        config = config_file.parse({"models": ["a/b"], "vllm": {"options": options}})
+        reproduce_command._refuse_code(config, Lock(), Release.model_construct(inputs=[]), is_own=False)
         return config
 
-    assert "vllm" not in narrowing.narrow(check({"enforce_eager": True}), narrowing.Part(measured=False))
+    assert "vllm" not in config_subset.narrow(check({"enforce_eager": True}), config_subset.Part(measured=False))
     with pytest.raises(QuantmillError, match="option worker_cls; if you trust"):
         check({"worker_cls": "theirs.Worker"})
 
@@ -147,7 +147,7 @@ def test_figures_come_from_the_times_of_the_outputs():
         events = [(0, 1, 1), (1, 1, 2), (0, 2, 3), (1, 2, 6)]
         return [Output(request, [7] * count, None, 4, 10 + scale * at, b"", b"") for request, count, at in events]
 
-    found = serving.figures([serving.timed(outputs(scale), 12, 10) for scale in (1, 2)], 3)
+    found = throughput.figures([throughput.timed(outputs(scale), 12, 10) for scale in (1, 2)], 3)
     assert found["throughput_tps"] == (6 / 6 + 6 / 12) / 2 and found["decode_tps"] == (4 / 6 + 4 / 12) / 2
     assert found["prefill_tps"] == (6 + 3) / 2
     assert (found["first_token_seconds"], found["latency_seconds"], found["slowest_seconds"]) == (2, 6, 12)

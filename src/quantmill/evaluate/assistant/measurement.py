@@ -10,7 +10,7 @@ from quantmill import text
 from quantmill.config.accuracy import ASSISTANT_GATES, Gates
 from quantmill.errors import QuantmillError
 from quantmill.evaluate import completion
-from quantmill.evaluate.assistant import judging, prompts
+from quantmill.evaluate.assistant import answer_checks, prompts
 from quantmill.evaluate.likelihood import common_length
 from quantmill.jobs.backend import TORCH
 from quantmill.jobs.costs import LIBRARY_BYTES, Cost, Workload
@@ -79,8 +79,8 @@ def _reply(question: str, answer: completion.Answer, tokenizer: Tokenizer) -> Re
         answer=written,
         stopped=answer.ended,
         opening=answer.tokens[:_OPENING_TOKENS],
-        loops=not answer.ended and judging.loops(answer.tokens),
-        tool=judging.called_tool(written),
+        loops=not answer.ended and answer_checks.loops(answer.tokens),
+        tool=answer_checks.called_tool(written),
     )
 
 

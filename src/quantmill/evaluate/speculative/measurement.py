@@ -8,8 +8,8 @@ from quantmill.config import matrix
 from quantmill.config.accuracy import Draft
 from quantmill.config.methods import GGUF
 from quantmill.errors import QuantmillError, suggestion
-from quantmill.evaluate.speculative import pairing, timing
-from quantmill.evaluate.speculative.timing import SELF
+from quantmill.evaluate.speculative import compatibility, server_speed
+from quantmill.evaluate.speculative.server_speed import SELF
 from quantmill.jobs.backend import LLAMA_BENCH
 from quantmill.jobs.job_kind import GpuUse, JobKind
 from quantmill.jobs.measurement import Measurement
@@ -33,14 +33,14 @@ def drafts_of(model: "PlannedModel") -> list[tuple[str, Draft]]:
 def _check(model: "PlannedModel", where: str, entry: Draft) -> None:
     pins, fix = model.plan.pins, "name the models that it is for with `models`, or remove it"
     if entry.draft == SELF:
-        if not pairing.may_predict(model.pin):
+        if not compatibility.may_predict(model.pin):
             raise QuantmillError(f"{where}: {model.name} has no prediction layers; {fix}")
         return
     pair = []
     for name in (model.name, entry.draft):  # An adapter's tokenizer may have grown.
         adapter = pins.adapters.get(name)
         pair.append(adapter if adapter and "tokenizer.json" in adapter.files else pins.models[name])
-    if why := pairing.mismatch(*pair):
+    if why := compatibility.mismatch(*pair):
         raise QuantmillError(f"{where}: {model.name} and {entry.draft} have different vocabularies, as {why}; {fix}")
 
 
@@ -101,13 +101,13 @@ class Speculative(Measurement):
         cells: dict[tuple[str, str], dict[str, str]] = {}
         for name, run in ((entry.name, run) for entry in entries for run in entry.speculative):
             cells.setdefault((name, label(run)), {})[run.text] = f"{run.speedup:.2f}x, {run.acceptance:.0%}"
-        rows = [[*pair, *(own.get(kind, "") for kind in timing.KINDS_OF_TEXT)] for pair, own in cells.items()]
+        rows = [[*pair, *(own.get(kind, "") for kind in server_speed.KINDS_OF_TEXT)] for pair, own in cells.items()]
         machines = dict.fromkeys(run.hardware.describe() for entry in entries for run in entry.speculative)
         note = (
             "Each cell gives llama-server's decode speed over that without the draft, and the share of drafted tokens "
             f"that were kept, in greedy decoding on {' and '.join(machines)}."
         )
-        titles = ["Variant", "Draft", *map(str.capitalize, timing.KINDS_OF_TEXT)]
+        titles = ["Variant", "Draft", *map(str.capitalize, server_speed.KINDS_OF_TEXT)]
         return [text.Table("Speculative decoding", [titles, *rows], (0, 1), [note])] if rows else []
 
     def figures(self, entry: Entry) -> dict[str, tuple[float, float | None]]:
@@ -123,9 +123,9 @@ REGISTERED = (
     JobKind(
         "speculative",
         ("model", "variant", "draft"),
-        timing.measure,
+        server_speed.measure,
         SpeculativeResult,
-        timing.cost,
+        server_speed.cost,
         gpu=GpuUse.WHOLE_MODEL,
         exclusive=True,
     ),

@@ -13,9 +13,9 @@ import pyarrow
 from quantmill.config.accuracy import Task
 from quantmill.corpus import dataset
 from quantmill.errors import QuantmillError, one_line
-from quantmill.evaluate.tasks import building, cells, local
-from quantmill.evaluate.tasks.building import Loader, Request
+from quantmill.evaluate.tasks import cells, local, task_objects
 from quantmill.evaluate.tasks.index import HUB_FILE, Definition
+from quantmill.evaluate.tasks.task_objects import Loader, Request
 from quantmill.system import hub
 
 
@@ -78,7 +78,7 @@ def _local_items(task: Task, definition: Definition, places: Mapping[str, str]) 
             sample = _dataset(local.adapt(rows, request.path, request.name, several=False))
             return datasets.DatasetDict(dict.fromkeys(items, sample))
 
-        return list(building.build(task.name, definition, load)["tasks"].values())
+        return list(task_objects.build(task.name, definition, load)["tasks"].values())
 
     every = [row for split in tables for row in items[split]]
     tried = items[scored if scored in tables else tables[0]]

@@ -10,7 +10,7 @@ from quantmill import paths, text
 from quantmill.config import matrix
 from quantmill.config.accuracy import Gates, Task
 from quantmill.evaluate.tasks import counting, entries, index
-from quantmill.evaluate.vllm import planning
+from quantmill.evaluate.vllm import prerequisites
 from quantmill.jobs.costs import PYTHON_BYTES, TORCH_BYTES, Cost, Workload
 from quantmill.jobs.harness import Job
 from quantmill.jobs.job_kind import GpuUse, HeaderUse, JobKind
@@ -43,7 +43,7 @@ class Tasks(Measurement):
                 [name],
                 settings | {"generates": pin.generates},
                 data=data,
-                **file.proven_inputs | planning.inputs(file),
+                **file.proven_inputs | prerequisites.inputs(file),
             )
             jobs[name] = file.add("execute", [name], solutions=answers) if pin.executes else answers
         return {self.name: jobs}
@@ -78,26 +78,26 @@ class Tasks(Measurement):
 
 def _fetch(job: Job) -> TaskDataResult:
     """Fetch a task's datasets, and prove that its prompts can be built from them."""
-    from quantmill.evaluate.tasks import data, loading, scoring
+    from quantmill.evaluate.tasks import data, task_loader, task_scores
 
     task = Task.model_validate(job.spec.settings["task"])
     definition = index.define(task)
-    with job.output() as path, loading.explained(task):
+    with job.output() as path, task_loader.explained(task):
         path.mkdir()
-        loaded = loading.load(task, definition, data.fetching(task, definition, job.spec.settings["commits"], path))
+        loaded = task_loader.load(task, definition, data.fetching(task, definition, job.spec.settings["commits"], path))
         digest = loaded.digest()
         if not definition.executes:
-            scoring.rehearse(loaded)
+            task_scores.rehearse(loaded)
     return TaskDataResult(sha256=digest, items=sum(map(len, loaded.chosen.values())), warnings=loaded.warnings)
 
 
 def _score(job: Job) -> TaskResult:
     """Score a file on an lm-eval task."""
-    from quantmill.evaluate.tasks import scoring
+    from quantmill.evaluate.tasks import task_scores
     from quantmill.evaluate.tasks.task_run import open_run
 
     with open_run(job) as run, job.output() as path:
-        score, items = scoring.run(run.loaded, run.lm)
+        score, items = task_scores.run(run.loaded, run.lm)
         Items(items=items).save(path)
         scores = [item.score for item in items if item.score is not None]
         return TaskResult(**dict(run.describe()), **dict(score), item_scores=scores or None)

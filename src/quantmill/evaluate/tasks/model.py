@@ -12,7 +12,7 @@ from tqdm import tqdm
 from quantmill.errors import QuantmillError
 from quantmill.evaluate import completion, likelihood
 from quantmill.evaluate.likelihood import Likelihood, Request
-from quantmill.maths.sampling import Sampling
+from quantmill.maths.next_token import Sampling
 from quantmill.model.tokenizer import Messages, RejectedConversationError, Tokenizer
 from quantmill.runtimes.runtime import Opener
 

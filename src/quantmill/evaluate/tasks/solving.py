@@ -3,7 +3,7 @@
 from typing import Any
 
 from quantmill.evaluate.tasks import code
-from quantmill.evaluate.tasks.loading import Loaded
+from quantmill.evaluate.tasks.task_loader import Loaded
 from quantmill.records.accuracy import Item
 
 

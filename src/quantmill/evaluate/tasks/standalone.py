@@ -13,7 +13,7 @@ from quantmill.errors import QuantmillError
 from quantmill.evaluate.tasks.model import RuntimeLM
 from quantmill.records.results import EngineRequest
 from quantmill.runtimes.llamacpp import provision
-from quantmill.runtimes.llamacpp.core import Engine
+from quantmill.runtimes.llamacpp.engine import Engine
 from quantmill.system import devices
 
 _SET_BY_LM_EVAL = {"batch_size", "max_batch_size", "device"}

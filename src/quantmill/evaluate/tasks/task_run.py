@@ -11,7 +11,7 @@ from lm_eval.api.model import CachingLM
 
 from quantmill import paths
 from quantmill.config.accuracy import Task
-from quantmill.evaluate.tasks import data, index, loading
+from quantmill.evaluate.tasks import data, index, task_loader
 from quantmill.evaluate.tasks.model import BOS_POLICY, RuntimeLM
 from quantmill.evaluate.tasks.served import ServedLM
 from quantmill.jobs.backend import runner_for
@@ -28,7 +28,7 @@ _ANSWERS_VERSION = 2  # Raise it when a request would get another answer, so tha
 class TaskRun:
     job: Job
     engine: EngineInfo
-    loaded: loading.Loaded
+    loaded: task_loader.Loaded
     lm: Any  # It stores each answer as it is given, and asks the model only for those that it lacks.
 
     def describe(self) -> Run:
@@ -75,9 +75,9 @@ def open_run(job: Job) -> Iterator[TaskRun]:
     runner = runner_for(VLLM) if is_served else job.backend
     owner, engine = [job.result("file", FileResult).sha256, runner.identity(job), _ANSWERS_VERSION], runner.info(job)
     store = Path(paths.ANSWERS.format(**job.spec.key, owner=fingerprint([owner, engine.backend])[:12]))
-    with loading.explained(task), ExitStack() as stack:
+    with task_loader.explained(task), ExitStack() as stack:
         model = ServedLM(job) if is_served else RuntimeLM(*stack.enter_context(job.backend.open(job)))
-        loaded = loading.load(task, index.define(task), data.fetched(job.file("data")))
+        loaded = task_loader.load(task, index.define(task), data.fetched(job.file("data")))
         lm = CachingLM(model, str(store))
         with closing(lm.dbdict):
             yield TaskRun(job, engine, loaded, lm)

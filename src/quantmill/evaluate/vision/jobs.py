@@ -7,7 +7,7 @@ from tqdm import tqdm
 
 from quantmill import paths
 from quantmill.errors import QuantmillError
-from quantmill.evaluate import contents, scoring
+from quantmill.evaluate import contents, scorer
 from quantmill.evaluate.vision import pictures
 from quantmill.fit import projector
 from quantmill.jobs.costs import CORE_FLOPS, LIBRARY_BYTES, TORCH_BYTES, Cost, Workload
@@ -56,10 +56,10 @@ def _projectors(job: Job) -> dict[str, Path]:
 
 def _check(job: Job) -> ImageCheck:
     """Prove the first projector against transformers."""
-    from quantmill.evaluate.vision import checking
+    from quantmill.evaluate.vision import image_parity
 
     name, model = job.spec.key["model"], job.result("weights", WeightsResult)
-    found = checking.check(job.engine, job.file("reference"), [*_projectors(job).values()], model, name)
+    found = image_parity.check(job.engine, job.file("reference"), [*_projectors(job).values()], model, name)
     if found.mismatch and not job.spec.settings["allow_mismatch"]:
         raise QuantmillError(
             f"llama.cpp does not see an image as {name} does: {found.mismatch}; try a newer engine, or keep the "
@@ -97,7 +97,7 @@ def _score_reference(job: Job) -> ImagePrompts:
             for number, picture in enumerate(tqdm(drawn, f"Encoding with {kind}", unit="image")):
                 (top / kind / str(number)).write_bytes(viewer.encode(picture.pixels))
         runtime = _Captions(viewer, prompts, top / next(iter(kinds)))
-        scoring.score_reference([runtime], captions, top / _SKETCH, job.threads)
+        scorer.score_reference([runtime], captions, top / _SKETCH, job.threads)
     return prompts
 
 
@@ -108,7 +108,7 @@ def _compare(job: Job) -> ImageDivergences:
         viewer.use(next(iter(kinds.values())))  # It only cuts the images into tiles, as they are encoded already.
         for kind in kinds:
             runtime = _Captions(viewer, prompts, top / kind)
-            figures = scoring.score_variant([runtime], prompts.captions, top / _SKETCH, job.threads)
+            figures = scorer.score_variant([runtime], prompts.captions, top / _SKETCH, job.threads)
             shown = {name: figure for name, figure in figures.items() if name in ImageDivergence.model_fields}
             runs.append(ImageDivergence(projector=kind, **shown))
     return ImageDivergences(runs=runs)

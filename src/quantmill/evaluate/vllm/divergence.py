@@ -5,7 +5,7 @@ from tqdm import tqdm
 
 from quantmill.backends import vllm
 from quantmill.corpus import windows
-from quantmill.evaluate import divergence, scoring
+from quantmill.evaluate import divergence, scorer
 from quantmill.jobs.harness import Job
 from quantmill.maths import divergence as maths
 from quantmill.records.results import CorpusResult
@@ -23,7 +23,7 @@ def compare(job: Job) -> DivergenceResult:
     tokens = [window.tokens for window in windows.load(job.file("corpus"))]
     shape = (len(tokens), len(tokens[0]) - 1)
     vocabulary = vllm.text_config(job)["vocab_size"]
-    dtype, logprobs = scoring.stored_dtype(reference, shape, vocabulary), min(job.spec.settings["logprobs"], vocabulary)
+    dtype, logprobs = scorer.stored_dtype(reference, shape, vocabulary), min(job.spec.settings["logprobs"], vocabulary)
     klds, agreed, nll, covered = np.zeros((4, *shape))
     with vllm.load(job, len(tokens[0]) + 1, _WINDOWS_AT_ONCE, scores=True) as loaded:
         outputs = loaded.client.run((client.scoring(window, logprobs) for window in tokens), _WINDOWS_AT_ONCE)
@@ -33,7 +33,7 @@ def compare(job: Job) -> DivergenceResult:
             klds[window], covered[window] = maths.truncated_kld(sketch, ids[:, 1:], log_probs[:, 1:])
             agreed[window], nll[window] = maths.same_listed_top(sketch, ids[:, 1:], log_probs[:, 1:]), -log_probs[:, 0]
     found = TruncatedDivergence(
-        **scoring.summary(klds, agreed, nll, corpus.groups),
+        **scorer.summary(klds, agreed, nll, corpus.groups),
         corpus_sha256=corpus.sha256,
         engine=loaded.engine,
         logprobs=logprobs,

@@ -7,7 +7,7 @@ from quantmill import text
 from quantmill.backends.vllm import PROCESS_BYTES
 from quantmill.config.accuracy import Gates
 from quantmill.evaluate.divergence import against_reference
-from quantmill.evaluate.vllm import divergence, loading, planning, serving, tables
+from quantmill.evaluate.vllm import divergence, load_check, prerequisites, tables, throughput
 from quantmill.jobs.costs import PYTHON_BYTES, Cost, Workload, trivial
 from quantmill.jobs.harness import Job
 from quantmill.jobs.job_kind import GpuUse, HeaderUse, JobKind
@@ -31,7 +31,7 @@ class VllmMeasurement(Measurement):
     name, position = VLLM, 5
 
     def add_jobs(self, file: "PlannedFile") -> dict[str, Any]:
-        if not ((wanted := file.model.plan.config.vllm) and (inputs := planning.inputs(file))):
+        if not ((wanted := file.model.plan.config.vllm) and (inputs := prerequisites.inputs(file))):
             return {}
         scored = [
             file.add(
@@ -86,7 +86,7 @@ class ServingMeasurement(Measurement):
 
     def add_jobs(self, file: "PlannedFile") -> dict[str, Any]:
         wanted, speed = file.model.plan.config.vllm, file.evaluate.speed
-        if not (wanted and wanted.concurrency and speed and (inputs := planning.inputs(file))):
+        if not (wanted and wanted.concurrency and speed and (inputs := prerequisites.inputs(file))):
             return {}
         sizes = speed.model_dump(include={"prompt", "generate", "depths", "repetitions"})
         settings = {"speed": sizes, "concurrency": sorted(set(wanted.concurrency))}
@@ -94,7 +94,7 @@ class ServingMeasurement(Measurement):
         return {self.name: [file.model.add(self.name, [name], settings, **inputs) for name in names]}
 
     def collect(self, rows: Sequence[Row]) -> list[dict[str, Any]]:
-        return [{self.name: serving.runs_of(row)} for row in rows]
+        return [{self.name: throughput.runs_of(row)} for row in rows]
 
     def columns(self, entry: Entry) -> dict[str, Any]:
         own = [run for run in entry.serving if run.hardware == entry.serving[0].hardware]
@@ -152,7 +152,7 @@ REGISTERED = (
     VllmMeasurement(),
     ServingMeasurement(),
     JobKind(VLLM, ("build",), _set_up, Environment, _set_up_cost, local=True, restorable=True, installs=True),
-    JobKind(LOAD, _PER_FILE, loading.check, LoadResult, _load_cost, **_IN_VLLM),
+    JobKind(LOAD, _PER_FILE, load_check.check, LoadResult, _load_cost, **_IN_VLLM),
     JobKind(
         "vllm_divergence",
         (*_PER_FILE, "corpus"),
@@ -162,6 +162,6 @@ REGISTERED = (
         **_IN_VLLM,
     ),
     JobKind(
-        "serving", _PER_FILE, serving.measure, ServingResult, _if_loaded(_serving_cost), exclusive=True, **_IN_VLLM
+        "serving", _PER_FILE, throughput.measure, ServingResult, _if_loaded(_serving_cost), exclusive=True, **_IN_VLLM
     ),
 )

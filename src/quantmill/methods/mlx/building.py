@@ -13,7 +13,7 @@ from quantmill import files
 from quantmill.config.expansion import Scheme
 from quantmill.config.methods import MLX
 from quantmill.errors import QuantmillError
-from quantmill.evaluate import reloading
+from quantmill.evaluate import reload_check
 from quantmill.methods.calibration.statistics import ActivationStatistics
 from quantmill.methods.calibration.walk import HIDDEN, CalibrationWalk, batched
 from quantmill.methods.mlx import memory
@@ -31,7 +31,7 @@ from quantmill.records.checkpoints import Quantization
 from quantmill.records.mlx import MlxSensitivityResult, Option
 from quantmill.records.results import FileResult
 from quantmill.runtimes.runtime import Logits
-from quantmill.runtimes.transformers import loading
+from quantmill.runtimes.transformers import whole_model
 from quantmill.schema import fingerprint
 
 
@@ -77,8 +77,8 @@ def build(given: Builder, chosen: Mapping[str, Option], embedding_moments: Path,
         bpw=8 * tensor_bytes / contents.parameters,
         tensor_types={own: names.get(name, plain) for name, own in contents.names.items()},
         fallback_tensors=[],
-        engine=loading.engine_info("float32"),
-        probe=reloading.probe(given.probe, logits),
+        engine=whole_model.engine_info("float32"),
+        probe=reload_check.probe(given.probe, logits),
         quantization=Quantization(
             layout=MLX,
             group_size=None,

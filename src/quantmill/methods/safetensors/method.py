@@ -238,7 +238,7 @@ def _word(key: str, value: Any, bits: int) -> str:
 
 def _make_folder(job: Job) -> FileResult:
     """Quantize a model into a safetensors folder."""
-    from quantmill.evaluate import reloading
+    from quantmill.evaluate import reload_check
     from quantmill.methods.safetensors import adaptive, reporting, source
 
     with source.builder(job) as builder, job.output() as path:
@@ -247,24 +247,24 @@ def _make_folder(job: Job) -> FileResult:
             widths, predicted = adaptive.allocate(job.result("sensitivity", SensitivityResult), builder.scheme)
         built = builder.quantize(path, widths)
         result = reporting.describe(builder, built, path, predicted)
-        return result.model_copy(update={"probe": reloading.probe(builder.probe, built.logits)})
+        return result.model_copy(update={"probe": reload_check.probe(builder.probe, built.logits)})
 
 
 def _reload(job: Job) -> ReloadResult:
     """Load a safetensors variant in this fresh process, and check it against the model that was saved."""
     from transformers import AutoTokenizer
 
-    from quantmill.evaluate import reloading
+    from quantmill.evaluate import reload_check
     from quantmill.model.tokenizer import Tokenizer
-    from quantmill.runtimes.transformers import loading, walked
+    from quantmill.runtimes.transformers import walked, whole_model
 
     path, before = job.file("file"), job.result("file", FileResult).probe
     assert before is not None
     trusted, dtype = job.result("weights", WeightsResult).trust_remote_code, measuring_dtype(job)
     if dtype is None:
-        return reloading.check_walked(walked.WalkedRuntime(path, trust_remote_code=trusted), before)
+        return reload_check.check_walked(walked.WalkedRuntime(path, trust_remote_code=trusted), before)
     tokenizer = Tokenizer(AutoTokenizer.from_pretrained(path, trust_remote_code=trusted))
-    return reloading.check(loading.load(path, dtype=dtype, trust_remote_code=trusted), tokenizer, before)
+    return reload_check.check(whole_model.load(path, dtype=dtype, trust_remote_code=trusted), tokenizer, before)
 
 
 def _checkpoint_cost(work: Workload) -> Cost:

@@ -7,7 +7,7 @@ from quantmill.methods.safetensors.building import Builder, Built
 from quantmill.methods.safetensors.method import method_of
 from quantmill.records.checkpoints import Quantization
 from quantmill.records.results import FileResult
-from quantmill.runtimes.transformers import loading
+from quantmill.runtimes.transformers import whole_model
 from quantmill.schema import fingerprint
 
 
@@ -27,7 +27,7 @@ def describe(builder: Builder, built: Built, folder: Path, predicted_kld: float 
         bpw=8 * built.tensor_bytes / parameters,
         tensor_types={name: quantized.get(name, plain) for name, _ in module.named_parameters()},
         fallback_tensors=[],
-        engine=loading.engine_info("float32"),
+        engine=whole_model.engine_info("float32"),
         quantization=Quantization(
             layout=built.writer.layout,
             group_size=built.group_size,

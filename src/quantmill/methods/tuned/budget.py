@@ -16,7 +16,7 @@ from quantmill.quant.allocation import FILL
 from quantmill.records.outline import Outline
 from quantmill.records.results import BudgetResult
 from quantmill.runtimes.llamacpp import tables, tools
-from quantmill.runtimes.llamacpp.core import Engine
+from quantmill.runtimes.llamacpp.engine import Engine
 from quantmill.runtimes.llamacpp.library import open_library
 
 

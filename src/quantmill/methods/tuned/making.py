@@ -18,7 +18,7 @@ from quantmill.quant.codebooks import GGUF_GRIDS, THOROUGH_GRIDS
 from quantmill.quant.precision import usual_device, wide_products
 from quantmill.records.allocation import FOLDED_KEY, Allocation
 from quantmill.runtimes.llamacpp import tables
-from quantmill.runtimes.llamacpp.core import Engine
+from quantmill.runtimes.llamacpp.engine import Engine
 from quantmill.runtimes.llamacpp.library import Library, open_library
 
 if TYPE_CHECKING:

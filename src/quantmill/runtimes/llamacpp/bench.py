@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from quantmill.errors import QuantmillError
 from quantmill.records.results import Settings
-from quantmill.runtimes.llamacpp.core import ALL_LAYERS, Engine, Offload
+from quantmill.runtimes.llamacpp.engine import ALL_LAYERS, Engine, Offload
 
 _GPU_BUFFER = re.compile(r": +(?!CPU|AMX|\w+_Host)\w+ +(?:model|KV|RS|compute) buffer size = +([\d.]+) MiB")
 _FIELDS = ("avg_ts", "stddev_ts", "flash_attn")

@@ -8,7 +8,7 @@ off would mend that too, and make a build without vector instructions many times
 import ctypes
 from typing import Any
 
-from quantmill.runtimes.llamacpp.header import Headers
+from quantmill.runtimes.llamacpp.c_headers import Headers
 
 _Observer = ctypes.CFUNCTYPE(ctypes.c_bool, ctypes.c_void_p, ctypes.c_bool, ctypes.c_void_p)
 _RowCodec = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_void_p, ctypes.c_int64)

@@ -11,10 +11,10 @@ from pathlib import Path
 
 from quantmill import files
 from quantmill.errors import QuantmillError
-from quantmill.model import folder, mending, sentence_pieces, weight_files
+from quantmill.model import folder, sentence_pieces, trainer_faults, weight_files
 from quantmill.records.results import WeightsResult
 from quantmill.runtimes.llamacpp import process
-from quantmill.runtimes.llamacpp.core import Engine
+from quantmill.runtimes.llamacpp.engine import Engine
 
 _NEWEST = "`engine: {git: https://github.com/ggml-org/llama.cpp, ref: master}`"
 # No advice here has transformers load and save the model, as it fills any tensor that it does not find at random.
@@ -59,7 +59,7 @@ def readable(model: WeightsResult, name: str, beside: Path, repairs: list[str]) 
     with folder.view(model, name, weights=True, repairs=repairs) as source:
         repairs += rope_repairs(source) + sentence_pieces.missing_files(source)[1]
         if wrapped := weight_files.wrapped_name(source):
-            repairs.append(f"{mending.WRAPPED}, as in {wrapped}, and are renamed")
+            repairs.append(f"{trainer_faults.WRAPPED}, as in {wrapped}, and are renamed")
         if not (wrapped or _needs_unpacking(source)):
             yield source
             return
@@ -102,7 +102,7 @@ def keeps_prediction(engine: Engine) -> bool:
 
 def rope_repairs(source: Path) -> list[str]:
     """Describe what `convert` mends in the settings of a model's rotary embedding."""
-    keys = " and ".join(mending.moved_rope_keys(folder.text_config(folder.read_json(source / "config.json"))))
+    keys = " and ".join(trainer_faults.moved_rope_keys(folder.text_config(folder.read_json(source / "config.json"))))
     return [f"some converters would miss settings of its rotary embedding, so they are given {keys}"] * bool(keys)
 
 
@@ -111,7 +111,7 @@ def _completed(source: Path) -> Iterator[Path]:
     """Yield a folder of links to a model, with the files and the keys of config.json that converters would miss."""
     config = folder.read_json(source / "config.json")
     replaced = sentence_pieces.missing_files(source)[0]
-    if moved := mending.moved_rope_keys(folder.text_config(config)):
+    if moved := trainer_faults.moved_rope_keys(folder.text_config(config)):
         # transformers would move the keys again. It leaves `llm_config` alone, and converters lay that over the rest.
         section = "text_config" if config.get("text_config") else "llm_config"
         replaced["config.json"] = json.dumps(config | {section: (config.get(section) or {}) | moved}).encode()

@@ -4,7 +4,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from quantmill.errors import QuantmillError
-from quantmill.model import folder, mending, sentence_pieces, weight_files
+from quantmill.model import folder, sentence_pieces, trainer_faults, weight_files
 from quantmill.records.lock import ModelPin
 from quantmill.records.results import WeightsResult
 from quantmill.runtimes.llamacpp import converter
@@ -24,7 +24,7 @@ def misread(pin: ModelPin) -> str | None:
         return None
     place = folder.locate(pin, ["config.json"])
     config = folder.read_json(place / "config.json")
-    if mending.merge_rope_blocks(config):
+    if trainer_faults.merge_rope_blocks(config):
         return "its rope_scaling hid the settings in its rope_parameters"
     if "hf_quant_config.json" in pin.files:
         return "the scales of its ModelOpt weights were not applied"

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
-from quantmill.runtimes.llamacpp.header import Headers
+from quantmill.runtimes.llamacpp.c_headers import Headers
 
 _SHAPE_OFFSET = 16  # In a ggml_tensor, the shape comes after the type and the buffer.
 _VALUE_TYPES: dict[str, Any] = {"BOOL": ctypes.c_bool, "FLOAT32": ctypes.c_float, "FLOAT64": ctypes.c_double}

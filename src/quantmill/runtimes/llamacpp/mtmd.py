@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from quantmill.runtimes.llamacpp.header import Functions, Headers
+from quantmill.runtimes.llamacpp.c_headers import Functions, Headers
 
 
 class Mtmd:

@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from quantmill.errors import QuantmillError
-from quantmill.runtimes.llamacpp.core import BATCH_TOKENS, Engine
+from quantmill.runtimes.llamacpp.engine import BATCH_TOKENS, Engine
 from quantmill.runtimes.llamacpp.runtime import LlamaRuntime, open_runtime
 from quantmill.runtimes.runtime import Logits, Piece
 

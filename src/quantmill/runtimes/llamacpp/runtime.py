@@ -9,7 +9,7 @@ import numpy as np
 
 from quantmill.config.gguf_types import CACHE_BITS
 from quantmill.records.results import Settings
-from quantmill.runtimes.llamacpp.core import BATCH_TOKENS, Engine, Offload
+from quantmill.runtimes.llamacpp.engine import BATCH_TOKENS, Engine, Offload
 from quantmill.runtimes.llamacpp.library import Library, open_lanes, open_library
 from quantmill.runtimes.runtime import Logits, Piece, Runtime
 

@@ -13,7 +13,7 @@ from typing import Any
 
 from quantmill.errors import QuantmillError
 from quantmill.runtimes.llamacpp import process
-from quantmill.runtimes.llamacpp.core import Engine
+from quantmill.runtimes.llamacpp.engine import Engine
 
 TOOL = "llama-server"
 _POLL_SECONDS = 0.1

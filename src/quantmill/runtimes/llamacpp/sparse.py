@@ -11,7 +11,7 @@ from quantmill.errors import QuantmillError
 from quantmill.model.stored import padded
 from quantmill.records.outline import Outline
 from quantmill.runtimes.llamacpp import tools
-from quantmill.runtimes.llamacpp.core import Engine
+from quantmill.runtimes.llamacpp.engine import Engine
 
 _HALVES = ("F16", "BF16")
 

@@ -10,7 +10,7 @@ from pathlib import Path
 from quantmill.config.gguf_types import FLOAT_TYPES, HIGHEST_TYPE, RECIPES
 from quantmill.errors import QuantmillError
 from quantmill.runtimes.llamacpp import provision
-from quantmill.runtimes.llamacpp.core import BATCH_TOKENS, Engine
+from quantmill.runtimes.llamacpp.engine import BATCH_TOKENS, Engine
 
 
 def imatrix(engine: Engine, model: Path, text: str, output: Path, *, chunks: int, length: int) -> None:

@@ -18,8 +18,8 @@ from typing import Any
 
 from quantmill.errors import QuantmillError
 from quantmill.runtimes.llamacpp.blas import ActivationRounder
+from quantmill.runtimes.llamacpp.c_headers import Functions, Headers
 from quantmill.runtimes.llamacpp.ggml import Ggml
-from quantmill.runtimes.llamacpp.header import Functions, Headers
 from quantmill.runtimes.llamacpp.mtmd import Mtmd
 
 

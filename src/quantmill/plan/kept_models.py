@@ -9,7 +9,7 @@ from pathlib import Path
 from quantmill import paths
 from quantmill.errors import QuantmillError
 from quantmill.model import revisions
-from quantmill.records import custody
+from quantmill.records import file_history
 from quantmill.records.jobs import Manifest
 from quantmill.records.lock import EngineRequest, Facets, Kept, ModelPin, Revision
 from quantmill.records.results import WeightsResult
@@ -33,7 +33,7 @@ def engines(
     the config's own engine says that the user has moved the model, and it lasts until a run has started on that.
     """
     rows = [row for row in last.rows if row.variant and row.file.is_done()] if last else []
-    made, uploaded = {row.model for row in rows}, {row.model for row in rows if custody.of(row.file).uploaded}
+    made, uploaded = {row.model for row in rows}, {row.model for row in rows if file_history.of(row.file).uploaded}
     before = {name: last.engine_of(name) for name in last.pins} if last else {}
     staying = made if set(models) - made - held.keys() else uploaded
     found = {name: before[name] for name in models if name in staying}

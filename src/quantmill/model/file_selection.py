@@ -9,7 +9,7 @@ from typing import Any
 from quantmill import files
 from quantmill.config.gguf_types import shard_names
 from quantmill.errors import QuantmillError
-from quantmill.model import adapters, folder, mending, weight_files
+from quantmill.model import adapters, folder, trainer_faults, weight_files
 from quantmill.records.lock import (
     ADAPTER_CONFIG,
     ADAPTER_SHAPE,
@@ -106,7 +106,7 @@ def _describe(
         config["quantization_config"] = {"quant_method": "modelopt"} | settings
     chosen = choose_files(source, names, locate)
     if folder.quantization(config) and not any(is_quantized(name) for name in chosen if name.endswith(WEIGHT_SUFFIXES)):
-        mending.drop_quantization(config)
+        trainer_faults.drop_quantization(config)
     return read_shape(source, config), chosen
 
 
@@ -118,7 +118,7 @@ def read_shape(source: str, top: dict[str, Any]) -> Shape:
         raise QuantmillError(f'the config.json of {source} has no "architectures"; add the model\'s class to it')
     _check_kind(source, top, wrapper=bool(towers and top.get("text_config")))
     try:
-        mending.merge_rope_blocks(copy.deepcopy(top))
+        trainer_faults.merge_rope_blocks(copy.deepcopy(top))
     except QuantmillError as error:
         raise QuantmillError(f"{source}: {error}") from error
     settings = folder.quantization(top)

@@ -22,8 +22,8 @@ from quantmill.evaluate.tasks import index as task_index
 from quantmill.evaluate.tasks import local as task_files
 from quantmill.jobs.method import method_of
 from quantmill.jobs.pins import Pins, TaskPin
-from quantmill.model import adapters, choosing, experts, folder, provisional, revisions
-from quantmill.plan import extras, holding
+from quantmill.model import adapters, experts, file_selection, folder, provisional, revisions
+from quantmill.plan import extras, kept_models
 from quantmill.records import lock
 from quantmill.records.catalog import Catalog
 from quantmill.records.headers import Edits
@@ -105,13 +105,13 @@ def resolve(
 
     if unknown := next((name for name in move if name not in models), None):
         raise QuantmillError(f'--move: "{unknown}" is not the name of a model; {suggestion(unknown, models)}')
-    last, wanted = holding.last_plan(), EngineRequest(config=config.engine, identity=pins.engine)
-    held = holding.engines(models, wanted, stored.held_engines | dict.fromkeys(move, wanted), last)
+    last, wanted = kept_models.last_plan(), EngineRequest(config=config.engine, identity=pins.engine)
+    held = kept_models.engines(models, wanted, stored.held_engines | dict.fromkeys(move, wanted), last)
     author: dict[str, Value] = {AUTHOR_KEY: config.publish.owner} if config.publish else {}
     for index, (name, model) in enumerate(models.items()):
         adapter = pins.adapters.get(name)  # Its tokenizer may replace the base's, whose changes then say nothing.
         with _at(f"models[{index}]"):
-            kept = None if adapter else holding.source(name, pins.models[name], stored.kept_sources.get(name))
+            kept = None if adapter else kept_models.source(name, pins.models[name], stored.kept_sources.get(name))
         with _at(f"models[{index}].chat_template"):
             template = model.chat_template and revisions.read_template(Path(model.chat_template).expanduser())
         pin = (kept.revised or kept).pin if kept and kept.pin.commit else pins.models[name]
@@ -194,12 +194,14 @@ def _pin_model(model: Model, known: Lock) -> ModelPin:
     if is_local(model.source):
         if model.revision:
             raise QuantmillError(f"{model.source} is a local folder, which has no revisions; remove `revision`")
-        is_adapter = choosing.is_adapter([path.name for path in Path(model.source).expanduser().glob("*")])
-        known.models[model.source] = (choosing.pin_local_adapter if is_adapter else choosing.pin_local)(model.source)
+        is_adapter = file_selection.is_adapter([path.name for path in Path(model.source).expanduser().glob("*")])
+        known.models[model.source] = (file_selection.pin_local_adapter if is_adapter else file_selection.pin_local)(
+            model.source
+        )
         return known.models[model.source]
     repo, revision = repo_and_revision(model.source, model.revision)
     if (key := f"{repo}@{revision}") not in known.models:
-        known.models[key] = choosing.pin_hub(repo, revision)
+        known.models[key] = file_selection.pin_hub(repo, revision)
     return known.models[key]
 
 
@@ -208,7 +210,7 @@ def _pin_adapter(source: str, base: ModelPin, known: Lock) -> ModelPin:
         what = "a GGUF" if base.is_gguf else "an adapter itself"
         raise QuantmillError(f"{base.source} is {what}; name the base of {source} in the transformers format")
     if is_local(source):
-        known.models[source] = pin = choosing.pin_local_adapter(source)
+        known.models[source] = pin = file_selection.pin_local_adapter(source)
     elif not (pin := _pin_model(Model.model_validate({"source": source}), known)).is_adapter:
         raise QuantmillError(f"adapter: {source} is a whole model; name it as `source`, with no `adapter`")
     adapters.read_settings(pin.source, folder.locate(pin, [ADAPTER_CONFIG]))
@@ -251,7 +253,7 @@ def _pin_gguf(source: str, revision: str | None, known: Lock) -> ModelPin:
     shards = [str(Path(source).with_name(name)) for name in shard_names(Path(source).name)]
     if lost := next((shard for shard in shards if not Path(shard).expanduser().is_file()), None):
         raise QuantmillError(f"{lost} does not exist; relative paths start from {Path.cwd()}")
-    hashed = {name: file for shard in shards for name, file in choosing.pin_local(shard).files.items()}
+    hashed = {name: file for shard in shards for name, file in file_selection.pin_local(shard).files.items()}
     known.models[source] = ModelPin(source=source, commit=None, files=hashed, shape=GGUF_SHAPE)
     return known.models[source]
 

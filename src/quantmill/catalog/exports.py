@@ -4,7 +4,7 @@ from pathlib import Path
 
 from quantmill import files, paths
 from quantmill.catalog import allocations, collect, fits, machines, markdown, site, spreadsheet
-from quantmill.records import custody
+from quantmill.records import file_history
 from quantmill.records.catalog import Catalog
 from quantmill.records.jobs import Manifest
 from quantmill.records.release import Release
@@ -14,7 +14,7 @@ def write(manifest: Manifest, *, with_files: bool = True, release: Release | Non
     catalog = machines.merge(collect.collect(manifest, with_files=with_files), manifest.catalog.speeds)
     offers = fits.offers(manifest, catalog)
     catalog = allocations.write(fits.annotate(catalog, manifest, offers), offers)
-    uploaded = {(row.model, row.name): copy for row in manifest.rows if (copy := custody.only_copy(row.file))}
+    uploaded = {(row.model, row.name): copy for row in manifest.rows if (copy := file_history.only_copy(row.file))}
     texts = {
         paths.CATALOG_JSON: catalog.model_dump_json(indent=2) + "\n",
         paths.CATALOG_CSV: spreadsheet.render(catalog),

@@ -13,9 +13,9 @@ import numpy as np
 from quantmill.config.accuracy import Task
 from quantmill.config.fields import as_list
 from quantmill.errors import QuantmillError, one_line, suggestion
-from quantmill.evaluate.tasks import building, local
-from quantmill.evaluate.tasks.building import Loader
+from quantmill.evaluate.tasks import local, task_objects
 from quantmill.evaluate.tasks.index import Definition
+from quantmill.evaluate.tasks.task_objects import Loader
 
 SEED = 1234  # This is lm-eval's default.
 
@@ -69,7 +69,7 @@ def load(task: Task, definition: Definition, loader: Loader) -> Loaded:
     random.seed(0)
     np.random.seed(SEED)
 
-    built = building.build(task.name, definition, loader)
+    built = task_objects.build(task.name, definition, loader)
     loaded = Loaded(task, built["tasks"], built["groups"], {}, [])
     places = local.locations(task, definition)
     for name, member in loaded.tasks.items():

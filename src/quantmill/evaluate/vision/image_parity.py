@@ -18,7 +18,7 @@ from quantmill.model import folder, tokenizer
 from quantmill.model.streamed import StreamedModel
 from quantmill.records.results import WeightsResult
 from quantmill.records.vision import ImageCheck
-from quantmill.runtimes.llamacpp.core import Engine
+from quantmill.runtimes.llamacpp.engine import Engine
 from quantmill.runtimes.llamacpp.projector import MARKER, open_viewer
 
 MOST_SHARE = 0.5  # The error may be this share of what another image changes.

@@ -14,7 +14,7 @@ from quantmill.jobs.tokenizers import hide_torch
 from quantmill.records.results import Hardware
 from quantmill.records.speculative import Speculation, SpeculativeResult
 from quantmill.runtimes.llamacpp import server
-from quantmill.runtimes.llamacpp.core import Engine
+from quantmill.runtimes.llamacpp.engine import Engine
 from quantmill.system import devices
 
 SELF = "self"

@@ -8,7 +8,7 @@ from quantmill import files
 from quantmill.errors import QuantmillError
 from quantmill.records.jobs import Manifest
 from quantmill.records.release import Release
-from quantmill.release import audience, folders, origin, portable, sums, uploading
+from quantmill.release import audience, folders, hub_sync, origin, portable, sums
 from support import standin_hub
 from support.project import QuickProject, small_config
 
@@ -50,7 +50,7 @@ def publish(source="lab/tiny", *, terms=False, **keys):
     release = next(spec.link for spec in manifest.jobs if spec.step == "release").load(Release)
     front_matter = {"extra_gated_prompt": "Be kind"} if terms else {}
     repos = [repo.model_copy(update={"front_matter": front_matter}) for repo in release.repos]
-    return " ".join(uploading.send(manifest, release.model_copy(update={"repos": repos})).warnings)
+    return " ".join(hub_sync.send(manifest, release.model_copy(update={"repos": repos})).warnings)
 
 
 def folder_with(name, text):
@@ -170,7 +170,7 @@ def test_a_release_is_gated_like_its_source_before_any_weights_go_up(hub, source
 def test_a_repository_that_is_up_already_is_gated_and_a_gated_one_is_left_alone(hub, capsys):
     publish()
     hub.gates["lab/tiny"] = "auto"
-    uploading.publish(planned(), confirmed=False)
+    hub_sync.publish(planned(), confirmed=False)
     assert "gate it with automatic approval" in capsys.readouterr().out and REPO not in hub.gates
     publish()
     assert hub.gates[REPO] == "auto"

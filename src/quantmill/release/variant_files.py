@@ -6,13 +6,13 @@ from quantmill import files, paths
 from quantmill.config.methods import GGUF
 from quantmill.config.models import Publish
 from quantmill.config.sizes import parse_bytes
-from quantmill.records import custody, hub_names
+from quantmill.records import file_history, hub_names
 from quantmill.records.catalog import Entry
 from quantmill.records.jobs import Manifest
 from quantmill.records.lock import PinnedFile
 from quantmill.records.results import EngineResult
 from quantmill.runtimes.llamacpp import tools
-from quantmill.runtimes.llamacpp.core import Engine
+from quantmill.runtimes.llamacpp.engine import Engine
 from quantmill.schema import fingerprint
 
 
@@ -53,7 +53,7 @@ def engine_of(manifest: Manifest, model: str) -> Engine:
 
 def away(manifest: Manifest, repository: str) -> dict[str, PinnedFile]:
     """Return the files of a repository that were deleted from the disk after they were uploaded."""
-    copies = filter(None, (custody.only_copy(row.file) for row in manifest.rows))
+    copies = filter(None, (file_history.only_copy(row.file) for row in manifest.rows))
     return {name: file for copy in copies if copy.repository == repository for name, file in copy.files.items()}
 
 

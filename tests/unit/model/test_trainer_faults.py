@@ -4,7 +4,7 @@ import pytest
 from gguf import SpecialVocab
 
 from quantmill.errors import QuantmillError
-from quantmill.model import folder, mending, weight_files
+from quantmill.model import folder, trainer_faults, weight_files
 from quantmill.records.lock import GGUF_SHAPE, ModelPin, PinnedFile
 from quantmill.records.results import WeightsResult
 
@@ -49,7 +49,7 @@ def test_no_tensor_is_lost_to_a_new_name():
 )
 def test_a_placeholder_for_a_token_is_left_out(key, given, mended):
     for config in ({key: given}, {"text_config": {key: given}}):
-        assert len(mending.mend_config(config, 1000)) == (given != mended)
+        assert len(trainer_faults.mend_config(config, 1000)) == (given != mended)
         assert folder.text_config(config)[key] == mended
 
 
@@ -77,7 +77,7 @@ def test_a_placeholder_for_a_token_is_left_out(key, given, mended):
     ],
 )
 def test_only_rope_settings_that_a_converter_would_miss_are_repeated(config, moved):
-    assert mending.moved_rope_keys(config) == moved
+    assert trainer_faults.moved_rope_keys(config) == moved
 
 
 @pytest.mark.parametrize(
@@ -87,7 +87,7 @@ def test_only_rope_settings_that_a_converter_would_miss_are_repeated(config, mov
         ({"chat_template": "A"}, {}, {"default": "A"}, False),
         ({}, {"chat_template.jinja": "A"}, {"default": "A"}, False),
         ({"chat_template": "A"}, {"chat_template.jinja": "A"}, {"default": "A"}, False),
-        ({"chat_template": mending.template_key(BOTH)}, {}, BOTH, False),
+        ({"chat_template": trainer_faults.template_key(BOTH)}, {}, BOTH, False),
         ({}, {"chat_template.jinja": "A", **TOOLS}, BOTH, False),
         ({"chat_template": BOTH}, {}, BOTH, True),
         ({"chat_template": "A"}, TOOLS, BOTH, True),
@@ -106,7 +106,7 @@ def test_the_converter_finds_templates_however_they_are_stored(tmp_path, in_conf
     listed = dict.fromkeys(stored, PinnedFile(bytes=0, sha256=None))
     pin, repairs = ModelPin(source=str(tmp_path), commit=None, files=listed, shape=GGUF_SHAPE), []
     with folder.view(WeightsResult(pin=pin, trust_remote_code=False), "m", weights=False, repairs=repairs) as shown:
-        assert mending.named_templates(SpecialVocab(shown).chat_template) == expected
+        assert trainer_faults.named_templates(SpecialVocab(shown).chat_template) == expected
     assert bool(repairs) == is_repair and all((tmp_path / name).read_text() == text for name, text in stored.items())
 
 
@@ -131,6 +131,6 @@ MERGED = YARN | {"rope_type": "yarn", "rope_theta": 1e6}
     ],
 )
 def test_a_pasted_rope_block_is_merged_wherever_it_stands(config, expected, is_repair):
-    assert mending.merge_rope_blocks(config) == is_repair
+    assert trainer_faults.merge_rope_blocks(config) == is_repair
     assert folder.text_config(config)["rope_parameters"] == expected
-    assert not mending.merge_rope_blocks(config)
+    assert not trainer_faults.merge_rope_blocks(config)

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from quantmill.errors import QuantmillError
-from quantmill.evaluate import scoring
+from quantmill.evaluate import scorer
 from quantmill.maths import divergence as maths
 from quantmill.runtimes.runtime import Runtime
 
@@ -28,8 +28,8 @@ def test_the_figures_are_those_of_the_full_distributions(tmp_path, sharpness, no
     original = sharpness * random.standard_normal((90, VOCAB))
     changed = original + noise * random.standard_normal(original.shape)
     windows = random.permutation(90).reshape(3, 30)
-    scoring.score_reference([Table(original)], windows.tolist(), tmp_path / "scores", 2)
-    found = scoring.score_variant([Table(changed)], windows.tolist(), tmp_path / "scores", 2)
+    scorer.score_reference([Table(original)], windows.tolist(), tmp_path / "scores", 2)
+    found = scorer.score_variant([Table(changed)], windows.tolist(), tmp_path / "scores", 2)
 
     log_p, log_q = (maths.log_softmax(table[windows[:, :-1]]) for table in (original, changed))
     exact = (np.exp(log_p) * (log_p - log_q)).sum(axis=-1)
@@ -39,7 +39,7 @@ def test_the_figures_are_those_of_the_full_distributions(tmp_path, sharpness, no
     surprise = -np.take_along_axis(log_q, windows[:, 1:, None], -1)
     assert found["perplexity"] == pytest.approx(np.exp(surprise.mean()), rel=1e-4)
 
-    itself = scoring.score_variant([Table(original)], windows.tolist(), tmp_path / "scores", 2)
+    itself = scorer.score_variant([Table(original)], windows.tolist(), tmp_path / "scores", 2)
     assert itself["kld"] < 1e-9 and itself["top1"] == 1
 
 
@@ -62,10 +62,10 @@ def test_a_position_takes_at_most_a_tenth_of_a_full_table(vocab):
 
 def test_a_truncated_reference_and_broken_output_are_refused(tmp_path):
     table, windows = np.zeros((30, VOCAB)), [list(range(30))]
-    scoring.score_reference([Table(table)], windows, tmp_path / "scores", 1)
+    scorer.score_reference([Table(table)], windows, tmp_path / "scores", 1)
     table[7, 7] = np.nan
     with pytest.raises(QuantmillError, match="not finite"):
-        scoring.score_variant([Table(table)], windows, tmp_path / "scores", 1)
+        scorer.score_variant([Table(table)], windows, tmp_path / "scores", 1)
     (tmp_path / "scores").write_bytes((tmp_path / "scores").read_bytes()[:-8])
     with pytest.raises(QuantmillError, match="does not fit"):
-        scoring.score_variant([Table(table)], windows, tmp_path / "scores", 1)
+        scorer.score_variant([Table(table)], windows, tmp_path / "scores", 1)

@@ -13,22 +13,23 @@ from pathlib import Path
 from typing import Any
 
 from quantmill import files, paths
-from quantmill.cli import editing, fit_command, projects, reports, running, serving, targets
+from quantmill.cli import editing, fit_command, make_report, projects, reports, run_command, targets
 from quantmill.cli.targets import Entry, Target
-from quantmill.config import expansion, matrix, reading, syntax
+from quantmill.config import config_file, expansion, matrix, syntax
 from quantmill.config.fields import hub_id
 from quantmill.config.gguf_types import with_recipes
 from quantmill.config.models import DEFAULT_TYPES, Engine
 from quantmill.config.sizes import parse_bytes, parse_tokens
 from quantmill.errors import QuantmillError, suggestion
 from quantmill.jobs.sizes import SizedModel, Sizer
-from quantmill.plan import pinning, staleness
+from quantmill.plan import resolver, staleness
 from quantmill.plan.graph import Plan
 from quantmill.records.jobs import Manifest
 from quantmill.release import audience
 from quantmill.resources import forecast
 from quantmill.resources.workloads import Workloads
-from quantmill.runtimes.llamacpp import core, provision
+from quantmill.runtimes.llamacpp import provision
+from quantmill.runtimes.llamacpp.engine import Engine
 from quantmill.system import devices
 from quantmill.text import size
 
@@ -79,7 +80,7 @@ def make(arguments: argparse.Namespace) -> int:
     """Make and measure the files for these flags, and return the exit status."""
     wanted, source = targets.asked(arguments), _absolute(arguments.model)
     engine = projects.engine_settings(arguments.engine)
-    (name,) = matrix.models(reading.parse({"models": [source]}))
+    (name,) = matrix.models(config_file.parse({"models": [source]}))
     with _inside((arguments.out or Path(f"{name}-quantized")).expanduser()):
         if _CONFIG.exists():
             name, before = _existing(source, engine if arguments.engine else None)
@@ -96,19 +97,19 @@ def make(arguments: argparse.Namespace) -> int:
         for line in audience.notice(manifest):
             print(line)
         return 0
-    status = running.run([], ["--cores", str(arguments.cores)], verbose=arguments.verbose).status
+    status = run_command.run([], ["--cores", str(arguments.cores)], verbose=arguments.verbose).status
     refused = {spec.key["variant"] for spec in manifest.jobs if spec.step == "budget" and spec.link.error()}
     if refused & added.keys() and files.read_text(_CONFIG) == after:  # Or else every later run would fail on them.
         files.write_text(_CONFIG, _with_variants(before, {key: added[key] for key in added if key not in refused}))
         print(f"{', '.join(sorted(refused & added.keys()))} cannot be made, and is no longer in the config.")
     if Path(paths.CATALOG_JSON).exists() and Manifest.load().jobs == manifest.jobs:
-        print("\n" + serving.summary(manifest, name, made), flush=True)
+        print("\n" + make_report.summary(manifest, name, made), flush=True)
     return status
 
 
 def _absolute(source: str) -> str:
     """Return a source as the project's config must name it, since its relative paths start from another folder."""
-    is_local = not pinning.gguf_on_hub(source) and pinning.is_local(source) if source else False
+    is_local = not resolver.gguf_on_hub(source) and resolver.is_local(source) if source else False
     return os.path.abspath(os.path.expanduser(source)) if is_local else source  # noqa: PTH100, PTH111
 
 
@@ -146,7 +147,7 @@ def _new(source: str, engine: dict[str, str], wanted: Sequence[Target]) -> str:
 
 def _existing(source: str, engine: dict[str, str] | None) -> tuple[str, str]:
     """Return the model's name in the project that is here, and the text of its config with the engine asked for."""
-    config, text = reading.load([_CONFIG]), files.read_text(_CONFIG)
+    config, text = config_file.load([_CONFIG]), files.read_text(_CONFIG)
     models = matrix.models(config)
     if not (name := next((name for name, model in models.items() if _absolute(model.source) == source), None)):
         raise QuantmillError(
@@ -176,20 +177,20 @@ def _with_variants(text: str, added: dict[str, Entry]) -> str:
 
 def _plan(raw: dict[str, Any], *, planning: bool) -> Manifest:
     """With `planning`, a model's config.json is enough."""
-    config = reading.parse(raw)
-    return Plan(config, pinning.resolve(config, paths.lock_for(_CONFIG), planning=planning)).manifest
+    config = config_file.parse(raw)
+    return Plan(config, resolver.resolve(config, paths.lock_for(_CONFIG), planning=planning)).manifest
 
 
 def _choose(
     plan: Planner, raw: dict[str, Any], name: str, wanted: Sequence[Target], *, stock_only: bool
 ) -> tuple[list[tuple[Target, list[str]]], dict[str, Entry]]:
     """Return the names of each target's rows, and by name the entries that the config lacks for them."""
-    config = reading.parse(raw)
+    config = config_file.parse(raw)
     request = provision.decide_cuda(plan(raw).engine)
     if platform.machine() != "x86_64":  # Sizes otherwise come from the packaged engine, which only x86-64 has.
         provision.provide(request, devices.cores())
     with contextlib.redirect_stdout(io.StringIO()):  # The engine's programs print their logs.
-        types = with_recipes(core.Engine(request, 1).types() if provision.is_ready(request) else matrix.PINNED_TYPES)
+        types = with_recipes(Engine(request, 1).types() if provision.is_ready(request) else matrix.PINNED_TYPES)
         if unknown := next((target for target in wanted if target.key == "match" and target.value not in types), None):
             raise QuantmillError(f'--quant: "{unknown.value}" is not a GGUF type; {suggestion(unknown.value, types)}')
         model = _sized(plan, raw, name) if any(target.key != "match" for target in wanted) else None

@@ -11,7 +11,7 @@ from lm_eval.api.model import LM
 from lm_eval.evaluator import evaluate
 
 from quantmill.errors import QuantmillError, suggestion
-from quantmill.evaluate.tasks.loading import Loaded
+from quantmill.evaluate.tasks.task_loader import Loaded
 from quantmill.maths import statistics
 from quantmill.records.accuracy import Item, Score
 

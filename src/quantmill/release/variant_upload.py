@@ -13,24 +13,24 @@ from quantmill.config.methods import GGUF
 from quantmill.config.models import Publish
 from quantmill.errors import QuantmillError
 from quantmill.formats import gguf_header
-from quantmill.records import custody, hub_names, integrity
+from quantmill.records import file_history, hub_names, integrity
 from quantmill.records.catalog import Entry
-from quantmill.records.custody import HubCopy
+from quantmill.records.file_history import HubCopy
 from quantmill.records.jobs import Link, Manifest
 from quantmill.records.lock import WEIGHT_SUFFIXES, PinnedFile
-from quantmill.release import audience, claims, origin, placing, transfer
+from quantmill.release import audience, claims, origin, transfer, variant_files
 from quantmill.system import hub, locks
 
 
 def upload(manifest: Manifest, settings: Publish, entry: Entry, file: Link) -> list[str]:
     """Bring a variant's repository up to date with its file, and return the names that the file has there."""
-    repository, layout = f"{settings.owner}/{hub_names.repo(entry, settings)}", placing.layout(entry, settings)
-    if away := custody.only_copy(file):
+    repository, layout = f"{settings.owner}/{hub_names.repo(entry, settings)}", variant_files.layout(entry, settings)
+    if away := file_history.only_copy(file):
         weights = {name: pinned for name, pinned in away.files.items() if name.endswith(WEIGHT_SUFFIXES)}
         if away.layout == layout and not transfer.lacking(transfer.listing(repository) or {}, weights):
             return list(away.files)
         restore(file)
-    local = placing.local_files(manifest, entry, settings)
+    local = variant_files.local_files(manifest, entry, settings)
     # The Hub refuses a commit while another is being made in the same repository.
     with locks.acquire(Path(paths.LOCKS) / f"upload-{hub_names.repo(entry, settings)}"):
         _send(manifest, entry.model, repository, local)
@@ -44,15 +44,17 @@ def upload(manifest: Manifest, settings: Publish, entry: Entry, file: Link) -> l
         name: PinnedFile(bytes=path.stat().st_size, sha256=digest)
         for (name, path), digest in zip(local.items(), digests, strict=True)
     }
-    custody.take(file)
+    file_history.take(file)
     if entry.format == GGUF and len(local) > 1:  # Shards have other headers than the file that they are joined into.
         with files.staged(_header_of(file, hashes)) as part:
             part.write_bytes(gguf_header.read(file.artifact).to_bytes())
-    custody.note_upload(file, HubCopy(repository=repository, commit=commit, files=pinned, layout=layout, hashes=hashes))
-    for old in (path for path in custody.folder(file).glob("*.uploaded") if path != _header_of(file, hashes)):
+    file_history.note_upload(
+        file, HubCopy(repository=repository, commit=commit, files=pinned, layout=layout, hashes=hashes)
+    )
+    for old in (path for path in file_history.folder(file).glob("*.uploaded") if path != _header_of(file, hashes)):
         old.unlink()
     if settings.delete_uploaded:
-        if shards := placing.shard_folder(entry, settings):
+        if shards := variant_files.shard_folder(entry, settings):
             files.discard(shards)
         files.discard(file.artifact)
     return list(local)
@@ -72,14 +74,14 @@ def _send(manifest: Manifest, model: str, repository: str, local: dict[str, Path
 
 
 def _header_of(file: Link, hashes: dict[str, str]) -> Path:
-    return custody.folder(file) / f"{next(iter(hashes.values()))[:16]}.uploaded"
+    return file_history.folder(file) / f"{next(iter(hashes.values()))[:16]}.uploaded"
 
 
 def restore(file: Link) -> list[str]:
     """Fetch a file back from the commit that it was uploaded in. Its shards take room one at a time."""
-    if not (away := custody.only_copy(file)):
+    if not (away := file_history.only_copy(file)):
         return []
-    anew = f"run again, or delete {custody.folder(file)} to make the file anew"
+    anew = f"run again, or delete {file_history.folder(file)} to make the file anew"
     files.sweep(file.artifact)
     with files.staged(file.artifact) as part, files.scratch(file.artifact) as scratch:
         is_split = file.kind.format == GGUF and len(away.files) > 1

@@ -14,8 +14,8 @@ from quantmill import files
 from quantmill.errors import QuantmillError
 from quantmill.jobs import harness
 from quantmill.plan import staleness
-from quantmill.records import custody, integrity
-from quantmill.release import uploading
+from quantmill.records import file_history, integrity
+from quantmill.release import hub_sync
 from quantmill.workflow import lifecycle
 from support import standin_hub, warm
 from support.project import Project, QuickProject, small_config
@@ -102,7 +102,7 @@ def test_no_kill_loses_a_file_or_makes_it_again(project, hub, tmp_path, monkeypa
         hub.heads, hub.blobs = map(dict, before)
         monkeypatch.chdir(project.copy(tmp_path / str(step)).folder)
         was_killed = killed_at(step, manifest, hub)
-        if away := custody.only_copy(file):
+        if away := file_history.only_copy(file):
             there = hub.commits[away.repository, away.commit]
             assert all(hashlib.sha256(there[name]).hexdigest() == each.sha256 for name, each in away.files.items())
         else:
@@ -121,7 +121,7 @@ def test_a_file_that_arrives_with_another_hash_stays_on_the_disk(project, hub):
     manifest, hub.garbles = lifecycle.make_plan([], project.config), True
     with pytest.raises(QuantmillError, match="gives it another hash, so it stays on the disk"):
         work(manifest)
-    assert manifest.rows[1].file.artifact.exists() and not custody.of(manifest.rows[1].file).uploaded
+    assert manifest.rows[1].file.artifact.exists() and not file_history.of(manifest.rows[1].file).uploaded
 
 
 def test_a_failed_variant_holds_back_no_other_within_a_budget(project, hub):
@@ -164,6 +164,6 @@ def test_two_projects_never_replace_each_others_release(project, hub, tmp_path, 
     assert other.run(status=1) == set() and f"{REPO} holds a release that this folder did not" in other.output
     assert hub.heads == heads
     monkeypatch.chdir(other.folder)
-    uploading.publish(lifecycle.make_plan([], copy.deepcopy(other.config)), confirmed=False, take_over=True)
+    hub_sync.publish(lifecycle.make_plan([], copy.deepcopy(other.config)), confirmed=False, take_over=True)
     other.run()
     assert hub.heads[REPO] != heads[REPO] and hub.heads["me/quantmill-catalog"] == heads["me/quantmill-catalog"]

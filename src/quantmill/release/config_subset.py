@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from quantmill.config import expansion, matrix, reading
+from quantmill.config import config_file, expansion, matrix
 from quantmill.config.expansion import Variant
 from quantmill.config.models import Config
 from quantmill.errors import QuantmillError, suggestion
@@ -74,7 +74,7 @@ def _entry(config: Config, variant: Variant) -> dict[str, Any]:
     places = {"entry", "owner", "model"}
 
     def gives_it(candidate: dict[str, Any]) -> bool:
-        found = expansion.variants(reading.parse(common | {"models": ["org/model"], "variants": [candidate]}))
+        found = expansion.variants(config_file.parse(common | {"models": ["org/model"], "variants": [candidate]}))
         return any(other.model_dump(exclude=places) == variant.model_dump(exclude=places) for other in found)
 
     for key, values in list(entry.items()):

@@ -8,10 +8,10 @@ from pathlib import Path
 
 from quantmill.formats import gguf_header
 from quantmill.model import tokenizer
-from quantmill.records import custody
+from quantmill.records import file_history
 from quantmill.records.jobs import Manifest
 from quantmill.records.results import WeightsResult
-from quantmill.release import placing
+from quantmill.release import variant_files
 from quantmill.runtimes.llamacpp.vocabulary import open_vocabulary
 
 _TURNS = [{"role": "system", "content": "{system prompt}"}, {"role": "user", "content": "{prompt}"}]
@@ -37,12 +37,12 @@ def _opened(manifest: Manifest, model: str) -> Iterator[tokenizer.Tokenizer | No
         yield tokenizer.load(WeightsResult(pin=edits.source, trust_remote_code=trusted), model)
         return
     reference, *variants = (row.file for row in manifest.rows if row.model == model)
-    places = [reference.artifact, *(custody.folder(file) / custody.FIRST_HEADER for file in variants)]
+    places = [reference.artifact, *(file_history.folder(file) / file_history.FIRST_HEADER for file in variants)]
     if not (found := next(filter(Path.is_file, places), None)):
         yield None
         return
     with tempfile.TemporaryDirectory() as scratch:
         header = replace(gguf_header.read(found), tensor_count=0, tensor_table=b"")
         (path := Path(scratch) / "vocabulary.gguf").write_bytes(header.to_bytes())
-        with open_vocabulary(placing.engine_of(manifest, model), path) as vocabulary:
+        with open_vocabulary(variant_files.engine_of(manifest, model), path) as vocabulary:
             yield tokenizer.Tokenizer(vocabulary)

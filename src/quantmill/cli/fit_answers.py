@@ -17,7 +17,7 @@ from quantmill.fit.setup import Setup
 from quantmill.formats import mlx_families
 from quantmill.jobs.sizes import Sizer
 from quantmill.model import folder
-from quantmill.plan import pinning
+from quantmill.plan import resolver
 from quantmill.records.catalog import Catalog
 from quantmill.records.fit import Answer, Report
 from quantmill.records.lock import ADAPTER_CONFIG
@@ -198,9 +198,9 @@ def _locate(model: str) -> tuple[str, Path]:
         return path.resolve().name, path / "config.json"
     if path.is_file():
         return path.resolve().parent.name if path.name == "config.json" else path.stem, path
-    if pinning.is_local(model) or path.suffix.lower() in (".gguf", ".json"):
+    if resolver.is_local(model) or path.suffix.lower() in (".gguf", ".json"):
         raise QuantmillError(f"{model} does not exist; name a Hub id, a folder, a config.json or a GGUF")
-    repo, revision = pinning.repo_and_revision(model, None)
+    repo, revision = resolver.repo_and_revision(model, None)
     try:
         return repo.rpartition("/")[2], hub.config_file(repo, revision)
     except hub.NoConfigError:
@@ -209,7 +209,7 @@ def _locate(model: str) -> tuple[str, Path]:
 
 def _with_base(adapter: str, name: str) -> tuple[str, Path]:
     """Return an adapter's name with the config of its base, whose shape it has once it is merged."""
-    return name, folder.locate(pinning.base_of(adapter), ["config.json"]) / "config.json"
+    return name, folder.locate(resolver.base_of(adapter), ["config.json"]) / "config.json"
 
 
 def _is_gguf(path: Path) -> bool:

@@ -7,12 +7,12 @@ import huggingface_hub as hf
 from huggingface_hub import constants
 
 from quantmill import files, paths, text
-from quantmill.catalog import writing
+from quantmill.catalog import exports
 from quantmill.errors import QuantmillError
 from quantmill.plan import staleness
 from quantmill.records.jobs import Manifest
 from quantmill.records.release import CARD, CORPORA, DEFINITIONS, SUMS, Release, Sent
-from quantmill.release import audience, claims, folders, origin, placing, sums, transfer
+from quantmill.release import audience, claims, folders, origin, sums, transfer, variant_files
 from quantmill.system import hub
 
 
@@ -78,7 +78,7 @@ def settled(manifest: Manifest) -> Release:
     if job not in (spec.link for spec in found.due):
         return job.load(Release)
     if any(spec.key for spec in found.due):
-        writing.write(manifest)
+        exports.write(manifest)
     release = folders.write(manifest)
     failed = [spec.link.title for spec in found.due if spec.key and spec.link.error()]
     if failed and not release.repos:
@@ -113,7 +113,7 @@ def _compare(
     manifest: Manifest, release: Release, name: str, model: str | None, gate: transfer.Gate
 ) -> transfer.Change:
     repo, folder = f"{release.owner}/{name}", Path(paths.RELEASE) / name
-    away = placing.away(manifest, repo)
+    away = variant_files.away(manifest, repo)
     ours = sums.verified(folder, "use `quantmill run`", [name for name in away if not (folder / name).exists()])
     theirs, claim = transfer.listing(repo), claims.of(repo)
     local = {name: folder / name for name in ours if (folder / name).exists()}

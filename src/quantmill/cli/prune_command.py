@@ -11,7 +11,7 @@ from quantmill.plan import staleness
 from quantmill.records import hub_names
 from quantmill.records.jobs import Link, Manifest
 from quantmill.records.steps import job_kinds
-from quantmill.release import inputs, placing
+from quantmill.release import inputs, variant_files
 
 
 def prune(manifest: Manifest, *, confirmed: bool) -> None:
@@ -67,7 +67,9 @@ def _unused_shards(manifest: Manifest) -> list[Path]:
     """Find the shards that the release has no use for, as their file has changed or has left it."""
     entries, settings = collect.collect(manifest).variants, manifest.publish
     used = (
-        {placing.shard_folder(entry, settings) for entry in entries if hub_names.is_released(entry)} if settings else ()
+        {variant_files.shard_folder(entry, settings) for entry in entries if hub_names.is_released(entry)}
+        if settings
+        else ()
     )
     return [path for path in sorted(Path(paths.SHARDS).glob("*")) if path not in used]
 

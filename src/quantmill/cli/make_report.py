@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from quantmill import paths, text
-from quantmill.catalog import fits, judging
+from quantmill.catalog import fits, objections
 from quantmill.cli.targets import USUAL_CONTEXT, Target
 from quantmill.config import hardware
 from quantmill.config.sizes import parse_bytes
@@ -87,7 +87,7 @@ def _comparison(tuned: Entry, stock: Entry) -> list[str]:
             if tuned.divergence
             else []
         )
-    ours, theirs = judging.mean_kld(tuned, corpora), judging.mean_kld(stock, corpora)
+    ours, theirs = objections.mean_kld(tuned, corpora), objections.mean_kld(stock, corpora)
     if not theirs:
         return []
     return [

@@ -9,14 +9,14 @@ from pathlib import Path
 import yaml
 
 from quantmill import files, paths, text
-from quantmill.catalog import collect, writing
-from quantmill.cli import running
-from quantmill.config import matrix, reading
+from quantmill.catalog import collect, exports
+from quantmill.cli import run_command
+from quantmill.config import config_file, matrix
 from quantmill.config.gguf_types import shard_names
 from quantmill.config.models import Config
 from quantmill.config.vllm import HARMLESS_OPTIONS
 from quantmill.errors import QuantmillError, suggestion
-from quantmill.plan import pinning
+from quantmill.plan import resolver
 from quantmill.records import lock
 from quantmill.records.catalog import Catalog
 from quantmill.records.lock import Lock
@@ -32,7 +32,7 @@ from quantmill.records.release import (
     SUMS,
     Release,
 )
-from quantmill.release import cards, comparison, folders, inputs, narrowing, portable, sums
+from quantmill.release import cards, comparison, config_subset, folders, inputs, portable, sums
 from quantmill.runtimes.llamacpp import git
 from quantmill.system import hub
 from quantmill.workflow import lifecycle
@@ -40,10 +40,10 @@ from quantmill.workflow import lifecycle
 
 def _open(source: str) -> tuple[Path, Release]:
     """Fetch a published catalog and check it, and claim the current directory for its reproduction."""
-    if pinning.is_local(source):
+    if resolver.is_local(source):
         folder = Path(source).expanduser().absolute()
     else:
-        folder = hub.whole(*pinning.repo_and_revision(source, None), needing=INDEX)
+        folder = hub.whole(*resolver.repo_and_revision(source, None), needing=INDEX)
     release = Release.load(folder)
     listed = sums.verified(folder, "fetch the catalog again", [CARD])  # Its owner may have edited the card on the Hub.
     if any(Path().iterdir()) and not (Path(SUMS).is_file() and files.sha256(Path(SUMS)) == listed[SUMS]):
@@ -62,7 +62,7 @@ def render(source: str) -> None:
         raise QuantmillError(f"{folder / INDEX} has a path for a repository's name; do not use this catalog")
     if Path(CONFIG).exists():
         raise QuantmillError(f"{Path.cwd()} holds a rebuild, whose records would be replaced; use a new directory")
-    catalog = writing.write(portable.unpack(folder / RECORDS), with_files=False, release=release)
+    catalog = exports.write(portable.unpack(folder / RECORDS), with_files=False, release=release)
     template = files.read_text(Path(CARD_TEMPLATE)) if Path(CARD_TEMPLATE).exists() else None
     cards.write(catalog, release, Path(paths.RELEASE), template)
     print(f"The site is in {Path(paths.CATALOG_SITE).parent}, and the cards are in {paths.RELEASE}")
@@ -72,15 +72,15 @@ def rebuild(
     source: str,
     given: Sequence[str],
     flags: Sequence[str],
-    part: narrowing.Part,
+    part: config_subset.Part,
     *,
     trusted: bool,
     verbose: bool = False,
 ) -> bool:
     """Make a part of the catalog again, and say whether every row came out as it was published."""
     folder, release = _open(source)
-    whole, pins = reading.load([folder / CONFIG]), lock.read(paths.lock_for(folder / CONFIG))
-    config = reading.parse(written := narrowing.narrow(whole, part))
+    whole, pins = config_file.load([folder / CONFIG]), lock.read(paths.lock_for(folder / CONFIG))
+    config = config_file.parse(written := config_subset.narrow(whole, part))
     if not trusted:
         _refuse_code(config, pins, release, is_own=folders.authorship_note(folder).exists())
     unneeded = _inputs(whole, pins) - _inputs(config, pins) | set([] if part.measured else release.task_inputs)
@@ -92,7 +92,7 @@ def rebuild(
     plan = portable.read_plan(folder / RECORDS)
     for line in comparison.changed_steps(plan, {(row.model, row.name) for row in manifest.rows}):
         print(line, flush=True)
-    status, has_catalog = running.run([CONFIG], flags, verbose=verbose)
+    status, has_catalog = run_command.run([CONFIG], flags, verbose=verbose)
     if has_catalog:
         lifecycle.show_catalog()
     if not Path(paths.MANIFEST).exists():  # The run was a dry one, or was refused.
