@@ -125,7 +125,7 @@ def main() -> None:
     parser.add_argument("data", type=Path)
     parser.add_argument("--source", help="a tree that a run has built")
     arguments = parser.parse_args()
-    config = models.Engine(source=arguments.source)
+    config = models.EngineSettings(source=arguments.source)
     sizer = Sizer(EngineRequest(config=config, identity=provision.local_identity(config)))
     with contextlib.redirect_stdout(io.StringIO()):
         outlines = {path.stem: sizer.from_config(path) for path in sorted((arguments.data / "configs").glob("*.json"))}

@@ -118,7 +118,7 @@ def main() -> None:
     for name in ("source", "calibration", "evaluation", "work"):
         parser.add_argument(name, type=lambda path: Path(path).absolute())
     arguments = parser.parse_args()
-    config = models.Engine.model_validate({"source": str(arguments.source), "cuda": False})
+    config = models.EngineSettings.model_validate({"source": str(arguments.source), "cuda": False})
     with contextlib.redirect_stdout(io.StringIO()):
         request = EngineRequest(config=config, identity=provision.local_identity(config))
         engine = provision.provide(request, devices.cores())[0]

@@ -16,7 +16,7 @@ import numpy as np
 from lm_eval.models.huggingface import HFLM
 
 from quantmill.config.accuracy import Task
-from quantmill.evaluate.likelihood import Likelihood, Request, score
+from quantmill.evaluate.likelihood import Likelihood, LikelihoodRequest, score
 from quantmill.evaluate.tasks import data, index, task_loader, task_scores
 from quantmill.evaluate.tasks.model import RuntimeLM
 from quantmill.evaluate.tasks.standalone import Standalone
@@ -29,13 +29,13 @@ class OneAtATime(Standalone):
     """The model is loaded once, with room for one request, and gives logits only where they are scored."""
 
     def _score(self, pairs: Sequence[Any], _keep: object) -> list[Likelihood]:
-        requests = [Request(context + rest, len(rest)) for context, rest in pairs]
+        requests = [LikelihoodRequest(context + rest, len(rest)) for context, rest in pairs]
         room = CacheSize(max(len(request.tokens) for request in requests), 1)
         with self._open(room) as runtime:
             return [found for request in requests for _, found in score(runtime, [request], room)]
 
 
-def taken(loaded: task_loader.Loaded, lm: RuntimeLM) -> tuple[float, list[Any], list[Any], float]:
+def taken(loaded: task_loader.LoadedTask, lm: RuntimeLM) -> tuple[float, list[Any], list[Any], float]:
     """The score, every log-likelihood, each item's answers, and the seconds."""
     start = time.perf_counter()
     with contextlib.redirect_stdout(io.StringIO()), contextlib.redirect_stderr(io.StringIO()):

@@ -11,7 +11,7 @@ ROOT = Path(__file__).parents[1]
 _SECTIONS = {
     "Model": ("A model", "Each of `models` is a `source` string or a mapping. See [Inputs](inputs.md#models)."),
     "Corpus": ("A corpus", "See [Corpora](corpora.md)."),
-    "Source": ("A source", "It has exactly one of `path`, `dataset` and `builtin`."),
+    "CorpusSource": ("A source", "It has exactly one of `path`, `dataset` and `builtin`."),
     "VariantEntry": (
         "A variant",
         "Lists expand to every combination. A `tuned` or `adaptive` variant has exactly one kind of target. "
@@ -19,16 +19,16 @@ _SECTIONS = {
     ),
     "FitTarget": ("fit", "See [Devices](fit.md#devices)."),
     "Evaluate": ("evaluate", "See [Evaluation](evaluation.md)."),
-    "Speed": ("speed", "See [Speed](evaluation.md#speed). What is not swept is left to the engine."),
+    "SpeedSettings": ("speed", "See [Speed](evaluation.md#speed). What is not swept is left to the engine."),
     "Task": ("A task", "Each of `tasks` is a `name` string or a mapping. See [Tasks](evaluation.md#tasks)."),
     "LongContext": ("long_context", "See [Long contexts](evaluation.md#long-contexts)."),
     "Assistant": ("assistant", "See [As an assistant](evaluation.md#as-an-assistant)."),
     "Draft": ("A draft", "Each of `speculative` is one. See [Speculative decoding](speculative.md)."),
     "Gates": ("gates", "See [Gates](evaluation.md#gates)."),
-    "Engine": ("engine", "See [Engines](engines.md)."),
+    "EngineSettings": ("engine", "See [Engines](engines.md)."),
     "Vllm": ("vllm", "See [vLLM](vllm.md)."),
-    "Catalog": ("catalog", "See [The catalog](catalog.md)."),
-    "Device": ("A device", "See [Devices](fit.md#devices)."),
+    "CatalogSettings": ("catalog", "See [The catalog](catalog.md)."),
+    "DeviceSettings": ("A device", "See [Devices](fit.md#devices)."),
     "Publish": ("publish", "See [Publishing](publishing.md)."),
 }
 

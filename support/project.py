@@ -84,7 +84,7 @@ class QuickProject(Project):
 
 
 def request_for(identity=None, **settings):
-    config = models.Engine(**settings)
+    config = models.EngineSettings(**settings)
     return EngineRequest(config=config, identity=identity or provision.local_identity(config))
 
 

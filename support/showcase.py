@@ -55,7 +55,7 @@ class Showcase:
     release: Release
 
     def page(self, *, published=False):
-        return site.render(self.catalog, self.offers, models.Catalog(), [], self.release if published else None)
+        return site.render(self.catalog, self.offers, models.CatalogSettings(), [], self.release if published else None)
 
 
 def _row(engine, model, name, method, kld, size_bytes, parameters, **more):

@@ -113,7 +113,7 @@ def select_file(job: Job) -> dict[str, Card]:
         return select(worker, _model(job))
 
 
-class Vllm(Runner):
+class VllmRunner(Runner):
     format = VLLM
 
     def info(self, job: Job) -> EngineInfo:
@@ -143,4 +143,4 @@ class Vllm(Runner):
         return _STARTING_SECONDS + work.fetching_seconds(work.file_bytes, tokens, passes)
 
 
-REGISTERED = (Vllm(),)
+REGISTERED = (VllmRunner(),)

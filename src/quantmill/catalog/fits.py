@@ -10,7 +10,7 @@ from quantmill.config import hardware, models
 from quantmill.config.methods import GGUF, MLX
 from quantmill.evaluate.against_stock import unseen_corpora
 from quantmill.fit import advice, alternatives, anatomy, projector
-from quantmill.fit.advice import Candidate
+from quantmill.fit.advice import CandidateFile
 from quantmill.fit.servers import LLAMA_CPP, SERVERS, VLLM
 from quantmill.fit.setup import Setup
 from quantmill.model import experts, widths
@@ -32,14 +32,14 @@ class Offer:
     outline: Outline
     anatomy: anatomy.Anatomy
     tensor_types: dict[str, dict[str, str]]
-    files: dict[str, dict[str, Candidate]]  # Each server loads these rows.
+    files: dict[str, dict[str, CandidateFile]]  # Each server loads these rows.
     ranking: list[str]  # These are the rows that are ok and not rejected, best first.
 
     @property
-    def candidates(self) -> dict[str, Candidate]:
+    def candidates(self) -> dict[str, CandidateFile]:
         return self.files[LLAMA_CPP]
 
-    def ranked(self, server: str) -> list[Candidate]:
+    def ranked(self, server: str) -> list[CandidateFile]:
         return [self.files[server][name] for name in self.ranking if name in self.files[server]]
 
 
@@ -70,15 +70,15 @@ def offer(
         own = widths.padded_outline(own, entry.padded_widths)
         matrices = {tensor.name for tensor in own.tensors if tensor.is_matrix}
         if entry.format == MLX:
-            sized.append((MLX, Candidate(entry.name, str(entry.path), anatomy.mlx_sizes(own, 0, entry.bytes or 0))))
+            sized.append((MLX, CandidateFile(entry.name, str(entry.path), anatomy.mlx_sizes(own, 0, entry.bytes or 0))))
         elif entry.quantization and not any(flag.code == NO_VLLM for flag in entry.flags):
             sizes = anatomy.checkpoint_sizes(own, 0, entry.bytes or 0)
             sizes = replace(sizes, group_size=entry.quantization.group_size or 1)
             timings = advice.served_timings(entry.serving, table)
-            sized.append((layout(entry), Candidate(entry.name, str(entry.path), sizes, timings)))
+            sized.append((layout(entry), CandidateFile(entry.name, str(entry.path), sizes, timings)))
         elif entry.format == GGUF and matrices <= types[entry.name].keys():  # Otherwise another converter made it.
             sizes = anatomy.gguf_sizes(own, types[entry.name], entry.bytes)
-            candidate = Candidate(entry.name, str(entry.path), sizes, advice.timings(entry.speed, table))
+            candidate = CandidateFile(entry.name, str(entry.path), sizes, advice.timings(entry.speed, table))
             eyes = (projector.companion(each.path, each.bytes, each.working_bytes) for each in entry.projectors)
             sized.append((GGUF, candidate.beside(next(eyes, None))))
     files = {
@@ -103,7 +103,7 @@ def ranking(entries: Sequence[Entry]) -> list[str]:
     return [entry.name for entry in sorted(usable, key=loss)]
 
 
-def contexts(shown: models.Catalog, offer: Offer | None) -> list[int]:
+def contexts(shown: models.CatalogSettings, offer: Offer | None) -> list[int]:
     native = offer.anatomy.native_context if offer else 0
     return list(dict.fromkeys(shown.contexts)) or [min(_USUAL_CONTEXT, native or _USUAL_CONTEXT)]
 

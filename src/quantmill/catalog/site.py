@@ -12,7 +12,7 @@ from quantmill.catalog.fits import Offer
 from quantmill.config import hardware, models
 from quantmill.evaluate.against_stock import AgainstStockMeasurement, unseen_corpora
 from quantmill.fit import advice, anatomy, host, speed
-from quantmill.fit.advice import Candidate
+from quantmill.fit.advice import CandidateFile
 from quantmill.fit.servers import SERVERS
 from quantmill.fit.setup import is_too_old_for_vllm
 from quantmill.jobs.measurement import shown_measurements
@@ -30,8 +30,8 @@ _SOURCE_TYPES = {None: "BF16", "mxfp4": "BF16", "fp8": "FP8"}  # A source of ano
 def render(
     catalog: Catalog,
     offers: Mapping[str, Offer],
-    shown: models.Catalog,
-    own: Sequence[models.Device],
+    shown: models.CatalogSettings,
+    own: Sequence[models.DeviceSettings],
     release: Release | None = None,
     uploaded: Mapping[tuple[str, str], HubCopy] | None = None,
 ) -> str:
@@ -149,7 +149,7 @@ def _model(
 
 def _source(
     model: ModelEntry, entries: Sequence[Entry], offer: Offer, table: Sequence[hardware.Device]
-) -> Candidate | None:
+) -> CandidateFile | None:
     """Return the model's own safetensors, if it has any that load as they are."""
     is_wrapped = any(flag.message.startswith(trainer_faults.WRAPPED) for entry in entries for flag in entry.flags)
     kind = _SOURCE_TYPES.get(model.shape.quantization)
@@ -158,10 +158,10 @@ def _source(
     if model.shape == GGUF_SHAPE or model.adapter or is_wrapped or is_refused or not kind:
         return None
     sizes, timings = anatomy.safetensors_sizes(offer.outline, kind), advice.served_timings(reference.serving, table)
-    return Candidate(paths.REFERENCE_NAME, model.source, sizes, timings)
+    return CandidateFile(paths.REFERENCE_NAME, model.source, sizes, timings)
 
 
-def _file(candidate: Candidate, hub: dict[str, Any] | None, *, is_local: bool) -> dict[str, Any]:
+def _file(candidate: CandidateFile, hub: dict[str, Any] | None, *, is_local: bool) -> dict[str, Any]:
     """Describe a file to the page's fit model. The readers of a published catalog have no local paths."""
     return {
         "name": candidate.name,

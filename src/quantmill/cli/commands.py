@@ -59,7 +59,7 @@ def reproduce(arguments: argparse.Namespace, flags: list[str]) -> None:
     if arguments.render:
         reproduce_command.render(arguments.catalog)
         return
-    part = config_subset.Part(arguments.model, arguments.variant, not arguments.no_measure)
+    part = config_subset.Subset(arguments.model, arguments.variant, not arguments.no_measure)
     if not reproduce_command.rebuild(
         arguments.catalog, arguments.input, flags, part, trusted=arguments.trust, verbose=arguments.verbose
     ):

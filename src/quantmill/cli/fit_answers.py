@@ -11,7 +11,7 @@ from quantmill import files, paths, text
 from quantmill.config import hardware
 from quantmill.errors import QuantmillError, suggestion
 from quantmill.fit import advice, alternatives, anatomy, memory, projector
-from quantmill.fit.advice import Candidate, Companion
+from quantmill.fit.advice import CandidateFile, Companion
 from quantmill.fit.servers import MLX_LM, VLLM
 from quantmill.fit.setup import Setup
 from quantmill.formats import mlx_families
@@ -54,12 +54,12 @@ def _answer(question: Question, table: Sequence[hardware.Device], sizer: Sizer) 
     if _is_gguf(path):
         outline, file_bytes = sizer.from_gguf(path)
         timings = advice.timings(_measurements(path), table)
-        own = [Candidate(path.stem, str(path), anatomy.gguf_sizes(outline, None, file_bytes), timings)]
+        own = [CandidateFile(path.stem, str(path), anatomy.gguf_sizes(outline, None, file_bytes), timings)]
     else:
         outline = sizer.from_config(path)
         config = folder.read_json(path)
         if setup.engine == MLX_LM and mlx_families.is_quantized(config) and Path(question.model).expanduser().is_dir():
-            own = [Candidate(name, str(path.parent), anatomy.mlx_sizes(outline, 0, files.size_bytes(path.parent)))]
+            own = [CandidateFile(name, str(path.parent), anatomy.mlx_sizes(outline, 0, files.size_bytes(path.parent)))]
         elif setup.engine == MLX_LM:
             mlx_families.family(config)
         encoder = projector.encoder(config)
@@ -90,7 +90,7 @@ def _answer(question: Question, table: Sequence[hardware.Device], sizer: Sizer) 
         if own or question.quants or folders:
             smaller = _largest_first(build(folders or _SMALLER))
             if found := alternatives.best(model, smaller, setup):
-                others.insert(0, alternatives.Alternative("variant", "a smaller variant", found, setup))
+                others.insert(0, alternatives.Remedy("variant", "a smaller variant", found, setup))
         else:
             # The smallest types lose much, so they are offered with a change only where no usual type is.
             best = alternatives.best(model, smallest := build(_SMALLEST), setup)
@@ -98,7 +98,7 @@ def _answer(question: Question, table: Sequence[hardware.Device], sizer: Sizer) 
             kinds = {other.kind for other in others}
             if not best:
                 others += [one for one in alternatives.find(model, smallest, setup, table) if one.kind not in kinds]
-    chosen: list[tuple[str | None, Candidate, Setup]] = [(None, candidate, setup) for candidate in asked]
+    chosen: list[tuple[str | None, CandidateFile, Setup]] = [(None, candidate, setup) for candidate in asked]
     chosen += [(other.change, other.candidate, other.setup) for other in others]
 
     reader = None
@@ -146,32 +146,32 @@ def _answer(question: Question, table: Sequence[hardware.Device], sizer: Sizer) 
     )
 
 
-def _largest_first(candidates: Sequence[Candidate]) -> list[Candidate]:
+def _largest_first(candidates: Sequence[CandidateFile]) -> list[CandidateFile]:
     return sorted(candidates, key=lambda candidate: -candidate.sizes.file_bytes)
 
 
 def _builder(
     outline: Outline, name: str, question: Question, sizer: Sizer, eyes: Companion | None, encoder_bytes: int
-) -> Callable[[Sequence[str]], list[Candidate]]:
+) -> Callable[[Sequence[str]], list[CandidateFile]]:
     """Return a function that sizes the files of some types. Their commands name files that are yet to be made."""
 
-    def gguf(kinds: Sequence[str]) -> list[Candidate]:
+    def gguf(kinds: Sequence[str]) -> list[CandidateFile]:
         return [
-            Candidate(kind, f"{name}-{kind}.gguf", sizes).beside(eyes)
+            CandidateFile(kind, f"{name}-{kind}.gguf", sizes).beside(eyes)
             for kind, sizes in sizer.stock(outline, kinds, imatrix=question.imatrix).items()
         ]
 
-    def safetensors(kinds: Sequence[str]) -> list[Candidate]:
+    def safetensors(kinds: Sequence[str]) -> list[CandidateFile]:
         known = anatomy.SAFETENSORS_BITS
         if unknown := next((kind for kind in kinds if kind not in known), None):
             raise QuantmillError(f'"{unknown}" is not a type for vLLM; {suggestion(unknown, known)}')
         source = question.model if not Path(question.model).expanduser().is_file() else name
         sizes = {kind: anatomy.safetensors_sizes(outline, kind, encoder_bytes) for kind in kinds}
-        return [Candidate(kind, source if known[kind] == 16 else f"{name}-{kind}", sizes[kind]) for kind in kinds]
+        return [CandidateFile(kind, source if known[kind] == 16 else f"{name}-{kind}", sizes[kind]) for kind in kinds]
 
-    def mlx(kinds: Sequence[str]) -> list[Candidate]:
+    def mlx(kinds: Sequence[str]) -> list[CandidateFile]:
         return [
-            Candidate(f"{bpw:g}bpw", f"{name}-tuned-mlx-{bpw:g}bpw", anatomy.mlx_sizes(outline, bpw))
+            CandidateFile(f"{bpw:g}bpw", f"{name}-tuned-mlx-{bpw:g}bpw", anatomy.mlx_sizes(outline, bpw))
             for bpw in map(_mlx_bpw, kinds)
         ]
 

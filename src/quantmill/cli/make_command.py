@@ -14,11 +14,11 @@ from typing import Any
 
 from quantmill import files, paths
 from quantmill.cli import editing, fit_command, make_report, projects, reports, run_command, targets
-from quantmill.cli.targets import Entry, Target
+from quantmill.cli.targets import Entry, MakeTarget
 from quantmill.config import config_file, expansion, matrix, syntax
 from quantmill.config.fields import hub_id
 from quantmill.config.gguf_types import with_recipes
-from quantmill.config.models import DEFAULT_TYPES, Engine
+from quantmill.config.models import DEFAULT_TYPES, EngineSettings
 from quantmill.config.sizes import parse_bytes, parse_tokens
 from quantmill.errors import QuantmillError, suggestion
 from quantmill.jobs.sizes import SizedModel, Sizer
@@ -135,7 +135,7 @@ def _inside(folder: Path) -> Iterator[None]:
         raise
 
 
-def _new(source: str, engine: dict[str, str], wanted: Sequence[Target]) -> str:
+def _new(source: str, engine: dict[str, str], wanted: Sequence[MakeTarget]) -> str:
     """Return the text of a new project's config, which has no variants yet."""
     text = _START.format(models=editing.flow([source]))
     if engine:
@@ -154,7 +154,7 @@ def _existing(source: str, engine: dict[str, str] | None) -> tuple[str, str]:
             f"{Path.cwd()} is a project of {', '.join(model.source for model in models.values())}; name another "
             f"folder with --out, or add {source} to `models` in its {_CONFIG}"
         )
-    if engine is None or Engine.model_validate(engine) == config.engine.model_copy(update={"cuda": None}):
+    if engine is None or EngineSettings.model_validate(engine) == config.engine.model_copy(update={"cuda": None}):
         return name, text
     if any(Path(paths.RESULTS).glob("models/**/*.gguf")):
         raise QuantmillError(
@@ -182,8 +182,8 @@ def _plan(raw: dict[str, Any], *, planning: bool) -> Manifest:
 
 
 def _choose(
-    plan: Planner, raw: dict[str, Any], name: str, wanted: Sequence[Target], *, stock_only: bool
-) -> tuple[list[tuple[Target, list[str]]], dict[str, Entry]]:
+    plan: Planner, raw: dict[str, Any], name: str, wanted: Sequence[MakeTarget], *, stock_only: bool
+) -> tuple[list[tuple[MakeTarget, list[str]]], dict[str, Entry]]:
     """Return the names of each target's rows, and by name the entries that the config lacks for them."""
     config = config_file.parse(raw)
     request = provision.decide_cuda(plan(raw).engine)
@@ -210,7 +210,7 @@ def _sized(plan: Planner, raw: dict[str, Any], name: str) -> SizedModel:
     return Workloads(manifest, Sizer(manifest.engine)).model(name)
 
 
-def _forecast(manifest: Manifest, cores: int, name: str, made: Sequence[tuple[Target, list[str]]]) -> str:
+def _forecast(manifest: Manifest, cores: int, name: str, made: Sequence[tuple[MakeTarget, list[str]]]) -> str:
     """Return the plan's sizes, disk and time as text, and refuse a target that leaves too little room."""
     found = forecast.forecast(manifest, staleness.assess(manifest).due, cores)
     own = {file.name: file for file in found.files if file.model == name}

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from quantmill import paths, text
 from quantmill.catalog import fits, objections
-from quantmill.cli.targets import USUAL_CONTEXT, Target
+from quantmill.cli.targets import USUAL_CONTEXT, MakeTarget
 from quantmill.config import hardware
 from quantmill.config.sizes import parse_bytes
 from quantmill.config.variants import FitTarget
@@ -23,7 +23,7 @@ from quantmill.runtimes.llamacpp import provision
 _SERVER = "llama-server"
 
 
-def summary(manifest: Manifest, model: str, made: Sequence[tuple[Target, list[str]]]) -> str:
+def summary(manifest: Manifest, model: str, made: Sequence[tuple[MakeTarget, list[str]]]) -> str:
     """Describe the rows with these names. Each target has a stock row, and perhaps a tuned one after it."""
     catalog = Catalog.load(Path(paths.CATALOG_JSON))
     rows = {row.name: row for row in catalog.variants if row.model == model and row.status == "ok"}
@@ -49,7 +49,7 @@ def summary(manifest: Manifest, model: str, made: Sequence[tuple[Target, list[st
     return "\n\n".join(filter(None, [site, *blocks[:2], note, *blocks[2:]]))
 
 
-def _meets(manifest: Manifest, offer: fits.Offer | None, row: Entry, target: Target) -> bool:
+def _meets(manifest: Manifest, offer: fits.Offer | None, row: Entry, target: MakeTarget) -> bool:
     """Say whether a file is small enough. A stock file may be there only to be compared with."""
     if target.key == "size":
         return (row.bytes or 0) <= parse_bytes(target.value)
@@ -107,7 +107,7 @@ def _server(manifest: Manifest) -> tuple[Path, str]:
     return other, f"This llama.cpp was built without {_SERVER}, so the command names {which}."
 
 
-def _server_flags(manifest: Manifest, offer: fits.Offer | None, row: Entry, target: Target) -> list[str]:
+def _server_flags(manifest: Manifest, offer: fits.Offer | None, row: Entry, target: MakeTarget) -> list[str]:
     """Return the flags that the fit to a GPU assumed, or else just the file and a modest context."""
     if target.fit and offer:
         setup = _setup(manifest, target.fit)

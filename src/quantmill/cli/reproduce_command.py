@@ -72,7 +72,7 @@ def rebuild(
     source: str,
     given: Sequence[str],
     flags: Sequence[str],
-    part: config_subset.Part,
+    part: config_subset.Subset,
     *,
     trusted: bool,
     verbose: bool = False,

@@ -22,12 +22,12 @@ _GRACE_SECONDS, _CLUSTER_GRACE_SECONDS = 5, 60
 _PR_SET_PDEATHSIG = 1
 
 
-class Outcome(NamedTuple):
+class RunOutcome(NamedTuple):
     status: int
     has_catalog: bool  # The run wrote a catalog, and has left it to the caller to show it.
 
 
-def run(named: Sequence[str], flags: Sequence[str], *, verbose: bool = False) -> Outcome:
+def run(named: Sequence[str], flags: Sequence[str], *, verbose: bool = False) -> RunOutcome:
     """Run the workflow with these config files and Snakemake flags. A signal ends the program, after the jobs."""
     command, display = lifecycle.command(named, flags), Display(Console(stderr=True))
     verbose = verbose or not {"-n", "--dry-run", "--dryrun"}.isdisjoint(flags)
@@ -63,7 +63,7 @@ def run(named: Sequence[str], flags: Sequence[str], *, verbose: bool = False) ->
                     display.say("Stopped. The same command goes on from here.")
     if received:
         raise SystemExit(128 + received[0])
-    return Outcome(child.returncode if child.returncode >= 0 else 128 - child.returncode, display.has_catalog)
+    return RunOutcome(child.returncode if child.returncode >= 0 else 128 - child.returncode, display.has_catalog)
 
 
 def _show(

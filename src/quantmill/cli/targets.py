@@ -24,7 +24,7 @@ LADDER = [
 Entry = dict[str, Any]
 
 
-class Target(NamedTuple):
+class MakeTarget(NamedTuple):
     """A target is the key and the value that a tuned variant would have in a config, such as `size: 12GB`."""
 
     key: str
@@ -40,18 +40,20 @@ class Target(NamedTuple):
         return f"--{'quant' if self.key == 'match' else self.key} {self.value}"
 
 
-def asked(arguments: argparse.Namespace) -> list[Target]:
+def asked(arguments: argparse.Namespace) -> list[MakeTarget]:
     if arguments.context and not arguments.gpu:
         raise QuantmillError('--context needs a device to fit the file to; add one, such as --gpu "RTX 4090"')
     kinds = [kind.upper() for word in arguments.quant for kind in word.replace(",", " ").split() or [word]]
-    found = [Target("match", kind) for kind in dict.fromkeys(kinds)]
-    found += [Target("size", size) for size in dict.fromkeys(arguments.size)]
+    found = [MakeTarget("match", kind) for kind in dict.fromkeys(kinds)]
+    found += [MakeTarget("size", size) for size in dict.fromkeys(arguments.size)]
     if arguments.gpu:  # As for `quantmill fit`, several devices make one machine.
-        found.append(Target("fit", {"gpu": " + ".join(arguments.gpu), "context": arguments.context or USUAL_CONTEXT}))
-    return found or [Target("match", USUAL_TYPE)]
+        found.append(
+            MakeTarget("fit", {"gpu": " + ".join(arguments.gpu), "context": arguments.context or USUAL_CONTEXT})
+        )
+    return found or [MakeTarget("match", USUAL_TYPE)]
 
 
-def entries(target: Target, model: SizedModel | None, *, stock_only: bool) -> Iterator[Entry]:
+def entries(target: MakeTarget, model: SizedModel | None, *, stock_only: bool) -> Iterator[Entry]:
     """Yield the config's entries for a target, the stock one first. Only a size or a GPU needs the model's sizes."""
     kind = _stock_type(target, model, stock_only) if model and target.key != "match" else target.value
     yield {"method": "stock", "type": kind}
@@ -59,7 +61,7 @@ def entries(target: Target, model: SizedModel | None, *, stock_only: bool) -> It
         yield {"method": "tuned", target.key: target.value}
 
 
-def _stock_type(target: Target, model: SizedModel, stock_only: bool) -> str:
+def _stock_type(target: MakeTarget, model: SizedModel, stock_only: bool) -> str:
     """Return the largest stock type that meets a size or fits a GPU. To compare with, the smallest one will do."""
     if not model.outline and stock_only:
         raise QuantmillError(f"{target}: the sizes of stock files are unknown, as {model.problem}; use --quant")

@@ -74,7 +74,7 @@ def _shipped() -> tuple[Device, ...]:
 HOST = next(device for device in _shipped() if device.model == "CPU DDR5")
 
 
-def table(own: Iterable[models.Device] = ()) -> list[Device]:
+def table(own: Iterable[models.DeviceSettings] = ()) -> list[Device]:
     """Return the known devices. A config's own come first, and replace shipped ones of the same name and memory."""
     devices = [
         Device(

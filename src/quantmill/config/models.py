@@ -99,7 +99,7 @@ Positive = Annotated[float, Field(gt=0, le=1e6)]
 Split = Annotated[list[Annotated[float, Field(ge=0)]], Field(min_length=2)]
 
 
-class Source(Strict):
+class CorpusSource(Strict):
     path: Text | None = Field(None, description="A text, JSON, JSONL, CSV, TSV or Parquet file, or a folder of them.")
     dataset: Location | None = Field(
         None, description="A Hub dataset id or URL, `id@revision`, or a local dataset folder."
@@ -128,7 +128,7 @@ class Source(Strict):
         unused = {"path": ["subset", "revision", "split"], "dataset": ["encoding", "quotes"]}
         unused["builtin"] = ["subset", "revision", "field", *unused["dataset"]]
         for key in unused[kinds[0]]:
-            if getattr(self, key) != Source.model_fields[key].default:
+            if getattr(self, key) != CorpusSource.model_fields[key].default:
                 raise ValueError(f"{key} does not apply to a {kinds[0]} source; remove it")
         if self.builtin and self.split not in ("train", "test"):
             raise ValueError(f'a builtin source has the splits train and test, not "{self.split}"')
@@ -141,7 +141,7 @@ class Source(Strict):
 
 
 class Corpus(Strict):
-    sources: list[Source] = Field(min_length=1, description="What to mix.")
+    sources: list[CorpusSource] = Field(min_length=1, description="What to mix.")
     samples: Count = Field(128, description="The number of windows.")
     length: Annotated[Tokens, Field(ge=8)] | None = Field(
         None, description="Tokens in a window. Default: 512, or the model's context if that is shorter."
@@ -165,7 +165,7 @@ class Corpus(Strict):
         return counts
 
 
-class Speed(Strict):
+class SpeedSettings(Strict):
     prompt: Tokens = Field(512, description="Tokens of the prefill test.")
     generate: Tokens = Field(128, description="Tokens of the decode test.")
     depths: Annotated[list[TokenDepth], listed(TokenDepth)] = Field(
@@ -200,8 +200,8 @@ class Speed(Strict):
 
 class Evaluate(Strict):
     divergence: Texts = Field([BUILTIN_HELDOUT], description="The corpora to measure divergence on; `[]` for none.")
-    speed: Annotated[Speed | None, switched(Speed)] = Field(
-        default_factory=lambda: Speed.model_validate({}),
+    speed: Annotated[SpeedSettings | None, switched(SpeedSettings)] = Field(
+        default_factory=lambda: SpeedSettings.model_validate({}),
         description="Settings for llama-bench, or `false`. Default: on.",
     )
     tasks: Annotated[list[NamedTask], listed(NamedTask)] = Field([], description="lm-eval tasks to run on every file.")
@@ -223,7 +223,7 @@ class Evaluate(Strict):
     )
 
 
-class Engine(Strict):
+class EngineSettings(Strict):
     git: Text | None = Field(None, description="A llama.cpp repository to clone and build.")
     ref: Text | None = Field(None, description="The tag, branch or full commit of `git`. Default: its HEAD.")
     source: Text | None = Field(None, description="A llama.cpp source tree to build.")
@@ -304,7 +304,7 @@ class Model(Strict):
         return safe.strip(" .+-") or "model"
 
 
-class Device(Strict):
+class DeviceSettings(Strict):
     name: Text = Field(description="What `gpus` and `--gpu` call it.")
     memory_gib: Positive = Field(description="Its memory.")
     bandwidth_gbs: Positive = Field(description="Its memory's bandwidth, in GB/s.")
@@ -325,7 +325,7 @@ class Device(Strict):
         return self
 
 
-class Catalog(Strict):
+class CatalogSettings(Strict):
     gpus: Annotated[list[Devices], listed(Devices)] = Field(
         DEFAULT_GPUS,
         description=f"The machines to give fit tables for; `[]` for none. Default: {', '.join(DEFAULT_GPUS)}.",
@@ -377,15 +377,17 @@ class Config(Strict):
         description="What to measure. Default: divergence, speed and the chat check.",
     )
     gates: Gates = Field(default_factory=lambda: Gates.model_validate({}), description="Limits that reject a variant.")
-    engine: Engine = Field(
-        default_factory=lambda: Engine.model_validate({}),
+    engine: EngineSettings = Field(
+        default_factory=lambda: EngineSettings.model_validate({}),
         description="Where llama.cpp comes from. Default: the pinned conda-forge build.",
     )
     vllm: Annotated[Vllm | None, switched(Vllm)] = Field(
         None, description="Load and measure compressed-tensors variants in vLLM: `true`, or settings."
     )
-    catalog: Catalog = Field(default_factory=lambda: Catalog.model_validate({}), description="What the catalog shows.")
-    devices: list[Device] = Field([], description="Hardware to add to the table of devices.")
+    catalog: CatalogSettings = Field(
+        default_factory=lambda: CatalogSettings.model_validate({}), description="What the catalog shows."
+    )
+    devices: list[DeviceSettings] = Field([], description="Hardware to add to the table of devices.")
     publish: Publish | None = Field(None, description="Also write release folders, for `quantmill publish`.")
     max_disk: Size | None = Field(
         None, description="The most disk that `results/` and the downloaded weights may take together."

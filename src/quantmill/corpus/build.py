@@ -13,13 +13,15 @@ from quantmill.model.tokenizer import Tokenizer
 Generator = Callable[[int, int], Iterable[list[int]]]  # It gives windows for a source's index and a count.
 
 
-class Built(NamedTuple):
+class BuiltCorpus(NamedTuple):
     windows: list[Window]
     warnings: list[str]
     groups: list[int] | None  # The windows of one document have the same number. It is None if no two are of one.
 
 
-def build(name: str, corpus: Corpus, length: int, documents: Path, tokenizer: Tokenizer, generate: Generator) -> Built:
+def build(
+    name: str, corpus: Corpus, length: int, documents: Path, tokenizer: Tokenizer, generate: Generator
+) -> BuiltCorpus:
     origins: dict[tuple[int, ...], tuple[int, Hashable]] = {}  # Each window has a source and a document.
     warnings = []
     for index, (source, quota) in enumerate(zip(corpus.sources, corpus.quotas(), strict=True)):
@@ -63,6 +65,6 @@ def build(name: str, corpus: Corpus, length: int, documents: Path, tokenizer: To
         for tokens, (index, _) in origins.items()
     ]
     numbers = {origin: number for number, origin in enumerate(dict.fromkeys(origins.values()))}
-    return Built(
+    return BuiltCorpus(
         built, warnings, [numbers[origin] for origin in origins.values()] if len(numbers) < len(built) else None
     )

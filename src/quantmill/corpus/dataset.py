@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Iterator
 from pathlib import Path
 
-from quantmill.config.models import Source, parse_split
+from quantmill.config.models import CorpusSource, parse_split
 from quantmill.corpus import documents, local
 from quantmill.corpus.documents import Document
 from quantmill.corpus.rows import Rows
@@ -13,7 +13,7 @@ from quantmill.errors import QuantmillError, one_line
 
 
 def read(
-    source: Source, commit: str | None, passage_chars: int, enough_chars: int, left_out: Counter[str]
+    source: CorpusSource, commit: str | None, passage_chars: int, enough_chars: int, left_out: Counter[str]
 ) -> Iterator[Document]:
     """Read all of a slice. Of a whole split, which may hold terabytes, read only the first `enough_chars`."""
     sliced = parse_split(source.split)[2] is not None
@@ -24,7 +24,7 @@ def read(
             return
 
 
-def rows(source: Source, commit: str | None) -> Rows:
+def rows(source: CorpusSource, commit: str | None) -> Rows:
     import datasets
 
     use_endpoint_alone()

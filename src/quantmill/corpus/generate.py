@@ -71,7 +71,7 @@ def windows(
             yield from batch
 
 
-def _encode(tokenizer: Tokenizer, prompt: prompts.Prompt) -> list[int]:
+def _encode(tokenizer: Tokenizer, prompt: prompts.SeedPrompt) -> list[int]:
     if not prompt.is_request:
         return tokenizer.text(prompt.text)
     if not tokenizer.has_template:

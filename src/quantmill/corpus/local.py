@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from quantmill import files
-from quantmill.config.models import Source
+from quantmill.config.models import CorpusSource
 from quantmill.corpus import documents, rows
 from quantmill.corpus.documents import Document, Found
 from quantmill.errors import QuantmillError
@@ -37,7 +37,7 @@ def _refuse_pointer(path: Path) -> None:
             )
 
 
-def scan(source: Source, passage_chars: int) -> Iterator[Found]:
+def scan(source: CorpusSource, passage_chars: int) -> Iterator[Found]:
     """Yield what each row or passage gives. A folder's binary files, such as a repository's pictures, are left out."""
     paths, binary_count = paths_of(str(source.path)), 0
     for path in paths:
@@ -57,7 +57,7 @@ def scan(source: Source, passage_chars: int) -> Iterator[Found]:
             yield Found(None, None, [f"binary {path.suffix.lower()} files".replace("  ", " ")])
 
 
-def from_rows(found: rows.Rows, source: Source) -> Iterator[Found]:
+def from_rows(found: rows.Rows, source: CorpusSource) -> Iterator[Found]:
     for where, row in found:
         read = documents.from_row(row, source.field, where)
         is_short = read.document and documents.size_chars(read.document) < source.min_chars
@@ -75,7 +75,7 @@ def in_passages(found: Iterable[Found], passage_chars: int, left_out: Counter[st
         yield from parts
 
 
-def read(source: Source, passage_chars: int) -> Iterator[Document]:
+def read(source: CorpusSource, passage_chars: int) -> Iterator[Document]:
     return in_passages(scan(source, passage_chars), passage_chars, Counter())
 
 

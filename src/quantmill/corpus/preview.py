@@ -4,7 +4,7 @@ import time
 from collections import Counter
 from collections.abc import Iterable
 
-from quantmill.config.models import Corpus, Source
+from quantmill.config.models import Corpus, CorpusSource
 from quantmill.corpus import dataset, local
 from quantmill.corpus.documents import Document
 from quantmill.records.jobs import Spec
@@ -28,7 +28,7 @@ def describe(jobs: Iterable[Spec]) -> str:
     return "\n".join(map(_inert, lines)) + "\n\n" if lines[1:] else ""
 
 
-def _summary(source: Source) -> list[str]:
+def _summary(source: CorpusSource) -> list[str]:
     found = local.scan(source, _PASSAGE_CHARS) if source.path else local.from_rows(dataset.rows(source, None), source)
     counts: Counter[str] = Counter()
     left_out: Counter[str] = Counter()

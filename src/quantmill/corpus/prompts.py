@@ -6,17 +6,17 @@ from typing import NamedTuple
 import numpy as np
 
 
-class Prompt(NamedTuple):
+class SeedPrompt(NamedTuple):
     text: str
     is_request: bool  # A request goes through the chat template. Any other prompt is an opening to continue.
 
 
-def _ask(text: str) -> Prompt:
-    return Prompt(text, is_request=True)
+def _ask(text: str) -> SeedPrompt:
+    return SeedPrompt(text, is_request=True)
 
 
-def _open(text: str) -> Prompt:
-    return Prompt(text, is_request=False)
+def _open(text: str) -> SeedPrompt:
+    return SeedPrompt(text, is_request=False)
 
 
 # In each group, every fourth prompt belongs to the test split.
@@ -92,7 +92,7 @@ _GROUPS = {
 }
 
 
-def ordered(split: str, random: np.random.Generator) -> list[Prompt]:
+def ordered(split: str, random: np.random.Generator) -> list[SeedPrompt]:
     """Return a split's prompts, shuffled within each group and dealt from the groups in turn, so a few cover all."""
     groups = [
         [group[index] for index in random.permutation(len(group)) if (index % 4 == 3) == (split == "test")]
@@ -101,7 +101,7 @@ def ordered(split: str, random: np.random.Generator) -> list[Prompt]:
     return [prompt for turn in itertools.zip_longest(*groups) for prompt in turn if prompt]
 
 
-def held_out(group: str) -> list[Prompt]:
+def held_out(group: str) -> list[SeedPrompt]:
     """Return the prompts of one group that belong to the test split."""
     return _GROUPS[group][3::4]
 

@@ -13,7 +13,7 @@ from typing import Any, TextIO
 import ijson
 
 from quantmill import files
-from quantmill.config.models import Source
+from quantmill.config.models import CorpusSource
 from quantmill.corpus import documents, turns
 from quantmill.corpus.values import PROSE
 from quantmill.errors import QuantmillError, one_line
@@ -30,7 +30,7 @@ _NUMBER = re.compile(r"-?\d+([.,]\d+)?")
 _SENTENCE = re.compile(r"(\S+\s+){3}\S|\s.*[.!?]$|[。！？]|[^\x00-\x7f]{12}")
 
 
-def read(path: Path, source: Source | None = None, splits: Sequence[str] = ("train",)) -> Rows:
+def read(path: Path, source: CorpusSource | None = None, splits: Sequence[str] = ("train",)) -> Rows:
     """Read a corpus's file, or without a `source` a task's. Of several named lists, the first of `splits` is read."""
     if (suffix := files.suffix(path)) not in SUFFIXES:
         raise QuantmillError(f"{path} is not JSON, JSONL, CSV, TSV or Parquet; give it one of those suffixes")
@@ -48,7 +48,7 @@ def _lines(path: Path, file: TextIO) -> Iterator[str]:
         yield line.lstrip("\ufeff")  # Files that were joined have a byte-order mark at each joint.
 
 
-def _json(path: Path, file: TextIO, source: Source | None, splits: Sequence[str]) -> Rows:
+def _json(path: Path, file: TextIO, source: CorpusSource | None, splits: Sequence[str]) -> Rows:
     """Read a value from each line, unless the file's start shows one array, or a value that takes several lines."""
     head, is_json = file.read(_HEAD_CHARS), files.suffix(path) == ".json"
     file.seek(0)
@@ -108,7 +108,7 @@ def _streamed(path: Path, file: TextIO, prefix: str) -> Rows:
         raise QuantmillError(f"{path}, line {line}: not valid JSON ({problem!r}); correct it") from error
 
 
-def _array(items: Rows, source: Source | None) -> Rows:
+def _array(items: Rows, source: CorpusSource | None) -> Rows:
     """Yield an array's items as rows. If they are turns, and `field` names no key of theirs, they are one row."""
     for number, (where, item) in enumerate(items, 1):
         if source and number == 1 and turns.is_turn(item) and not item.keys() & {"text", source.field}:
@@ -116,7 +116,7 @@ def _array(items: Rows, source: Source | None) -> Rows:
         yield f"{where}, item {number}", item
 
 
-def _table(path: Path, file: TextIO, source: Source | None) -> Rows:
+def _table(path: Path, file: TextIO, source: CorpusSource | None) -> Rows:
     csv.field_size_limit(MOST_ROW_CHARS)
     lines, quotes = _lines(path, file), source.quotes if source else None
     top = list(itertools.islice(lines, _HEAD_LINES))
@@ -159,7 +159,7 @@ def _row(header: list[str], cells: list[str], *, keeps_unnamed: bool) -> dict[st
     return row
 
 
-def _given_header(where: str, top: list[list[str]], source: Source | None) -> list[str]:
+def _given_header(where: str, top: list[list[str]], source: CorpusSource | None) -> list[str]:
     """Return a header for a single column of text that has none. Refuse a first row that may not be the header."""
     first, *below = [[cell.strip() for cell in cells] for cells in top if "".join(cells).strip()] or [[]]
     if not source or not first or documents.names_text(first, source.field):
@@ -180,7 +180,7 @@ def _given_header(where: str, top: list[list[str]], source: Source | None) -> li
     return []
 
 
-def _find_header(path: Path, top: list[str], source: Source | None) -> tuple[int, str]:
+def _find_header(path: Path, top: list[str], source: CorpusSource | None) -> tuple[int, str]:
     """Return the index of the header's line, and the delimiter. A title above the header has fewer cells than it."""
     found = []
     for mark in "\t,;|" if files.suffix(path) == ".tsv" else ",;\t|":

@@ -11,7 +11,7 @@ import numpy as np
 from quantmill.errors import QuantmillError
 from quantmill.evaluate.likelihood import checked, common_length
 from quantmill.maths.next_token import Sampling
-from quantmill.runtimes.runtime import CacheSize, Piece, Runtime
+from quantmill.runtimes.runtime import CacheSize, Runtime, TokenRun
 
 _MOST_TOKENS = 16384  # The KV cache holds this many tokens, unless one prompt needs more.
 _SEQUENCES = 32
@@ -26,7 +26,7 @@ class Prompt(NamedTuple):
     stops: Callable[[Sequence[int]], bool] | None = None  # It is called with the answer so far.
 
 
-class Answer(NamedTuple):
+class Completion(NamedTuple):
     tokens: list[int]
     ended: bool  # It was ended by `stops`, or by an end token, which is left out.
 
@@ -53,7 +53,7 @@ def complete(
     size: CacheSize,
     end_tokens: Collection[int],
     on_step: Callable[[], object] = lambda: None,
-) -> Iterator[tuple[int, Answer]]:
+) -> Iterator[tuple[int, Completion]]:
     """Yield each prompt's index and answer as soon as that answer is finished."""
     if runtime.walks:
         raise QuantmillError(
@@ -75,14 +75,14 @@ def complete(
             waiting.popleft()
             if prefix is not held:
                 runtime.drop(_PREFIX)
-                list(runtime.feed([Piece(_PREFIX, held := prefix, 0)]))
+                list(runtime.feed([TokenRun(_PREFIX, held := prefix, 0)]))
             sequence = next(free for free in itertools.count(_PREFIX + 1) if free not in running)
             runtime.fork(_PREFIX, sequence)
             running[sequence] = _Generation(index, prefix, needed, rest, np.random.default_rng(index))
 
         on_step()
         active = sorted(running)
-        batches = list(runtime.feed([Piece(sequence, running[sequence].pending, 1) for sequence in active]))
+        batches = list(runtime.feed([TokenRun(sequence, running[sequence].pending, 1) for sequence in active]))
         for sequence, logits in zip(active, itertools.chain.from_iterable(batches), strict=True):
             generation = running[sequence]
             prompt = prompts[generation.index]
@@ -94,7 +94,7 @@ def complete(
             if ended or len(generation.written) >= prompt.max_tokens:
                 runtime.drop(sequence)
                 del running[sequence]
-                yield generation.index, Answer(generation.written, ended)
+                yield generation.index, Completion(generation.written, ended)
 
 
 def _with_prefixes(prompts: Sequence[Prompt]) -> Iterator[tuple[int, tuple[int, ...]]]:

@@ -16,13 +16,13 @@ _CHUNK_BYTES = 1 << 20
 _FLOATS = {"F16": ("<u2", 0x7C00, 0x7BFF), "BF16": ("<u2", 0x7F80, 0x477F), "F32": ("<u4", 0x7F800000, 0x477FE000)}
 
 
-class Contents(NamedTuple):
+class GgufContents(NamedTuple):
     sha256: str
     tensors_sha256: str
     wide_tensors: list[str]
 
 
-def read(path: Path, tensors: Sequence[StoredTensor]) -> Contents:
+def read(path: Path, tensors: Sequence[StoredTensor]) -> GgufContents:
     """Hash a GGUF, refuse NaNs and infinities, and name the matrices beyond F16's range.
 
     `tensors` are in file order.
@@ -44,4 +44,4 @@ def read(path: Path, tensors: Sequence[StoredTensor]) -> Contents:
                 raise QuantmillError(f"{tensor.name} holds {what}; check the source's weights, or name a sound copy")
             if peak > largest and tensor.rows > 1:
                 wide.append(tensor.name)
-    return Contents(whole.hexdigest(), data.hexdigest(), wide)
+    return GgufContents(whole.hexdigest(), data.hexdigest(), wide)

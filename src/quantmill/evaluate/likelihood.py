@@ -7,13 +7,13 @@ from typing import NamedTuple
 import numpy as np
 
 from quantmill.errors import QuantmillError
-from quantmill.runtimes.runtime import PASS_TOKENS, CacheSize, Logits, Piece, Runtime
+from quantmill.runtimes.runtime import PASS_TOKENS, CacheSize, Logits, Runtime, TokenRun
 
 _USUAL_TOKENS = 2048  # A batch has this many. Attention passes over all of them, so more is slower.
 _SEQUENCES = 64
 
 
-class Request(NamedTuple):
+class LikelihoodRequest(NamedTuple):
     tokens: Sequence[int]
     scored: int  # This many of the last tokens are scored.
 
@@ -40,11 +40,11 @@ def checked(logits: Logits) -> Logits:
     return logits
 
 
-def cache_size_for(requests: Sequence[Request], sequences: int | None = None) -> CacheSize:
+def cache_size_for(requests: Sequence[LikelihoodRequest], sequences: int | None = None) -> CacheSize:
     return CacheSize(_USUAL_TOKENS + max(len(request.tokens) for request in requests), sequences or _SEQUENCES)
 
 
-def score(runtime: Runtime, requests: Sequence[Request], room: CacheSize) -> Iterator[tuple[int, Likelihood]]:
+def score(runtime: Runtime, requests: Sequence[LikelihoodRequest], room: CacheSize) -> Iterator[tuple[int, Likelihood]]:
     """Yield each request's index and result, a batch at a time."""
     inputs = [list(request.tokens[:-1]) for request in requests]
     for batch in _batches(inputs, CacheSize(PASS_TOKENS, PASS_TOKENS) if runtime.walks else room):
@@ -79,7 +79,7 @@ def _batches(inputs: Sequence[list[int]], room: CacheSize) -> Iterator[list[int]
 
 
 def _walk(
-    runtime: Runtime, batch: list[int], inputs: Sequence[list[int]], requests: Sequence[Request]
+    runtime: Runtime, batch: list[int], inputs: Sequence[list[int]], requests: Sequence[LikelihoodRequest]
 ) -> Iterator[tuple[list[int], int, Logits]]:
     """Evaluate the batch's prefix tree a level at a time, and yield the requests that pass each scored position."""
     runtime.reset()
@@ -92,7 +92,7 @@ def _walk(
         pieces, wanted = [], []
         for (sequence, start, members), end in zip(level, ends, strict=True):
             positions = range(max(start, min(len(inputs[member]) - requests[member].scored for member in members)), end)
-            pieces.append(Piece(sequence, inputs[members[0]][start:end], len(positions)))
+            pieces.append(TokenRun(sequence, inputs[members[0]][start:end], len(positions)))
             wanted += [(members, position) for position in positions]
         rows = itertools.chain.from_iterable(runtime.feed(pieces))
         yield from ((*place, row) for row, place in zip(rows, wanted, strict=True))

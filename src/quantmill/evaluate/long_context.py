@@ -27,7 +27,7 @@ if TYPE_CHECKING:
     from quantmill.jobs.graph import PlannedFile
 
 
-class LongContext(Measurement):
+class LongContextMeasurement(Measurement):
     name, position, requires = "long_context", 2, frozenset([CACHE_TYPES])
 
     def add_jobs(self, file: "PlannedFile") -> dict[str, Any]:
@@ -87,7 +87,7 @@ def _measure(job: Job) -> LongContextResult:
     result = partial(LongContextResult, cache_type=cache, length=len(texts[0]), engine=job.engine.info)
     if CACHE_BITS[cache] < 16 and not anatomy(job.result("outline", Outline)).quantizable_cache:
         return result(skipped="the model's heads do not divide into the cache's blocks")
-    size = likelihood.cache_size_for([likelihood.Request(texts[0], 1)])
+    size = likelihood.cache_size_for([likelihood.LikelihoodRequest(texts[0], 1)])
     sizes = {"length": size.tokens, "sequences": size.sequences}
     with open_runtime(job.engine, job.file("file"), **sizes, shared=True, check=False, cache_type=cache) as runtime:
         encode = partial(runtime.tokenize, add_special=False)
@@ -99,7 +99,7 @@ def _measure(job: Job) -> LongContextResult:
 
 
 REGISTERED = (
-    LongContext(),
+    LongContextMeasurement(),
     JobKind(
         "long_context",
         ("model", "variant", "cache"),

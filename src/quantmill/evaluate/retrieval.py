@@ -7,7 +7,7 @@ import numpy as np
 
 from quantmill.errors import QuantmillError
 from quantmill.evaluate import likelihood
-from quantmill.evaluate.likelihood import Request
+from quantmill.evaluate.likelihood import LikelihoodRequest
 from quantmill.records.accuracy import Retrieval
 from quantmill.runtimes.runtime import CacheSize, Runtime
 
@@ -19,7 +19,9 @@ _KINDS = ("red", "blue", "green", "black", "white", "old", "new", "small", "larg
 _PLACES = ("gate", "tower", "cellar", "bridge", "garden", "office", "harbour", "library", "garage", "kitchen")
 
 
-def questions(text: Sequence[int], depths: Sequence[float], encode: Encoder, seed: int) -> list[tuple[float, Request]]:
+def questions(
+    text: Sequence[int], depths: Sequence[float], encode: Encoder, seed: int
+) -> list[tuple[float, LikelihoodRequest]]:
     """Hide facts in a text, and return a question for each.
 
     The text is cut so that no request is longer than it was.
@@ -34,7 +36,7 @@ def questions(text: Sequence[int], depths: Sequence[float], encode: Encoder, see
         asked = f"\n\nWhat is the access code of the {name}? As said above:{lead}"
         whole = encode(asked + code)
         facts.append(encode(f"{lead}{code}.\n"))
-        endings.append(Request(whole, len(whole) - likelihood.common_length(whole, encode(asked))))
+        endings.append(LikelihoodRequest(whole, len(whole) - likelihood.common_length(whole, encode(asked))))
     kept = len(text) - sum(map(len, facts)) - max((len(ending.tokens) for ending in endings), default=0)
     if kept < len(text) // 4:
         raise QuantmillError(
@@ -46,7 +48,10 @@ def questions(text: Sequence[int], depths: Sequence[float], encode: Encoder, see
     for index in np.argsort(-shares):
         at = 1 + int(shares[index] * (kept - 1))  # A BOS token stays first.
         haystack[at:at] = facts[index]
-    return [(depth, Request([*haystack, *end.tokens], end.scored)) for depth, end in zip(wanted, endings, strict=True)]
+    return [
+        (depth, LikelihoodRequest([*haystack, *end.tokens], end.scored))
+        for depth, end in zip(wanted, endings, strict=True)
+    ]
 
 
 def measure(

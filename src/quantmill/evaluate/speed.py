@@ -9,7 +9,7 @@ from quantmill import paths
 from quantmill.backends import placement
 from quantmill.backends.transformers import measuring_dtype
 from quantmill.config.methods import MLX, SAFETENSORS
-from quantmill.config.models import Speed
+from quantmill.config.models import SpeedSettings
 from quantmill.evaluate import sweep
 from quantmill.evaluate.vllm import prerequisites, throughput
 from quantmill.jobs.backend import LLAMA_BENCH
@@ -90,7 +90,7 @@ def _fields(row: Row) -> dict[str, Any]:
 
 def _bench(job: Job) -> SpeedResult:
     """Time a file with llama-bench."""
-    return sweep.measure(job.engine, job.file("file"), Speed.model_validate(job.spec.settings))
+    return sweep.measure(job.engine, job.file("file"), SpeedSettings.model_validate(job.spec.settings))
 
 
 def _time_in_transformers(job: Job) -> SpeedResult:
@@ -99,7 +99,7 @@ def _time_in_transformers(job: Job) -> SpeedResult:
     from quantmill.runtimes.transformers import whole_model
 
     weights, is_variant = job.result("weights", WeightsResult), "file" in job.spec.parents
-    wanted = Speed.model_validate(job.spec.settings)
+    wanted = SpeedSettings.model_validate(job.spec.settings)
     if (dtype := measuring_dtype(job, "reference")) is None:
         skipped = [
             Skipped(depth=depth, settings=Settings(), reason=_TOO_LARGE) for depth in dict.fromkeys(wanted.depths)

@@ -19,7 +19,7 @@ _DEPTH_STEP_TOKENS = 512
 
 
 @torch.no_grad()
-def measure(module: Any, wanted: models.Speed, engine: EngineInfo, note: str | None) -> SpeedResult:
+def measure(module: Any, wanted: models.SpeedSettings, engine: EngineInfo, note: str | None) -> SpeedResult:
     """Time a model at each depth. The settings that can be swept are llama.cpp's, and are ignored here."""
     random, vocabulary = torch.Generator().manual_seed(0), module.config.get_text_config().vocab_size
 

@@ -38,14 +38,14 @@ class Companion(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Candidate:
+class CandidateFile:
     name: str
     path: str  # A launch command names the file by this.
     sizes: Sizes
     timings: Sequence[Timing] = ()
     flags: tuple[str, ...] = ()  # These name its companions in a launch command.
 
-    def beside(self, companion: Companion | None) -> "Candidate":
+    def beside(self, companion: Companion | None) -> "CandidateFile":
         if companion is None:
             return self
         low, high = map(sum, zip(self.sizes.companion_bytes, companion.memory_bytes, strict=True))
@@ -80,7 +80,7 @@ def timings(runs: Iterable[Speed], table: Sequence[Device]) -> list[Timing]:
     return found
 
 
-def assess(model: Anatomy, candidate: Candidate, setup: Setup) -> Fit:
+def assess(model: Anatomy, candidate: CandidateFile, setup: Setup) -> Fit:
     setup.check(model, candidate.sizes)
     sizes, shares = candidate.sizes, memory.place(model, candidate.sizes, setup)
     kv_bytes, recurrent_bytes = sum(memory.kv_bytes(model, setup)), memory.recurrent_bytes(model, setup)
@@ -124,7 +124,7 @@ def assess(model: Anatomy, candidate: Candidate, setup: Setup) -> Fit:
     )
 
 
-def _anchor(estimator: speed.Estimator, candidate: Candidate, setup: Setup, depth: int) -> tuple[float, float, Any]:
+def _anchor(estimator: speed.Estimator, candidate: CandidateFile, setup: Setup, depth: int) -> tuple[float, float, Any]:
     """Return the factors that turn the estimates into the measurement on these devices that is nearest to the setup."""
     wanted = (tuple(device.name for device in setup.devices), setup.cache_type)
     plain = (setup.engine == VLLM or setup.sequences == 1) and not setup.offloads
@@ -139,7 +139,7 @@ def _anchor(estimator: speed.Estimator, candidate: Candidate, setup: Setup, dept
 
 
 def latency(
-    model: Anatomy, candidate: Candidate, setup: Setup, prompt: int, answer: int, reader: Setup | None = None
+    model: Anatomy, candidate: CandidateFile, setup: Setup, prompt: int, answer: int, reader: Setup | None = None
 ) -> tuple[float, float]:
     """Return the seconds to the first token and to the last. A `reader` does the prefill and sends the cache over."""
     seconds = []
@@ -155,7 +155,7 @@ def latency(
     return first, first + seconds[1][1]
 
 
-def command(path: str, setup: Setup, shares: Sequence[memory.Share], flags: Sequence[str] = ()) -> str:
+def command(path: str, setup: Setup, shares: Sequence[memory.DeviceShare], flags: Sequence[str] = ()) -> str:
     """Return the launch command. It sets all that the estimate assumes, as llama-server would choose some anew."""
     several, quantized = len(setup.devices) > 1, setup.cache_type != "f16"
     words: list[object]

@@ -7,36 +7,36 @@ from typing import NamedTuple
 from quantmill.config import hardware
 from quantmill.config.hardware import Device
 from quantmill.fit import host, memory
-from quantmill.fit.advice import Candidate
+from quantmill.fit.advice import CandidateFile
 from quantmill.fit.anatomy import Anatomy
 from quantmill.fit.setup import Setup
 
 _MOST_CARDS = 8
 
 
-class Alternative(NamedTuple):
+class Remedy(NamedTuple):
     kind: str  # This names the thing that is changed, such as "cache".
     change: str
-    candidate: Candidate
+    candidate: CandidateFile
     setup: Setup
 
 
-def best(model: Anatomy, ranked: Sequence[Candidate], setup: Setup) -> Candidate | None:
+def best(model: Anatomy, ranked: Sequence[CandidateFile], setup: Setup) -> CandidateFile | None:
     """Return the first of these files that surely fits."""
     return next((candidate for candidate in ranked if memory.fits(model, candidate.sizes, setup)), None)
 
 
-def find(model: Anatomy, ranked: Sequence[Candidate], setup: Setup, table: Sequence[Device]) -> list[Alternative]:
+def find(model: Anatomy, ranked: Sequence[CandidateFile], setup: Setup, table: Sequence[Device]) -> list[Remedy]:
     """For each thing that can be changed, return the least change after which a file fits, and the best such file."""
-    found: dict[str, Alternative] = {}
+    found: dict[str, Remedy] = {}
     for kind, change, changed in _changes(model, ranked, setup, table):
         if kind not in found and (candidate := best(model, ranked, changed)):
-            found[kind] = Alternative(kind, change, candidate, changed)
+            found[kind] = Remedy(kind, change, candidate, changed)
     return list(found.values())
 
 
 def _changes(
-    model: Anatomy, ranked: Sequence[Candidate], setup: Setup, table: Sequence[Device]
+    model: Anatomy, ranked: Sequence[CandidateFile], setup: Setup, table: Sequence[Device]
 ) -> Iterator[tuple[str, str, Setup]]:
     """Yield the changes to try. Of those of one kind, the preferred comes first."""
     for cache in setup.server.small_caches:
@@ -56,7 +56,7 @@ def _changes(
         yield "devices", hardware.describe(devices), replace(setup, devices=devices)
 
 
-def _offloads(model: Anatomy, ranked: Sequence[Candidate], setup: Setup) -> Iterator[tuple[str, str, Setup]]:
+def _offloads(model: Anatomy, ranked: Sequence[CandidateFile], setup: Setup) -> Iterator[tuple[str, str, Setup]]:
     """Yield ways to keep a part in the host's RAM, and then the same with more RAM.
 
     A token reads few experts, so they go there for the best file that the RAM is known to hold. Otherwise the smallest
@@ -78,7 +78,7 @@ def _offloads(model: Anatomy, ranked: Sequence[Candidate], setup: Setup) -> Iter
         yield "ram", " and ".join(filter(None, [change, f"{gib} GB of RAM"])), replace(changed, ram_gib=gib)
 
 
-def _least_offload(model: Anatomy, candidate: Candidate, setup: Setup) -> tuple[str, Setup] | None:
+def _least_offload(model: Anatomy, candidate: CandidateFile, setup: Setup) -> tuple[str, Setup] | None:
     """Return the setup that moves the least to the host for the GPUs to hold the rest, whatever RAM that takes."""
 
     def fits(changed: Setup) -> bool:

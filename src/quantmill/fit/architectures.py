@@ -4,13 +4,13 @@ from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 from quantmill.errors import QuantmillError
-from quantmill.fit.blueprint import Blueprint
+from quantmill.fit.blueprint import OutlineBuilder
 from quantmill.records.outline import Outline
 
 _NORMS_AROUND = ("attn", "post_attention", "ffn", "post_ffw")
 
 
-def _llama(model: Blueprint) -> None:
+def _llama(model: OutlineBuilder) -> None:
     """Lay out Llama, or one of the many models that differ from it in a bias, a norm or their experts."""
     config, name = model.config, model.architecture
     bias = bool(config.get("attention_bias", name in ("qwen2", "qwen2moe")))
@@ -32,7 +32,7 @@ def _llama(model: Blueprint) -> None:
             model.add(layer, "exp_probs_b.bias", model.expert_count)
 
 
-def _feed_forward(model: Blueprint, layer: int) -> None:
+def _feed_forward(model: OutlineBuilder, layer: int) -> None:
     if not model.expert_count:
         model.mlp(layer)
         return
@@ -43,7 +43,7 @@ def _feed_forward(model: Blueprint, layer: int) -> None:
             model.add(layer, "ffn_gate_inp_shexp.weight", model.hidden)
 
 
-def _phi3(model: Blueprint) -> None:
+def _phi3(model: OutlineBuilder) -> None:
     for layer in range(model.depth):
         model.norms(layer, "attn", "ffn")
         model.linear(layer, "attn_qkv", model.hidden, (model.heads + 2 * model.kv_heads) * model.head)
@@ -51,14 +51,14 @@ def _phi3(model: Blueprint) -> None:
         model.mlp(layer, gate="fused")
 
 
-def _glm4(model: Blueprint) -> None:
+def _glm4(model: OutlineBuilder) -> None:
     for layer in range(model.depth):
         model.norms(layer, *_NORMS_AROUND)
         model.attention(layer, bias=bool(model.config.get("attention_bias")))
         model.mlp(layer, gate="fused")
 
 
-def _llama4(model: Blueprint) -> None:
+def _llama4(model: OutlineBuilder) -> None:
     model.metadata["interleave_moe_layer_step"] = step = model.number("interleave_moe_layer_step", default=1)
     model.metadata["feed_forward_length"] = dense = model.number("intermediate_size_mlp")
     for layer in range(model.depth):
@@ -71,7 +71,7 @@ def _llama4(model: Blueprint) -> None:
             model.mlp(layer, shared=True)
 
 
-def _gpt_oss(model: Blueprint) -> None:
+def _gpt_oss(model: OutlineBuilder) -> None:
     model.metadata["attention.sliding_window"] = model.number("sliding_window")
     for layer in range(model.depth):
         model.norms(layer, "attn", "post_attention")
@@ -83,7 +83,7 @@ def _gpt_oss(model: Blueprint) -> None:
             model.add(layer, f"ffn_{name}_exps.bias", width, model.expert_count)
 
 
-def _gemma4(model: Blueprint) -> None:
+def _gemma4(model: OutlineBuilder) -> None:
     kinds = model.per_layer("layer_types")
     sliding = [kinds[i] == "sliding_attention" if kinds else (i + 1) % 6 > 0 for i in range(model.depth)]
     wide, few = model.number("global_head_dim"), model.number("num_global_key_value_heads", default=model.kv_heads)
@@ -132,7 +132,7 @@ def _gemma4(model: Blueprint) -> None:
 _GEMMA_EXPERT_NORMS = ("pre_ffw_norm_2", "post_ffw_norm_1", "post_ffw_norm_2")
 
 
-def _deepseek(model: Blueprint) -> None:
+def _deepseek(model: OutlineBuilder) -> None:
     """Lay out DeepSeek, or one of GLM's models with experts, of which the later ones share its attention."""
     config, name = model.config, model.architecture
     dense, shared = (model.number(key, default=0) for key in ("first_k_dense_replace", "n_shared_experts"))
@@ -159,7 +159,7 @@ def _deepseek(model: Blueprint) -> None:
             model.mlp(layer, shared * model.expert_width, shared=True)
 
 
-def _indexer(model: Blueprint, layer: int) -> None:
+def _indexer(model: OutlineBuilder, layer: int) -> None:
     heads, head = model.number("index_n_heads"), model.number("index_head_dim")
     sizes = {"head_count": heads, "key_length": head, "top_k": model.number("index_topk")}
     model.metadata |= {f"attention.indexer.{key}": size for key, size in sizes.items()}
@@ -170,7 +170,7 @@ def _indexer(model: Blueprint, layer: int) -> None:
     model.linear(layer, "indexer.attn_q_b", model.number("q_lora_rank"), heads * head)
 
 
-def _qwen_hybrid(model: Blueprint) -> None:
+def _qwen_hybrid(model: OutlineBuilder) -> None:
     model.metadata["full_attention_interval"] = every = model.number("full_attention_interval", default=4)
     model.metadata["rope.dimension_sections"] = [model.head // 8, 0, 0, 0]
     model.metadata["rope.dimension_count"] = model.head // 4
@@ -195,7 +195,7 @@ def _qwen_hybrid(model: Blueprint) -> None:
         _feed_forward(model, layer)
 
 
-def _granite_hybrid(model: Blueprint) -> None:
+def _granite_hybrid(model: OutlineBuilder) -> None:
     """Lay out a hybrid Granite. One with no Mamba layers converts to plain Granite."""
     recurrent = [
         "mamba" in kind or "linear" in kind for kind in model.per_layer("layer_types") or ["mamba"] * model.depth
@@ -219,7 +219,7 @@ def _granite_hybrid(model: Blueprint) -> None:
             model.mlp(layer, width)
 
 
-def _nemotron(model: Blueprint) -> None:
+def _nemotron(model: OutlineBuilder) -> None:
     """A layer is Mamba (M), attention (*), experts (E) or a plain feed-forward part (-), and nothing else."""
     letters = {"linear_attention": "M", "mamba": "M", "full_attention": "*", "attention": "*", "moe": "E"}
     named = [letters.get(kind, "-") for kind in model.per_layer("layers_block_type") or ()]
@@ -249,7 +249,7 @@ def _nemotron(model: Blueprint) -> None:
             model.mlp(layer, gate=None)
 
 
-def _unknown(model: Blueprint) -> None:
+def _unknown(model: OutlineBuilder) -> None:
     """Lay out an unknown model as if it were Llama, with the experts that its config mentions."""
     for layer in range(model.depth):
         model.norms(layer, "attn", "ffn")
@@ -261,7 +261,7 @@ def _unknown(model: Blueprint) -> None:
 
 class _Family(NamedTuple):
     architecture: str  # This is llama.cpp's name for the family.
-    build: Callable[[Blueprint], None]
+    build: Callable[[OutlineBuilder], None]
     defaults: Mapping[str, Any] = {}  # transformers fills these in where published configs leave them out.
 
 
@@ -308,7 +308,7 @@ def outline(config: Mapping[str, Any], float_type: str = "BF16", *, prediction_l
     model_type = str(config.get("model_type")).removesuffix("_text")
     family = FAMILIES.get(model_type, _Family("llama", _unknown))
     try:
-        model = Blueprint({**family.defaults, **config}, family.architecture, float_type, prediction_layers)
+        model = OutlineBuilder({**family.defaults, **config}, family.architecture, float_type, prediction_layers)
         family.build(model)
     except QuantmillError as error:
         if model_type in FAMILIES:
@@ -326,7 +326,7 @@ def outline(config: Mapping[str, Any], float_type: str = "BF16", *, prediction_l
     )
 
 
-def _tokenizer_bytes(model: Blueprint) -> int:
+def _tokenizer_bytes(model: OutlineBuilder) -> int:
     """SentencePiece has no merges. Llama 3's and OpenAI's vocabularies have two for each token, and others one."""
     if model.vocabulary < 33_000 or model.architecture in ("gemma", "gemma2", "gemma3"):
         return 24 * model.vocabulary

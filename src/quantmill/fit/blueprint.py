@@ -9,7 +9,7 @@ from quantmill.records.outline import Tensor, Value
 _MOST_LAYERS = 512  # llama.cpp allows no more.
 
 
-class Blueprint:
+class OutlineBuilder:
     def __init__(self, config: Mapping[str, Any], architecture: str, float_type: str, prediction_layers: bool) -> None:
         """Set `prediction_layers` if the converter keeps the multi-token prediction layers that older ones strip."""
         self.config, self.architecture, self.keeps_prediction = config, architecture, prediction_layers

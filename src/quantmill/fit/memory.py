@@ -26,7 +26,7 @@ _VLLM_LARGE_GIB, _VLLM_LARGE_BATCH = 70, 8192  # A GPU of this size reads larger
 
 
 @dataclass(frozen=True)
-class Share:
+class DeviceShare:
     """This is the part of a running model that one device holds."""
 
     device: Device
@@ -92,7 +92,7 @@ def working_bytes(model: Anatomy, setup: Setup, *, head: bool, staged_bytes: int
     return low, high + staged_bytes + _POOL_BYTES
 
 
-def place(model: Anatomy, sizes: Sizes, setup: Setup) -> list[Share]:
+def place(model: Anatomy, sizes: Sizes, setup: Setup) -> list[DeviceShare]:
     """Return one share for each device, and last the host's unless memory is unified."""
     if setup.engine == VLLM:
         return _tensor_parallel(model, sizes, setup)
@@ -114,9 +114,9 @@ def place(model: Anatomy, sizes: Sizes, setup: Setup) -> list[Share]:
     totals = [weight + cache for weight, cache in zip(weights, caches, strict=True)]
     spans = _split(totals, first, [device.capacity_bytes for device in devices], [high for _, high in working])
 
-    def share(device: Device, capacity_bytes: int | None, span: range, own_working: Range) -> Share:
+    def share(device: Device, capacity_bytes: int | None, span: range, own_working: Range) -> DeviceShare:
         held = slice(span.start, span.stop)
-        return Share(device, capacity_bytes, span, sum(weights[held]), sum(caches[held]), own_working)
+        return DeviceShare(device, capacity_bytes, span, sum(weights[held]), sum(caches[held]), own_working)
 
     shares = [share(d, d.capacity_bytes, span, w) for d, span, w in zip(devices, spans, working, strict=True)]
     if devices[0].unified:
@@ -152,7 +152,7 @@ def _split(totals: Sequence[int], first: int, capacities: Sequence[int], working
     return spans(high)
 
 
-def _tensor_parallel(model: Anatomy, sizes: Sizes, setup: Setup) -> list[Share]:
+def _tensor_parallel(model: Anatomy, sizes: Sizes, setup: Setup) -> list[DeviceShare]:
     """Give each GPU a slice of every layer. A layer with fewer KV heads than there are GPUs has its cache copied."""
     count = len(setup.devices)
     weight_bytes = sum(sizes.layer_bytes) + sum(sizes.expert_bytes) + sizes.lookup_bytes - sizes.shared_bytes
@@ -168,7 +168,7 @@ def _tensor_parallel(model: Anatomy, sizes: Sizes, setup: Setup) -> list[Share]:
     working = (low + batch_bytes, high + _VLLM_NCCL_BYTES * (count > 1) + peak_bytes)
     everything = range(len(model.layers))
     return [
-        Share(
+        DeviceShare(
             device,
             min(device.capacity_bytes, int(_VLLM_SHARE * device.memory_bytes)),
             everything,
@@ -180,7 +180,7 @@ def _tensor_parallel(model: Anatomy, sizes: Sizes, setup: Setup) -> list[Share]:
     ]
 
 
-def verdict(shares: Sequence[Share]) -> Verdict:
+def verdict(shares: Sequence[DeviceShare]) -> Verdict:
     """Return the verdict on the fullest device, which may be the host."""
     low, high = (max(s.total_bytes[end] / s.capacity_bytes for s in shares if s.capacity_bytes) for end in (0, 1))
     return "headroom" if high <= _HEADROOM else "fits" if high <= 1 else "tight" if low <= 1 else "does not fit"

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from quantmill.config.hardware import Device
 from quantmill.fit.anatomy import Anatomy, Sizes
-from quantmill.fit.memory import Share
+from quantmill.fit.memory import DeviceShare
 from quantmill.fit.servers import VLLM
 from quantmill.fit.setup import Setup
 
@@ -66,7 +66,14 @@ class Load(NamedTuple):
 
 
 def loads(
-    model: Anatomy, sizes: Sizes, setup: Setup, shares: Sequence[Share], depth: float, tokens: int, *, borrow: bool
+    model: Anatomy,
+    sizes: Sizes,
+    setup: Setup,
+    shares: Sequence[DeviceShare],
+    depth: float,
+    tokens: int,
+    *,
+    borrow: bool,
 ) -> list[Load]:
     """Return each device's load for a step of `tokens`. With `borrow`, the first GPU does the host's work."""
     active = model.active_experts / model.experts if model.experts else 0
@@ -132,7 +139,12 @@ def pipelined(seconds: Sequence[float], batches: float, overlap: float) -> float
 
 class Estimator:
     def __init__(
-        self, model: Anatomy, sizes: Sizes, setup: Setup, shares: Sequence[Share], costs: Mapping[str, Costs] = COSTS
+        self,
+        model: Anatomy,
+        sizes: Sizes,
+        setup: Setup,
+        shares: Sequence[DeviceShare],
+        costs: Mapping[str, Costs] = COSTS,
     ) -> None:
         self._model, self._sizes, self._setup, self._shares, self._costs = model, sizes, setup, shares, costs
 

@@ -12,14 +12,14 @@ from quantmill.errors import QuantmillError
 SUMS, COUNTS = ".in_sum2", ".counts"
 
 
-class Matrix(NamedTuple):
+class ImportanceMatrix(NamedTuple):
     # Each tensor has its sums of squares, and what they are divided by: one count, or one for each expert.
     entries: dict[str, tuple[NDArray[Any], NDArray[Any]]]
     chunks: int
     length: int  # The older form does not give the length of a chunk, so it has 0.
 
 
-def read(path: Path) -> Matrix:
+def read(path: Path) -> ImportanceMatrix:
     """Open a matrix. Its values are mapped, so this reads little more than the names."""
     if not path.is_file():
         raise QuantmillError(f"{path} is not a file; give `own`, `shared` or a path, which starts from {Path.cwd()}")
@@ -34,7 +34,7 @@ def read(path: Path) -> Matrix:
     return found
 
 
-def _read_gguf(path: Path) -> Matrix:
+def _read_gguf(path: Path) -> ImportanceMatrix:
     import gguf  # It is slow to import.
 
     reader = gguf.GGUFReader(path)
@@ -42,10 +42,10 @@ def _read_gguf(path: Path) -> Matrix:
     names = [name.removesuffix(SUMS) for name in tensors if name.endswith(SUMS)]
     chunks, length = (reader.fields[f"imatrix.{key}"].contents() for key in ("chunk_count", "chunk_size"))
     entries = {name: (tensors[name + SUMS], tensors[name + COUNTS]) for name in names}
-    return Matrix(entries, chunks, length)
+    return ImportanceMatrix(entries, chunks, length)
 
 
-def _read_dat(data: memoryview) -> Matrix:
+def _read_dat(data: memoryview) -> ImportanceMatrix:
     offset, entries = 0, {}
 
     def take(size_bytes: int) -> memoryview:
@@ -63,4 +63,4 @@ def _read_dat(data: memoryview) -> Matrix:
         if not name:
             raise ValueError("An entry has no name.")
     chunks = number() if offset < len(data) else 0
-    return Matrix(entries, chunks, 0)
+    return ImportanceMatrix(entries, chunks, 0)

@@ -24,7 +24,7 @@ _UNSUPPORTED = ("use_qalora", "use_bdlora", "kasa_config", "megatron_config")
 _KEEP_THE_BASE = (True, False, "gaussian", "eva", "orthogonal")  # Other initializations change the base's weights.
 
 
-class Settings(BaseModel):
+class AdapterConfig(BaseModel):
     """These are the keys of adapter_config.json that decide the merged weights. A rank is read from its tensors."""
 
     base_model_name_or_path: str | None = None
@@ -56,7 +56,7 @@ def choose_files(source: str, names: Collection[str]) -> list[str]:
     return sorted([ADAPTER_CONFIG, weights, *small])
 
 
-def read_settings(source: str, place: Path) -> Settings:
+def read_settings(source: str, place: Path) -> AdapterConfig:
     """Read the settings of the adapter in this folder, and refuse the kinds that cannot be merged here."""
     keys: dict[str, Any] = folder.read_json(place / ADAPTER_CONFIG)
     if not (isinstance(kind := keys.get("peft_type"), str) and re.fullmatch(r"[A-Z\d_]+", kind)):
@@ -73,7 +73,7 @@ def read_settings(source: str, place: Path) -> Settings:
     if (start := keys.get("init_lora_weights", True)) not in _KEEP_THE_BASE:
         raise QuantmillError(f"{source} was initialized by {start}, which can change the base's weights; {MERGE_IT}")
     try:
-        return Settings.model_validate(keys)
+        return AdapterConfig.model_validate(keys)
     except ValidationError as error:
         first = error.errors()[0]
         raise QuantmillError(f"{first['loc'][0]} in {source}/{ADAPTER_CONFIG}: {first['msg']}; correct it") from error

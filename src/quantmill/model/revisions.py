@@ -9,7 +9,7 @@ from typing import Any
 from quantmill import files
 from quantmill.errors import QuantmillError
 from quantmill.model import file_selection, folder, trainer_faults
-from quantmill.records.lock import Facets, ModelPin
+from quantmill.records.lock import ModelPin, RevisionHashes
 from quantmill.records.results import WeightsResult
 from quantmill.schema import fingerprint
 from quantmill.system import hub
@@ -31,11 +31,11 @@ def is_header_only(name: str) -> bool:
     return name in (_CARD, _GENERATION, TEMPLATE_FILE, "chat_template.json") or name.startswith(hub.NAMED_TEMPLATES)
 
 
-def facets(pin: ModelPin) -> Facets:
+def facets(pin: ModelPin) -> RevisionHashes:
     """Describe a revision from its small files and the hashes of its weights."""
     substance: dict[str, Any] = {name: pin.files[name].sha256 or pin.commit for name in pin.weight_files}
     if pin.is_gguf:
-        return Facets(substance=fingerprint(substance), tokens="", notes="", templates={})
+        return RevisionHashes(substance=fingerprint(substance), tokens="", notes="", templates={})
     small = [name for name in pin.files if name not in substance]
     place, tokens, notes = folder.locate(pin, small), dict[str, Any](), dict[str, Any]()
     has_code = any(name.endswith(".py") for name in small)
@@ -49,7 +49,7 @@ def facets(pin: ModelPin) -> Facets:
                 notes |= {key: text for key, text in folder.front_matter(place / name).items() if "license" in key}
         elif not is_header_only(name) and (has_code or file_selection.is_needed(name)):
             substance[name] = files.digests([place / name])[0]
-    return Facets(
+    return RevisionHashes(
         substance=fingerprint(substance),
         tokens=fingerprint({name: keys for name, keys in tokens.items() if keys}),
         notes=fingerprint(notes),

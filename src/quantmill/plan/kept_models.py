@@ -11,7 +11,7 @@ from quantmill.errors import QuantmillError
 from quantmill.model import revisions
 from quantmill.records import file_history
 from quantmill.records.jobs import Manifest
-from quantmill.records.lock import EngineRequest, Facets, Kept, ModelPin, Revision
+from quantmill.records.lock import EngineRequest, Kept, ModelPin, Revision, RevisionHashes
 from quantmill.records.results import WeightsResult
 from quantmill.records.steps import job_kinds
 
@@ -68,13 +68,13 @@ def _fetched(name: str) -> WeightsResult | None:
     return None
 
 
-def _facets_then(pin: ModelPin, now: Revision) -> Facets:
+def _facets_then(pin: ModelPin, now: Revision) -> RevisionHashes:
     """Describe a revision whose record does not. The Hub still has its files, but a folder has only their hashes."""
     if pin.commit:
         return revisions.facets(pin)
     changed = (name for name in pin.files | now.pin.files if pin.files.get(name) != now.pin.files.get(name))
     substance = now.facets.substance * all(map(revisions.is_header_only, changed))
-    return Facets(substance=substance, tokens="", notes="", templates={})
+    return RevisionHashes(substance=substance, tokens="", notes="", templates={})
 
 
 def notes(manifest: Manifest) -> list[str]:

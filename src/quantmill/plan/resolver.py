@@ -14,7 +14,7 @@ from quantmill.config.accuracy import Task
 from quantmill.config.expansion import Variant
 from quantmill.config.gguf_types import shard_names
 from quantmill.config.metadata import AUTHOR_KEY, Value
-from quantmill.config.models import DEFAULT_LENGTH, Config, Engine, Model, Source
+from quantmill.config.models import DEFAULT_LENGTH, Config, CorpusSource, EngineSettings, Model
 from quantmill.config.vllm import Vllm
 from quantmill.corpus import carried, local
 from quantmill.errors import QuantmillError, suggestion
@@ -295,7 +295,7 @@ def _pin_dataset(repo: str, revision: str, known: Lock) -> str:
     return known.datasets[key]
 
 
-def _hash_text(source: Source, needed_tokens: int) -> str:
+def _hash_text(source: CorpusSource, needed_tokens: int) -> str:
     """Hash a local source. Its first document is read, so that a wrong format is found before any download."""
     found = local.paths_of(source.label)
     shortage = f"Its windows need {needed_tokens} tokens, and it has 0"
@@ -317,12 +317,12 @@ def _hash_catalog(path: Path) -> str:
     return files.sha256(path)
 
 
-def locked_engine(engine: Engine, known: Lock) -> str | None:
+def locked_engine(engine: EngineSettings, known: Lock) -> str | None:
     """Its identity, unless that would have to be asked of a remote repository."""
     return known.engines.get(_engine_key(engine)) if engine.git else provision.local_identity(engine)
 
 
-def _pin_engine(engine: Engine, known: Lock) -> str:
+def _pin_engine(engine: EngineSettings, known: Lock) -> str:
     if not (identity := locked_engine(engine, known)):
         identity = known.engines[_engine_key(engine)] = git.resolve(str(engine.git), engine.ref or "HEAD")
     return identity
@@ -339,5 +339,5 @@ def _pin_vllm(wanted: Vllm, known: Lock) -> Environment:
     return found.model_copy(update={"options": wanted.options})
 
 
-def _engine_key(engine: Engine) -> str:
+def _engine_key(engine: EngineSettings) -> str:
     return f"{engine.git}@{engine.ref or 'HEAD'}"

@@ -13,7 +13,7 @@ from pydantic import ConfigDict, Field, model_validator
 from quantmill import files, paths
 from quantmill.config.accuracy import Gates
 from quantmill.config.expansion import Variant
-from quantmill.config.models import Catalog, Config, Device, Publish, config_model
+from quantmill.config.models import CatalogSettings, Config, DeviceSettings, Publish, config_model
 from quantmill.config.sizes import parse_bytes
 from quantmill.errors import QuantmillError
 from quantmill.records import migrate
@@ -266,8 +266,8 @@ class Manifest(Strict):
     jobs: list[Spec]
     rows: list[Row]
     pins: dict[str, ModelPin]
-    catalog: Catalog = Catalog.model_validate({})
-    devices: list[Device] = []
+    catalog: CatalogSettings = CatalogSettings.model_validate({})
+    devices: list[DeviceSettings] = []
     gates: Gates = Gates.model_validate({})
     config: dict[str, Any] = {}  # These are the keys that the user wrote.
     lock: Lock = Lock()  # It has only the entries that the config uses.

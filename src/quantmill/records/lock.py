@@ -6,7 +6,7 @@ from typing import Any
 from pydantic import ValidationError, model_validator
 
 from quantmill import files
-from quantmill.config.models import Engine
+from quantmill.config.models import EngineSettings
 from quantmill.errors import QuantmillError
 from quantmill.records import migrate
 from quantmill.schema import Strict
@@ -63,11 +63,11 @@ class ModelPin(Strict):
 
 
 class EngineRequest(Strict):
-    config: Engine
+    config: EngineSettings
     identity: str  # It is a commit, or a hash of the pins, the source tree or the binaries.
 
 
-class Facets(Strict):
+class RevisionHashes(Strict):
     """These tell apart the ways in which two revisions of a model can differ."""
 
     substance: str  # This is a hash of the weights, the vocabulary and all else that decides a tensor or a logit.
@@ -78,7 +78,7 @@ class Facets(Strict):
 
 class Revision(Strict):
     pin: ModelPin
-    facets: Facets
+    facets: RevisionHashes
 
 
 class Kept(Revision):

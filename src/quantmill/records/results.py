@@ -5,7 +5,7 @@ from typing import Literal
 from quantmill.records.checkpoints import Probe, Quantization
 from quantmill.records.experts import Candidate
 from quantmill.records.lock import EngineRequest as EngineRequest
-from quantmill.records.lock import Facets, ModelPin
+from quantmill.records.lock import ModelPin, RevisionHashes
 from quantmill.schema import Strict
 
 
@@ -28,7 +28,7 @@ class EngineResult(Strict):
 class WeightsResult(Strict):
     pin: ModelPin
     trust_remote_code: bool
-    facets: Facets | None = None
+    facets: RevisionHashes | None = None
 
 
 class DocumentsResult(Strict):

@@ -10,7 +10,7 @@ from quantmill.errors import QuantmillError, suggestion
 from quantmill.jobs.measurement import measurements
 
 
-class Part(NamedTuple):
+class Subset(NamedTuple):
     """Without names, this is every model or every variant."""
 
     models: Sequence[str] = ()
@@ -18,7 +18,7 @@ class Part(NamedTuple):
     measured: bool = True
 
 
-def narrow(config: Config, part: Part) -> dict[str, Any]:
+def narrow(config: Config, part: Subset) -> dict[str, Any]:
     """Return the keys of a config for this part of a catalog, without those about the publisher's own machines."""
     left_out: Any = {"publish": True, "max_disk": True, "evaluate": {"gpu_types"}}
     written = config.model_dump(mode="json", exclude_unset=True, exclude=left_out)

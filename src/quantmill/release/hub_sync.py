@@ -58,7 +58,7 @@ def _is_text(name: str) -> bool:
     return name.startswith((f"{CORPORA}/", f"{DEFINITIONS}/tasks/"))
 
 
-def _keep_all_but_text(change: transfer.Change) -> list[str]:
+def _keep_all_but_text(change: transfer.RepoChange) -> list[str]:
     """Put off a change's deletions, except those of text that is no longer shared, and return the names that stay."""
     staying = [name for name in change.deleted if not _is_text(name)]
     if staying:
@@ -99,7 +99,7 @@ def _contents(release: Release) -> str:
     return "\n".join(lines)
 
 
-def _changes(manifest: Manifest, release: Release) -> list[transfer.Change]:
+def _changes(manifest: Manifest, release: Release) -> list[transfer.RepoChange]:
     claims.check(manifest)
     changes = [
         _compare(manifest, release, repo.name, repo.model, origin.gating(manifest, repo.model, repo.front_matter))
@@ -111,7 +111,7 @@ def _changes(manifest: Manifest, release: Release) -> list[transfer.Change]:
 
 def _compare(
     manifest: Manifest, release: Release, name: str, model: str | None, gate: transfer.Gate
-) -> transfer.Change:
+) -> transfer.RepoChange:
     repo, folder = f"{release.owner}/{name}", Path(paths.RELEASE) / name
     away = variant_files.away(manifest, repo)
     ours = sums.verified(folder, "use `quantmill run`", [name for name in away if not (folder / name).exists()])
@@ -124,7 +124,7 @@ def _compare(
         )
     visibility = audience.visibility(manifest, repo, model, exists=theirs is not None)
     if theirs is None:
-        return transfer.Change(repo, True, local, 0, gate, visibility)
+        return transfer.RepoChange(repo, True, local, 0, gate, visibility)
     with transfer.explained(repo):
         if gate and hub.gating(repo) and not claim.awaits_card:  # The owner may have chosen the kind of approval.
             gate = False
@@ -132,7 +132,7 @@ def _compare(
     # Only what an earlier release put there is deleted.
     earlier = sums.read(transfer.fetch(repo, SUMS)) if SUMS in theirs else {}
     deleted = [name for name in dict.fromkeys([*earlier, *claim.names]) if name in theirs and name not in ours]
-    change = transfer.Change(repo, False, added, len(ours) - len(added), gate, visibility, deleted)
+    change = transfer.RepoChange(repo, False, added, len(ours) - len(added), gate, visibility, deleted)
     if not release.complete:
         _keep_all_but_text(change)
     if withdrawn := [name for name in deleted if _is_text(name)]:
@@ -155,7 +155,7 @@ def _compare(
     return change
 
 
-def _apply(changes: list[transfer.Change]) -> None:
+def _apply(changes: list[transfer.RepoChange]) -> None:
     for change in changes:
         own = Path(paths.RELEASE) / change.repo.partition("/")[2] / SUMS
         claims.note(change.repo, change.added, files.sha256(own))

@@ -12,7 +12,7 @@ from typing import NamedTuple
 from quantmill import files
 from quantmill.config import expansion, matrix
 from quantmill.config.accuracy import Task
-from quantmill.config.models import Config, Engine
+from quantmill.config.models import Config, EngineSettings
 from quantmill.corpus import rows
 from quantmill.plan import resolver
 from quantmill.records.lock import Lock
@@ -38,7 +38,7 @@ def located(path: str) -> Path:
     return Path(path.removeprefix("file://")).expanduser().absolute()
 
 
-def engines(config: Config, lock: Lock) -> list[Engine]:
+def engines(config: Config, lock: Lock) -> list[EngineSettings]:
     """Return the config's engine, and the earlier ones that some of its models stay on."""
     held = (request.config for name, request in lock.held_engines.items() if name in matrix.models(config))
     return [config.engine, *held]

@@ -24,7 +24,7 @@ _FILES_PER_COMMIT = 50  # The Hub limits the commits of an hour, and advises 50 
 
 
 @dataclass
-class Change:
+class RepoChange:
     repo: str
     is_new: bool
     added: dict[str, Path]  # These are keyed by their names in the repository.
@@ -128,7 +128,7 @@ def lacking(theirs: Mapping[str, hf.RepoFile], uploaded: Mapping[str, PinnedFile
     return [name for name, file in uploaded.items() if not is_there(theirs.get(name), file)]
 
 
-def apply(change: Change) -> None:
+def apply(change: RepoChange) -> None:
     """Hide and gate the repository as needed, upload the weights, and commit the card once they are all there."""
     weights = [name for name in change.added if name.endswith(WEIGHT_SUFFIXES)]
     with explained(change.repo):
@@ -149,7 +149,7 @@ def apply(change: Change) -> None:
             hub.retried(hf.update_repo_settings, change.repo, gated="auto")
 
 
-def _commit_weights(change: Change, names: list[str]) -> None:
+def _commit_weights(change: RepoChange, names: list[str]) -> None:
     """Upload files one by one and commit them together. If an upload fails, those before it are still committed."""
     arrived = []
     try:

@@ -70,7 +70,9 @@ def _send(manifest: Manifest, model: str, repository: str, local: dict[str, Path
     added = {name: path for name, path in local.items() if not transfer.has_file((theirs or {}).get(name), path)}
     added = {name: path for name, path in licences.items() if name not in (theirs or ())} | added
     claims.note(repository, added, awaits_card=needs_gate or None)
-    transfer.apply(transfer.Change(repository, theirs is None, added, 0, "manual" if needs_gate else False, visibility))
+    transfer.apply(
+        transfer.RepoChange(repository, theirs is None, added, 0, "manual" if needs_gate else False, visibility)
+    )
 
 
 def _header_of(file: Link, hashes: dict[str, str]) -> Path:

@@ -14,7 +14,7 @@ PASS_TOKENS = 32768  # A runtime that walks takes this many tokens through the m
 BATCH_TOKENS = 2048  # It takes this many through one block at once.
 
 
-class Piece(NamedTuple):
+class TokenRun(NamedTuple):
     """A piece is a run of tokens to append to one sequence."""
 
     sequence: int
@@ -34,7 +34,7 @@ class Runtime(ABC):
     walks = False  # It reads the weights from disk for each call, so it wants much in one, and cannot generate.
 
     @abstractmethod
-    def feed(self, pieces: Sequence[Piece]) -> Iterator[Logits]:
+    def feed(self, pieces: Sequence[TokenRun]) -> Iterator[Logits]:
         """Yield the logits that the pieces ask for, in order and in bounded batches. The caller must read them all."""
 
     @abstractmethod
@@ -56,7 +56,7 @@ class Runtime(ABC):
     def logits(self, tokens: Sequence[int]) -> Iterator[Logits]:
         """Empty the KV cache, and yield the logits after each of these tokens."""
         self.reset()
-        return self.feed([Piece(0, tokens, len(tokens))])
+        return self.feed([TokenRun(0, tokens, len(tokens))])
 
     def logits_of(self, windows: Sequence[Sequence[int]]) -> Iterator[Logits]:
         """Yield the logits after every token of these windows, in order. None of the arrays spans two windows."""
@@ -65,7 +65,7 @@ class Runtime(ABC):
 
     def advance(self, tokens: Sequence[int]) -> Logits:
         """Append token i to sequence i, and return one row of logits for each sequence."""
-        return np.concatenate(list(self.feed([Piece(index, [token], 1) for index, token in enumerate(tokens)])))
+        return np.concatenate(list(self.feed([TokenRun(index, [token], 1) for index, token in enumerate(tokens)])))
 
 
 Opener = Callable[[CacheSize], AbstractContextManager[Runtime]]

@@ -178,7 +178,7 @@ def test_a_mac_and_a_custom_device_have_their_own_memory_and_bandwidth(visit, sh
     page.locator("#kind-0").select_option("CUDA")
     for key, value in {"name": HOSTILE, "memory": "20", "bandwidth": "360", "tflops": "107", "count": "2"}.items():
         page.locator(f"#{key}-0").fill(value)
-    own = hardware.table([models.Device(name="mine", memory_gib=20, bandwidth_gbs=360, tflops=107)])
+    own = hardware.table([models.DeviceSettings(name="mine", memory_gib=20, bandwidth_gbs=360, tflops=107)])
     offer = shown.offers["small"]
     fit = advice.assess(offer.anatomy, offer.candidates["Q8_0"], Setup(hardware.resolve("2x mine", own), 8192))
     page.reload()

@@ -23,7 +23,7 @@ def make(here, monkeypatch, capsys, engine):
         command = [warm.python(), "-m", "support.scheduler", "--configfile", "config/config.yaml", *flags]
         done = subprocess.run(command, capture_output=True, text=True)
         print(done.stderr)
-        return run_command.Outcome(done.returncode, True)
+        return run_command.RunOutcome(done.returncode, True)
 
     def make(*words):
         """Return the exit status or the error, and the output."""

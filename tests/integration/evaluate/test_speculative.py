@@ -109,9 +109,9 @@ def test_reproducing_one_model_keeps_its_draft():
     config = config_file.parse(
         {"models": ["a/big", "a/other", "a/small"], "evaluate": {"speculative": {"draft": "small"}}}
     )
-    part = config_file.parse(config_subset.narrow(config, config_subset.Part(["big"], ["Q6_K"])))
+    part = config_file.parse(config_subset.narrow(config, config_subset.Subset(["big"], ["Q6_K"])))
     assert {model.catalog_name: len(model.variants) for model in part.models} == {"big": 1, "small": 5}
-    assert not config_file.parse(config_subset.narrow(config, config_subset.Part(["small"]))).evaluate.speculative
+    assert not config_file.parse(config_subset.narrow(config, config_subset.Subset(["small"]))).evaluate.speculative
 
 
 def test_a_model_drafts_with_its_own_tuned_prediction_layer(engine, bpe, tmp_path, pytestconfig):

@@ -9,7 +9,7 @@ import transformers
 
 from quantmill import loader
 from quantmill.config.expansion import Scheme
-from quantmill.config.models import Speed
+from quantmill.config.models import SpeedSettings
 from quantmill.errors import QuantmillError
 from quantmill.evaluate import completion, likelihood, parity, timing
 from quantmill.methods.safetensors.building import Builder
@@ -48,7 +48,9 @@ def test_logits_and_likelihoods_are_those_of_the_loaded_model(spm, tmp_path, mon
     assert error(*map(logits, runtimes)) < 1e-3 and runtimes[0].end_tokens() == runtimes[1].end_tokens()
 
     endings = ([5], [6], [5, 6, 7])
-    requests = [likelihood.Request(w[: 9 * n] + end, len(end)) for n, w in enumerate(WINDOWS, 1) for end in endings]
+    requests = [
+        likelihood.LikelihoodRequest(w[: 9 * n] + end, len(end)) for n, w in enumerate(WINDOWS, 1) for end in endings
+    ]
     loaded, found = (dict(likelihood.score(runtime, requests, CacheSize(64, 4))) for runtime in runtimes)
     assert all(found[index].log_prob == pytest.approx(loaded[index].log_prob, abs=1e-3) for index in range(15))
 
@@ -88,7 +90,7 @@ def test_a_loaded_model_answers_and_is_timed_on_a_gpu(llama, device):
     expected, found = (dict(completion.complete(TransformersRuntime(m), prompts, size, ())) for m in (on_cpu, module))
     assert module.device.type == device and found == expected
     (run,) = timing.measure(
-        module, Speed(prompt=8, generate=2, repetitions=2), whole_model.engine_info("auto"), None
+        module, SpeedSettings(prompt=8, generate=2, repetitions=2), whole_model.engine_info("auto"), None
     ).runs
     assert run.peak_gpu_bytes >= sum(parameter.nbytes for parameter in module.parameters())
 

@@ -35,7 +35,7 @@ def ask(tmp_path):
 @pytest.fixture(scope="module", params=[QWEN_72B, QWEN_30B], ids=["dense", "experts"])
 def large(sizer, outline_of, request):
     outline = outline_of(request.param)
-    return anatomy(outline), advice.Candidate("Q4_K_M", "it's.gguf", sizer.stock(outline, ["Q4_K_M"])["Q4_K_M"])
+    return anatomy(outline), advice.CandidateFile("Q4_K_M", "it's.gguf", sizer.stock(outline, ["Q4_K_M"])["Q4_K_M"])
 
 
 def command(folder, *words, status=0):

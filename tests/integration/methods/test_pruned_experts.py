@@ -133,7 +133,7 @@ def test_the_other_candidates_are_intermediates_within_the_memory_limit(choosing
     copy.command("quantmill", "prune", "--yes")
     assert not list(copy.folder.glob("results/models/m/tuned/*")) and copy.run() <= {"catalog", "release"}
     alone = config_file.parse(
-        config_subset.narrow(manifest.parsed_config(), config_subset.Part([], ["tuned-600kB-best"], False))
+        config_subset.narrow(manifest.parsed_config(), config_subset.Subset([], ["tuned-600kB-best"], False))
     )
     assert alone.evaluate.divergence == ["text"] and alone.models[0].variants[0].prune_if_better == [0.25, 0.5]
 

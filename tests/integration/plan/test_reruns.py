@@ -52,7 +52,7 @@ def test_a_tuned_variant_fills_the_card_that_it_is_to_fit(project, sizer):
     outline, _ = sizer.from_gguf(project.folder / project.rows["reference"]["path"])
     setup = Setup(hardware.resolve("4090", hardware.table()), 1024)
     use = advice.assess(
-        anatomy(outline), advice.Candidate("", "", sizer.stock(outline, ["Q4_K_M"])["Q4_K_M"]), setup
+        anatomy(outline), advice.CandidateFile("", "", sizer.stock(outline, ["Q4_K_M"])["Q4_K_M"]), setup
     ).devices[0]
     room_gib = (use.weight_bytes + use.cache_bytes + use.working_bytes[1]) / 2**30
     project.config["devices"] = [

@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 from quantmill.cli import make_report
-from quantmill.cli.targets import Target
+from quantmill.cli.targets import MakeTarget
 from quantmill.records.jobs import Manifest
 from support import tiny
 from support.project import QuickProject, small_config
@@ -29,7 +29,7 @@ def project(made, tmp_path, monkeypatch):
 
 
 def summary(size="0.8MB"):
-    return make_report.summary(Manifest.load(), "tiny", [(Target("size", size), ["Q3_K_M", TUNED])])
+    return make_report.summary(Manifest.load(), "tiny", [(MakeTarget("size", size), ["Q3_K_M", TUNED])])
 
 
 def change_row(name, kld=None, **fields):

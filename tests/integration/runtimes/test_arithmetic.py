@@ -5,10 +5,10 @@ import pytest
 
 from quantmill.runtimes.llamacpp import tools
 from quantmill.runtimes.llamacpp.runtime import open_runtime
-from quantmill.runtimes.runtime import Piece
+from quantmill.runtimes.runtime import TokenRun
 
 # Attention is summed in another order in a large batch, so each token is a sequence of its own.
-PIECES = [Piece(sequence, [100 + sequence], 1) for sequence in range(48)]
+PIECES = [TokenRun(sequence, [100 + sequence], 1) for sequence in range(48)]
 
 
 @pytest.mark.parametrize("kind", ["Q8_0", "Q4_0", "Q4_K_M", "IQ4_NL", "IQ4_XS"])

@@ -11,7 +11,7 @@ import pyarrow
 import pyarrow.parquet
 import pytest
 
-from quantmill.config.models import Corpus, Source
+from quantmill.config.models import Corpus, CorpusSource
 from quantmill.corpus import local, rows, sampler
 from quantmill.errors import QuantmillError
 from quantmill.evaluate.tasks import local as task_files
@@ -37,7 +37,7 @@ def cell(text):
 
 
 def read(path, **options):
-    return list(local.read(Source(path=str(path), **options), 1000))
+    return list(local.read(CorpusSource(path=str(path), **options), 1000))
 
 
 def contents(path, **options):
@@ -200,16 +200,16 @@ def test_text_and_tables_mean_the_same_however_they_are_saved(here, encoding):
     for name, text in saved.items():
         (here / name).write_bytes(data := text.replace("\n", "\r\n").encode(encoding))
         (here / f"{name}.bz2").write_bytes(bz2.compress(data))
-        assert [found["text"] for found in local.read(Source(path=f"{name}.bz2"), 1000)] == WESTERN
+        assert [found["text"] for found in local.read(CorpusSource(path=f"{name}.bz2"), 1000)] == WESTERN
         assert [{key: row[key] for key in items[0]} for row in task_files.read(name)] == items
 
 
 def test_instructions_are_conversations_and_a_folder_s_pictures_are_left_out(here):
     (here / "a.jsonl").write_text(json.dumps({"instruction": "Add.", "input": "1, 2", "output": "3"}))
     (here / "logo.png").write_bytes(b"\x89PNG\0\0")
-    (found,) = local.read(Source(path="."), 1000)
+    (found,) = local.read(CorpusSource(path="."), 1000)
     assert [turn["content"] for turn in found["messages"]] == ["Add.\n\n1, 2", "3"]
-    assert [found.left_out for found in local.scan(Source(path="."), 1000)] == [set(), ["binary .png files"]]
+    assert [found.left_out for found in local.scan(CorpusSource(path="."), 1000)] == [set(), ["binary .png files"]]
 
 
 @pytest.mark.parametrize("suffix", ["json", "csv", "txt"])

@@ -117,7 +117,7 @@ def test_each_fault_shows_in_its_figure_and_its_gate():
 
     gates = Gates(min_agreement=0.95, max_loop_rate=0.05, min_stop_rate=0.95, min_tool_calls=0.95)
     bad, good = (SimpleNamespace(assistant=measurement.compare(each, reference)) for each in (own, reference))
-    assert [len(list(measurement.Assistant().rejections(entry, gates))) for entry in (bad, good)] == [4, 0]
+    assert [len(list(measurement.AssistantMeasurement().rejections(entry, gates))) for entry in (bad, good)] == [4, 0]
 
 
 def test_what_cannot_be_measured_is_said():

@@ -92,7 +92,7 @@ def test_a_stranger_needs_trust_for_options_that_can_run_code():
         reproduce_command._refuse_code(config, Lock(), Release.model_construct(inputs=[]), is_own=False)
         return config
 
-    assert "vllm" not in config_subset.narrow(check({"enforce_eager": True}), config_subset.Part(measured=False))
+    assert "vllm" not in config_subset.narrow(check({"enforce_eager": True}), config_subset.Subset(measured=False))
     with pytest.raises(QuantmillError, match="option worker_cls; if you trust"):
         check({"worker_cls": "theirs.Worker"})
 

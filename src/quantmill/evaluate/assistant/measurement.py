@@ -72,7 +72,7 @@ def interview(opener: Opener, tokenizer: Tokenizer, context: int, max_tokens: in
     return AssistantResult(chat=chat, tools=tools, note=None if tools else "its chat template takes no tools")
 
 
-def _reply(question: str, answer: completion.Answer, tokenizer: Tokenizer) -> Reply:
+def _reply(question: str, answer: completion.Completion, tokenizer: Tokenizer) -> Reply:
     written = tokenizer.decode(answer.tokens)
     return Reply(
         prompt=question,
@@ -117,7 +117,7 @@ def _rates(entry: Entry) -> dict[str, Rate]:
     return {name: rate for name in _TITLES if (rate := getattr(entry.assistant, name, None))}
 
 
-class Assistant(Measurement):
+class AssistantMeasurement(Measurement):
     name, position = "assistant", 3
 
     def add_jobs(self, file: "PlannedFile") -> dict[str, Any]:
@@ -180,7 +180,7 @@ def _cost(work: Workload) -> Cost:
 
 
 REGISTERED = (
-    Assistant(),
+    AssistantMeasurement(),
     JobKind(
         "assistant", ("model", "variant"), _measure, AssistantResult, _cost, gpu=GpuUse.WHOLE_MODEL, reads_weights=False
     ),

@@ -41,7 +41,7 @@ def measure(job: Job) -> SpeculativeResult:
     flags = draft_flags(engine, draft.artifact if draft else None, settings["tokens"])
     with job.backend.open(job) as (_, tokenizer, _):
 
-        def tokens(prompt: prompts.Prompt) -> list[int]:
+        def tokens(prompt: prompts.SeedPrompt) -> list[int]:
             turns, is_chat = [{"role": "user", "content": prompt.text}], prompt.is_request and tokenizer.has_template
             text = tokenizer.render(turns, prompt=True, enable_thinking=False) if is_chat else prompt.text
             return tokenizer.encode(text, special=True)

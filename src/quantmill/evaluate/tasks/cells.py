@@ -45,7 +45,7 @@ def reading(rows: list[Row], scored: list[Row], members: Members, *, executes: b
     columns = {name: found for name in names if (found := _column([row.get(name) for row in rows]))}
     if not columns:
         return {}
-    trial = _Trial(_sample(scored), members, executes)
+    trial = _TypeTrial(_sample(scored), members, executes)
     chosen = trial.first_that_runs(columns)
     if chosen is None:
         _name_bad_cell(scored, columns, members, executes)
@@ -64,9 +64,9 @@ def _name_bad_cell(rows: list[Row], columns: Mapping[str, _Column], members: Mem
     typed = {name: column for name, column in columns.items() if column.kind is not str}
     gaps = [[name for name, column in typed.items() if column.values.get(row.get(name, "")) is None] for row in rows]
     whole = [row for row, names in zip(rows, gaps, strict=True) if not names]
-    chosen = _Trial(_sample(whole), members, executes).first_that_runs(columns) if whole else None
+    chosen = _TypeTrial(_sample(whole), members, executes).first_that_runs(columns) if whole else None
     for row, names in zip(rows, gaps, strict=True):
-        if chosen is not None and names and not _Trial([whole[0], row], members, executes).outcome(chosen):
+        if chosen is not None and names and not _TypeTrial([whole[0], row], members, executes).outcome(chosen):
             raise _bad_cell(row, names[0], columns[names[0]])
 
 
@@ -135,7 +135,7 @@ def _starts(columns: Mapping[str, _Column]) -> Iterator[Sequence[str]]:
     yield from itertools.islice(subsets, _MOST_READINGS)
 
 
-class _Trial:
+class _TypeTrial:
     def __init__(self, sample: list[Row], members: Members, executes: bool) -> None:
         self._sample, self._members, self._executes = sample, members, executes
         self._outcomes: dict[str, _Outcome | None] = {}

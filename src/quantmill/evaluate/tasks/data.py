@@ -15,7 +15,7 @@ from quantmill.corpus import dataset
 from quantmill.errors import QuantmillError, one_line
 from quantmill.evaluate.tasks import cells, local, task_objects
 from quantmill.evaluate.tasks.index import HUB_FILE, Definition
-from quantmill.evaluate.tasks.task_objects import Loader, Request
+from quantmill.evaluate.tasks.task_objects import DatasetRequest, Loader
 from quantmill.system import hub
 
 
@@ -37,7 +37,7 @@ def fetching(task: Task, definition: Definition, commits: Mapping[str, str], fol
                 ) from error
         return splits
 
-    def from_hub(request: Request) -> Any:
+    def from_hub(request: DatasetRequest) -> Any:
         path, options = request.path, dict(request.options)
         revision = options.get("revision", "main")
         if request.own_loader and path in commits and hub.dataset_commit(path, revision) != commits[path]:
@@ -55,7 +55,7 @@ def fetching(task: Task, definition: Definition, commits: Mapping[str, str], fol
             fix = "check the network, and HF_TOKEN if it is gated, or name a local file with `data`"
             raise QuantmillError(f"cannot load the dataset {path} {dataset.explanation(error, fix, 'data')}") from error
 
-    def load(request: Request) -> Any:
+    def load(request: DatasetRequest) -> Any:
         if not (place := request.place(folder)).exists():
             found = from_files(request.path, request.name) if places else from_hub(request)
             (datasets.DatasetDict(found) if isinstance(found, dict) else found).save_to_disk(str(place))
@@ -74,7 +74,7 @@ def _local_items(task: Task, definition: Definition, places: Mapping[str, str]) 
         return items
 
     def members(rows: list[local.Row]) -> list[Any]:
-        def load(request: Request) -> Any:
+        def load(request: DatasetRequest) -> Any:
             sample = _dataset(local.adapt(rows, request.path, request.name, several=False))
             return datasets.DatasetDict(dict.fromkeys(items, sample))
 
@@ -101,7 +101,7 @@ def fetched(folder: Path) -> Loader:
     _work_quietly()
     huggingface_hub.constants.HF_HUB_OFFLINE = datasets.config.HF_HUB_OFFLINE = True
 
-    def load(request: Request) -> Any:
+    def load(request: DatasetRequest) -> Any:
         if not (place := request.place(folder)).exists():
             raise QuantmillError(f"{folder} lacks the dataset {request.path}; delete that folder and run again")
         return datasets.load_from_disk(str(place))

@@ -32,7 +32,7 @@ HUB_FILE = re.compile(
 )
 
 
-class Entry(NamedTuple):
+class IndexEntry(NamedTuple):
     """An entry of the index describes a task, a group or a tag."""
 
     kind: str
@@ -54,7 +54,7 @@ class Entry(NamedTuple):
 
 @dataclass(frozen=True)
 class Definition:
-    entries: dict[str, Entry]  # These are the name's own entry and all that it refers to.
+    entries: dict[str, IndexEntry]  # These are the name's own entry and all that it refers to.
 
     def all(self, field: str) -> list[str]:
         return sorted({value for entry in self.entries.values() for value in getattr(entry, field)})
@@ -116,7 +116,7 @@ def yaml_files(include: Path) -> list[Path]:
 
 
 @cache
-def _surveyed(include: str | None) -> tuple[dict[str, Entry], list[str]]:
+def _surveyed(include: str | None) -> tuple[dict[str, IndexEntry], list[str]]:
     """Return the entries, and what is wrong with the files that gave none. Both are cached, as reading is slow."""
     root = Path(include).expanduser().absolute() if include else builtin_folder()
     listed = yaml_files(root) if include else []
@@ -136,4 +136,4 @@ def _surveyed(include: str | None) -> tuple[dict[str, Entry], list[str]]:
             stored = json.loads(fresh.read_bytes())
             with suppress(OSError, QuantmillError):  # The cache may be read-only or full, which costs only time.
                 files.copy(fresh, path)
-    return {name: Entry(*fields) for name, fields in stored["entries"].items()}, stored["broken"]
+    return {name: IndexEntry(*fields) for name, fields in stored["entries"].items()}, stored["broken"]

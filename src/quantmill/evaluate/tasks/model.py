@@ -11,7 +11,7 @@ from tqdm import tqdm
 
 from quantmill.errors import QuantmillError
 from quantmill.evaluate import completion, likelihood
-from quantmill.evaluate.likelihood import Likelihood, Request
+from quantmill.evaluate.likelihood import Likelihood, LikelihoodRequest
 from quantmill.maths.next_token import Sampling
 from quantmill.model.tokenizer import Messages, RejectedConversationError, Tokenizer
 from quantmill.runtimes.runtime import Opener
@@ -31,11 +31,11 @@ class TokenLM(TemplateLM):  # type: ignore[misc]
         self.drops_system = False  # This says whether the chat template has left out a system turn.
 
     @abstractmethod
-    def _likelihoods(self, requests: Sequence[Request]) -> Iterator[tuple[int, Likelihood]]:
+    def _likelihoods(self, requests: Sequence[LikelihoodRequest]) -> Iterator[tuple[int, Likelihood]]:
         """Yield each request's index and result, in any order."""
 
     @abstractmethod
-    def _answers(self, prompts: Sequence[completion.Prompt]) -> Iterator[tuple[int, completion.Answer]]:
+    def _answers(self, prompts: Sequence[completion.Prompt]) -> Iterator[tuple[int, completion.Completion]]:
         """Yield each prompt's index and answer, in any order."""
 
     @property
@@ -128,7 +128,7 @@ class TokenLM(TemplateLM):  # type: ignore[misc]
         return texts
 
     def _score(self, pairs: Sequence[Any], keep: Callable[[int, Likelihood], None]) -> list[Likelihood]:
-        requests = [Request((context + rest)[-self.max_length - 1 :], len(rest)) for context, rest in pairs]
+        requests = [LikelihoodRequest((context + rest)[-self.max_length - 1 :], len(rest)) for context, rest in pairs]
         if any(request.scored >= len(request.tokens) for request in requests):
             raise QuantmillError(f"an answer leaves no context in the model's {self.max_length} tokens; shorten it")
         if not requests:
@@ -166,11 +166,11 @@ class RuntimeLM(TokenLM):
         super().__init__(tokenizer, max_length)
         self._open, self._sequences = opener, sequences
 
-    def _likelihoods(self, requests: Sequence[Request]) -> Iterator[tuple[int, Likelihood]]:
+    def _likelihoods(self, requests: Sequence[LikelihoodRequest]) -> Iterator[tuple[int, Likelihood]]:
         with self._open(room := likelihood.cache_size_for(requests, self._sequences)) as runtime:
             yield from likelihood.score(runtime, requests, room)
 
-    def _answers(self, prompts: Sequence[completion.Prompt]) -> Iterator[tuple[int, completion.Answer]]:
+    def _answers(self, prompts: Sequence[completion.Prompt]) -> Iterator[tuple[int, completion.Completion]]:
         with self._open(room := completion.cache_size_for(prompts, self._sequences)) as runtime:
             ends = runtime.end_tokens() | {token for token in [self.eot_token_id] if token is not None}
             yield from completion.complete(runtime, prompts, room, ends)

@@ -5,8 +5,8 @@ from collections.abc import Iterator, Sequence
 
 from quantmill.backends import vllm
 from quantmill.backends.transformers import read_tokenizer
-from quantmill.evaluate.completion import Answer, Prompt
-from quantmill.evaluate.likelihood import Likelihood, Request
+from quantmill.evaluate.completion import Completion, Prompt
+from quantmill.evaluate.likelihood import Likelihood, LikelihoodRequest
 from quantmill.evaluate.tasks.model import TokenLM
 from quantmill.jobs.harness import Job
 from quantmill.records.results import WeightsResult
@@ -22,7 +22,7 @@ class ServedLM(TokenLM):
         self._job = job
         self.max_length -= 1  # vLLM also reads the last token of a text that it scores.
 
-    def _likelihoods(self, requests: Sequence[Request]) -> Iterator[tuple[int, Likelihood]]:
+    def _likelihoods(self, requests: Sequence[LikelihoodRequest]) -> Iterator[tuple[int, Likelihood]]:
         length = 1 + max(len(request.tokens) for request in requests)
         with vllm.load(self._job, length, _SEQUENCES, scores=True) as loaded:
             for output in loaded.client.run((client.scoring(request.tokens, 1) for request in requests), _SEQUENCES):
@@ -31,7 +31,7 @@ class ServedLM(TokenLM):
                 is_greedy = bool((log_probs[:, 0] >= log_probs[:, 1]).all())
                 yield output.request, Likelihood(float(log_probs[:, 0].sum()), is_greedy)
 
-    def _answers(self, prompts: Sequence[Prompt]) -> Iterator[tuple[int, Answer]]:
+    def _answers(self, prompts: Sequence[Prompt]) -> Iterator[tuple[int, Completion]]:
         length = max(len(prompt.tokens) + prompt.max_tokens for prompt in prompts)
         written = defaultdict[int, list[int]](list)
         with vllm.load(self._job, length, _SEQUENCES, scores=False) as loaded:
@@ -44,9 +44,9 @@ class ServedLM(TokenLM):
                         loaded.client.abort(output.request)
                         break
                 if is_stopped or output.finish:
-                    yield output.request, Answer(written.pop(output.request), is_stopped or output.finish == "stop")
+                    yield output.request, Completion(written.pop(output.request), is_stopped or output.finish == "stop")
 
-    def _request(self, prompt: Prompt, index: int) -> client.Request:
+    def _request(self, prompt: Prompt, index: int) -> client.VllmRequest:
         ends = [token for token in [self.eot_token_id] if token is not None]
         sampling = {"max_tokens": prompt.max_tokens, "stop_token_ids": ends, "seed": index}
-        return client.Request(prompt.tokens, sampling | prompt.sampling._asdict())
+        return client.VllmRequest(prompt.tokens, sampling | prompt.sampling._asdict())

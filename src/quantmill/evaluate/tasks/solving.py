@@ -3,11 +3,11 @@
 from typing import Any
 
 from quantmill.evaluate.tasks import code
-from quantmill.evaluate.tasks.task_loader import Loaded
+from quantmill.evaluate.tasks.task_loader import LoadedTask
 from quantmill.records.accuracy import Item
 
 
-def solve(loaded: Loaded, lm: Any) -> list[Item]:
+def solve(loaded: LoadedTask, lm: Any) -> list[Item]:
     items = []
     for name, task in loaded.tasks.items():
         requests = loaded.requests(name, lm)

@@ -42,7 +42,7 @@ class Standalone(RuntimeLM):
         if path.suffix.lower() == ".gguf" or path.is_file():
             if not path.is_file():
                 raise QuantmillError(f"model_args: {pretrained} does not exist; relative paths start from {Path.cwd()}")
-            config = models.Engine.model_validate({"path": engine})
+            config = models.EngineSettings.model_validate({"path": engine})
             request = provision.decide_cuda(EngineRequest(config=config, identity=provision.local_identity(config)))
             backend = open_gguf(Engine(request, threads or devices.cores()), path, cache_type=cache_type)
         else:

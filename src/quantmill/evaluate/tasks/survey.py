@@ -14,7 +14,7 @@ from quantmill import files
 from quantmill.config import syntax
 from quantmill.corpus.rows import TABLES
 from quantmill.errors import QuantmillError, one_line
-from quantmill.evaluate.tasks.index import HUB_FILE, Entry, builtin_folder, yaml_files
+from quantmill.evaluate.tasks.index import HUB_FILE, IndexEntry, builtin_folder, yaml_files
 
 _SPLIT_KEYS = ("test_split", "validation_split", "training_split", "fewshot_split")
 
@@ -38,16 +38,16 @@ def survey(include: Path | None) -> dict[str, Any]:
     }
 
 
-def _entry(entry: Any, *, own: bool) -> Entry:
+def _entry(entry: Any, *, own: bool) -> IndexEntry:
     if entry.kind == Kind.TAG:
-        return Entry(entry.kind.name, None, sorted(entry.tags))
+        return IndexEntry(entry.kind.name, None, sorted(entry.tags))
     configs = list(_configs(entry.cfg))
     members = [name for config in configs[1:] for name in _texts(config.get("group") or config.get("task"))]
     options = [config.get("dataset_kwargs") or {} for config in configs]
     shots = [(config.get("fewshot_config") or {}).get("split") for config in configs]
     scored = [config.get("test_split") or config.get("validation_split") for config in configs]
     named = [given.get("data_files") for given in options]
-    return Entry(
+    return IndexEntry(
         kind=entry.kind.name,
         path=str(entry.yaml_path),
         members=members,

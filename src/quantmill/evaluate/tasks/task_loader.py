@@ -21,7 +21,7 @@ SEED = 1234  # This is lm-eval's default.
 
 
 @dataclass
-class Loaded:
+class LoadedTask:
     task: Task
     tasks: dict[str, Any]  # These are lm-eval's objects by name, for one task or for the members of a group.
     groups: dict[str, Any]
@@ -64,13 +64,13 @@ def explained(task: Task) -> Iterator[None]:
         ) from error
 
 
-def load(task: Task, definition: Definition, loader: Loader) -> Loaded:
+def load(task: Task, definition: Definition, loader: Loader) -> LoadedTask:
     """Build a task on the loader's data. This seeds the global random generators, as lm-eval does."""
     random.seed(0)
     np.random.seed(SEED)
 
     built = task_objects.build(task.name, definition, loader)
-    loaded = Loaded(task, built["tasks"], built["groups"], {}, [])
+    loaded = LoadedTask(task, built["tasks"], built["groups"], {}, [])
     places = local.locations(task, definition)
     for name, member in loaded.tasks.items():
         _configure(member, task, executes=definition.executes)

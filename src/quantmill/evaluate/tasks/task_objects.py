@@ -17,7 +17,7 @@ from quantmill.evaluate.tasks.index import Definition
 from quantmill.schema import fingerprint
 
 
-class Request(NamedTuple):
+class DatasetRequest(NamedTuple):
     """These are the arguments of `datasets.load_dataset` for one of lm-eval's tasks."""
 
     path: str
@@ -29,7 +29,7 @@ class Request(NamedTuple):
         return folder / fingerprint([self.path, self.name, {k: repr(value) for k, value in self.options.items()}])[:16]
 
 
-Loader = Callable[[Request], Any]
+Loader = Callable[[DatasetRequest], Any]
 
 
 def build(name: str, definition: Definition, loader: Loader) -> Any:
@@ -80,7 +80,9 @@ def _on_loader(base: Any, loader: Loader) -> type:
             options = {key: value for key, value in (dataset_kwargs or {}).items() if key != "trust_remote_code"}
             loads_itself = base.download is not ConfigurableTask.download or callable(self.config.custom_dataset)
             options |= {"task": self.stored_name} if loads_itself else {}
-            request = Request(self.DATASET_PATH, self.DATASET_NAME, options, own_loader if loads_itself else None)
+            request = DatasetRequest(
+                self.DATASET_PATH, self.DATASET_NAME, options, own_loader if loads_itself else None
+            )
             self.dataset: Any = loader(request)
 
     return OnLoader

@@ -28,7 +28,7 @@ _ANSWERS_VERSION = 2  # Raise it when a request would get another answer, so tha
 class TaskRun:
     job: Job
     engine: EngineInfo
-    loaded: task_loader.Loaded
+    loaded: task_loader.LoadedTask
     lm: Any  # It stores each answer as it is given, and asks the model only for those that it lacks.
 
     def describe(self) -> Run:

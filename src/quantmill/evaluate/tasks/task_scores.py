@@ -11,7 +11,7 @@ from lm_eval.api.model import LM
 from lm_eval.evaluator import evaluate
 
 from quantmill.errors import QuantmillError, suggestion
-from quantmill.evaluate.tasks.task_loader import Loaded
+from quantmill.evaluate.tasks.task_loader import LoadedTask
 from quantmill.maths import statistics
 from quantmill.records.accuracy import Item, Score
 
@@ -30,13 +30,13 @@ class _Blank(LM):  # type: ignore[misc]
         return ["?"] * len(requests)
 
 
-def rehearse(loaded: Loaded) -> None:
+def rehearse(loaded: LoadedTask) -> None:
     """Score blank answers, so that a missing column or metric is found before any model runs."""
     output = evaluate(_Blank(), {"tasks": loaded.tasks}, samples=loaded.chosen, bootstrap_iters=0, log_samples=False)
     _headline([output["results"][name] for name in loaded.tasks], loaded.task.metric)
 
 
-def run(loaded: Loaded, lm: Any) -> tuple[Score, list[Item]]:
+def run(loaded: LoadedTask, lm: Any) -> tuple[Score, list[Item]]:
     chat = loaded.task.chat_template
     output = evaluate(
         lm,

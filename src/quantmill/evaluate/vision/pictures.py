@@ -52,13 +52,13 @@ def draw(number: int) -> Picture:
     return Picture(pixels, caption)
 
 
-class Question(NamedTuple):
+class ImageQuestion(NamedTuple):
     text: str  # This has libmtmd's marker in the place of the image.
     placeholder: str | None  # The chat template writes this there, if it knows images.
     add_special: bool
 
 
-def question(tokenizer: Tokenizer) -> Question:
+def question(tokenizer: Tokenizer) -> ImageQuestion:
     """Return the prompt that asks about an image, as the model's chat template writes it."""
     parts = [{"type": "image"}, {"type": "text", "text": QUESTION}]
     try:
@@ -72,9 +72,9 @@ def question(tokenizer: Tokenizer) -> Question:
     start = common_length(before.encode(), plain.encode())
     opening, placeholder = before.encode()[:start].decode(errors="ignore"), before.encode()[start:]
     if not placeholder or str(parts[0]) in shown:  # A template for plain text prints the list.
-        return Question(f"{MARKER}{QUESTION}\n", None, add_special=True)
+        return ImageQuestion(f"{MARKER}{QUESTION}\n", None, add_special=True)
     has_bos = tokenizer.bos is not None and opening.startswith(tokenizer.decode([tokenizer.bos]).strip())
-    return Question(opening + MARKER + QUESTION + after, before.removeprefix(opening), not has_bos)
+    return ImageQuestion(opening + MARKER + QUESTION + after, before.removeprefix(opening), not has_bos)
 
 
 def caption_tokens(tokenizer: Tokenizer, picture: Picture, prompt: str) -> list[int]:

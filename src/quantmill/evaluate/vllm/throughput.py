@@ -10,14 +10,14 @@ import numpy as np
 
 from quantmill.backends import vllm
 from quantmill.backends.vllm import Loaded
-from quantmill.config.models import Speed
+from quantmill.config.models import SpeedSettings
 from quantmill.errors import QuantmillError
 from quantmill.jobs.harness import Job
 from quantmill.records.jobs import Row
 from quantmill.records.results import FileResult, Hardware
 from quantmill.records.vllm import LOAD, VLLM, Environment, LoadResult, Serving, ServingResult
 from quantmill.runtimes.vllm import placement
-from quantmill.runtimes.vllm.client import Client, Output, Request
+from quantmill.runtimes.vllm.client import Client, Output, VllmRequest
 from quantmill.system import devices
 from quantmill.system.machine import this_machine
 
@@ -72,7 +72,7 @@ def measure(job: Job) -> ServingResult:
     """Time a file in vLLM, if it was loaded there."""
     if job.result(LOAD, LoadResult).status != "loaded":
         return ServingResult(runs=[])
-    counts, wanted = job.spec.settings["concurrency"], Speed.model_validate(job.spec.settings["speed"])
+    counts, wanted = job.spec.settings["concurrency"], SpeedSettings.model_validate(job.spec.settings["speed"])
     length, config = max(wanted.depths, default=0) + wanted.prompt + wanted.generate + 1, vllm.text_config(job)
     if length - 1 > (context := config.get("max_position_embeddings") or length):
         raise QuantmillError(f"evaluate.speed: its {length - 1} tokens exceed the model's {context}; lower them")
@@ -92,11 +92,13 @@ def measure(job: Job) -> ServingResult:
     return ServingResult(runs=runs)
 
 
-def _round(client: Client, prompts: Sequence[Sequence[int]], wanted: Speed) -> list[Timed]:
+def _round(client: Client, prompts: Sequence[Sequence[int]], wanted: SpeedSettings) -> list[Timed]:
     """Send all requests at once. The first token of an answer comes with the prefill, and `generate` more follow."""
     sampling = {"max_tokens": wanted.generate + 1, "temperature": 0, "ignore_eos": True}
     start = time.monotonic()
-    return timed(client.run([Request(prompt, sampling) for prompt in prompts], len(prompts)), len(prompts[0]), start)
+    return timed(
+        client.run([VllmRequest(prompt, sampling) for prompt in prompts], len(prompts)), len(prompts[0]), start
+    )
 
 
 def _conditions(job: Job, loaded: Loaded) -> dict[str, Any]:

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from quantmill.errors import QuantmillError
 from quantmill.runtimes.llamacpp.engine import BATCH_TOKENS, Engine
 from quantmill.runtimes.llamacpp.runtime import LlamaRuntime, open_runtime
-from quantmill.runtimes.runtime import Logits, Piece
+from quantmill.runtimes.runtime import Logits, TokenRun
 
 Pixels = NDArray[np.uint8]  # The shape is [height, width, 3].
 
@@ -42,7 +42,7 @@ class Viewer:
         self.runtime.reset()
         image = (pixels.tobytes(), *pixels.shape[:2])
         self.runtime.skip_to(self.runtime.library.call("read_image", *self._prompt, *image, embeddings, BATCH_TOKENS))
-        return self.runtime.feed([Piece(0, tokens, len(tokens))])
+        return self.runtime.feed([TokenRun(0, tokens, len(tokens))])
 
 
 @contextmanager

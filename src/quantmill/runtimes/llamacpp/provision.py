@@ -24,7 +24,7 @@ class Provenance(Strict):
     commit: str | None
 
 
-def local_identity(config: models.Engine) -> str:
+def local_identity(config: models.EngineSettings) -> str:
     """Return a hash that changes when the engine does. An engine from git is identified by its commit instead."""
     if config.path:
         found = _own_build(config)
@@ -43,7 +43,7 @@ def local_identity(config: models.Engine) -> str:
 
 def default_request() -> EngineRequest:
     """Return the request for the packaged CPU engine, which needs no build."""
-    config = models.Engine.model_validate({"cuda": False})
+    config = models.EngineSettings.model_validate({"cuda": False})
     return EngineRequest(config=config, identity=local_identity(config))
 
 
@@ -136,7 +136,7 @@ def _install(request: EngineRequest, prefix: Path, threads: int) -> Provenance:
     return provenance
 
 
-def _own_build(config: models.Engine) -> layout.Layout:
+def _own_build(config: models.EngineSettings) -> layout.Layout:
     return layout.discover(Path(config.path or ""), Path(config.converter) if config.converter else None)
 
 

@@ -11,7 +11,7 @@ from quantmill.config.gguf_types import CACHE_BITS
 from quantmill.records.results import Settings
 from quantmill.runtimes.llamacpp.engine import BATCH_TOKENS, Engine, Offload
 from quantmill.runtimes.llamacpp.library import Library, open_lanes, open_library
-from quantmill.runtimes.runtime import Logits, Piece, Runtime
+from quantmill.runtimes.runtime import Logits, Runtime, TokenRun
 
 _CONTEXT_STEP = 256  # llama.cpp rounds each sequence's context up to a multiple of this.
 _LONGEST_IN_LANES = 2048
@@ -25,7 +25,7 @@ class LlamaRuntime(Runtime):
         self._rows = max(1, threads * _THREAD_LOGITS // vocab_size)
         self._lengths: Counter[int] = Counter()
 
-    def feed(self, pieces: Sequence[Piece]) -> Iterator[Logits]:
+    def feed(self, pieces: Sequence[TokenRun]) -> Iterator[Logits]:
         entries = []
         for sequence, tokens, outputs in pieces:
             start, first_output = self._lengths[sequence], len(tokens) - outputs

@@ -9,7 +9,7 @@ import torch
 import transformers
 from torch import Tensor
 
-from quantmill.runtimes.runtime import Logits, Piece, Runtime
+from quantmill.runtimes.runtime import Logits, Runtime, TokenRun
 
 _BATCH_TOKENS = 512  # This counts the padding too.
 _BATCH_CACHED_TOKENS = 16384
@@ -36,7 +36,7 @@ class TransformersRuntime(Runtime):
         self._batches = kinds <= {"full_attention", "sliding_attention"}
         self._sequences: dict[int, _Sequence] = {}
 
-    def feed(self, pieces: Sequence[Piece]) -> Iterator[Logits]:
+    def feed(self, pieces: Sequence[TokenRun]) -> Iterator[Logits]:
         for batch in self._group(pieces):
             with torch.no_grad():
                 logits = self._run_batch(batch) if self._batches else self._run_alone(batch[0])
@@ -61,12 +61,12 @@ class TransformersRuntime(Runtime):
     def _held(self, sequence: int) -> _Sequence:
         return self._sequences.setdefault(sequence, _Sequence())
 
-    def _group(self, pieces: Sequence[Piece]) -> Iterator[list[Piece]]:
-        batch: list[Piece] = []
+    def _group(self, pieces: Sequence[TokenRun]) -> Iterator[list[TokenRun]]:
+        batch: list[TokenRun] = []
         for sequence, tokens, outputs in pieces:
             for start in range(0, len(tokens), _BATCH_TOKENS):
                 part = tokens[start : start + _BATCH_TOKENS]
-                piece = Piece(sequence, part, min(len(part), max(0, start + len(part) - len(tokens) + outputs)))
+                piece = TokenRun(sequence, part, min(len(part), max(0, start + len(part) - len(tokens) + outputs)))
                 if batch and (start or not self._fit([*batch, piece])):
                     yield batch
                     batch = []
@@ -74,12 +74,12 @@ class TransformersRuntime(Runtime):
         if batch:
             yield batch
 
-    def _fit(self, batch: Sequence[Piece]) -> bool:
+    def _fit(self, batch: Sequence[TokenRun]) -> bool:
         width = max(len(piece.tokens) for piece in batch)
         past = max(len(self._held(piece.sequence).tokens) for piece in batch)
         return self._batches and len(batch) * width <= _BATCH_TOKENS and len(batch) * past <= _BATCH_CACHED_TOKENS
 
-    def _run_batch(self, batch: Sequence[Piece]) -> Tensor:
+    def _run_batch(self, batch: Sequence[TokenRun]) -> Tensor:
         """Pasts are padded on the left and new tokens on the right, so that a sliding window meets no gap."""
         held, device = [self._held(piece.sequence) for piece in batch], self._module.device
         past, width = max(len(one.tokens) for one in held), max(len(piece.tokens) for piece in batch)
@@ -103,7 +103,7 @@ class TransformersRuntime(Runtime):
             rows.append(logits[row, end - piece.outputs : end])
         return torch.cat(rows)
 
-    def _run_alone(self, piece: Piece) -> Tensor:
+    def _run_alone(self, piece: TokenRun) -> Tensor:
         """Many recurrent layers can resume only one token at a time, so a longer piece starts over."""
         held = self._held(piece.sequence)
         state = held.state if len(piece.tokens) == 1 else None

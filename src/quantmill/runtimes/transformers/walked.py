@@ -10,13 +10,13 @@ from transformers import GenerationConfig
 
 from quantmill.model.streamed import OUTSIDE_BLOCKS, StreamedModel
 from quantmill.model.walk import LayerWalk
-from quantmill.runtimes.runtime import BATCH_TOKENS, PASS_TOKENS, Logits, Piece, Runtime
+from quantmill.runtimes.runtime import BATCH_TOKENS, PASS_TOKENS, Logits, Runtime, TokenRun
 from quantmill.runtimes.transformers.runtime import end_tokens_of
 
 _LENGTH_STEP = 32  # Rows are padded to a multiple of this, so that their batches have few shapes.
 _LOGIT_TOKENS = 512
 
-_Batch = list[Piece]  # Each piece has all the tokens of its sequence.
+_Batch = list[TokenRun]  # Each piece has all the tokens of its sequence.
 
 
 class WalkedRuntime(Runtime):
@@ -39,15 +39,15 @@ class WalkedRuntime(Runtime):
 
         activations.quantize(self.model.module, self.model.checkpoint)
 
-    def feed(self, pieces: Sequence[Piece]) -> Iterator[Logits]:
-        def whole(piece: Piece) -> Piece:
+    def feed(self, pieces: Sequence[TokenRun]) -> Iterator[Logits]:
+        def whole(piece: TokenRun) -> TokenRun:
             self._tokens[piece.sequence] = tokens = [*self._tokens.get(piece.sequence, ()), *piece.tokens]
             return piece._replace(tokens=tokens)
 
         return self._run([piece for piece in map(whole, pieces) if piece.outputs])
 
     def logits_of(self, windows: Sequence[Sequence[int]]) -> Iterator[Logits]:
-        return self._run(Piece(0, window, len(window)) for window in windows)
+        return self._run(TokenRun(0, window, len(window)) for window in windows)
 
     def fork(self, source: int, target: int) -> None:
         self._tokens[target] = self._tokens.get(source, [])
@@ -63,7 +63,7 @@ class WalkedRuntime(Runtime):
             return end_tokens_of(GenerationConfig.from_pretrained(folder))
         return end_tokens_of(self.model.module.generation_config)
 
-    def _run(self, rows: Iterable[Piece]) -> Iterator[Logits]:
+    def _run(self, rows: Iterable[TokenRun]) -> Iterator[Logits]:
         batches: list[_Batch] = []
         for batch in _packed(rows):
             if batches and sum(len(one) * _width(one) for one in (*batches, batch)) > PASS_TOKENS:
@@ -95,7 +95,7 @@ def _width(batch: _Batch) -> int:
     return longest + -longest % _LENGTH_STEP
 
 
-def _packed(rows: Iterable[Piece]) -> Iterator[_Batch]:
+def _packed(rows: Iterable[TokenRun]) -> Iterator[_Batch]:
     batch: _Batch = []
     for row in rows:
         if batch and (len(batch) + 1) * _width([*batch, row]) > BATCH_TOKENS:

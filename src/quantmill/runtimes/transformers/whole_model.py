@@ -107,7 +107,7 @@ def _load_from_checkpoint(folder: Path, config: Any, trust_remote_code: bool, op
     dtype = config.dtype or checkpoint.dtype if options["dtype"] == "auto" else options["dtype"]
     read = checkpoint.read if dtype in ("float32", torch.float32) else checkpoint.plain
     derived, kind = sinq.derived_buffers(empty), cast(Any, type(empty))
-    tensors = {key: _Unread(partial(read, key)) for key in checkpoint.keys if key not in derived}
+    tensors = {key: _LazyTensor(partial(read, key)) for key in checkpoint.keys if key not in derived}
     options |= {"dtype": dtype, "device_map": device_map(partial(kind, empty.config), dtype)}
     module, report = kind.from_pretrained(None, config=config, state_dict=tensors, **options)
     if (folder / "generation_config.json").exists():
@@ -116,7 +116,7 @@ def _load_from_checkpoint(folder: Path, config: Any, trust_remote_code: bool, op
 
 
 @dataclass
-class _Unread:
+class _LazyTensor:
     """This stands for a tensor until transformers takes it, so that the host never holds what goes to the GPUs."""
 
     read: Callable[[], Tensor]

@@ -34,7 +34,7 @@ class VllmError(QuantmillError):
     on_gpu = False
 
 
-class Request(NamedTuple):
+class VllmRequest(NamedTuple):
     tokens: Sequence[int]
     sampling: Mapping[str, Any]  # These are fields of vLLM's `SamplingParams`.
 
@@ -56,9 +56,9 @@ class Output(NamedTuple):
         return ids.reshape(positions, -1), log_probs.reshape(positions, -1)
 
 
-def scoring(tokens: Sequence[int], logprobs: int) -> Request:
+def scoring(tokens: Sequence[int], logprobs: int) -> VllmRequest:
     """Return a request for the likeliest tokens at each position of a prompt. With -1 that is all of them."""
-    return Request(tokens, {"max_tokens": 1, "temperature": 0, "prompt_logprobs": logprobs})
+    return VllmRequest(tokens, {"max_tokens": 1, "temperature": 0, "prompt_logprobs": logprobs})
 
 
 class Client:
@@ -92,7 +92,7 @@ class Client:
             raise VllmError(" ".join(error.split())[:_MOST_ERROR_CHARS].rstrip("."))
         return result
 
-    def run(self, requests: Iterable[Request], at_once: int) -> Iterator[Output]:
+    def run(self, requests: Iterable[VllmRequest], at_once: int) -> Iterator[Output]:
         """Yield the outputs of these requests, which are numbered from 0, while up to `at_once` are in the engine."""
         waiting = enumerate(requests)
         while True:

@@ -47,7 +47,7 @@ def merge(base: Path, adapter: Path, names: list[str], target: Path, *, trust_re
 
 
 class _Merger:
-    def __init__(self, model: StreamedModel, settings: adapters.Settings, tensors: Mapping[str, Tensor]) -> None:
+    def __init__(self, model: StreamedModel, settings: adapters.AdapterConfig, tensors: Mapping[str, Tensor]) -> None:
         self._model, self._settings, module = model, settings, model.module
         self._shapes = {name: tensor.shape for name, tensor in module.state_dict().items()}
         # An adapter from before transformers 5 has the names that the base's files have.
