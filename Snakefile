@@ -1,9 +1,10 @@
 # quantmill: one config in, a catalog of measured model variants out.
 
 from quantmill import paths
-from quantmill.workflow.lifecycle import PYTHON, finish, finish_failed, load_plan, log_of, record, start, step
+from quantmill.workflow.lifecycle import COMMAND, PYTHON, finish, finish_failed, load_plan, start
 
 plan = load_plan(workflow)
+workflow.localrules(*plan.local_rules())
 
 
 resource_scopes:
@@ -29,6 +30,7 @@ rule all:
         paths.CATALOG_FILES,
 
 
+include: "workflow/rules/common.smk"
 include: "workflow/rules/sources.smk"
 include: "workflow/rules/calibrate.smk"
 include: "workflow/rules/experts.smk"

@@ -5,6 +5,13 @@ from pathlib import Path
 RESULTS = "results"
 LOCKS = RESULTS + "/.locks"
 
+# A job kind's `job_path` takes the place of `<job>`, which the rules set as a path variable.
+RECORDS = RESULTS + "/records"
+RECORD = RECORDS + "/<job>.json"
+FAILURE = RESULTS + "/failures/<job>.json"
+LOG = RESULTS + "/logs/<job>.log"
+BENCHMARK = RESULTS + "/benchmarks/<job>.tsv"
+
 REFERENCE_NAME = "reference"
 STAND_IN_NAME, ADAPTER_NAME = "@stand-in", "@adapter"
 
@@ -55,7 +62,7 @@ RELEASE = RESULTS + "/release"
 GENERATED = RESULTS + "/generated"
 CLAIM = RESULTS + "/published/{repository}.json"
 EARLIER_RECORD = RESULTS + "/.earlier/{fingerprint}.json"
-MANIFEST = RESULTS + "/records/plan.json"
+MANIFEST = RECORDS + "/plan.json"
 CATALOG_JSON = RESULTS + "/catalog/catalog.json"
 CATALOG_CSV = RESULTS + "/catalog/catalog.csv"
 CATALOG_TABLE = RESULTS + "/catalog/README.md"

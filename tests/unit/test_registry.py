@@ -1,33 +1,26 @@
 """Every registered entry is complete, and planning needs no torch."""
 
 import json
-import re
 import subprocess
 import sys
 from pathlib import Path
 
 import pytest
 
-from quantmill.jobs.job_kind import JobKind
 from quantmill.records.steps import job_kinds
 from quantmill.resources.workloads import Workloads
 from quantmill.workflow import lifecycle
 from support import adapters, release, tiny
-from support.project import ROOT
+from support.project import BIN, ROOT
 from support.shapes import described
 
-RULES = {
-    found[1]: text
-    for path in (ROOT / "workflow/rules").glob("*.smk")
-    for text in re.split(r"(?m)^rule ", path.read_text())
-    if (found := re.search(r'step\("(\w+)"\)', text))
-}
+SLURM_PROFILE = ROOT / "profiles/slurm"
 
 
 @pytest.fixture
-def manifests(here):
+def configs(here):
+    """Return config files that together plan nearly every kind of job."""
     release.unpack(here)
-    released = [lifecycle.make_plan([Path(name)]) for name in ("config.yaml", "gguf-source.yaml")]
     adapters.described(here / "lora", described(here / "later", 2, 1024))
     tiny.edit_json(here / "later/config.json", vision_config={"hidden_size": 64})
     (here / "later/preprocessor_config.json").write_text("{}")
@@ -44,13 +37,13 @@ def manifests(here):
     later["variants"].append({"method": "tuned", "size": "1GB", "prune_if_better": 0.25, "pad": True})
     later["variants"].append({"method": "tuned", "format": "mlx", "bpw": 4.5})
     later["vllm"] = True
-    (path := Path("later.yaml")).write_text(json.dumps(later))
-    return [*released, lifecycle.make_plan([path])]
+    Path("later.yaml").write_text(json.dumps(later))
+    return ["config.yaml", "gguf-source.yaml", "later.yaml"]
 
 
-def test_a_job_kind_without_a_cost_is_refused():
-    with pytest.raises(TypeError, match="cost"):
-        JobKind("new", (), print, dict)
+@pytest.fixture
+def manifests(configs):
+    return [lifecycle.make_plan([Path(name)]) for name in configs]
 
 
 def test_every_job_has_a_cost(manifests):
@@ -60,23 +53,23 @@ def test_every_job_has_a_cost(manifests):
             cost = spec.kind.cost(Workloads(manifest).of(spec, 2, gpu=False))
             assert cost.memory_bytes > 0 and cost.seconds > 0, spec.step
             kinds.add(spec.step)
-    # A cluster builds engines, and test_week.py, test_headers.py and test_custom.py plan and run the others.
-    elsewhere = {"build", "revision", "header", "upload", "restore", "publish", "given_imatrix"}
+    # A cluster builds engines, and test_week.py and test_custom.py plan and run the others.
+    elsewhere = {"build", "revision", "upload", "restore", "publish", "given_imatrix"}
     assert kinds == job_kinds().keys() - elsewhere
 
 
-def test_each_rule_names_the_inputs_and_outputs_of_its_kind(manifests):
-    """A kind without a rule of its own gets one that is made from its parents and its outputs."""
-    for spec in (spec for manifest in manifests for spec in manifest.jobs if spec.step in RULES):
-        rule = RULES[spec.step]
-        named = set(re.findall(rf'(\w+)=plan.input\("{spec.step}", "\1"\)', rule))
-        assert {role.rstrip("_0123456789") for role in spec.parents} <= named, spec.step
-        assert ("localrule: True" in rule) == spec.kind.local, spec.step
-        declared = [getattr(lifecycle.paths, name) for name in re.findall(r"paths\.(\w+)", rule)]
-        assert spec.kind.outputs * (not spec.kind.editable) in (tuple(declared), *declared), spec.step
+def test_each_rule_names_the_inputs_and_outputs_of_its_kind(configs, manifests):
+    for config, manifest in zip(configs, manifests, strict=True):
+        command = [BIN / "quantmill", "run", "-n", "--forceall", "--configfile", config, "--profile", SLURM_PROFILE]
+        listing = subprocess.run(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True).stdout
+        assert "This was a dry-run" in listing and "does not name its input" not in listing, listing
+        fields = (line.strip().partition(": ") for line in listing.splitlines())
+        declared = {name for field, _, names in fields if field == "output" for name in names.split(", ")}
+        planned = {name for spec in manifest.jobs for name in spec.link.outputs}
+        assert {name for name in declared if "/build/" not in name} == planned  # The cluster adds the builds.
 
 
-def test_planning_imports_no_heavy_library(manifests):
+def test_planning_imports_no_heavy_library(configs):
     script = """if True:
         import sys, pathlib, quantmill.cli
         from quantmill.workflow import lifecycle

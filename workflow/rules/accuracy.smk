@@ -1,147 +1,68 @@
-rule task_data:
+use rule light_job as task_data with:
     """Fetch a task's datasets where the network is, and check its prompts."""
     input:
-        plan.input("task_data"),  # It has none, but Snakemake learns here whether the job is due.
+        named_inputs("task_data", []),
     output:
-        record=record("task_data"),
+        record=paths.RECORD,
         data=directory(paths.TASK_DATA),
-    log:
-        log_of("task_data"),
-    localrule: True
-    params:
-        spec=plan.spec("task_data"),
-    shell:
-        step("task_data")
+    pathvars:
+        job=plan.job("task_data"),
 
 
-rule task:
+use rule job as task with:
     """Score a file on an lm-eval task."""
     input:
-        engine=plan.input("task", "engine"),
-        weights=plan.input("task", "weights"),
-        file=plan.input("task", "file"),
-        reload=plan.input("task", "reload"),
-        parity=plan.input("task", "parity"),
-        data=plan.input("task", "data"),
-        vllm=plan.input("task", "vllm"),
-        vllm_load=plan.input("task", "vllm_load"),
+        named_inputs("task", ["engine", "weights", "file", "reload", "parity", "data", "vllm", "vllm_load"]),
     output:
-        record=record("task"),
+        record=paths.RECORD,
         scores=paths.TASK_ITEMS,
-    log:
-        log_of("task"),
-    threads: plan.threads("task")
-    resources:
-        **plan.resources("task"),
-    params:
-        spec=plan.spec("task"),
-    shell:
-        step("task")
+    pathvars:
+        job=plan.job("task"),
 
 
-rule solve:
+use rule job as solve with:
     """Let a file write its solutions to a code task."""
     input:
-        engine=plan.input("solve", "engine"),
-        weights=plan.input("solve", "weights"),
-        file=plan.input("solve", "file"),
-        reload=plan.input("solve", "reload"),
-        parity=plan.input("solve", "parity"),
-        data=plan.input("solve", "data"),
-        vllm=plan.input("solve", "vllm"),
-        vllm_load=plan.input("solve", "vllm_load"),
+        named_inputs("solve", ["engine", "weights", "file", "reload", "parity", "data", "vllm", "vllm_load"]),
     output:
-        record=record("solve"),
+        record=paths.RECORD,
         solutions=paths.SOLUTIONS,
-    log:
-        log_of("solve"),
-    threads: plan.threads("solve")
-    resources:
-        **plan.resources("solve"),
-    params:
-        spec=plan.spec("solve"),
-    shell:
-        step("solve")
+    pathvars:
+        job=plan.job("solve"),
 
 
-rule execute:
+use rule job as execute with:
     """Test those solutions in the sandbox."""
     input:
-        solutions=plan.input("execute", "solutions"),
+        named_inputs("execute", ["solutions"]),
     output:
-        record=record("execute"),
+        record=paths.RECORD,
         outcomes=paths.OUTCOMES,
-    log:
-        log_of("execute"),
-    threads: plan.threads("execute")
-    resources:
-        **plan.resources("execute"),
-    params:
-        spec=plan.spec("execute"),
-    shell:
-        step("execute")
+    pathvars:
+        job=plan.job("execute"),
 
 
-rule long_context:
+use rule job as long_context with:
     """Measure divergence by position and retrieval by depth, with one type of cache."""
     input:
-        engine=plan.input("long_context", "engine"),
-        file=plan.input("long_context", "file"),
-        outline=plan.input("long_context", "outline"),
-        corpus=plan.input("long_context", "corpus"),
-        reference_scores=plan.input("long_context", "reference_scores"),
-    output:
-        record=record("long_context"),
-    log:
-        log_of("long_context"),
-    threads: plan.threads("long_context")
-    resources:
-        **plan.resources("long_context"),
-    params:
-        spec=plan.spec("long_context"),
-    shell:
-        step("long_context")
+        named_inputs("long_context", ["engine", "file", "outline", "corpus", "reference_scores"]),
+    pathvars:
+        job=plan.job("long_context"),
 
 
-rule chat:
+use rule job as chat with:
     """Check that a file is prompted as its source is, and stops at the end of its turn."""
     input:
-        engine=plan.input("chat", "engine"),
-        weights=plan.input("chat", "weights"),
-        file=plan.input("chat", "file"),
-        reload=plan.input("chat", "reload"),
-        parity=plan.input("chat", "parity"),
-    output:
-        record=record("chat"),
-    log:
-        log_of("chat"),
+        named_inputs("chat", ["engine", "weights", "file", "reload", "parity"]),
+    pathvars:
+        job=plan.job("chat"),
     group:
         plan.group
-    threads: plan.threads("chat")
-    resources:
-        **plan.resources("chat"),
-    params:
-        spec=plan.spec("chat"),
-    shell:
-        step("chat")
 
 
-rule assistant:
+use rule job as assistant with:
     """Have a file answer chat and tool prompts, for comparison with the reference."""
     input:
-        engine=plan.input("assistant", "engine"),
-        weights=plan.input("assistant", "weights"),
-        file=plan.input("assistant", "file"),
-        reload=plan.input("assistant", "reload"),
-        parity=plan.input("assistant", "parity"),
-    output:
-        record=record("assistant"),
-    log:
-        log_of("assistant"),
-    threads: plan.threads("assistant")
-    resources:
-        **plan.resources("assistant"),
-    params:
-        spec=plan.spec("assistant"),
-    shell:
-        step("assistant")
+        named_inputs("assistant", ["engine", "weights", "file", "reload", "parity"]),
+    pathvars:
+        job=plan.job("assistant"),

@@ -1,106 +1,57 @@
-rule documents:
+use rule light_job as documents with:
     """Draw a corpus's documents from its files and datasets."""
     input:
-        plan.input("documents"),  # It has none, but Snakemake learns here whether the job is due.
+        named_inputs("documents", []),
     output:
-        record=record("documents"),
+        record=paths.RECORD,
         documents=paths.DOCUMENTS,
-    log:
-        log_of("documents"),
-    localrule: True
-    params:
-        spec=plan.spec("documents"),
-    shell:
-        step("documents")
+    pathvars:
+        job=plan.job("documents"),
 
 
-rule corpus:
+use rule job as corpus with:
     """Cut the documents into windows of a model's tokens, and generate the rest."""
     input:
-        documents=plan.input("corpus", "documents"),
-        weights=plan.input("corpus", "weights"),
-        engine=plan.input("corpus", "engine"),
-        reference=plan.input("corpus", "reference"),
-        parity=plan.input("corpus", "parity"),
+        named_inputs("corpus", ["documents", "weights", "engine", "reference", "parity"]),
     output:
-        record=record("corpus"),
+        record=paths.RECORD,
         corpus=paths.CORPUS,
-    log:
-        log_of("corpus"),
+    pathvars:
+        job=plan.job("corpus"),
     priority: 1
-    threads: plan.threads("corpus")
-    resources:
-        **plan.resources("corpus"),
-    params:
-        spec=plan.spec("corpus"),
-    shell:
-        step("corpus")
 
 
-rule imatrix:
+use rule job as imatrix with:
     """Measure the importance matrix on a calibration set."""
     input:
-        engine=plan.input("imatrix", "engine"),
-        reference=plan.input("imatrix", "reference"),
-        parity=plan.input("imatrix", "parity"),
-        corpus=plan.input("imatrix", "corpus"),
+        named_inputs("imatrix", ["engine", "reference", "parity", "corpus"]),
     output:
-        record=record("imatrix"),
+        record=paths.RECORD,
         imatrix=paths.IMATRIX,
-    log:
-        log_of("imatrix"),
+    pathvars:
+        job=plan.job("imatrix"),
     priority: 1
-    threads: plan.threads("imatrix")
-    resources:
-        **plan.resources("imatrix"),
-    params:
-        spec=plan.spec("imatrix"),
-    shell:
-        step("imatrix")
 
 
-rule calibrate:
+use rule job as calibrate with:
     """Walk the model's layers, for the Hessians and sensitivities that all its tuned variants share."""
     input:
-        engine=plan.input("calibrate", "engine"),
-        weights=plan.input("calibrate", "weights"),
-        reference=plan.input("calibrate", "reference"),
-        parity=plan.input("calibrate", "parity"),
-        corpus=plan.input("calibrate", "corpus"),
-        hidden=plan.input("calibrate", "hidden"),
-        gradients=plan.input("calibrate", "gradients"),
-        blocks=plan.input("calibrate", "blocks"),
+        named_inputs(
+            "calibrate", ["engine", "weights", "reference", "parity", "corpus", "hidden", "gradients", "blocks"]
+        ),
     output:
-        record=record("calibrate"),
+        record=paths.RECORD,
         statistics=directory(paths.STATISTICS),
-    log:
-        log_of("calibrate"),
-    threads: plan.threads("calibrate")
-    resources:
-        **plan.resources("calibrate"),
-    params:
-        spec=plan.spec("calibrate"),
-    shell:
-        step("calibrate")
+    pathvars:
+        job=plan.job("calibrate"),
 
 
-rule shared_imatrix:
+use rule job as shared_imatrix with:
     """Take an importance matrix from the statistics of a tuned calibration."""
     input:
-        engine=plan.input("shared_imatrix", "engine"),
-        reference=plan.input("shared_imatrix", "reference"),
-        parity=plan.input("shared_imatrix", "parity"),
-        corpus=plan.input("shared_imatrix", "corpus"),
-        statistics=plan.input("shared_imatrix", "statistics"),
+        named_inputs("shared_imatrix", ["engine", "reference", "parity", "corpus", "statistics"]),
     output:
-        record=record("shared_imatrix"),
+        record=paths.RECORD,
         imatrix=paths.SHARED_IMATRIX,
-    log:
-        log_of("shared_imatrix"),
-    threads: plan.threads("shared_imatrix")
-    resources:
-        **plan.resources("shared_imatrix"),
-    params:
-        spec=plan.spec("shared_imatrix"),
-    shell:
-        step("shared_imatrix")
+    pathvars:
+        job=plan.job("shared_imatrix"),

@@ -1,30 +1,26 @@
-rule catalog:
+use rule light_job as catalog with:
     """Compile all records into JSON, CSV, Markdown and the site."""
     input:
-        results=plan.input("catalog"),
+        named_inputs("catalog", ["results"]),
     output:
-        record=record("catalog"),
+        record=paths.RECORD,
         catalog=paths.CATALOG_FILES,
-    log:
-        log_of("catalog"),
-    localrule: True
-    params:
-        spec=plan.spec("catalog"),
-    shell:
-        step("catalog")
+    pathvars:
+        job=plan.job("catalog"),
 
 
-rule release:
+# The folder is no output, because Snakemake would delete it with any files that people have put there.
+use rule light_job as release with:
     """Lay out the folders to publish: the files with their cards, and the catalog with its records."""
     input:
-        engine=plan.input("release", "engine"),
-        catalog=plan.input("release", "catalog"),
-    output:
-        record=record("release"),  # Snakemake would delete the folder, in which people may have put their own files.
-    log:
-        log_of("release"),
-    localrule: True
-    params:
-        spec=plan.spec("release"),
-    shell:
-        step("release")
+        named_inputs("release", ["engine", "catalog"]),
+    pathvars:
+        job=plan.job("release"),
+
+
+use rule light_job as publish with:
+    """Upload the cards and the catalog to the Hub."""
+    input:
+        named_inputs("publish", ["release"]),
+    pathvars:
+        job=plan.job("publish"),

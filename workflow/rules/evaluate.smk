@@ -1,102 +1,45 @@
-rule overlap:
+use rule light_job as overlap with:
     """Warn if an evaluation set shares text with a calibration set."""
     input:
-        corpus=plan.input("overlap", "corpus"),
-        calibration=plan.input("overlap", "calibration"),
-    output:
-        record=record("overlap"),
-    log:
-        log_of("overlap"),
-    localrule: True
-    params:
-        spec=plan.spec("overlap"),
-    shell:
-        step("overlap")
+        named_inputs("overlap", ["corpus", "calibration"]),
+    pathvars:
+        job=plan.job("overlap"),
 
 
-rule reference_scores:
+use rule job as reference_scores with:
     """Sketch the reference's next-token distributions on an evaluation set."""
     input:
-        engine=plan.input("reference_scores", "engine"),
-        reference=plan.input("reference_scores", "reference"),
-        parity=plan.input("reference_scores", "parity"),
-        weights=plan.input("reference_scores", "weights"),
-        outline=plan.input("reference_scores", "outline"),
-        corpus=plan.input("reference_scores", "corpus"),
+        named_inputs("reference_scores", ["engine", "reference", "parity", "weights", "outline", "corpus"]),
     output:
-        record=record("reference_scores"),
+        record=paths.RECORD,
         scores=paths.REFERENCE_SCORES,
-    log:
-        log_of("reference_scores"),
+    pathvars:
+        job=plan.job("reference_scores"),
     priority: 2
-    threads: plan.threads("reference_scores")
-    resources:
-        **plan.resources("reference_scores"),
-    params:
-        spec=plan.spec("reference_scores"),
-    shell:
-        step("reference_scores")
 
 
-rule divergence:
+use rule job as divergence with:
     """Compare a variant's next-token distributions with the reference's."""
     input:
-        engine=plan.input("divergence", "engine"),
-        weights=plan.input("divergence", "weights"),
-        file=plan.input("divergence", "file"),
-        reload=plan.input("divergence", "reload"),
-        corpus=plan.input("divergence", "corpus"),
-        reference_scores=plan.input("divergence", "reference_scores"),
-    output:
-        record=record("divergence"),
-    log:
-        log_of("divergence"),
+        named_inputs("divergence", ["engine", "weights", "file", "reload", "corpus", "reference_scores"]),
+    pathvars:
+        job=plan.job("divergence"),
     priority: 3  # This and the jobs that lead to it go before calibration and timing, so that figures appear early.
     group:
         plan.group
-    threads: plan.threads("divergence")
-    resources:
-        **plan.resources("divergence"),
-    params:
-        spec=plan.spec("divergence"),
-    shell:
-        step("divergence")
 
 
-rule speed:
+use rule timed_job as speed with:
     """Time prefill and decode while no other job runs."""
     input:
-        engine=plan.input("speed", "engine"),
-        file=plan.input("speed", "file"),
-        parity=plan.input("speed", "parity"),
-    output:
-        record=record("speed"),
-    log:
-        log_of("speed"),
-    threads: plan.threads("speed")
-    resources:
-        **plan.resources("speed"),
-    params:
-        spec=plan.spec("speed"),
-    shell:
-        step("speed")
+        named_inputs("speed", ["engine", "file", "parity"]),
+    pathvars:
+        job=plan.job("speed"),
 
 
-rule speculative:
+use rule timed_job as speculative with:
     """Time llama-server with and without a draft while no other job runs."""
     input:
-        engine=plan.input("speculative", "engine"),
-        file=plan.input("speculative", "file"),
-        draft=plan.input("speculative", "draft"),
-        parity=plan.input("speculative", "parity"),
-    output:
-        record=record("speculative"),
-    log:
-        log_of("speculative"),
-    threads: plan.threads("speculative")
-    resources:
-        **plan.resources("speculative"),
-    params:
-        spec=plan.spec("speculative"),
-    shell:
-        step("speculative")
+        named_inputs("speculative", ["engine", "file", "draft", "parity"]),
+    pathvars:
+        job=plan.job("speculative"),

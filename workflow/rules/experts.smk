@@ -1,55 +1,28 @@
-rule saliency:
+use rule job as saliency with:
     """Rank each layer's experts on a calibration set."""
     input:
-        weights=plan.input("saliency", "weights"),
-        corpus=plan.input("saliency", "corpus"),
-    output:
-        record=record("saliency"),
-    log:
-        log_of("saliency"),
-    threads: plan.threads("saliency")
-    resources:
-        **plan.resources("saliency"),
-    params:
-        spec=plan.spec("saliency"),
-    shell:
-        step("saliency")
+        named_inputs("saliency", ["weights", "corpus"]),
+    pathvars:
+        job=plan.job("saliency"),
 
 
-rule prune_experts:
+use rule job as prune_experts with:
     """Write the model without its least salient experts."""
     input:
-        weights=plan.input("prune_experts", "weights"),
-        saliency=plan.input("prune_experts", "saliency"),
+        named_inputs("prune_experts", ["weights", "saliency"]),
     output:
-        record=record("prune_experts"),
+        record=paths.RECORD,
         folder=directory(paths.PRUNED),
-    log:
-        log_of("prune_experts"),
-    threads: plan.threads("prune_experts")
-    resources:
-        **plan.resources("prune_experts"),
-    params:
-        spec=plan.spec("prune_experts"),
-    shell:
-        step("prune_experts")
+    pathvars:
+        job=plan.job("prune_experts"),
 
 
-rule convert_pruned:
+use rule job as convert_pruned with:
     """Convert the pruned model to an unquantized GGUF, and prove it against transformers."""
     input:
-        engine=plan.input("convert_pruned", "engine"),
-        weights=plan.input("convert_pruned", "weights"),
-        parity=plan.input("convert_pruned", "parity"),
+        named_inputs("convert_pruned", ["engine", "weights", "parity"]),
     output:
-        record=record("convert_pruned"),
+        record=paths.RECORD,
         gguf=paths.PRUNED_GGUF,
-    log:
-        log_of("convert_pruned"),
-    threads: plan.threads("convert_pruned")
-    resources:
-        **plan.resources("convert_pruned"),
-    params:
-        spec=plan.spec("convert_pruned"),
-    shell:
-        step("convert_pruned")
+    pathvars:
+        job=plan.job("convert_pruned"),

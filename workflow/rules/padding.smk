@@ -1,37 +1,20 @@
-rule pad:
+use rule job as pad with:
     """Write the model with zeros after the channels of its feed-forward layers."""
     input:
-        weights=plan.input("pad", "weights"),
+        named_inputs("pad", ["weights"]),
     output:
-        record=record("pad"),
+        record=paths.RECORD,
         folder=directory(paths.PADDED),
-    log:
-        log_of("pad"),
-    threads: plan.threads("pad")
-    resources:
-        **plan.resources("pad"),
-    params:
-        spec=plan.spec("pad"),
-    shell:
-        step("pad")
+    pathvars:
+        job=plan.job("pad"),
 
 
-rule convert_padded:
+use rule job as convert_padded with:
     """Convert the padded model to an unquantized GGUF, and prove it against the model without padding."""
     input:
-        engine=plan.input("convert_padded", "engine"),
-        weights=plan.input("convert_padded", "weights"),
-        unpadded=plan.input("convert_padded", "unpadded"),
-        parity=plan.input("convert_padded", "parity"),
+        named_inputs("convert_padded", ["engine", "weights", "unpadded", "parity"]),
     output:
-        record=record("convert_padded"),
+        record=paths.RECORD,
         gguf=paths.PADDED_GGUF,
-    log:
-        log_of("convert_padded"),
-    threads: plan.threads("convert_padded")
-    resources:
-        **plan.resources("convert_padded"),
-    params:
-        spec=plan.spec("convert_padded"),
-    shell:
-        step("convert_padded")
+    pathvars:
+        job=plan.job("convert_padded"),

@@ -6,17 +6,20 @@ for kind in plan.kinds_without_rule():
         name:
             kind.name
         input:
-            parents=plan.input(kind.name),
+            parents=plan.parents(kind.name),
         output:
-            record=kind.record,
+            record=paths.RECORD,
             files=kind.outputs,
         log:
-            kind.log,
-        localrule: kind.local
-        threads: plan.threads(kind.name)
+            paths.LOG,
+        benchmark:
+            paths.BENCHMARK
+        pathvars:
+            job=plan.job(kind.name),
+        threads: plan.threads
         resources:
-            **plan.resources(kind.name),
+            **plan.resources,
         params:
-            spec=plan.spec(kind.name),
+            spec=plan.spec,
         shell:
-            "{PYTHON} -P -m quantmill.jobs --threads {threads} --gpus {resources.gpu} {params.spec:q}"
+            COMMAND

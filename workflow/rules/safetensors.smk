@@ -1,115 +1,55 @@
-rule sensitivity:
+use rule job as sensitivity with:
     """Measure what each layer loses at each precision, for the adaptive variants."""
     input:
-        weights=plan.input("sensitivity", "weights"),
-        corpus=plan.input("sensitivity", "corpus"),
-    output:
-        record=record("sensitivity"),
-    log:
-        log_of("sensitivity"),
-    threads: plan.threads("sensitivity")
-    resources:
-        **plan.resources("sensitivity"),
-    params:
-        spec=plan.spec("sensitivity"),
-    shell:
-        step("sensitivity")
+        named_inputs("sensitivity", ["weights", "corpus"]),
+    pathvars:
+        job=plan.job("sensitivity"),
 
 
-rule checkpoint:
+use rule job as checkpoint with:
     """Quantize a model into a safetensors folder, a block at a time."""
     input:
-        weights=plan.input("checkpoint", "weights"),
-        corpus=plan.input("checkpoint", "corpus"),
-        sensitivity=plan.input("checkpoint", "sensitivity"),
+        named_inputs("checkpoint", ["weights", "corpus", "sensitivity"]),
     output:
-        record=record("checkpoint"),
+        record=paths.RECORD,
         folder=directory(paths.CHECKPOINT),
-    log:
-        log_of("checkpoint"),
-    threads: plan.threads("checkpoint")
-    resources:
-        **plan.resources("checkpoint"),
-    params:
-        spec=plan.spec("checkpoint"),
-    shell:
-        step("checkpoint")
+    pathvars:
+        job=plan.job("checkpoint"),
 
 
-rule reload:
+use rule job as reload with:
     """Load a safetensors variant in a fresh process, and check it against the model that was saved."""
     input:
-        weights=plan.input("reload", "weights"),
-        file=plan.input("reload", "file"),
-    output:
-        record=record("reload"),
-    log:
-        log_of("reload"),
-    threads: plan.threads("reload")
-    resources:
-        **plan.resources("reload"),
-    params:
-        spec=plan.spec("reload"),
-    shell:
-        step("reload")
+        named_inputs("reload", ["weights", "file"]),
+    pathvars:
+        job=plan.job("reload"),
 
 
-rule timing:
+use rule timed_job as timing with:
     """Time a safetensors variant, or its source, in transformers while no other job runs."""
     input:
-        weights=plan.input("timing", "weights"),
-        reference=plan.input("timing", "reference"),
-        file=plan.input("timing", "file"),
-        reload=plan.input("timing", "reload"),
-    output:
-        record=record("timing"),
-    log:
-        log_of("timing"),
-    threads: plan.threads("timing")
-    resources:
-        **plan.resources("timing"),
-    params:
-        spec=plan.spec("timing"),
-    shell:
-        step("timing")
+        named_inputs("timing", ["weights", "reference", "file", "reload"]),
+    pathvars:
+        job=plan.job("timing"),
 
 
-rule fold:
+use rule job as fold with:
     """Fold a method's scales into the model, and convert that to an unquantized GGUF."""
     input:
-        engine=plan.input("fold", "engine"),
-        weights=plan.input("fold", "weights"),
-        reference=plan.input("fold", "reference"),
-        parity=plan.input("fold", "parity"),
-        corpus=plan.input("fold", "corpus"),
+        named_inputs("fold", ["engine", "weights", "reference", "parity", "corpus"]),
     output:
-        record=record("fold"),
+        record=paths.RECORD,
         gguf=paths.FOLDED_GGUF,
-    log:
-        log_of("fold"),
-    threads: plan.threads("fold")
-    resources:
-        **plan.resources("fold"),
-    params:
-        spec=plan.spec("fold"),
-    shell:
-        step("fold")
+    pathvars:
+        job=plan.job("fold"),
 
 
-rule unpack_gguf:
+use rule job as unpack_gguf with:
     """Turn a GGUF source into a transformers folder, for the methods that walk a model's layers."""
     input:
-        engine=plan.input("unpack", "engine"),
-        reference=plan.input("unpack", "reference"),
+        named_inputs("unpack", ["engine", "reference"]),
     output:
-        record=record("unpack"),
+        record=paths.RECORD,
         folder=directory(paths.UNPACKED),
-    log:
-        log_of("unpack"),
-    threads: plan.threads("unpack")
-    resources:
-        **plan.resources("unpack"),
-    params:
-        spec=plan.spec("unpack"),
-    shell:
-        step("unpack")
+    pathvars:
+        job=plan.job("unpack"),

@@ -1,94 +1,45 @@
 # With `scatter`, these jobs do the work of `calibrate` and `tuned` by ranges of blocks, and those two gather it.
 
 
-rule forwards:
+use rule job as forwards with:
     """Pass the calibration windows through a range of blocks."""
     input:
-        engine=plan.input("forwards", "engine"),
-        weights=plan.input("forwards", "weights"),
-        reference=plan.input("forwards", "reference"),
-        parity=plan.input("forwards", "parity"),
-        corpus=plan.input("forwards", "corpus"),
-        hidden=plan.input("forwards", "hidden"),
+        named_inputs("forwards", ["engine", "weights", "reference", "parity", "corpus", "hidden"]),
     output:
-        record=record("forwards"),
+        record=paths.RECORD,
         hidden=paths.HIDDEN_STATES,
-    log:
-        log_of("forwards"),
-    threads: plan.threads("forwards")
-    resources:
-        **plan.resources("forwards"),
-    params:
-        spec=plan.spec("forwards"),
-    shell:
-        step("forwards")
+    pathvars:
+        job=plan.job("forwards"),
 
 
-rule backwards:
+use rule job as backwards with:
     """Pass the gradients of the held-out windows back through a range of blocks, or start them at the head."""
     input:
-        engine=plan.input("backwards", "engine"),
-        weights=plan.input("backwards", "weights"),
-        reference=plan.input("backwards", "reference"),
-        parity=plan.input("backwards", "parity"),
-        corpus=plan.input("backwards", "corpus"),
-        hidden=plan.input("backwards", "hidden"),
-        gradients=plan.input("backwards", "gradients"),
+        named_inputs("backwards", ["engine", "weights", "reference", "parity", "corpus", "hidden", "gradients"]),
     output:
-        record=record("backwards"),
+        record=paths.RECORD,
         gradients=paths.GRADIENTS,
-    log:
-        log_of("backwards"),
-    threads: plan.threads("backwards")
-    resources:
-        **plan.resources("backwards"),
-    params:
-        spec=plan.spec("backwards"),
-    shell:
-        step("backwards")
+    pathvars:
+        job=plan.job("backwards"),
 
 
-rule calibrate_blocks:
+use rule job as calibrate_blocks with:
     """Measure the Hessians and sensitivities of a range of blocks."""
     input:
-        engine=plan.input("calibrate_blocks", "engine"),
-        weights=plan.input("calibrate_blocks", "weights"),
-        reference=plan.input("calibrate_blocks", "reference"),
-        parity=plan.input("calibrate_blocks", "parity"),
-        corpus=plan.input("calibrate_blocks", "corpus"),
-        hidden=plan.input("calibrate_blocks", "hidden"),
-        gradients=plan.input("calibrate_blocks", "gradients"),
+        named_inputs("calibrate_blocks", ["engine", "weights", "reference", "parity", "corpus", "hidden", "gradients"]),
     output:
-        record=record("calibrate_blocks"),
+        record=paths.RECORD,
         statistics=directory(paths.STATISTICS_SHARE),
-    log:
-        log_of("calibrate_blocks"),
-    threads: plan.threads("calibrate_blocks")
-    resources:
-        **plan.resources("calibrate_blocks"),
-    params:
-        spec=plan.spec("calibrate_blocks"),
-    shell:
-        step("calibrate_blocks")
+    pathvars:
+        job=plan.job("calibrate_blocks"),
 
 
-rule round_blocks:
+use rule job as round_blocks with:
     """Round the tensors of a range of blocks as allocated."""
     input:
-        engine=plan.input("round_blocks", "engine"),
-        reference=plan.input("round_blocks", "reference"),
-        parity=plan.input("round_blocks", "parity"),
-        statistics=plan.input("round_blocks", "statistics"),
-        allocation=plan.input("round_blocks", "allocation"),
+        named_inputs("round_blocks", ["engine", "reference", "parity", "statistics", "allocation"]),
     output:
-        record=record("round_blocks"),
+        record=paths.RECORD,
         tensors=paths.TUNED_SHARE,
-    log:
-        log_of("round_blocks"),
-    threads: plan.threads("round_blocks")
-    resources:
-        **plan.resources("round_blocks"),
-    params:
-        spec=plan.spec("round_blocks"),
-    shell:
-        step("round_blocks")
+    pathvars:
+        job=plan.job("round_blocks"),

@@ -1,167 +1,88 @@
-rule engine:
+use rule light_job as engine with:
     """Install llama.cpp or build it, unless the cache has it."""
     input:
-        plan.input("engine"),  # It has none, but Snakemake learns here whether the job is due.
-    output:
-        record=record("engine"),
-    log:
-        log_of("engine"),
-    localrule: True
+        named_inputs("engine", []),
+    pathvars:
+        job=plan.job("engine"),
     threads: plan.all_cores
-    params:
-        spec=plan.spec("engine"),
-    shell:
-        step("engine")
 
 
-rule weights:
+use rule light_job as weights with:
     """Check the model against the engine, then fetch its weights."""
     input:
-        engine=plan.input("weights", "engine"),
-    output:
-        record=record("weights"),
-    log:
-        log_of("weights"),
-    localrule: True
-    params:
-        spec=plan.spec("weights"),
-    shell:
-        step("weights")
+        named_inputs("weights", ["engine"]),
+    pathvars:
+        job=plan.job("weights"),
 
 
-rule merge:
+use rule job as merge with:
     """Merge an adapter into its base model."""
     input:
-        weights=plan.input("merge", "weights"),
-        download=plan.input("merge", "download"),
+        named_inputs("merge", ["weights", "download"]),
     output:
-        record=record("merge"),
+        record=paths.RECORD,
         folder=directory(paths.MERGED),
-    log:
-        log_of("merge"),
-    threads: plan.threads("merge")
-    resources:
-        **plan.resources("merge"),
-    params:
-        spec=plan.spec("merge"),
-    shell:
-        step("merge")
+    pathvars:
+        job=plan.job("merge"),
 
 
-rule convert:
+use rule job as convert with:
     """Convert the weights to an unquantized GGUF, and read it back."""
     input:
-        engine=plan.input("convert", "engine"),
-        weights=plan.input("convert", "weights"),
+        named_inputs("convert", ["engine", "weights"]),
     output:
-        record=record("convert"),
+        record=paths.RECORD,
         gguf=paths.REFERENCE_GGUF,
-    log:
-        log_of("convert"),
-    threads: plan.threads("convert")
-    resources:
-        **plan.resources("convert"),
-    params:
-        spec=plan.spec("convert"),
-    shell:
-        step("convert")
+    pathvars:
+        job=plan.job("convert"),
 
 
-rule link:
+use rule job as link with:
     """Make the source's own safetensors the reference, in a folder of links."""
     input:
-        weights=plan.input("link", "weights"),
+        named_inputs("link", ["weights"]),
     output:
-        record=record("link"),
+        record=paths.RECORD,
         folder=directory(paths.REFERENCE_FOLDER),
-    log:
-        log_of("link"),
-    threads: plan.threads("link")
-    resources:
-        **plan.resources("link"),
-    params:
-        spec=plan.spec("link"),
-    shell:
-        step("link")
+    pathvars:
+        job=plan.job("link"),
 
 
-rule outline:
+use rule light_job as outline with:
     """Keep the reference's header, which the catalog's fit tables are computed from."""
     input:
-        engine=plan.input("outline", "engine"),
-        reference=plan.input("outline", "reference"),
-    output:
-        record=record("outline"),
-    log:
-        log_of("outline"),
-    localrule: True
-    params:
-        spec=plan.spec("outline"),
-    shell:
-        step("outline")
+        named_inputs("outline", ["engine", "reference"]),
+    pathvars:
+        job=plan.job("outline"),
 
 
-rule config_outline:
+use rule light_job as config_outline with:
     """Keep the outline of an unconverted model's config, for the fit tables."""
     input:
-        reference=plan.input("config_outline", "reference"),
-    output:
-        record=record("config_outline"),
-    log:
-        log_of("config_outline"),
-    localrule: True
-    params:
-        spec=plan.spec("config_outline"),
-    shell:
-        step("config_outline")
+        named_inputs("config_outline", ["reference"]),
+    pathvars:
+        job=plan.job("config_outline"),
 
 
-rule parity:
+use rule job as parity with:
     """Prove that the GGUF has the token ids and logits that transformers gives."""
     input:
-        engine=plan.input("parity", "engine"),
-        weights=plan.input("parity", "weights"),
-        reference=plan.input("parity", "reference"),
-    output:
-        record=record("parity"),
-    log:
-        log_of("parity"),
-    threads: plan.threads("parity")
-    resources:
-        **plan.resources("parity"),
-    params:
-        spec=plan.spec("parity"),
-    shell:
-        step("parity")
+        named_inputs("parity", ["engine", "weights", "reference"]),
+    pathvars:
+        job=plan.job("parity"),
 
 
-rule build:
+use rule job as build with:
     """Build llama.cpp on one kind of a cluster's nodes, before the jobs that need it there."""
     input:
-        engine=plan.input("build", "engine"),
-    output:
-        record=record("build"),
-    log:
-        log_of("build"),
-    threads: plan.threads("build")
-    resources:
-        **plan.resources("build"),
-    params:
-        spec=plan.spec("build"),
-    shell:
-        step("build")
+        named_inputs("build", ["engine"]),
+    pathvars:
+        job=plan.job("build"),
 
 
-rule download:
+use rule light_job as download with:
     """Fetch an adapter, or someone else's GGUF."""
     input:
-        plan.input("download"),  # It has none, but Snakemake learns here whether the job is due.
-    output:
-        record=record("download"),
-    log:
-        log_of("download"),
-    localrule: True
-    params:
-        spec=plan.spec("download"),
-    shell:
-        step("download")
+        named_inputs("download", []),
+    pathvars:
+        job=plan.job("download"),

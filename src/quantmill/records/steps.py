@@ -67,19 +67,21 @@ class Step(Generic[JobType, WorkloadType, CostType]):
         return self.gpu if isinstance(self.gpu, GpuUse) else self.gpu(spec)
 
     @property
+    def job_path(self) -> str:
+        """Return the template that names one job of the kind, such as `stock/{model}/{variant}`."""
+        return "/".join([self.name, *(f"{{{name}}}" for name in self.wildcards)])
+
+    @property
     def record(self) -> str:
-        return self._per_job("records", ".json")
+        return paths.RECORD.replace("<job>", self.job_path)
 
     @property
     def failure(self) -> str:
-        return self._per_job("failures", ".json")
+        return paths.FAILURE.replace("<job>", self.job_path)
 
     @property
     def log(self) -> str:
-        return self._per_job("logs", ".log")
-
-    def _per_job(self, folder: str, suffix: str) -> str:
-        return "/".join([paths.RESULTS, folder, self.name, *(f"{{{name}}}" for name in self.wildcards)]) + suffix
+        return paths.LOG.replace("<job>", self.job_path)
 
 
 AnyStep = Step[Any, Any, Any]

@@ -1,4 +1,4 @@
-"""The Snakefile calls this module to load the plan, to get a job's command, and at the start and the end of a run."""
+"""The Snakefile calls these functions to load the plan, and at the start and the end of a run."""
 
 import contextlib
 import io
@@ -15,7 +15,6 @@ from quantmill.catalog import exports
 from quantmill.config import config_file
 from quantmill.errors import QuantmillError
 from quantmill.jobs import progress
-from quantmill.jobs.job_kind import GpuUse
 from quantmill.plan import changes, kept_models, resolver, staleness
 from quantmill.plan.graph import Plan
 from quantmill.records.jobs import Manifest, Spec
@@ -35,6 +34,7 @@ from quantmill.workflow.snakemake_api import Snakemake, refuse
 CONFIG_VARIABLE = "_QUANTMILL_CONFIGFILES"
 
 PYTHON = shlex.quote(sys.executable)
+COMMAND = "{PYTHON} -P -m quantmill.jobs --threads {threads} --gpus {resources.gpu} {params.spec:q}"
 
 
 def configfiles(named: Sequence[str | Path], overrides: Mapping[str, Any] | None = None) -> list[Path]:
@@ -124,20 +124,6 @@ def _limit_to_workstation(snakemake: Snakemake, gpu_types: list[str]) -> None:
             snakemake.set_limit("gpu", min(snakemake.limit("gpu") or gpus, gpus))
 
 
-def record(kind: str) -> str:
-    return job_kinds()[kind].record
-
-
-def log_of(kind: str) -> str:
-    return job_kinds()[kind].log
-
-
-def step(kind: str) -> str:
-    """Return a rule's shell command. Snakemake fills the interpreter in when the job runs."""
-    gpus = "" if job_kinds()[kind].gpu is GpuUse.NONE else " --gpus {resources.gpu}"
-    return f"{{PYTHON}} -P -m quantmill.jobs --threads {{threads}}{gpus} {{params.spec:q}}"
-
-
 def start(plan: Rules) -> None:
     """Prepare a real run, which is the only kind that deletes anything. One that cannot fit on the disk ends here."""
     manifest, machine, outputs = plan.manifest, plan.machine, plan.snakemake.outputs_to_make()
@@ -216,7 +202,7 @@ def show_catalog() -> None:
 def finish_failed(plan: Rules) -> None:
     """Write the catalog of what there is. Without its record, the next run writes it again."""
     try:
-        Path(record("catalog")).unlink(missing_ok=True)
+        Path(job_kinds()["catalog"].record).unlink(missing_ok=True)
         exports.write(plan.manifest)
     except (QuantmillError, OSError) as error:
         print(f"error: cannot write the catalog: {error}", file=sys.stderr)

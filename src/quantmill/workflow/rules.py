@@ -1,12 +1,14 @@
-"""The rules ask this module for a job's inputs, spec and resources, each as a function of its wildcards."""
+"""The rules get a job's inputs, spec and resources from the plan, each as a function of its wildcards."""
 
 import os
 import sys
 from collections import defaultdict
-from collections.abc import Callable
-from functools import cached_property
+from collections.abc import Callable, Sequence
+from functools import cached_property, partial
+from pathlib import Path
 from typing import Any
 
+from quantmill import paths
 from quantmill.errors import QuantmillError
 from quantmill.plan import staleness
 from quantmill.records.jobs import Link, Manifest, Spec
@@ -33,6 +35,7 @@ _RESOURCES = (
 _GROUPED = ("divergence", "chat")  # The rules of these kinds ask for a `group`.
 _GROUP_SIZE = 16
 _RULE_NAMES = {"unpack": "unpack_gguf"}  # In a Snakefile, `unpack` is a function of Snakemake's.
+_KIND_NAMES = {rule: kind for kind, rule in _RULE_NAMES.items()}
 
 
 class Rules:
@@ -88,30 +91,51 @@ class Rules:
         written = self.snakemake.rule_names()
         return [kind for name, kind in job_kinds().items() if _RULE_NAMES.get(name, name) not in written]
 
-    def spec(self, kind: str) -> Callable[[Any], str]:
-        return lambda wildcards: self._job(kind, wildcards).to_json()
+    def local_rules(self) -> list[str]:
+        return [_RULE_NAMES.get(name, name) for name, kind in job_kinds().items() if kind.local]
 
-    def input(self, kind: str, role: str = "") -> Callable[[Any], list[str]]:
-        """Return the outputs of the parents whose roles start with `role`. A job that is not due has no inputs."""
+    def job(self, kind: str) -> str:
+        return job_kinds()[kind].job_path
 
-        def outputs(wildcards: Any) -> list[str]:
-            spec = self._job(kind, wildcards)
-            if spec.link.fingerprint not in self._due and spec.kind is not BUILD:
-                return []
-            if spec.kind.after_all:
-                return [name for job in self.manifest.parents_of(spec) for name in self._outputs(job)]
-            waits = [] if self.snakemake.on_node else self.assessment.waits.get(spec.link.fingerprint, [])
-            parents = spec.parents | self._build_for(spec) | {f"file_{index}": job for index, job in enumerate(waits)}
-            # A file that is on the Hub alone must not look like a missing output of the job that made it.
-            is_away = bool(waits) or not spec.kind.reads_file
-            return [
-                name
-                for own, job in parents.items()
-                if own.rstrip("_0123456789") == role or not role
-                for name in ([job.record] if own == "file" and is_away else job.outputs)
-            ]
+    def spec(self, wildcards: Any, output: Any) -> str:
+        """Return a job's spec as JSON. Snakemake does not tell a param its rule, so the record's path says that."""
+        kind = Path(output.record).relative_to(paths.RECORDS).with_suffix("").parts[0]
+        return self._job(kind, wildcards).to_json()
+
+    def inputs(self, kind: str, roles: Sequence[str]) -> Callable[[Any], dict[str, list[str]]]:
+        """Return a rule's named inputs, each of which has the outputs of the job's parents in that role."""
+
+        def outputs(wildcards: Any) -> dict[str, list[str]]:
+            by_role = self._inputs_by_role(self._job(kind, wildcards))
+            for role in by_role.keys() - {*roles}:
+                print(f"warning: the rule of {kind} does not name its input {role}; add it there", file=sys.stderr)
+            return by_role
 
         return outputs
+
+    def parents(self, kind: str) -> Callable[[Any], list[str]]:
+        """Return the outputs of all of a job's parents as one input."""
+
+        def outputs(wildcards: Any) -> list[str]:
+            by_role = self._inputs_by_role(self._job(kind, wildcards))
+            return [name for names in by_role.values() for name in names]
+
+        return outputs
+
+    def _inputs_by_role(self, spec: Spec) -> dict[str, list[str]]:
+        """Return the files that a job waits for, with `blocks_1` and the like under `blocks`. Only a due job waits."""
+        if spec.link.fingerprint not in self._due and spec.kind is not BUILD:
+            return {}
+        if spec.kind.after_all:
+            return {"results": [name for job in self.manifest.parents_of(spec) for name in self._outputs(job)]}
+        waits = [] if self.snakemake.on_node else self.assessment.waits.get(spec.link.fingerprint, [])
+        parents = spec.parents | self._build_for(spec) | {f"file_{index}": job for index, job in enumerate(waits)}
+        # A file that is on the Hub alone must not look like a missing output of the job that made it.
+        is_away = bool(waits) or not spec.kind.reads_file
+        by_role: dict[str, list[str]] = defaultdict(list)
+        for role, job in parents.items():
+            by_role[role.rstrip("_0123456789")] += [job.record] if role == "file" and is_away else job.outputs
+        return by_role
 
     def _build_for(self, spec: Spec) -> dict[str, Link]:
         """On a cluster, a job that uses an engine built from source waits for the build on its kind of node."""
@@ -126,6 +150,8 @@ class Rules:
         return {"engine_1": self._job(BUILD.name, {"place": place}).link}
 
     def _job(self, kind: str, wildcards: Any) -> Spec:
+        if kind not in job_kinds():
+            raise QuantmillError(f"the rule {kind} only serves other rules to inherit from; name one of those")
         key = [wildcards[name] for name in job_kinds()[kind].wildcards]
         if kind == BUILD.name:
             build, node, gpu_type = key[0].split("-", 2)
@@ -144,27 +170,23 @@ class Rules:
     def all_cores(self, _wildcards: Any) -> int:
         return int(self.snakemake.limit("_cores") or devices.cores())
 
-    def threads(self, kind: str) -> Callable[[Any], int]:
-        def count(wildcards: Any) -> int:
-            if self.snakemake.on_node:
-                return int(os.environ.get("SLURM_CPUS_PER_TASK") or self.snakemake.cores)
-            return self.request(self._job(kind, wildcards)).threads
+    def threads(self, wildcards: Any, rulename: str) -> int:
+        if self.snakemake.on_node:
+            return int(os.environ.get("SLURM_CPUS_PER_TASK") or self.snakemake.cores)
+        return self.request(self._job(_KIND_NAMES.get(rulename, rulename), wildcards)).threads
 
-        return count
+    @property
+    def resources(self) -> dict[str, Callable[..., Any]]:
+        return {name: partial(self._resource, name) for name in _RESOURCES}
 
-    def resources(self, kind: str) -> dict[str, Callable[[Any, int], Any]]:
-        def amount(name: str) -> Callable[[Any, int], Any]:
-            def of(wildcards: Any, attempt: int) -> Any:
-                if self.snakemake.on_node:  # The job has all that SLURM gave it.
-                    return {"mem_mb": 0, "gpu": 0}.get(name)
-                request = self.request(self._job(kind, wildcards), attempt)
-                if name == "runtime" and kind in _GROUPED:
-                    request = within_group(request, [self.request(spec, attempt) for spec in self._members(wildcards)])
-                return request.resources.get(name)
-
-            return of
-
-        return {name: amount(name) for name in _RESOURCES}
+    def _resource(self, name: str, wildcards: Any, attempt: int, rulename: str) -> Any:
+        if self.snakemake.on_node:  # The job has all that SLURM gave it.
+            return {"mem_mb": 0, "gpu": 0}.get(name)
+        spec = self._job(_KIND_NAMES.get(rulename, rulename), wildcards)
+        request = self.request(spec, attempt)
+        if name == "runtime" and spec.step in _GROUPED:
+            request = within_group(request, [self.request(member, attempt) for member in self._members(wildcards)])
+        return request.resources.get(name)
 
     @cached_property
     def _groups(self) -> dict[tuple[str, str], list[Spec]]:
