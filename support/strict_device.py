@@ -107,7 +107,6 @@ def _install():
         _is_in_bad_fork=lambda: False,
         get_amp_supported_dtype=lambda: [torch.bfloat16, torch.float16],
         mem_get_info=lambda _index=None: (_usage().capacity_bytes - _usage().held_bytes, _usage().capacity_bytes),
-        max_memory_allocated=lambda _index=None: _usage().peak_bytes,
         empty_cache=lambda: None,
         synchronize=lambda _index=None: _wait("synchronize"),
     )

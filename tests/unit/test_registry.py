@@ -55,7 +55,7 @@ def test_every_job_has_a_cost(manifests):
             kinds.add(spec.step)
     # A cluster builds engines, and test_week.py and test_custom.py plan and run the others.
     elsewhere = {"build", "revision", "upload", "restore", "publish", "given_imatrix"}
-    assert kinds == job_kinds().keys() - elsewhere
+    assert kinds == {kind.name for kind in job_kinds().values() if not kind.retired} - elsewhere
 
 
 def test_each_rule_names_the_inputs_and_outputs_of_its_kind(configs, manifests):

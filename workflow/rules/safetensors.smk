@@ -25,14 +25,6 @@ use rule job as reload with:
         job=plan.job("reload"),
 
 
-use rule timed_job as timing with:
-    """Time a safetensors variant, or its source, in transformers while no other job runs."""
-    input:
-        named_inputs("timing", ["weights", "reference", "file", "reload"]),
-    pathvars:
-        job=plan.job("timing"),
-
-
 use rule job as fold with:
     """Fold a method's scales into the model, and convert that to an unquantized GGUF."""
     input:

@@ -25,11 +25,6 @@ def free_bytes(device: str, index: int | None = None) -> int:
     return int(_module(device).mem_get_info(index)[0])
 
 
-def peak_bytes(device: str) -> int:
-    """Return the most memory that tensors have taken on all the accelerators of this kind, or 0 for the CPU."""
-    return sum(_module(device).max_memory_allocated(index) for index in range(count(device)))
-
-
 def count(device: str) -> int:
     """Return the number of accelerators of this kind, or 0 for the CPU."""
     return 0 if device == "cpu" else int(_module(device).device_count())

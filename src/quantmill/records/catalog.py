@@ -99,7 +99,7 @@ class Entry(Strict):
     mlx_lm: MlxCheck | None = None  # Only an MLX variant has this.
     rejected: bool = False  # A gate or a failed check rejected the variant, and a flag says which.
     speed: list[Speed]
-    source_speed: list[Speed] = []  # This is the speed of a safetensors variant's source, in the same runtime.
+    source_speed: list[Speed] = []  # Earlier releases timed a safetensors variant's source in transformers.
     skipped_speed: list[Skipped] = []
     vllm: VllmEntry | None = None  # Only a row whose layout vLLM reads has this field and the next.
     serving: list[Serving] = []

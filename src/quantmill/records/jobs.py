@@ -233,8 +233,8 @@ class Row(Strict):
     tasks: dict[str, Link] = {}
     long_context: list[Link] = []
     chat: Link | None = None
-    reload: Link | None = None  # Only a safetensors variant has this field and the next.
-    source_speed: Link | None = None
+    reload: Link | None = None  # Only a safetensors variant has it.
+    source_speed: Link | None = None  # Only earlier releases planned this and `other_source_speeds`.
     other_speeds: list[Link] = []  # These are timed on the GPU types after the first.
     other_source_speeds: list[Link] = []
     header: Link | None = None  # It edits the file in place.

@@ -40,7 +40,6 @@ class Step(Generic[JobType, WorkloadType, CostType]):
     run: Callable[[JobType], Strict]
     result: type[Strict]
     cost: Callable[[WorkloadType], CostType]
-    version: int = 1
     outputs: tuple[str, ...] = ()  # These are the path templates of what the job writes besides its record.
     format: str | None = None  # It is set if the job makes the file of a catalog row.
     runs: str | None = None  # The job runs a model of this format. By default that is the format of its `file` parent.
@@ -56,6 +55,7 @@ class Step(Generic[JobType, WorkloadType, CostType]):
     restorable: bool = False  # Running the job again leaves valid whatever was made from its first result.
     after_all: bool = False  # The job reads every earlier job of the plan, which are too many to name in its spec.
     editable: bool = False  # People may edit the output, so the job updates it, and nothing deletes it.
+    retired: bool = False  # Only the plans of earlier releases have such jobs.
     tool: tuple[str, tuple[str, ...]] | None = None  # The job needs this program of llama.cpp with these flags.
     # Given its settings, this says which edits of its `file` parent's header make the job run again.
     reads_header: Callable[[Mapping[str, Any]], HeaderUse] = lambda _settings: HeaderUse.TEMPLATE

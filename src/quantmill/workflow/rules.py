@@ -89,7 +89,8 @@ class Rules:
 
     def kinds_without_rule(self) -> list[AnyStep]:
         written = self.snakemake.rule_names()
-        return [kind for name, kind in job_kinds().items() if _RULE_NAMES.get(name, name) not in written]
+        kinds = (kind for kind in job_kinds().values() if not kind.retired)
+        return [kind for kind in kinds if _RULE_NAMES.get(kind.name, kind.name) not in written]
 
     def local_rules(self) -> list[str]:
         return [_RULE_NAMES.get(name, name) for name, kind in job_kinds().items() if kind.local]

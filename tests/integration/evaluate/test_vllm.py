@@ -76,7 +76,7 @@ def test_divergence_in_vllm_follows_the_exact_one_and_states_its_truncation(made
     assert "is a lower bound. vLLM reports its 900 likeliest tokens" in read(made, "catalog/README.md")
 
 
-def test_serving_replaces_the_timing_in_transformers_and_reaches_the_recommendation(made):
+def test_serving_gives_the_row_its_speed_and_reaches_the_recommendation(made):
     row = made.rows["int8"]
     assert [run["concurrency"] for run in row["serving"]] == [1, 8, 32] and made.rows["blocks"]["speed"] == []
     for run in row["serving"]:

@@ -9,9 +9,8 @@ import transformers
 
 from quantmill import loader
 from quantmill.config.expansion import Scheme
-from quantmill.config.models import SpeedSettings
 from quantmill.errors import QuantmillError
-from quantmill.evaluate import completion, likelihood, parity, timing
+from quantmill.evaluate import completion, likelihood, parity
 from quantmill.methods.safetensors.building import Builder
 from quantmill.model.streamed import StreamedModel
 from quantmill.quant import precision
@@ -83,16 +82,12 @@ def test_a_gpu_holds_one_block_and_reads_each_once(spm, tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize("device", tiny.DEVICES[1:])
-def test_a_loaded_model_answers_and_is_timed_on_a_gpu(llama, device):
+def test_a_loaded_model_answers_on_a_gpu(llama, device):
     prompts = [completion.Prompt(window[: 8 + index], 3) for index, window in enumerate(WINDOWS[:2])]
     on_cpu = transformers.AutoModelForCausalLM.from_pretrained(llama, dtype="float32")
     module, size = loader.load(llama, dtype="float32"), completion.cache_size_for(prompts)
     expected, found = (dict(completion.complete(TransformersRuntime(m), prompts, size, ())) for m in (on_cpu, module))
     assert module.device.type == device and found == expected
-    (run,) = timing.measure(
-        module, SpeedSettings(prompt=8, generate=2, repetitions=2), whole_model.engine_info("auto"), None
-    ).runs
-    assert run.peak_gpu_bytes >= sum(parameter.nbytes for parameter in module.parameters())
 
 
 def test_gpus_are_shared_out_by_the_unpacked_size(monkeypatch):
@@ -138,5 +133,5 @@ def test_a_run_neither_loads_nor_decodes_a_model_that_is_too_large(llama, tmp_pa
     assert (reference["status"], reference["speed"], reference["tasks"], reference["chat"]) == ("ok", [], {}, None)
     assert rtn["status"] == "ok" and 0 < rtn["divergence"]["text"]["kld"] < 0.01
     assert "one block at a time" in rtn["divergence"]["text"]["engine"]["origin"] and rtn["tasks"]["arc_easy"]["n"] == 4
-    assert "too large" in rtn["skipped_speed"][0]["reason"] and not rtn["speed"] and not rtn["source_speed"]
+    assert not rtn["speed"]
     assert rtn["chat"] == {"has_template": True, "prompt_problem": None, "stop_problem": None, "samples": []}

@@ -44,7 +44,7 @@ def test_safetensors_variants_are_measured_beside_gguf_ones(project, llama):
     assert (ours["corpus_sha256"], ours["tokens"]) == (theirs["corpus_sha256"], theirs["tokens"])
     assert 0 < ours["kld"] < 0.01 and ours["engine"]["runtime"] == "transformers"
     assert adaptive["tasks"]["arc_easy"]["difference"]["verdict"] == "no measurable difference"
-    assert "serving engine" in adaptive["speed"][0]["note"] and adaptive["source_speed"][0]["note"] is None
+    assert adaptive["speed"] == adaptive["source_speed"] == []
     assert adaptive["fit"][0]["command"].startswith("vllm serve") and "chat-prompt" not in codes(adaptive)
     assert project.catalog["recommendations"][0]["variant"] != adaptive["name"]
     module = transformers.AutoModelForCausalLM.from_pretrained(project.folder / adaptive["path"])
@@ -120,7 +120,7 @@ def test_with_transformers_as_the_reference_llama_cpp_need_not_know_the_architec
     assert (reference["format"], reference["type"], reference["status"]) == ("safetensors", "BF16", "ok")
     assert (project.folder / reference["path"] / "model.safetensors").is_symlink()
     assert reference["divergence"]["mine"]["engine"]["runtime"] == "transformers"
-    assert reference["speed"] == int8["source_speed"] and reference["speed"][0]["note"] is None
+    assert reference["speed"] == int8["speed"] == []
     assert 0 < int8["divergence"]["mine"]["kld"] < 0.002
     assert {(each["engine"], each["variant"]) for each in project.catalog["recommendations"]} == {("vllm", "int8")}
     project.config["variants"].append({"method": "stock", "type": "Q8_0"})

@@ -80,7 +80,7 @@ def test_a_folder_pins_its_named_templates(tmp_path, llama):
     assert "additional_chat_templates/tool_use.jinja" in tiny.pinned(source).pin.files
 
 
-def test_wrapped_pickled_weights_load_as_the_source_of_a_speed_test(tmp_path, llama):
+def test_wrapped_pickled_weights_load_as_a_whole_model(tmp_path, llama):
     source = shutil.copytree(llama, tmp_path / "m", ignore=shutil.ignore_patterns("*.safetensors"))
     tensors = load_file(llama / "model.safetensors")
     torch.save({f"base_model.model.{name}": tensor for name, tensor in tensors.items()}, source / "pytorch_model.bin")

@@ -51,7 +51,7 @@ def planned(here, **keys):
 
 def test_the_key_adds_jobs_for_compressed_tensors_alone_and_remakes_nothing(here):
     before, after = ({spec.link.title for spec in planned(here, vllm=on).jobs if spec.key} for on in (False, True))
-    assert before - after == {"timing 8b fp8"}
+    assert before <= after
     added = {title for title in after - before if not title.startswith("vllm ")}
     assert added == {"vllm_load 8b fp8", "vllm_divergence 8b fp8 builtin-heldout", "serving 8b fp8"}
     without, with_it = ([row.file for row in planned(here, vllm=on).rows] for on in (False, True))

@@ -158,7 +158,6 @@ KINDS = (
         _allocate,
         AllocateResult,
         trivial,
-        version=2,
         outputs=(paths.ALLOCATION,),
         local=True,
     ),
