@@ -15,22 +15,23 @@ from quantmill.config import gguf_types
 from quantmill.methods.tuned import budget
 from quantmill.records.jobs import Manifest
 from quantmill.records.results import EngineResult
-from quantmill.runtimes.llamacpp import bench, tables
+from quantmill.runtimes.llamacpp import bench, gguf_files
 from quantmill.runtimes.llamacpp.engine import Engine
-from quantmill.runtimes.llamacpp.library import open_library
 
 
 def main() -> None:
     manifest, seconds = Manifest.load(), {}
     engine = Engine(manifest.jobs[0].link.load(EngineResult).request, os.cpu_count() or 1)
     reference = manifest.rows[0].file.artifact
-    with contextlib.redirect_stdout(io.StringIO()), open_library(engine.layout) as library:
-        tensors = tables.tensors(library, reference)
+    with contextlib.redirect_stdout(io.StringIO()):
+        tensors = gguf_files.tensors(engine, reference)
         names = budget.quantized_names(engine, reference, tensors)
         narrow = any(tensor.columns % 256 for tensor in tensors if tensor.name in names)
         for kind in gguf_types.NARROW_TYPES if narrow else gguf_types.DECODE_TIMES:
             with tempfile.TemporaryDirectory() as scratch:
-                tables.start_file(library, reference, path := Path(scratch, "zeros.gguf"), dict.fromkeys(names, kind))
+                gguf_files.start_file(
+                    engine, reference, path := Path(scratch, "zeros.gguf"), dict.fromkeys(names, kind)
+                )
                 (run,) = bench.run(
                     engine, path, engine.offload(path, 256), prompt=0, generate=12, depth=0, repetitions=3
                 ).tests

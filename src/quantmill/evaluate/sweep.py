@@ -10,9 +10,8 @@ from quantmill.config.gguf_types import CACHE_BITS
 from quantmill.errors import QuantmillError
 from quantmill.fit.anatomy import Anatomy, anatomy
 from quantmill.records.results import Hardware, Settings, Skipped, Speed, SpeedResult
-from quantmill.runtimes.llamacpp import bench, tables
+from quantmill.runtimes.llamacpp import bench, gguf_files
 from quantmill.runtimes.llamacpp.engine import Engine
-from quantmill.runtimes.llamacpp.library import open_library
 from quantmill.system import devices
 
 _DEFAULT_BATCH = 2048  # This is llama.cpp's default.
@@ -25,8 +24,7 @@ def measure(engine: Engine, model: Path, wanted: models.SpeedSettings) -> SpeedR
         return SpeedResult(
             runs=[_time(engine, model, wanted, depth, Settings()) for depth in dict.fromkeys(wanted.depths)]
         )
-    with open_library(engine.layout) as library:
-        shape = anatomy(tables.outline(library, model)[0])
+    shape = anatomy(gguf_files.outline(engine, model)[0])
     combinations = [_settings(dict(zip(swept, values, strict=True))) for values in itertools.product(*swept.values())]
     runs, skipped = [], []
     for depth in dict.fromkeys(wanted.depths):

@@ -11,9 +11,8 @@ from quantmill.errors import QuantmillError
 from quantmill.evaluate import contents
 from quantmill.model.stored import TensorType
 from quantmill.records.results import FileResult
-from quantmill.runtimes.llamacpp import tables
+from quantmill.runtimes.llamacpp import gguf_files
 from quantmill.runtimes.llamacpp.engine import Engine
-from quantmill.runtimes.llamacpp.library import open_library
 from quantmill.runtimes.llamacpp.runtime import open_runtime
 
 _PROBE_TOKENS = 8
@@ -25,8 +24,7 @@ def read_back(engine: Engine, path: Path, kind: str | None, *, recipe: bool = Tr
     `kind` is the type that llama-quantize was given or, if `recipe` is false, a mere label. None stands for the file's
     commonest tensor type.
     """
-    with open_library(engine.layout) as library:
-        tensors, types = tables.tensors(library, path), tables.types(library)
+    tensors, types = gguf_files.tensors(engine, path), engine.tensor_types
     found = contents.read(path, tensors)
     with open_runtime(engine, path, length=_PROBE_TOKENS, check=True) as runtime:
         tokens = runtime.tokenize(prompts.probe_text(), add_special=True)[:_PROBE_TOKENS]

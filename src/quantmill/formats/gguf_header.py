@@ -1,11 +1,13 @@
-"""This module edits the metadata of a GGUF. Every other byte is copied as it is, so an edit can be undone exactly."""
+"""A GGUF's header is read and written here. What is not edited keeps its bytes, so an edit can be undone exactly."""
 
+import math
+import mmap
 import shutil
 import struct
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import BinaryIO
+from typing import Any, BinaryIO, NamedTuple
 
 from quantmill.config.metadata import Value
 from quantmill.errors import QuantmillError
@@ -13,24 +15,50 @@ from quantmill.errors import QuantmillError
 _UINT32, _INT64, _FLOAT32, _BOOL, _STRING, _ARRAY = 4, 11, 6, 7, 8, 9
 _NUMBERS = {0: "B", 1: "b", 2: "H", 3: "h", 4: "I", 5: "i", 6: "f", 7: "?", 10: "Q", 11: "q", 12: "d"}
 _START = struct.Struct("<4sIQQ")
-_ALIGNMENT = 32
+_LENGTH = struct.Struct("<Q")
+_VERSIONS = (2, 3)
+_LONGEST_NAME_BYTES, _MOST_DIMENSIONS = 65535, 4
+ALIGNMENT_KEY, _USUAL_ALIGNMENT = "general.alignment", 32
 _CHUNK_BYTES = 1 << 24
+
+
+class TensorEntry(NamedTuple):
+    name: str
+    shape: tuple[int, ...]  # The length of a row comes first.
+    type_number: int
+    offset: int  # It counts from the end of the header.
+
+    def to_bytes(self) -> bytes:
+        fields = struct.pack(f"<I{len(self.shape)}QIQ", len(self.shape), *self.shape, self.type_number, self.offset)
+        return _text(self.name) + fields
 
 
 @dataclass(frozen=True)
 class Header:
-    """This is all that comes before a GGUF's tensor data, whose offsets count from the end of it."""
+    """This is all that comes before a GGUF's tensor data."""
 
     version: int
     entries: dict[str, bytes]  # Each key has the bytes of its type and its value.
-    tensor_count: int
-    tensor_table: bytes
+    tensors: list[TensorEntry]
+
+    @property
+    def alignment(self) -> int:
+        stated = self.entries.get(ALIGNMENT_KEY)
+        return int.from_bytes(stated[4:], "little") if stated else _USUAL_ALIGNMENT
+
+    def padded(self, size_bytes: int) -> int:
+        return size_bytes + -size_bytes % self.alignment
 
     def to_bytes(self) -> bytes:
-        start = _START.pack(b"GGUF", self.version, self.tensor_count, len(self.entries))
-        whole = b"".join([start, *(_text(key) + entry for key, entry in self.entries.items()), self.tensor_table])
-        stated = self.entries.get("general.alignment")
-        return whole + bytes(-len(whole) % (int.from_bytes(stated[4:], "little") if stated else _ALIGNMENT))
+        start = _START.pack(b"GGUF", self.version, len(self.tensors), len(self.entries))
+        entries = (_text(key) + entry for key, entry in self.entries.items())
+        whole = b"".join([start, *entries, *(tensor.to_bytes() for tensor in self.tensors)])
+        return whole.ljust(self.padded(len(whole)), b"\0")
+
+    def metadata(self) -> dict[str, Any]:
+        """Return the values, without the tokenizer's, lists of strings, and numbers that JSON cannot hold."""
+        values = {key: _value(entry) for key, entry in self.entries.items() if not key.startswith("tokenizer.")}
+        return {key: value for key, value in values.items() if value is not None}
 
     def with_values(self, values: Mapping[str, Value]) -> "Header":
         """Set these keys, or remove those whose value is None. A key that is there already keeps its type."""
@@ -40,18 +68,12 @@ class Header:
 
 
 def read(path: Path) -> Header:
-    with path.open("rb") as file:
-        _, version, tensor_count, count = _START.unpack(file.read(_START.size))
-        entries = {}
-        for _ in range(count):
-            key, start = file.read(_number(file, 8)).decode(), file.tell()
-            _skip(file, _number(file, 4))
-            entries[key] = _since(file, start)
-        start = file.tell()
-        for _ in range(tensor_count):
-            _skip(file, _STRING)
-            file.seek(8 * _number(file, 4) + 12, 1)  # The dimensions are followed by the type and the offset.
-        return Header(version, entries, tensor_count, _since(file, start))
+    """Read the header of a file, whose tensor data need not be there."""
+    try:
+        with path.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
+            return _Parser(data).header()
+    except (ValueError, OverflowError, struct.error) as error:
+        raise QuantmillError(f"{path} is not a GGUF, or its header is damaged; download it again") from error
 
 
 def append_data(source: Path, target: BinaryIO) -> None:
@@ -61,28 +83,81 @@ def append_data(source: Path, target: BinaryIO) -> None:
         shutil.copyfileobj(file, target, _CHUNK_BYTES)
 
 
-def _number(file: BinaryIO, size_bytes: int) -> int:
-    return int.from_bytes(file.read(size_bytes), "little")
+class _Parser:
+    """Whatever is not a header raises an error at once, since no count in it can be trusted."""
 
+    def __init__(self, data: mmap.mmap) -> None:
+        self._data, self._position = data, 0
 
-def _since(file: BinaryIO, start: int) -> bytes:
-    end = file.tell()
-    return file.read(end - file.seek(start))
+    def header(self) -> Header:
+        magic, version, tensor_count, entry_count = self._take(_START.format)
+        if magic != b"GGUF" or version not in _VERSIONS:
+            raise ValueError("The file does not start as a GGUF does.")
+        entries = {}
+        for _ in range(entry_count):
+            key, start = self._name(), self._position
+            self._skip_value()
+            entries[key] = self._data[start : self._position]
+        header = Header(version, entries, [self._tensor() for _ in range(tensor_count)])
+        names = {tensor.name for tensor in header.tensors}
+        if (len(entries), len(names)) != (entry_count, tensor_count) or header.alignment.bit_count() != 1:
+            raise ValueError("A name comes twice, or the alignment is no power of two.")
+        return header
 
+    def _take(self, layout: str) -> tuple[Any, ...]:
+        return struct.unpack_from(layout, self._data, self._skip(struct.calcsize(layout)))
 
-def _skip(file: BinaryIO, kind: int, count: int = 1) -> None:
-    if kind in _NUMBERS:
-        file.seek(count * struct.calcsize(f"<{_NUMBERS[kind]}"), 1)
-        return
-    for _ in range(count):
-        if kind == _STRING:
-            file.seek(_number(file, 8), 1)
+    def _skip(self, size_bytes: int) -> int:
+        """Pass over these bytes, and return where they start."""
+        start = self._position
+        self._position += size_bytes
+        if self._position > len(self._data):
+            raise ValueError("The file ends inside its header.")
+        return start
+
+    def _name(self) -> str:
+        (length,) = self._take("<Q")
+        if not 0 < length <= _LONGEST_NAME_BYTES:
+            raise ValueError("A name is empty or too long.")
+        start = self._skip(length)
+        return self._data[start : self._position].decode()
+
+    def _skip_value(self) -> None:
+        (kind,) = self._take("<I")
+        kind, count = self._take("<IQ") if kind == _ARRAY else (kind, 1)
+        if kind in _NUMBERS:
+            self._skip(count * struct.calcsize(f"<{_NUMBERS[kind]}"))
+        elif kind == _STRING and count * _LENGTH.size <= len(self._data):
+            for _ in range(count):
+                self._skip(_LENGTH.size + _LENGTH.unpack_from(self._data, self._position)[0])
         else:
-            _skip(file, _number(file, 4), _number(file, 8))
+            raise ValueError("A value has no known type, or more strings than the file could hold.")
+
+    def _tensor(self) -> TensorEntry:
+        name, (dimensions,) = self._name(), self._take("<I")
+        if dimensions > _MOST_DIMENSIONS:
+            raise ValueError("A tensor has too many dimensions.")
+        return TensorEntry(name, self._take(f"<{dimensions}Q"), *self._take("<IQ"))
+
+
+def _value(entry: bytes) -> Any:
+    """Return the text, the finite number or the list of such numbers in an entry, or else None."""
+    (kind,) = struct.unpack_from("<I", entry)
+    if kind == _STRING:
+        return entry[12:].decode(errors="replace")
+    is_list = kind == _ARRAY
+    kind, count = struct.unpack_from("<IQ", entry, 4) if is_list else (kind, 1)
+    if kind not in _NUMBERS or not count:
+        return None
+    numbers = list(struct.unpack_from(f"<{count}{_NUMBERS[kind]}", entry, 16 if is_list else 4))
+    if not all(map(math.isfinite, numbers)):
+        return None
+    return numbers if is_list else numbers[0]
 
 
 def _text(text: str) -> bytes:
-    return struct.pack("<Q", len(data := text.encode())) + data
+    data = text.encode()
+    return _LENGTH.pack(len(data)) + data
 
 
 def _entry(key: str, value: Value, old: bytes | None) -> bytes:

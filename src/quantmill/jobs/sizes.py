@@ -21,9 +21,8 @@ from quantmill.model.shapes import ModelShapes, from_count, from_outline
 from quantmill.records.lock import ModelPin
 from quantmill.records.outline import Outline
 from quantmill.records.results import EngineRequest
-from quantmill.runtimes.llamacpp import converter, provision, sparse, tables
+from quantmill.runtimes.llamacpp import converter, gguf_files, provision, sparse
 from quantmill.runtimes.llamacpp.engine import Engine
-from quantmill.runtimes.llamacpp.library import open_library
 from quantmill.system import hub
 
 
@@ -44,13 +43,11 @@ class Sizer:
             outline = architectures.outline(config, kind, prediction_layers=converter.keeps_prediction(self.engine))
         except QuantmillError as error:
             raise QuantmillError(f"{path}: {error}") from error
-        with open_library(self.engine.layout) as library:
-            return outline.model_copy(update={"block_sizes": tables.block_sizes(library)})
+        return outline.model_copy(update={"block_sizes": gguf_files.block_sizes(self.engine)})
 
     def from_gguf(self, path: Path) -> tuple[Outline, int]:
         """With the bytes that the file has when it is whole."""
-        with open_library(self.engine.layout) as library:
-            return tables.outline(library, path)
+        return gguf_files.outline(self.engine, path)
 
     def stock(self, outline: Outline, kinds: Iterable[str], *, imatrix: bool = True) -> dict[str, anatomy.Sizes]:
         kinds = list(kinds)

@@ -20,9 +20,8 @@ from quantmill.jobs.job_kind import JobKind
 from quantmill.model.stored import EMBEDDINGS, HEAD, StoredTensor
 from quantmill.records.jobs import Link
 from quantmill.records.results import FileResult, ImatrixResult
-from quantmill.runtimes.llamacpp import importance, tables, tools
+from quantmill.runtimes.llamacpp import gguf_files, importance, tools
 from quantmill.runtimes.llamacpp.engine import Engine
-from quantmill.runtimes.llamacpp.library import open_library
 
 if TYPE_CHECKING:
     from quantmill.jobs.graph import PlannedModel
@@ -57,8 +56,8 @@ def _take_in(job: Job) -> ImatrixResult:
     if files.digests([source]) != [job.spec.settings["sha256"]]:
         raise QuantmillError(f"{source} has changed since the run started; run again")
     given = imatrix.read(source)
-    with job.output() as path, open_library(job.engine.layout) as library:
-        tensors = {tensor.name: tensor for tensor in tables.tensors(library, job.file("reference"))}
+    with job.output() as path:
+        tensors = {tensor.name: tensor for tensor in gguf_files.tensors(job.engine, job.file("reference"))}
         blocks, unknown = set(map(_block, tensors)), [name for name in given.entries if name not in tensors]
         if len(unknown) == len(given.entries) or not blocks.issuperset(map(_block, unknown)):
             raise QuantmillError(f"{source} has {unknown[-1]}, which {model} lacks; name a matrix of this model")
@@ -66,7 +65,7 @@ def _take_in(job: Job) -> ImatrixResult:
             name: _shaped(source, tensors[name], *found) for name, found in given.entries.items() if name in tensors
         }
         importance.write(path, entries, "given", given.chunks, given.length)
-        warnings = importance.check(library, job.file("reference"), path)
+        warnings = importance.check(job.engine, job.file("reference"), path)
         if unknown:
             warnings.append(f"{len(unknown)} entries, such as {unknown[0]}, are for no tensor, and are left out")
         return ImatrixResult(
@@ -116,8 +115,8 @@ def resolve(engine: Engine, model: Path, rules: Sequence[TypeRule], covered: Col
     """Apply rules to a model, and refuse one that llama-quantize would ignore. `covered` have importance data."""
     if not rules:
         return Listed({}, [])
-    with open_library(engine.layout) as library:
-        tensors, known = {tensor.name: tensor for tensor in tables.tensors(library, model)}, tables.types(library)
+    tensors = {tensor.name: tensor for tensor in gguf_files.tensors(engine, model)}
+    known = engine.tensor_types
     changes = tools.changes(engine, model, "Q4_K_M", with_imatrix=True)
     free = {name for name, (_, new) in changes.items() if new not in FLOAT_TYPES}
     for rule, names in zip(rules, type_lists.matches(rules, list(tensors)), strict=True):

@@ -21,8 +21,7 @@ from quantmill.records.lock import ModelPin
 from quantmill.records.results import (
     FileResult,
 )
-from quantmill.runtimes.llamacpp import rewriting, tables
-from quantmill.runtimes.llamacpp.library import open_library
+from quantmill.runtimes.llamacpp import gguf_files
 
 if TYPE_CHECKING:
     from quantmill.jobs.graph import PlannedModel
@@ -67,19 +66,17 @@ def _take_in(job: Job) -> FileResult:
             f"{source.name} is not a variant of {job.spec.key['model']}: {difference}; name one that is"
         )
     with job.output() as path:
-        with open_library(job.engine.layout) as library:
-            rewriting.check_whole(library, source)
-            if len(pin.files) > 1:
-                rewriting.rewrite(library, source, path, {})
-            else:
-                path.symlink_to(source)
+        gguf_files.check_whole(job.engine, source)
+        if len(pin.files) > 1:
+            gguf_files.rewrite(job.engine, source, path, {})
+        else:
+            path.symlink_to(source)
         return verify.read_back(job.engine, path, None, recipe=False)
 
 
 def _difference(job: Job, source: Path) -> str | None:
     """Say how the file differs from the reference. Converters write different tensors, so only common ones count."""
-    with open_library(job.engine.layout) as library:
-        theirs, ours = (tables.outline(library, path)[0] for path in (source, job.file("reference")))
+    theirs, ours = (gguf_files.outline(job.engine, path)[0] for path in (source, job.file("reference")))
     if theirs.architecture != ours.architecture:
         return f"its architecture is {theirs.architecture}, not {ours.architecture}"
     if (blocks := theirs.number("block_count", 0, 0)) != ours.number("block_count", 0, 0):

@@ -20,8 +20,7 @@ from quantmill.records.allocation import FOLDED_KEY
 from quantmill.records.jobs import Link
 from quantmill.records.lock import ModelPin
 from quantmill.records.results import FileResult
-from quantmill.runtimes.llamacpp import converter, rewriting
-from quantmill.runtimes.llamacpp.library import open_library
+from quantmill.runtimes.llamacpp import converter, gguf_files
 
 if TYPE_CHECKING:
     from quantmill.jobs.graph import PlannedModel
@@ -77,8 +76,8 @@ def _fold(job: Job) -> FileResult:
         kind = converter.convert(job.engine, folder, path)
         with source_tokenizer(job) as tokenizer:
             reference.settle(job.engine, path, path, tokenizer)
-        with open_library(job.engine.layout) as library:  # llama-quantize copies the key into each file.
-            rewriting.rewrite(library, path, path, {FOLDED_KEY: True})
+        # llama-quantize copies the key into each file.
+        gguf_files.rewrite(job.engine, path, path, {FOLDED_KEY: True})
         return verify.read_back(job.engine, path, kind)
 
 

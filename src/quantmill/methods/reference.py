@@ -4,9 +4,10 @@ from pathlib import Path
 
 from quantmill.config.metadata import TEMPLATE_KEY
 from quantmill.errors import QuantmillError
+from quantmill.formats import gguf_header
 from quantmill.model import folder, swallowed_space
 from quantmill.model.tokenizer import Tokenizer
-from quantmill.runtimes.llamacpp import converter, rewriting
+from quantmill.runtimes.llamacpp import converter, gguf_files
 from quantmill.runtimes.llamacpp.engine import Engine
 from quantmill.runtimes.llamacpp.library import Library, open_library
 
@@ -16,9 +17,8 @@ _TURN_KEY, _MESSAGE_KEY, _PADDING_KEY = (f"tokenizer.ggml.{name}_token_id" for n
 
 def check_source(engine: Engine, source: Path) -> None:
     """Refuse a GGUF that is cut short, is no decoder, or is unknown to the engine."""
-    with open_library(engine.layout) as library:
-        names = {tensor.name for tensor in rewriting.check_whole(library, source)}
-        metadata = library.call("metadata", str(source))
+    names = {tensor.name for tensor in gguf_files.check_whole(engine, source)}
+    metadata = gguf_header.read(source).metadata()
     kind = metadata.get("general.architecture")
     if metadata.get("general.type", "model") != "model" or kind == "clip":
         what = metadata.get("general.type", "projector")
@@ -42,10 +42,10 @@ def settle(engine: Engine, source: Path, target: Path, tokenizer: Tokenizer) -> 
     """Write the reference and return its repairs. `target` may be `source`, and links to it if nothing changes."""
     with open_library(engine.layout) as library:
         values, repairs = end_repairs(library, source, tokenizer)
-        if values or rewriting.is_split(library, source):
-            rewriting.rewrite(library, source, target, values)
-        elif target != source:
-            target.symlink_to(source)
+    if values or gguf_files.is_split(source):
+        gguf_files.rewrite(engine, source, target, values)
+    elif target != source:
+        target.symlink_to(source)
     return repairs
 
 
@@ -56,7 +56,7 @@ def end_repairs(library: Library, path: Path, tokenizer: Tokenizer) -> tuple[dic
     if library.call("appends_eos"):
         values["tokenizer.ggml.add_eos_token"] = False
         repairs.append("its tokenizer puts EOS after every prompt, which is turned off")
-    taken, ends = library.call("keys", str(path)), set(library.call("ends_generation"))
+    taken, ends = gguf_header.read(path).entries, set(library.call("ends_generation"))
     free = [key for key in (_TURN_KEY, _MESSAGE_KEY, _PADDING_KEY) if key not in taken]
     markers = tokenizer.turn_ends()
     if markers and not ends.intersection(markers):

@@ -29,7 +29,6 @@ from quantmill.records.results import (
 )
 from quantmill.runtimes.llamacpp import importance, tools
 from quantmill.runtimes.llamacpp.engine import Engine
-from quantmill.runtimes.llamacpp.library import open_library
 from quantmill.schema import fingerprint
 
 if TYPE_CHECKING:
@@ -53,8 +52,7 @@ def importance_matrix(
     texts = [window.text for window in windows]
     text = ("" if bos is None else "\n").join(texts + (texts * 3)[: 2 + len(texts) // 8])
     tools.imatrix(engine, model, text, output, chunks=len(windows), length=len(windows[0].tokens))
-    with open_library(engine.layout) as library:
-        return importance.check(library, model, output)
+    return importance.check(engine, model, output)
 
 
 class Departures(NamedTuple):
@@ -90,8 +88,7 @@ def quantize(
     """Quantize by the rules and then the recipe, except where that would round blindly to few bits or overflow F16."""
     again, covered, raised = not set(reference.tensor_types.values()) <= set(FLOAT_TYPES), {}, {}
     if matrix:
-        with open_library(engine.layout) as library:
-            covered = importance.unreached(library, matrix)
+        covered = importance.unreached(engine, matrix)
         blind = {
             name
             for name, old in reference.tensor_types.items()

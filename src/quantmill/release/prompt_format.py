@@ -42,7 +42,7 @@ def _opened(manifest: Manifest, model: str) -> Iterator[tokenizer.Tokenizer | No
         yield None
         return
     with tempfile.TemporaryDirectory() as scratch:
-        header = replace(gguf_header.read(found), tensor_count=0, tensor_table=b"")
+        header = replace(gguf_header.read(found), tensors=[])
         (path := Path(scratch) / "vocabulary.gguf").write_bytes(header.to_bytes())
         with open_vocabulary(variant_files.engine_of(manifest, model), path) as vocabulary:
             yield tokenizer.Tokenizer(vocabulary)

@@ -20,8 +20,7 @@ from quantmill.model import file_selection, folder, revisions, weight_files
 from quantmill.records.jobs import Manifest, Spec
 from quantmill.records.outline import Outline
 from quantmill.records.results import EngineResult, FileResult, ParityResult, WeightsResult
-from quantmill.runtimes.llamacpp import converter, tables
-from quantmill.runtimes.llamacpp.library import open_library
+from quantmill.runtimes.llamacpp import converter, gguf_files
 from quantmill.runtimes.llamacpp.runtime import open_runtime
 from quantmill.schema import fingerprint
 from quantmill.system import downloads, hub
@@ -87,8 +86,7 @@ def _convert(job: Job, model: WeightsResult, path: Path, repairs: list[str]) -> 
 
 def read_outline(job: Job) -> Outline:
     """Keep the reference's header, which the catalog's fit tables are computed from."""
-    with open_library(job.engine.layout) as library:
-        outline = tables.outline(library, job.file("reference"))[0]
+    outline = gguf_files.outline(job.engine, job.file("reference"))[0]
     anatomy(outline)  # An outline that the fit model refuses then fails this row, and not the whole catalog.
     return outline
 

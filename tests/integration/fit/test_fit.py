@@ -132,7 +132,7 @@ def test_a_config_adds_devices_and_a_gguf_is_taken_as_it_is(llama_gguf, tmp_path
         (["config.json", "--cache-type", "fp8"], "llama.cpp has no fp8 cache"),
         (["config.json", "--cpu-experts", "2"], "no experts"),
         (["absent.gguf"], "absent.gguf does not exist"),
-        (["broken.gguf"], "broken.gguf: llama.cpp cannot read the file"),
+        (["broken.gguf"], "broken.gguf is not a GGUF"),
     ],
 )
 def test_a_bad_question_is_explained(tmp_path, words, message):

@@ -66,13 +66,13 @@ def test_a_tensor_beyond_f16_stays_bf16(tmp_path, llama):
     assert project.rows["tuned-Q4_K_M"]["bytes"] <= project.rows["Q4_K_M"]["bytes"]
 
 
-def test_nan_in_a_matrix_is_named(library, matrix, tmp_path):
+def test_nan_in_a_matrix_is_named(engine, matrix, tmp_path):
     entry(path := shutil.copy(matrix, tmp_path / "m.gguf"), f"{UP}.in_sum2").flat[7] = np.nan
     with pytest.raises(QuantmillError, match=f"importance of {UP} is not finite"):
-        importance.mend(library, path)
+        importance.mend(engine, path)
 
 
-def test_a_block_of_zero_importance_is_raised(engine, library, llama, tmp_path):
+def test_a_block_of_zero_importance_is_raised(engine, llama, tmp_path):
     with tiny.edited_weights(source := shutil.copytree(llama, tmp_path / "m")) as tensors:
         tensors["model.layers.1.post_attention_layernorm.weight"][32:96] = 0
     model = tiny.convert(engine, source)

@@ -32,7 +32,7 @@ from quantmill.model.streamed import StreamedModel
 from quantmill.model.walk import LayerWalk
 from quantmill.quant import precision
 from quantmill.quant.moments import Moments
-from quantmill.runtimes.llamacpp import tables, tools
+from quantmill.runtimes.llamacpp import gguf_files, tools
 from quantmill.workflow import lifecycle
 from support import strict_device, tiny
 from support.tuning import Tuner
@@ -66,14 +66,6 @@ ARCHITECTURES = {
 DOWN = "blk.0.ffn_down.weight"
 
 
-@pytest.fixture(scope="module", autouse=True)
-def one_library(library):
-    """ggml takes many seconds to prepare its codebooks in each new process."""
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(making, "open_library", lambda *_: nullcontext(library))
-        yield
-
-
 @pytest.fixture(scope="module")
 def tuner(engine, tmp_path_factory, spm):
     return Tuner(engine, tiny.roughen(tiny.model(tmp_path_factory.mktemp("tuned") / "m", spm, num_hidden_layers=3)))
@@ -96,8 +88,8 @@ def read_all(folder):
     return {path.name: path.read_bytes() for path in folder.iterdir()}
 
 
-def contents(library, path):
-    return {t.name: (t.kind, t.read_bytes(0, t.matrices * t.rows)) for t in tables.tensors(library, path)}
+def contents(engine, path):
+    return {t.name: (t.kind, t.read_bytes(0, t.matrices * t.rows)) for t in gguf_files.tensors(engine, path)}
 
 
 @pytest.mark.parametrize("kind", ARCHITECTURES)
@@ -189,13 +181,13 @@ def test_an_impossible_target_is_refused_with_the_smallest_size(tuner):
         tuner.make(Target(size_bytes=smallest - 1))
 
 
-def test_kept_tensors_are_pinned(library, tuner):
+def test_kept_tensors_are_pinned(engine, tuner):
     keep = [
         Keep(pattern="output", type=None),
         Keep(pattern="blk.0.ffn_down", type=None),
         Keep(pattern="attn_*", type="Q5_0"),
     ]
-    ours, reference = contents(library, tuner.make(Target(bpw=6.5), keep)[0]), contents(library, tuner.reference)
+    ours, reference = contents(engine, tuner.make(Target(bpw=6.5), keep)[0]), contents(engine, tuner.reference)
     assert {name for name, (kind, _) in ours.items() if kind == "BF16"} == {"output.weight", "blk.0.ffn_down.weight"}
     assert all(ours[name] == reference[name] for name in ("output.weight", "blk.0.ffn_down.weight"))
     assert {kind for name, (kind, _) in ours.items() if ".attn_" in name} == {"Q5_0", "F32"}
@@ -203,23 +195,23 @@ def test_kept_tensors_are_pinned(library, tuner):
         tuner.make(Target(bpw=6.0), [Keep(pattern="token_embed", type=None)])
 
 
-def test_folding_helps_and_can_be_turned_off(library, tuner):
+def test_folding_helps_and_can_be_turned_off(engine, tuner):
     norm, figures = "blk.0.attn_norm.weight", {}
     for fold in (True, False):
         path, _ = tuner.make(Target(bpw=4.0), fold=fold)
         figures[fold] = tuner.kld(path)
-        assert (contents(library, path)[norm] != contents(library, tuner.reference)[norm]) == fold
+        assert (contents(engine, path)[norm] != contents(engine, tuner.reference)[norm]) == fold
     assert figures[True] < figures[False]
 
 
-def test_plain_rounding_is_used_and_reported_where_it_wins_or_nothing_was_measured(engine, library, tuner, tmp_path):
+def test_plain_rounding_is_used_and_reported_where_it_wins_or_nothing_was_measured(engine, tuner, tmp_path):
     statistics, beaten, unseen = tuner.statistics, "blk.1.attn_v.weight", "blk.2.attn_k.weight"
     wanted = budget.resolve(engine, tuner.reference, Target(bpw=4.5), [Keep(pattern="attn_v", type="Q4_K")])
 
     def make():
         allocation = allocating.allocate(wanted, statistics, fold=True)
         making.Rounding(engine, tuner.reference, statistics, allocation).write(tmp_path / "t.gguf")
-        return allocation.tensors, contents(library, tmp_path / "t.gguf")[beaten]
+        return allocation.tensors, contents(engine, tmp_path / "t.gguf")[beaten]
 
     before, compensated = make()
     found = statistics.tensors[beaten]

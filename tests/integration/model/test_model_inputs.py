@@ -15,7 +15,7 @@ from quantmill.errors import QuantmillError
 from quantmill.evaluate import chat
 from quantmill.methods import reference
 from quantmill.model import folder, tokenizer, weight_files
-from quantmill.runtimes.llamacpp import tables, tools
+from quantmill.runtimes.llamacpp import gguf_files, tools
 from quantmill.runtimes.llamacpp.vocabulary import open_vocabulary
 from support import standin_hub, tiny
 from support.project import QuickProject, small_config
@@ -99,7 +99,7 @@ def test_a_bad_folder_is_refused_by_name(here, llama, spoil, message):
     assert not (here / "it ran").exists()
 
 
-def test_what_training_leaves_behind_is_no_part_of_a_model(engine, library, tmp_path, llama, llama_gguf):
+def test_what_training_leaves_behind_is_no_part_of_a_model(engine, tmp_path, llama, llama_gguf):
     source = shutil.copytree(llama, tmp_path / "m")
     unlisted_shards(source)
     (source / "README.md").write_text("---\nlanguage: [en, no]\ndatasets:\n---\nCafé", encoding="cp1252")
@@ -110,7 +110,7 @@ def test_what_training_leaves_behind_is_no_part_of_a_model(engine, library, tmp_
     assert tiny.pinned(source) == before
     converted = tiny.convert(engine, source)
     assert keys_of(converted)["general.languages"] == ["en", "no"]
-    assert len(tables.tensors(library, converted)) == len(tables.tensors(library, llama_gguf))
+    assert len(gguf_files.tensors(engine, converted)) == len(gguf_files.tensors(engine, llama_gguf))
     with folder.view(before, "m", weights=True) as shown:
         transformers.AutoModelForCausalLM.from_pretrained(shown)
 

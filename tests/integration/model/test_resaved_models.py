@@ -13,7 +13,7 @@ from quantmill.errors import QuantmillError
 from quantmill.evaluate import chat, parity
 from quantmill.methods import reference
 from quantmill.model import folder, shards, tokenizer
-from quantmill.runtimes.llamacpp import converter, corrections, rewriting
+from quantmill.runtimes.llamacpp import converter, corrections, gguf_files
 from quantmill.runtimes.llamacpp.library import open_library
 from quantmill.runtimes.llamacpp.vocabulary import open_vocabulary
 from support import tiny
@@ -170,8 +170,7 @@ def test_the_cure_for_a_space_after_special_tokens_works(engine, tmp_path, llama
     theirs, path = tokenizer.load(tiny.pinned(source), "m"), tiny.convert(engine, source)
     with open_vocabulary(engine, path) as vocabulary:
         assert "add_space_prefix: false" in chat.prompt_problem(theirs, tokenizer.Tokenizer(vocabulary))
-    with open_library(engine.layout) as library:
-        rewriting.rewrite(library, path, tmp_path / "cured.gguf", {"tokenizer.ggml.add_space_prefix": False})
+    gguf_files.rewrite(engine, path, tmp_path / "cured.gguf", {"tokenizer.ggml.add_space_prefix": False})
     with open_vocabulary(engine, tmp_path / "cured.gguf") as vocabulary:
         assert chat.prompt_problem(theirs, tokenizer.Tokenizer(vocabulary)) is None
 

@@ -8,7 +8,6 @@ from quantmill.quant import factor, sensitivity, solver
 from quantmill.quant.codebooks import CODEBOOK_GRIDS
 from quantmill.quant.grids import GRIDS, STEP
 from quantmill.quant.wavefront import Wavefront
-from quantmill.runtimes.llamacpp import tables
 from support.ggml import Ggml
 from support.tiny import DEVICES
 from support.vectors import correlated, hessian, moments
@@ -43,7 +42,7 @@ def awkward_weights(seed, columns):
 
 @pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize("kind", KINDS)
-def test_ggml_decodes_what_the_solver_thinks_it_wrote(library, ggml, grids, kind, device):
+def test_ggml_decodes_what_the_solver_thinks_it_wrote(engine, ggml, grids, kind, device):
     grid, columns = grids[kind], 96 if kind in gguf_types.NARROW_TYPES else 512
     inputs = hessian(*(correlated(2000, columns, seed).to(device) for seed in range(2)))
     outputs = factor.factorize(moments(correlated(200, 12).to(device)), 5, together=1)
@@ -52,7 +51,7 @@ def test_ggml_decodes_what_the_solver_thinks_it_wrote(library, ggml, grids, kind
         solutions = [solver.plain(weights, grid, inputs.importance)]
         solutions += [gptq.solve(weights, grid), gptq.solve(weights, grid, outputs)]
         for packed, errors, _ in solutions:
-            assert packed.shape[2] == tables.types(library)[kind].bytes_for(columns)
+            assert packed.shape[2] == engine.tensor_types[kind].bytes_for(columns)
             slack = 1e-5 * torch.maximum(weights.abs(), errors.abs()).amax(2, keepdim=True).cpu() + 1e-12
             assert ((ggml.decode(kind, packed) - (weights - errors).cpu()).abs() <= slack).all()
         assert (solutions[0].errors.norm(dim=2) <= 0.7 * weights.norm(dim=2) + 1e-4)[:, 8:].all()

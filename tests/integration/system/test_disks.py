@@ -18,8 +18,7 @@ from safetensors.torch import save_file
 from quantmill import files
 from quantmill.cli import commands
 from quantmill.errors import QuantmillError
-from quantmill.runtimes.llamacpp import provision, tables, tools
-from quantmill.runtimes.llamacpp.library import open_library
+from quantmill.runtimes.llamacpp import gguf_files, provision, tools
 from quantmill.system import disks
 from support.project import engine_for
 from support.shapes import described
@@ -38,8 +37,7 @@ def write_too_much(model, engine_path):
             database.execute("create table answers as select zeroblob(1000000)")
 
     def header():
-        with open_library(engine.layout) as library:
-            tables.start_file(library, model, Path("x"), {})
+        gguf_files.start_file(engine, model, Path("x"), {})
 
     def matrix():
         tempfile.tempdir = str(Path.cwd())

@@ -17,8 +17,7 @@ from quantmill.jobs.tokenizers import source_tokenizer
 from quantmill.model import folder
 from quantmill.records.results import WeightsResult
 from quantmill.records.vision import ImageCheck, ImageDivergence, ImageDivergences, ImagePrompts, ProjectorResult
-from quantmill.runtimes.llamacpp import converter, tables
-from quantmill.runtimes.llamacpp.library import open_library
+from quantmill.runtimes.llamacpp import converter, gguf_files
 from quantmill.runtimes.llamacpp.projector import Viewer, open_viewer, require_library
 from quantmill.runtimes.llamacpp.runtime import LlamaRuntime
 from quantmill.runtimes.runtime import Logits
@@ -41,8 +40,7 @@ def _convert(job: Job) -> ProjectorResult:
             converter.convert_projector(job.engine, source, path, kind)
         except QuantmillError as error:
             raise QuantmillError(f"{error}. {_OFF}") from error
-        with open_library(job.engine.layout) as library:
-            digest = contents.read(path, tables.tensors(library, path)).sha256
+        digest = contents.read(path, gguf_files.tensors(job.engine, path)).sha256
         encoder = projector.encoder(folder.read_json(source / "config.json"))
         working_bytes = encoder.working_bytes if encoder else 0
         return ProjectorResult(type=kind, bytes=path.stat().st_size, sha256=digest, working_bytes=working_bytes)

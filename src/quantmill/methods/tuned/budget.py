@@ -15,9 +15,8 @@ from quantmill.model.stored import StoredTensor, TensorType, padded
 from quantmill.quant.allocation import FILL
 from quantmill.records.outline import Outline
 from quantmill.records.results import BudgetResult
-from quantmill.runtimes.llamacpp import tables, tools
+from quantmill.runtimes.llamacpp import gguf_files, tools
 from quantmill.runtimes.llamacpp.engine import Engine
-from quantmill.runtimes.llamacpp.library import open_library
 
 
 def quantized_names(engine: Engine, reference: Path, tensors: Sequence[StoredTensor]) -> set[str]:
@@ -45,10 +44,9 @@ def resolve(
     A reference that is padded takes its `match` and its bits per weight from the one that is `unpadded`.
     The file's header will be longer than the reference's by `added_header_bytes`.
     """
-    with open_library(engine.layout) as library:
-        tensors, known = tables.tensors(library, reference), tables.types(library)
-        outline = tables.outline(library, reference)[0]
-        originals = tables.tensors(library, unpadded) if unpadded else tensors
+    tensors, known = gguf_files.tensors(engine, reference), engine.tensor_types
+    outline = gguf_files.outline(engine, reference)[0]
+    originals = gguf_files.tensors(engine, unpadded) if unpadded else tensors
     quantized = quantized_names(engine, reference, tensors)
     unrounded = dict.fromkeys(quantized.intersection(wide), "BF16")
     pinned = _pinned(tensors, quantized, keep, known) | unrounded

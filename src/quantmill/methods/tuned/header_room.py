@@ -52,5 +52,5 @@ def _has_size(manifest: Manifest, allocation: Spec) -> bool:
 
 def _added_bytes(edits: Edits) -> int:
     """Return the most that the edits add to a header, which is the size of one that has nothing else."""
-    header = Header(3, {}, 0, b"").with_values(edits.values("tuned", GGUF))
+    header = Header(3, {}, []).with_values(edits.values("tuned", GGUF))
     return len(header.to_bytes()) if header.entries else 0

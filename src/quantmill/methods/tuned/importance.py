@@ -12,7 +12,6 @@ from quantmill.methods.tuned.statistics import Statistics
 from quantmill.records.jobs import Link
 from quantmill.records.results import CorpusResult, ImatrixResult
 from quantmill.runtimes.llamacpp import importance
-from quantmill.runtimes.llamacpp.library import open_library
 
 if TYPE_CHECKING:
     from quantmill.jobs.graph import PlannedModel
@@ -28,9 +27,9 @@ def _write(job: Job) -> ImatrixResult:
     statistics, corpus = Statistics.load(job.file("statistics")), job.result("corpus", CorpusResult)
     names = (name for name in statistics.tensors if name.startswith("blk."))
     entries = {name: [array.numpy() for array in statistics.importance(name)] for name in names}
-    with job.output() as path, open_library(job.engine.layout) as library:
+    with job.output() as path:
         importance.write(path, entries, job.spec.key["corpus"], corpus.samples, corpus.length)
-        warnings = importance.check(library, job.file("reference"), path)
+        warnings = importance.check(job.engine, job.file("reference"), path)
         return ImatrixResult(
             sha256=files.sha256(path),
             tokens=corpus.samples * corpus.length,

@@ -17,9 +17,8 @@ from quantmill.model.stored import StoredTensor
 from quantmill.quant.codebooks import GGUF_GRIDS, THOROUGH_GRIDS
 from quantmill.quant.precision import usual_device, wide_products
 from quantmill.records.allocation import FOLDED_KEY, Allocation
-from quantmill.runtimes.llamacpp import tables
+from quantmill.runtimes.llamacpp import gguf_files
 from quantmill.runtimes.llamacpp.engine import Engine
-from quantmill.runtimes.llamacpp.library import Library, open_library
 
 if TYPE_CHECKING:
     from quantmill.methods.tuned.calibration import Calibration
@@ -51,8 +50,7 @@ def calibration(
     """Prepare to write the statistics of the GGUF `reference` into `folder`."""
     from quantmill.methods.tuned.prediction import WholeCalibration
 
-    with open_library(engine.layout, engine.threads) as library:
-        tensors = tables.tensors(library, reference)
+    tensors = gguf_files.tensors(engine, reference)
     quantized = budget.quantized_names(engine, reference, tensors)
     yield WholeCalibration(source.model(), tensors, quantized, source.windows, folder, max_memory_bytes)
 
@@ -72,10 +70,9 @@ class Rounding:
 
         Its header names the recipe `label`, or else the one that is named after its main type.
         """
-        with open_library(self.engine.layout, self.engine.threads) as library:
-            targets = self._start(library, output, label)
-            if not shares:
-                return self._builder().write(tables.tensors(library, self.reference), targets)
+        targets = self._start(output, label)
+        if not shares:
+            return self._builder().write(gguf_files.tensors(self.engine, self.reference), targets)
         with output.open("r+b") as file:
             for number, path in enumerate(shares):
                 own = Share(number, len(shares)).tensors(targets)
@@ -87,9 +84,8 @@ class Rounding:
         from quantmill.methods.tuned.distilling import Distiller
         from quantmill.methods.tuned.sequential import SequentialBuilder, plan_walk
 
-        with open_library(self.engine.layout, self.engine.threads) as library:
-            sources, targets = tables.tensors(library, self.reference), self._start(library, output, label)
-            block_bytes = {kind: own.block_bytes for kind, own in tables.types(library).items()}
+        sources, targets = gguf_files.tensors(self.engine, self.reference), self._start(output, label)
+        block_bytes = {kind: own.block_bytes for kind, own in self.engine.tensor_types.items()}
         walk = plan_walk(source.model(), sources, source.windows, scratch, self.max_memory_bytes)
         builder = SequentialBuilder(
             self.statistics, THOROUGH_GRIDS, *self._rounding, walk.model.device, self.max_memory_bytes
@@ -111,20 +107,19 @@ class Rounding:
     def write_share(self, share: Share, output: Path) -> None:
         """Write the tensors of one share end to end, without a header."""
         output.touch()
-        with open_library(self.engine.layout, self.engine.threads) as library:
-            sources, known = share.tensors(tables.tensors(library, self.reference)), tables.types(library)
-            kinds = (found.type if (found := self.allocation.tensors.get(t.name)) else t.kind for t in sources)
-            targets = [
-                replace(source, kind=kind, size_bytes=known[kind].bytes_for(source.elements))
-                for source, kind in zip(sources, kinds, strict=True)
-            ]
-            if targets:
-                self._builder().write(sources, _end_to_end(targets, output))
+        sources, known = share.tensors(gguf_files.tensors(self.engine, self.reference)), self.engine.tensor_types
+        kinds = (found.type if (found := self.allocation.tensors.get(t.name)) else t.kind for t in sources)
+        targets = [
+            replace(source, kind=kind, size_bytes=known[kind].bytes_for(source.elements))
+            for source, kind in zip(sources, kinds, strict=True)
+        ]
+        if targets:
+            self._builder().write(sources, _end_to_end(targets, output))
 
-    def _start(self, library: Library, output: Path, label: str | None) -> list[StoredTensor]:
+    def _start(self, output: Path, label: str | None) -> list[StoredTensor]:
         kinds = {name: choice.type for name, choice in self.allocation.tensors.items()}
         marks = [FOLDED_KEY] if self.allocation.folds else []
-        return tables.start_file(library, self.reference, output, kinds, label, marks)
+        return gguf_files.start_file(self.engine, self.reference, output, kinds, label, marks)
 
     def _builder(self) -> Builder:
         return Builder(self.statistics, GGUF_GRIDS, *self._rounding, usual_device(), self.max_memory_bytes)

@@ -10,8 +10,9 @@ from pathlib import Path
 from typing import Any
 
 from quantmill.errors import QuantmillError
+from quantmill.model.stored import TensorType
 from quantmill.records.results import EngineInfo, EngineRequest, Settings
-from quantmill.runtimes.llamacpp import abilities, process, provision
+from quantmill.runtimes.llamacpp import process, provision
 from quantmill.runtimes.llamacpp.library import open_library
 from quantmill.system import devices
 
@@ -60,9 +61,14 @@ class Engine:
         self._usages: dict[str, str] = {}
 
     @cached_property
-    def _probe(self) -> tuple[str, list[tuple[str, str]], bool]:
+    def _probe(self) -> dict[str, Any]:
+        """Ask the library, once, for all that does not depend on a model."""
         with open_library(self.layout) as library:
-            return library.call("system_info"), library.call("gpus"), bool(library.call("blas"))
+            return {name: library.call(name) for name in ("system_info", "gpus", "blas", "tensor_types")}
+
+    @cached_property
+    def tensor_types(self) -> dict[str, TensorType]:
+        return {name: TensorType(*fields) for name, fields in self._probe["tensor_types"].items()}
 
     @property
     def version(self) -> str:
@@ -70,15 +76,15 @@ class Engine:
 
     @property
     def gpus(self) -> list[str]:
-        return [name for _, name in self._probe[1]]
+        return [name for _, name in self._probe["gpus"]]
 
     @property
     def uses_blas(self) -> bool:
-        return self._probe[2]
+        return bool(self._probe["blas"])
 
     @cached_property
     def info(self) -> EngineInfo:
-        system_info, gpus, _ = self._probe
+        system_info, gpus = self._probe["system_info"], self._probe["gpus"]
         features = re.findall(r"(\w+) = 1\b", system_info.partition("CPU :")[2])
         return EngineInfo(
             **self._provenance.model_dump(),
@@ -97,11 +103,13 @@ class Engine:
             return process.measure([self.layout.tools / tool, *arguments], env=env, **options)
         except QuantmillError:
             if "--help" not in arguments and "--help" in self.usage(tool):  # A tool without help does not run at all.
-                self.require(tool, abilities.flags_in(arguments))
+                self.require(tool, [word for word in map(str, arguments) if re.fullmatch(r"--?[a-z][a-z-]*", word)])
             raise
 
     def require(self, tool: str, words: Iterable[str]) -> None:
-        if lacking := abilities.lacking(self.usage(tool), words):
+        usage = self.usage(tool)
+        lacking = [word for word in words if not re.search(rf"(?<![\w-]){re.escape(word)}(?![\w-])", usage)]
+        if lacking:
             raise QuantmillError(
                 f"engine: the {tool} of llama.cpp {self.version} has no {' or '.join(lacking)}; "
                 "use a newer llama.cpp, or remove `engine` for the default one"

@@ -10,16 +10,16 @@ from numpy.typing import NDArray
 from quantmill.errors import QuantmillError
 from quantmill.formats.imatrix import COUNTS, SUMS
 from quantmill.model.stored import StoredTensor
-from quantmill.runtimes.llamacpp import tables
-from quantmill.runtimes.llamacpp.library import Library
+from quantmill.runtimes.llamacpp import gguf_files
+from quantmill.runtimes.llamacpp.engine import Engine
 
 _BLOCK = 16  # No tensor type has fewer weights sharing a scale.
 _FLOOR = 1e-4  # A block without importance gets this share of the mean.
 
 
-def unreached(library: Library, path: Path) -> dict[str, list[int]]:
+def unreached(engine: Engine, path: Path) -> dict[str, list[int]]:
     """Return the experts that no calibration token reached, for each tensor that some token did reach."""
-    counts = {name: _values(count).ravel() for name, (_, count) in _entries(library, path).items()}
+    counts = {name: _values(count).ravel() for name, (_, count) in _entries(engine, path).items()}
     return {name: np.flatnonzero(found == 0).tolist() for name, found in counts.items() if found.any()}
 
 
@@ -41,10 +41,10 @@ def write(path: Path, entries: Mapping[str, Sequence[NDArray[Any]]], corpus: str
     writer.close()
 
 
-def check(library: Library, model: Path, path: Path) -> list[str]:
+def check(engine: Engine, model: Path, path: Path) -> list[str]:
     """Mend the importance matrix of a model, and return warnings about what it does not cover."""
-    mended, covered = mend(library, path), unreached(library, path)
-    blocks = {tensor.name.split(".")[1] for tensor in tables.tensors(library, model) if tensor.name[:4] == "blk."}
+    mended, covered = mend(engine, path), unreached(engine, path)
+    blocks = {tensor.name.split(".")[1] for tensor in gguf_files.tensors(engine, model) if tensor.name[:4] == "blk."}
     warnings = []
     if mended:
         warnings.append(f"{len(mended)} tensors, such as {mended[0]}, have blocks of zero importance, which is raised")
@@ -55,10 +55,10 @@ def check(library: Library, model: Path, path: Path) -> list[str]:
     return warnings
 
 
-def mend(library: Library, path: Path) -> list[str]:
+def mend(engine: Engine, path: Path) -> list[str]:
     """Give a little importance to blocks with none, which have no best scale, and return the tensors changed."""
     mended = []
-    for name, (stored, counts) in _entries(library, path).items():
+    for name, (stored, counts) in _entries(engine, path).items():
         sums, reached = _values(stored), _values(counts).ravel() > 0
         if not np.isfinite(sums).all():
             raise QuantmillError(
@@ -78,9 +78,9 @@ def mend(library: Library, path: Path) -> list[str]:
     return mended
 
 
-def _entries(library: Library, path: Path) -> dict[str, tuple[StoredTensor, StoredTensor]]:
+def _entries(engine: Engine, path: Path) -> dict[str, tuple[StoredTensor, StoredTensor]]:
     with path.open("rb") as file:
-        tensors = {t.name: t for t in tables.tensors(library, path)} if file.read(4) == b"GGUF" else {}
+        tensors = {t.name: t for t in gguf_files.tensors(engine, path)} if file.read(4) == b"GGUF" else {}
     names = [name.removesuffix(SUMS) for name in tensors if name.endswith(SUMS)]
     if not names or any(name + COUNTS not in tensors for name in names):
         raise QuantmillError(

@@ -19,7 +19,6 @@ from typing import Any
 from quantmill.errors import QuantmillError
 from quantmill.runtimes.llamacpp.blas import ActivationRounder
 from quantmill.runtimes.llamacpp.c_headers import Functions, Headers
-from quantmill.runtimes.llamacpp.ggml import Ggml
 from quantmill.runtimes.llamacpp.mtmd import Mtmd
 
 
@@ -27,7 +26,7 @@ def _array(kind: Any, values: Sequence[Any]) -> Any:
     return (kind * len(values))(*values)
 
 
-class Llama(Ggml, Mtmd):
+class Llama(Mtmd):
     """Each method is a request. Only plain values cross the socket."""
 
     def start(self, library: str, headers: list[str], backends: str) -> None:
@@ -55,6 +54,14 @@ class Llama(Ggml, Mtmd):
 
     def system_info(self) -> str:
         return str(self.c.llama_print_system_info().decode())
+
+    def tensor_types(self) -> dict[str, tuple[int, int, int]]:
+        """Return each tensor type's number in ggml, and the weights and the bytes in one of its blocks."""
+        found = {}
+        for number in range(self.headers.constant("GGML_TYPE_COUNT")):
+            if block := self.c.ggml_blck_size(number):  # A type that ggml has dropped keeps its number.
+                found[self.c.ggml_type_name(number).decode().upper()] = number, block, self.c.ggml_type_size(number)
+        return found
 
     def gpus(self) -> list[tuple[str, str]]:
         """Return the backend and the name of each GPU."""
