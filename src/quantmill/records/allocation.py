@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import Literal
 
-from quantmill.errors import QuantmillError
+from quantmill.records import stored_json
 from quantmill.schema import Strict
 
 FORMAT_VERSION = 1
@@ -33,7 +33,4 @@ class Allocation(Strict):
 
     @staticmethod
     def load(path: Path) -> "Allocation":
-        try:
-            return Allocation.model_validate_json(path.read_bytes())
-        except ValueError as error:
-            raise QuantmillError(f"{path} is damaged, or from a newer quantmill; delete it and run again") from error
+        return stored_json.load(Allocation, path, "delete it and run again")

@@ -5,8 +5,7 @@ from typing import Literal
 
 from pydantic import ConfigDict
 
-from quantmill import files
-from quantmill.errors import QuantmillError
+from quantmill.records import stored_json
 from quantmill.records.accuracy import ChatResult, LongContextResult, TaskEntry
 from quantmill.records.assistant import AssistantEntry
 from quantmill.records.checkpoints import Quantization
@@ -176,13 +175,4 @@ class Catalog(Strict):
 
     @staticmethod
     def load(path: Path) -> "Catalog":
-        text = files.read_text(path)
-        try:
-            catalog = Catalog.model_validate_json(text)
-        except ValueError as error:
-            raise QuantmillError(
-                f"{path} is not a catalog.json, or is from a newer quantmill; name one, or upgrade"
-            ) from error
-        if catalog.schema_version > SCHEMA_VERSION:
-            raise QuantmillError(f"{path} has schema version {catalog.schema_version}; upgrade quantmill to read it")
-        return catalog
+        return stored_json.load(Catalog, path, "name a catalog.json that quantmill wrote")

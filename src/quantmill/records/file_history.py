@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from quantmill import files, paths
-from quantmill.errors import QuantmillError
+from quantmill.records import stored_json
 from quantmill.records.jobs import Link, Record
 from quantmill.records.lock import PinnedFile
 from quantmill.schema import Strict, fingerprint
@@ -43,14 +43,7 @@ def of(job: Link) -> Custody:
     """Return the notes on the file that a job made. Those on an earlier file of that name do not count."""
     if not (job.is_variant and (path := folder(job) / _STATE).exists()):
         return Custody(made="")
-    try:
-        found = Custody.model_validate_json(path.read_bytes())
-    except ValueError as error:
-        raise QuantmillError(
-            f"{path} is damaged or from a newer quantmill; upgrade, or delete it to make that file anew"
-        ) from error
-    if found.format_version > FORMAT_VERSION:
-        raise QuantmillError(f"{path} has format version {found.format_version}; upgrade quantmill to read it")
+    found = stored_json.load(Custody, path, "delete it to make that file anew")
     return found if found.made == _made(job, job.stored()) else Custody(made="")
 
 

@@ -16,7 +16,7 @@ from quantmill.config.expansion import Variant
 from quantmill.config.models import CatalogSettings, Config, DeviceSettings, Publish, config_model
 from quantmill.config.sizes import parse_bytes
 from quantmill.errors import QuantmillError
-from quantmill.records import migrate
+from quantmill.records import migrate, stored_json
 from quantmill.records.experts import PrunedExperts
 from quantmill.records.headers import Edits
 from quantmill.records.lock import Lock, ModelPin
@@ -169,8 +169,7 @@ class Link(Strict):
             return None
         if not (isinstance(stored, dict) and isinstance(stored.get("format_version"), int) and "fingerprint" in stored):
             raise ValueError("The file is not a record.")
-        if stored["format_version"] > FORMAT_VERSION:
-            raise QuantmillError(f"{path} has format version {stored['format_version']}; upgrade quantmill to read it")
+        stored_json.check_version(Path(path), stored["format_version"], FORMAT_VERSION)
         return stored if stored["fingerprint"] == self.fingerprint else None
 
 
@@ -393,7 +392,4 @@ class Manifest(Strict):
 
     @staticmethod
     def load() -> "Manifest":
-        try:
-            return Manifest.model_validate_json(files.read_text(Path(paths.MANIFEST)))
-        except ValueError as error:
-            raise QuantmillError(f"{paths.MANIFEST} is damaged; delete it, and the next run writes it again") from error
+        return stored_json.load(Manifest, Path(paths.MANIFEST), "delete it, and the next run writes it again")

@@ -3,12 +3,12 @@
 from pathlib import Path
 from typing import Any
 
-from pydantic import ValidationError, model_validator
+from pydantic import model_validator
 
 from quantmill import files
 from quantmill.config.models import EngineSettings
 from quantmill.errors import QuantmillError
-from quantmill.records import migrate
+from quantmill.records import migrate, stored_json
 from quantmill.schema import Strict
 
 FORMAT_VERSION = 2
@@ -107,17 +107,7 @@ class Lock(Strict):
 def read(path: Path) -> Lock:
     if not path.exists():
         return Lock()
-    text = files.read_text(path)
-    try:
-        lock = Lock.model_validate_json(text)
-    except ValidationError as error:
-        raise QuantmillError(
-            f"{path} is damaged or from a newer quantmill ({error.errors()[0]['msg']}); "
-            "restore it, upgrade quantmill, or delete it to pin everything afresh"
-        ) from error
-    if lock.format_version > FORMAT_VERSION:
-        raise QuantmillError(f"{path} has format version {lock.format_version}; upgrade quantmill to read it")
-    return lock
+    return stored_json.load(Lock, path, "restore it, or delete it to pin everything afresh")
 
 
 def write(path: Path, lock: Lock) -> None:

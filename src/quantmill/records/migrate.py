@@ -1,4 +1,4 @@
-"""These functions turn the JSON of format 1 into today's. `plan/migration.py` carries a project's results over."""
+"""These functions turn the JSON of format 1 into today's. `workflow/migration.py` carries a project's results over."""
 
 from typing import Any
 

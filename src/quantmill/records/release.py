@@ -3,8 +3,8 @@
 from pathlib import Path
 from typing import Any
 
-from quantmill import files
 from quantmill.errors import QuantmillError
+from quantmill.records import stored_json
 from quantmill.schema import Strict
 
 FORMAT_VERSION = 1
@@ -55,11 +55,4 @@ class Release(Strict):
     def load(folder: Path) -> "Release":
         if not (path := folder / INDEX).is_file():
             raise QuantmillError(f"{folder} has no {INDEX}; name the catalog's own folder or repository of a release")
-        text = files.read_text(path)
-        try:
-            release = Release.model_validate_json(text)
-        except ValueError as error:
-            raise QuantmillError(f"{path} is damaged or from a newer quantmill; fetch it again, or upgrade") from error
-        if release.format_version > FORMAT_VERSION:
-            raise QuantmillError(f"{path} has format version {release.format_version}; upgrade quantmill to read it")
-        return release
+        return stored_json.load(Release, path, "fetch it again")

@@ -6,7 +6,7 @@ from pathlib import Path
 from quantmill import files, paths
 from quantmill.catalog import collect
 from quantmill.errors import QuantmillError
-from quantmill.records import hub_names
+from quantmill.records import hub_names, stored_json
 from quantmill.records.catalog import Catalog
 from quantmill.records.jobs import Manifest
 from quantmill.records.lock import WEIGHT_SUFFIXES
@@ -24,10 +24,7 @@ class Claim(Strict):
 
 def of(repository: str) -> Claim:
     path = Path(paths.CLAIM.format(repository=repository))
-    try:
-        return Claim.model_validate_json(path.read_bytes()) if path.exists() else Claim()
-    except ValueError as error:
-        raise QuantmillError(f"{path} is damaged or from a newer quantmill; upgrade, or delete it") from error
+    return stored_json.load(Claim, path, "delete it") if path.exists() else Claim()
 
 
 def note(

@@ -10,6 +10,7 @@ from quantmill.config import matrix
 from quantmill.config.gguf_types import shard_names
 from quantmill.config.models import Config
 from quantmill.errors import QuantmillError
+from quantmill.records import stored_json
 from quantmill.records.jobs import Manifest, Record, Spec
 from quantmill.records.lock import Lock
 from quantmill.records.release import CORPORA, SPEEDS
@@ -103,11 +104,7 @@ class Portable:
 
 def read_plan(path: Path) -> Manifest:
     with files.open_text(path) as file:
-        line = file.readline()
-    try:
-        return Manifest.model_validate_json(line)
-    except ValueError as error:
-        raise QuantmillError(f"{path} is damaged or from a newer quantmill; fetch it again, or upgrade") from error
+        return stored_json.parse(Manifest, file.readline(), path, "fetch it again")
 
 
 def unpack(path: Path) -> Manifest:
