@@ -4,11 +4,12 @@ import errno
 import os
 import re
 import tempfile
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
+from pathlib import Path
 
 from quantmill import files, paths
 from quantmill.errors import QuantmillError, one_line
+from quantmill.system import locks
 
 _FULL = re.compile(f"{os.strerror(errno.ENOSPC)}|{os.strerror(errno.EDQUOT)}|database or disk is full")
 # numpy, the streams of C++ in torch and llama.cpp, ggml and SQLite lose the reason for which a write failed.
@@ -36,11 +37,15 @@ def explain_full(error: BaseException) -> str | None:
     return f"{finding} ({one_line(cause)}); free some space on the disk of {places}, and run the same command"
 
 
-@contextmanager
-def installing(what: str) -> Iterator[None]:
-    """Name the cache as the cause if the block cannot write to it."""
+def install_once(what: str, folder: Path, is_installed: Callable[[], bool], install: Callable[[], None]) -> None:
+    """Fill a folder of the cache unless that is done. Other processes wait, and a failed attempt's rest is cleared."""
+    if is_installed():
+        return
     try:
-        yield
+        with locks.acquire(folder.with_name(f"{folder.name}.lock")):
+            if not is_installed():
+                files.remove(folder)
+                install()
     except CacheError:
         raise
     except (QuantmillError, OSError) as error:

@@ -12,7 +12,7 @@ from quantmill.config import models
 from quantmill.records.results import EngineRequest
 from quantmill.runtimes.llamacpp import cmake, conda, git, layout, toolchain
 from quantmill.schema import Strict, fingerprint
-from quantmill.system import devices, disks, locks
+from quantmill.system import devices, disks
 
 _CODE_SUFFIXES = {".c", ".cpp", ".cu", ".cuh", ".h", ".hpp", ".inc", ".inl", ".in", ".cmake", ".txt", ".py"}
 _MARKER = "provenance.json"  # It is written last, so it says that the build is whole.
@@ -75,12 +75,13 @@ def fetch_for_nodes(request: EngineRequest, *, gpus: bool) -> None:
 
 def _checkout(request: EngineRequest) -> Path:
     tree = files.cache_dir() / "engines" / f"source-{request.identity[:16]}"
-    if not tree.exists():
-        with disks.installing("llama.cpp"), locks.acquire(tree.with_suffix(".lock")):
-            if not tree.exists():
-                files.sweep(tree)
-                with files.staged(tree) as part:
-                    git.checkout(str(request.config.git), request.identity, part)
+
+    def install() -> None:
+        files.sweep(tree)
+        with files.staged(tree) as part:
+            git.checkout(str(request.config.git), request.identity, part)
+
+    disks.install_once("llama.cpp", tree, tree.exists, install)
     return tree
 
 
@@ -106,11 +107,11 @@ def provide(request: EngineRequest, threads: int) -> tuple[layout.Layout, Proven
 
     prefix = _prefix(request)
     marker = prefix / _MARKER
-    if not marker.exists():
-        with disks.installing("llama.cpp"), locks.acquire(prefix.with_suffix(".lock")):
-            if not marker.exists():
-                files.remove(prefix)
-                files.write_text(marker, _install(request, prefix, threads).model_dump_json())
+
+    def install() -> None:
+        files.write_text(marker, _install(request, prefix, threads).model_dump_json())
+
+    disks.install_once("llama.cpp", prefix, marker.exists, install)
     return layout.discover(prefix), Provenance.model_validate_json(marker.read_text())
 
 

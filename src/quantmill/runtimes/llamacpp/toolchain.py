@@ -17,7 +17,7 @@ from quantmill import files, paths
 from quantmill.errors import QuantmillError
 from quantmill.runtimes.llamacpp import conda
 from quantmill.schema import fingerprint
-from quantmill.system import disks, locks
+from quantmill.system import disks
 
 _OLDEST_CMAKE = (3, 18)  # llama.cpp's CUDA backend asks for this version.
 _CONDA_PLATFORMS = {"x86_64": "linux-64"}
@@ -95,19 +95,17 @@ def _install(groups: Sequence[str]) -> Path:
     specs = [spec.format(platform=subdir) for group in groups for spec in listed["groups"][group]]
     prefix = files.cache_dir() / "engines" / f"tools-{fingerprint(specs)[:16]}"
     marker = prefix / "complete"
-    if not marker.exists():
-        with disks.installing("build tools"), locks.acquire(prefix.with_suffix(".lock")):
-            if not marker.exists():
-                print(
-                    f"Installing what this machine lacks from conda-forge, once: {', '.join(groups)}", file=sys.stderr
-                )
-                files.remove(prefix)
-                try:
-                    conda.create(prefix, listed["channels"], specs, cuda="nvcc" in groups)
-                except QuantmillError as error:
-                    raise QuantmillError(
-                        f"engine: this machine lacks tools to build llama.cpp ({', '.join(groups)}), and conda-forge "
-                        f"cannot supply them ({error}); install them, or {conda.USE_PACKAGED}"
-                    ) from error
-                marker.touch()
+
+    def install() -> None:
+        print(f"Installing what this machine lacks from conda-forge, once: {', '.join(groups)}", file=sys.stderr)
+        try:
+            conda.create(prefix, listed["channels"], specs, cuda="nvcc" in groups)
+        except QuantmillError as error:
+            raise QuantmillError(
+                f"engine: this machine lacks tools to build llama.cpp ({', '.join(groups)}), and conda-forge "
+                f"cannot supply them ({error}); install them, or {conda.USE_PACKAGED}"
+            ) from error
+        marker.touch()
+
+    disks.install_once("build tools", prefix, marker.exists, install)
     return prefix

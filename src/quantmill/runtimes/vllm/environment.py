@@ -12,7 +12,7 @@ from quantmill.errors import QuantmillError
 from quantmill.records.results import EngineInfo
 from quantmill.records.vllm import VLLM, Environment
 from quantmill.runtimes.llamacpp import process
-from quantmill.system import disks, locks
+from quantmill.system import disks
 
 RELEASE = "0.32.0"  # A new lock pins this release.
 
@@ -74,17 +74,13 @@ def provide(wanted: Environment) -> Path:
     if wanted.path:
         return Path(wanted.path)
     prefix = _prefix(wanted)
-    if not is_ready(wanted):
-        with disks.installing("vLLM"), locks.acquire(prefix.with_name(f"{prefix.name}.lock")):
-            if not is_ready(wanted):
-                _install(prefix, wanted.packages[VLLM])
+    disks.install_once("vLLM", prefix, lambda: is_ready(wanted), lambda: _install(prefix, wanted.packages[VLLM]))
     return prefix
 
 
 def _install(prefix: Path, version: str) -> None:
     """Install in place, because a virtual environment cannot be moved."""
     print(f"Installing vLLM {version} with pip, once; this takes minutes and about 10 GB", file=sys.stderr)
-    files.remove(prefix)
     try:
         process.run([sys.executable, "-m", "venv", prefix], name="venv", follow_output=True)
         pip = [python(prefix), "-m", "pip", "install", "--no-input", "--only-binary", VLLM, f"{VLLM}=={version}"]
