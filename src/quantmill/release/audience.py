@@ -8,7 +8,7 @@ from quantmill.errors import QuantmillError
 from quantmill.records import hub_names
 from quantmill.records.jobs import Manifest
 from quantmill.release import origin, transfer
-from quantmill.system import hub
+from quantmill.system import hub_errors
 
 
 def carried_corpora(config: Config) -> list[str]:
@@ -34,7 +34,7 @@ def private_datasets(manifest: Manifest) -> list[str]:
     found = []
     for name in dict.fromkeys(key.partition("@")[0] for key in manifest.lock.datasets):
         try:
-            with hub.explained(name, "main"):
+            with hub_errors.fetching(name, "main"):
                 found += [name] if transfer.is_hidden(name, "dataset") else []
         except QuantmillError:
             found.append(name)
@@ -64,7 +64,7 @@ def visibility(manifest: Manifest, repository: str, model: str | None, *, exists
     wanted = is_private(manifest, model)
     if not exists:
         return "private" if wanted else "public"
-    with transfer.explained(repository):
+    with hub_errors.publishing(repository):
         if transfer.is_hidden(repository):
             return "private"
     if wanted and not manifest.publish.private:

@@ -13,7 +13,7 @@ from quantmill.plan import staleness
 from quantmill.records.jobs import Manifest
 from quantmill.records.release import CARD, CORPORA, DEFINITIONS, SUMS, Release, Sent
 from quantmill.release import audience, claims, folders, origin, sums, transfer, variant_files
-from quantmill.system import hub
+from quantmill.system import hub, hub_errors
 
 
 def publish(manifest: Manifest, *, confirmed: bool, take_over: bool = False) -> None:
@@ -125,7 +125,7 @@ def _compare(
     visibility = audience.visibility(manifest, repo, model, exists=theirs is not None)
     if theirs is None:
         return transfer.RepoChange(repo, True, local, 0, gate, visibility)
-    with transfer.explained(repo):
+    with hub_errors.publishing(repo):
         if gate and hub.gating(repo) and not claim.awaits_card:  # The owner may have chosen the kind of approval.
             gate = False
     added = {name: path for name, path in local.items() if not transfer.has_file(theirs.get(name), path)}

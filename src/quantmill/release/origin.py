@@ -14,7 +14,7 @@ from quantmill.model import folder
 from quantmill.records.jobs import Manifest
 from quantmill.records.lock import ModelPin
 from quantmill.release import transfer
-from quantmill.system import hub
+from quantmill.system import hub, hub_errors
 
 _CARD = "README.md"
 _WANTED = re.compile(r"README\.md|(?i:(licen[cs]e|notice|use_policy|usage_policy)[\w-]*(\.md|\.txt)?)")
@@ -111,7 +111,7 @@ def _repo_of(base: str) -> str:
 @contextmanager
 def _asking(source: str, quality: str) -> Iterator[None]:
     try:
-        with hub.explained(source, "main"):
+        with hub_errors.fetching(source, "main"):
             yield
     except QuantmillError as error:
         raise QuantmillError(

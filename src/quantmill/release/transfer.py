@@ -1,10 +1,8 @@
 """This module compares local files with a repository on the Hub, and commits those that it lacks."""
 
 import hashlib
-import re
 import sys
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal
@@ -13,9 +11,9 @@ import huggingface_hub as hf
 from huggingface_hub import errors
 
 from quantmill import files, text
-from quantmill.errors import QuantmillError, one_line
+from quantmill.errors import QuantmillError
 from quantmill.records.lock import WEIGHT_SUFFIXES, PinnedFile
-from quantmill.system import hub
+from quantmill.system import hub, hub_errors
 
 Gate = Literal["auto", "manual", False]
 Visibility = Literal["public", "private", "made private"]  # The last is that of a repository that is public so far.
@@ -49,39 +47,6 @@ def require_token() -> None:
         raise QuantmillError("uploading needs a token that may write; use `hf auth login`, or set HF_TOKEN")
 
 
-@contextmanager
-def explained(repo: str) -> Iterator[None]:
-    try:
-        yield
-    except QuantmillError:
-        raise
-    except Exception as error:  # The client lets the errors of its HTTP library through.
-        status = getattr(getattr(error, "response", None), "status_code", None)
-        if status in (401, 403):
-            raise _refusal(repo, _without_secrets(getattr(error, "server_message", None) or "")) from error
-        reason = _without_secrets(one_line(error))
-        wait = f"{hub.RATE_LIMITED}, so wait for up to an hour and " * (status == 429)
-        raise QuantmillError(
-            f"cannot publish {repo} ({reason}); {wait}run the same command to go on from there"
-        ) from error
-
-
-def _refusal(repo: str, reason: str) -> QuantmillError:
-    """The Hub answers 403 for a full storage quota as it does for a token, and only its own words tell them apart."""
-    if re.search("storage|quota", reason, re.IGNORECASE):
-        return QuantmillError(
-            f"the Hub has no room for {repo} ({reason}); free or buy storage there, then run the same command to go on"
-        )
-    said = f" ({reason})" if reason else ""
-    return QuantmillError(f"the Hub refuses this token for {repo}{said}; use one that may write there")
-
-
-def _without_secrets(reason: str) -> str:
-    """Take the token out of a message, and the signature out of an upload's address."""
-    reason, token = " ".join(word.partition("?")[0] for word in reason.split()), hf.get_token()
-    return reason.replace(token, "***") if token else reason
-
-
 def is_hidden(repo: str, kind: str = "model") -> bool:
     """Say whether a repository that exists is private, by asking for it as a stranger would."""
     try:
@@ -92,21 +57,20 @@ def is_hidden(repo: str, kind: str = "model") -> bool:
 
 def listing(repo: str, commit: str | None = None) -> dict[str, hf.RepoFile] | None:
     """Return the files of a repository by name, or None if there is no such repository."""
-    with explained(repo):
+    with hub_errors.publishing(repo):
         try:
-            tree = hub.retried(lambda: list(hf.list_repo_tree(repo, revision=commit, recursive=True)))
+            return hub.tree(repo, commit)
         except errors.RepositoryNotFoundError:
             return None
-    return {entry.path: entry for entry in tree if isinstance(entry, hf.RepoFile)}
 
 
 def head(repo: str) -> str:
-    with explained(repo):
-        return str(hub.retried(hf.model_info, repo).sha)
+    with hub_errors.publishing(repo):
+        return hub.model_commit(repo)
 
 
 def fetch(repo: str, name: str) -> Path:
-    with explained(repo):
+    with hub_errors.publishing(repo):
         return Path(hub.retried(hf.hf_hub_download, repo, name))
 
 
@@ -131,7 +95,7 @@ def lacking(theirs: Mapping[str, hf.RepoFile], uploaded: Mapping[str, PinnedFile
 def apply(change: RepoChange) -> None:
     """Hide and gate the repository as needed, upload the weights, and commit the card once they are all there."""
     weights = [name for name in change.added if name.endswith(WEIGHT_SUFFIXES)]
-    with explained(change.repo):
+    with hub_errors.publishing(change.repo):
         if change.is_new:
             hub.retried(hf.create_repo, change.repo, private=change.visibility != "public", exist_ok=True)
         if change.visibility == "made private":

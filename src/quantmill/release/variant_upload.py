@@ -19,7 +19,7 @@ from quantmill.records.file_history import HubCopy
 from quantmill.records.jobs import Link, Manifest
 from quantmill.records.lock import WEIGHT_SUFFIXES, PinnedFile
 from quantmill.release import audience, claims, origin, transfer, variant_files
-from quantmill.system import hub, locks
+from quantmill.system import hub, hub_errors, locks
 
 
 def upload(manifest: Manifest, settings: Publish, entry: Entry, file: Link) -> list[str]:
@@ -65,7 +65,7 @@ def _send(manifest: Manifest, model: str, repository: str, local: dict[str, Path
     front_matter, licences = origin.read(manifest, model)
     gate, theirs = origin.gating(manifest, model, front_matter), transfer.listing(repository)
     visibility = audience.visibility(manifest, repository, model, exists=theirs is not None)
-    with transfer.explained(repository):
+    with hub_errors.publishing(repository):
         needs_gate = bool(gate) and (theirs is None or not hub.gating(repository))
     added = {name: path for name, path in local.items() if not transfer.has_file((theirs or {}).get(name), path)}
     added = {name: path for name, path in licences.items() if name not in (theirs or ())} | added
@@ -91,7 +91,7 @@ def restore(file: Link) -> list[str]:
             shutil.copyfile(_header_of(file, away.hashes), part)
         for name in away.files:
             try:
-                with hub.explained(away.repository, away.commit):
+                with hub_errors.fetching(away.repository, away.commit):
                     got = hub.retried(
                         hf.hf_hub_download, away.repository, name, revision=away.commit, local_dir=scratch
                     )

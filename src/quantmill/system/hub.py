@@ -3,9 +3,8 @@
 import re
 import sys
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor, as_completed
-from contextlib import contextmanager
 from pathlib import Path
 from typing import Literal, ParamSpec, TypeVar
 
@@ -15,13 +14,12 @@ from huggingface_hub.file_download import http_get, is_xet_available, repo_folde
 from huggingface_hub.utils import build_hf_headers, parse_ratelimit_headers  # type: ignore[attr-defined]
 
 from quantmill import files
-from quantmill.errors import QuantmillError, one_line
+from quantmill.errors import QuantmillError
 from quantmill.records.lock import ModelPin, PinnedFile
 from quantmill.schema import fingerprint
-from quantmill.system import locks
+from quantmill.system import hub_errors, locks
 
 NAMED_TEMPLATES = "additional_chat_templates"  # This is the only subfolder that belongs to a model.
-RATE_LIMITED = "the Hub limits how often it may be asked, and that limit is reached"
 
 _PARALLEL_DOWNLOADS = 4
 _WAITS_SECONDS = (1, 2, 4, 8, 16, 32)
@@ -53,50 +51,13 @@ def retried(call: Callable[_Arguments, _Answer], *args: _Arguments.args, **kwarg
     return call(*args, **kwargs)
 
 
-@contextmanager
-def explained(repo: str, revision: str) -> Iterator[None]:
-    """Turn the client's exceptions into advice."""
-    try:
-        yield
-    except QuantmillError:
-        raise
-    except errors.GatedRepoError as error:
-        raise _gated(repo) from error
-    except errors.RevisionNotFoundError as error:
-        raise QuantmillError(f'{repo} has no revision "{revision}"; name a branch, tag or commit of it') from error
-    except Exception as error:  # The client lets the errors of its HTTP library through.
-        if constants.HF_HUB_OFFLINE:
-            raise QuantmillError(
-                f"{repo} at {revision} is not all in the Hugging Face cache, and offline mode is on; "
-                "unset HF_HUB_OFFLINE for one run"
-            ) from error
-        status = getattr(getattr(error, "response", None), "status_code", None)
-        if status == 429:
-            raise QuantmillError(
-                f"cannot fetch {repo}, as {RATE_LIMITED}; set HF_TOKEN for a higher one, or run again in five minutes"
-            ) from error
-        if isinstance(error, errors.RepositoryNotFoundError | errors.HFValidationError) or status in (401, 403, 404):
-            name = repo if revision == "main" else f"{repo}@{revision}"
-            raise QuantmillError(
-                f"{name} is neither a local folder nor a Hub repository that you can read; "
-                "check the spelling, and set HF_TOKEN if it is private"
-            ) from error
-        raise QuantmillError(
-            f"cannot fetch {repo} ({one_line(error)}); check the network and the disk, then run again to resume"
-        ) from error
-
-
-def _gated(repo: str) -> QuantmillError:
-    return QuantmillError(f"{repo} is gated; accept its terms on the Hub and set HF_TOKEN")
-
-
 def gating(repo: str) -> Literal["auto", "manual", False]:
     """Return how a repository approves those who accept its terms, or False if it is open to all."""
     return retried(hf.model_info, repo).gated or False
 
 
 def config_file(repo: str, revision: str) -> Path:
-    with explained(repo, revision):
+    with hub_errors.fetching(repo, revision):
         # Fetching by name also notes the name's commit in the cache, which is all that an offline run has to go by.
         try:
             return Path(retried(hf.hf_hub_download, repo, "config.json", revision=revision))
@@ -112,10 +73,10 @@ def model_listing(repo: str, revision: str) -> tuple[str, dict[str, PinnedFile]]
     try:
         snapshot = config_file(repo, revision).parent
     except NoConfigError:  # The advice depends on which files the repository has instead.
-        with explained(repo, revision):
-            commit = str(retried(hf.model_info, repo, revision=revision).sha)
+        with hub_errors.fetching(repo, revision):
+            commit = model_commit(repo, revision)
             return commit, _listing(repo, commit)
-    with explained(repo, revision):
+    with hub_errors.fetching(repo, revision):
         if constants.HF_HUB_OFFLINE:
             sizes = {str(path.relative_to(snapshot)): path.stat().st_size for path in files.walk(snapshot)}
             found = {name: PinnedFile(bytes=size, sha256=None) for name, size in sizes.items()}
@@ -127,8 +88,8 @@ def model_listing(repo: str, revision: str) -> tuple[str, dict[str, PinnedFile]]
 
 def gguf_listing(repo: str, revision: str) -> tuple[str, dict[str, PinnedFile]]:
     """Return the commit that `revision` names, with the GGUF files in all of the repository's folders."""
-    with explained(repo, revision):
-        commit = str(retried(hf.model_info, repo, revision=revision).sha)
+    with hub_errors.fetching(repo, revision):
+        commit = model_commit(repo, revision)
         found = _listing(repo, commit, recursive=True)
     return commit, _unmasked(repo, {name: file for name, file in found.items() if name.endswith(".gguf")})
 
@@ -136,25 +97,34 @@ def gguf_listing(repo: str, revision: str) -> tuple[str, dict[str, PinnedFile]]:
 def _unmasked(repo: str, listing: dict[str, PinnedFile]) -> dict[str, PinnedFile]:
     """Refuse a listing with asterisks for hashes, which is what a gated repository shows to those without access."""
     if any(file.sha256 and not _SHA256.fullmatch(file.sha256) for file in listing.values()):
-        raise _gated(repo)
+        raise QuantmillError(hub_errors.gated(repo))
     return listing
+
+
+def tree(repo: str, commit: str | None, *, recursive: bool = True) -> dict[str, hf.RepoFile]:
+    """Return the files of a repository by name."""
+    entries = retried(lambda: list(hf.list_repo_tree(repo, revision=commit, recursive=recursive)))
+    return {entry.path: entry for entry in entries if isinstance(entry, hf.RepoFile)}
 
 
 def _listing(repo: str, commit: str, *, recursive: bool = False) -> dict[str, PinnedFile]:
     return {
-        entry.path: PinnedFile(bytes=entry.size, sha256=entry.lfs.sha256 if entry.lfs else None)
-        for entry in retried(lambda: list(hf.list_repo_tree(repo, revision=commit, recursive=recursive)))
-        if isinstance(entry, hf.RepoFile)
+        name: PinnedFile(bytes=entry.size, sha256=entry.lfs.sha256 if entry.lfs else None)
+        for name, entry in tree(repo, commit, recursive=recursive).items()
     }
 
 
+def model_commit(repo: str, revision: str | None = None) -> str:
+    return str(retried(hf.model_info, repo, revision=revision).sha)
+
+
 def dataset_commit(repo: str, revision: str) -> str:
-    with explained(repo, revision):
+    with hub_errors.fetching(repo, revision):
         return str(retried(hf.dataset_info, repo, revision=revision).sha)
 
 
 def small_file(repo: str, commit: str, name: str) -> Path:
-    with explained(repo, commit):
+    with hub_errors.fetching(repo, commit):
         return Path(retried(hf.hf_hub_download, repo, name, revision=commit))
 
 
@@ -163,7 +133,7 @@ def tensor_types(repo: str, commit: str, name: str) -> dict[str, str]:
     if isinstance(cached := hf.try_to_load_from_cache(repo, name, revision=commit), str):
         header = hf.parse_local_safetensors_file_metadata(cached)
     else:
-        with explained(repo, commit):
+        with hub_errors.fetching(repo, commit):
             header = retried(hf.parse_safetensors_file_metadata, repo, name, revision=commit)
     return {key: tensor.dtype for key, tensor in header.tensors.items()}
 
@@ -171,7 +141,7 @@ def tensor_types(repo: str, commit: str, name: str) -> dict[str, str]:
 def files_named(pin: ModelPin, pattern: re.Pattern[str]) -> list[Path]:
     """Fetch the matching top-level files of a model's repository, pinned or not. Offline, return the cached ones."""
     commit = str(pin.commit)
-    with explained(pin.source, commit):
+    with hub_errors.fetching(pin.source, commit):
         snapshot = _cached(pin) / "snapshots" / commit
         names = [path.name for path in snapshot.iterdir()] if constants.HF_HUB_OFFLINE else _listing(pin.source, commit)
     return [small_file(pin.source, commit, name) for name in sorted(names) if pattern.fullmatch(name)]
@@ -179,8 +149,8 @@ def files_named(pin: ModelPin, pattern: re.Pattern[str]) -> list[Path]:
 
 def whole(repo: str, revision: str, *, needing: str) -> Path:
     """Fetch all of a repository, provided that it has the file `needing`."""
-    with explained(repo, revision):
-        commit = str(retried(hf.model_info, repo, revision=revision).sha)
+    with hub_errors.fetching(repo, revision):
+        commit = model_commit(repo, revision)
         if needing not in _listing(repo, commit):
             raise QuantmillError(f"{repo} has no {needing}; name the catalog's own repository, which the cards link to")
         return Path(retried(lambda: hf.snapshot_download(repo, revision=commit)))
@@ -245,7 +215,7 @@ def download(pin: ModelPin, names: Sequence[str]) -> Path:
     report = any(name in pin.weight_files for name in wanted) and not constants.HF_HUB_OFFLINE
     if report:
         print(f"Downloading {size_bytes / 1e9:.2f} GB of {pin.source}", file=sys.stderr)
-    with explained(pin.source, commit):
+    with hub_errors.fetching(pin.source, commit):
         pool = ThreadPoolExecutor(_PARALLEL_DOWNLOADS)
         try:
             done_bytes = 0
