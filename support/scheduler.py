@@ -23,6 +23,7 @@ class _Snakemake:
 
     on_node = submits_jobs = is_dry_run = overrides_resources = False
     default_resources = overrides = {}
+    log_handler = None
 
     def __init__(self, flags):
         self.configfiles, self.forced = [flags.configfile], set(flags.forcerun)

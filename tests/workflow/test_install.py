@@ -25,5 +25,8 @@ def test_a_wheel_works_in_any_directory(tmp_path, llama):
     status, output = quantmill("run", "--until", "weights", "--verbose")
     assert status == 0 and str(site / "quantmill/bundle/Snakefile") in output, output
     assert (folder / "results/records/weights/tiny llama.json").exists()
+    assert (site / "snakemake_logger_plugin_quantmill").is_dir()
+    status, output = quantmill("run", "--until", "weights")
+    assert status == 0 and "everything is up to date" in output, output
     status, output = quantmill("run", "--dry-run", "--workflow-profile", "profiles/slurm")
     assert status == 0 and "slurm_partition=gpu" in output, output

@@ -1,4 +1,4 @@
-"""This module shows a run: live bars in a terminal, and plain lines anywhere else."""
+"""The display shows a run as live bars in a terminal, and as plain lines anywhere else."""
 
 import re
 import time
@@ -66,7 +66,8 @@ class Display:
     def _handle(self, event: Event) -> None:
         if event.kind == "planned":
             self._planned, self._since = event, time.monotonic()
-            self.say(f"{event.jobs} job{'s' * (event.jobs != 1)} to run. Snakemake's own listing is in {event.log}")
+            jobs = "1 job" if event.jobs == 1 else f"{event.jobs} jobs"
+            self.say(f"{jobs} to run. Snakemake's own listing is in {event.log}")
             if self.console.is_interactive:
                 self._live.start()
         elif event.kind == "idle":
@@ -82,7 +83,7 @@ class Display:
         for message in (message for message in event.messages if message not in self._said):
             self.say(message)
         progress.file_for(event.log).unlink(missing_ok=True)
-        outcome = ": " * bool(event.result) + event.result
+        outcome = f": {event.result}" if event.result else ""
         if event.kind == "failed":
             self._failed.add(event.log)
             outcome = f": failed; its log is {event.log}"
@@ -117,7 +118,9 @@ class Display:
             bar, spent = progress.read(job.event.log), now - job.since
             state = [_clock(spent)]
             if bar:
-                state += [bar.activity, *[f"{_clock(bar.seconds_left or 0)} left"] * (bar.seconds_left is not None)]
+                state.append(bar.activity)
+                if bar.seconds_left:
+                    state.append(f"{_clock(bar.seconds_left)} left")
             elif spent < job.event.seconds:
                 state.append(f"{text.duration(job.event.seconds - spent)} left")
             done_seconds += bar.share * job.event.seconds if bar else min(spent, 0.9 * job.event.seconds)
@@ -138,7 +141,7 @@ class Display:
         for log in self._running:
             progress.file_for(log).unlink(missing_ok=True)
         if self._planned.jobs:
-            failed = f", and {len(self._failed)} failed" * bool(self._failed)
+            failed = f", and {len(self._failed)} failed" if self._failed else ""
             self.say(f"{self._count()} jobs finished in {_clock(time.monotonic() - self._since)}{failed}.")
 
 

@@ -1,7 +1,5 @@
 """This module answers the question that `quantmill fit` was asked."""
 
-import contextlib
-import io
 import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
@@ -44,11 +42,7 @@ class Question:
 
 
 def answer(question: Question, table: Sequence[hardware.Device], engine: EngineRequest | None = None) -> Report:
-    with contextlib.redirect_stdout(io.StringIO()):  # The engine's programs print their logs.
-        return _answer(question, table, Sizer(engine))
-
-
-def _answer(question: Question, table: Sequence[hardware.Device], sizer: Sizer) -> Report:
+    sizer = Sizer(engine)
     setup, (name, path), notes = question.setup, _locate(question.model), []
     own, eyes, encoder_bytes = [], None, 0
     if _is_gguf(path):

@@ -2,7 +2,6 @@
 
 import argparse
 import contextlib
-import io
 import os
 import platform
 import shutil
@@ -189,11 +188,10 @@ def _choose(
     request = provision.decide_cuda(plan(raw).engine)
     if platform.machine() != "x86_64":  # Sizes otherwise come from the packaged engine, which only x86-64 has.
         provision.provide(request, devices.cores())
-    with contextlib.redirect_stdout(io.StringIO()):  # The engine's programs print their logs.
-        types = with_recipes(Engine(request, 1).types() if provision.is_ready(request) else matrix.PINNED_TYPES)
-        if unknown := next((target for target in wanted if target.key == "match" and target.value not in types), None):
-            raise QuantmillError(f'--quant: "{unknown.value}" is not a GGUF type; {suggestion(unknown.value, types)}')
-        model = _sized(plan, raw, name) if any(target.key != "match" for target in wanted) else None
+    types = with_recipes(Engine(request, 1).types() if provision.is_ready(request) else matrix.PINNED_TYPES)
+    if unknown := next((target for target in wanted if target.key == "match" and target.value not in types), None):
+        raise QuantmillError(f'--quant: "{unknown.value}" is not a GGUF type; {suggestion(unknown.value, types)}')
+    model = _sized(plan, raw, name) if any(target.key != "match" for target in wanted) else None
     known, made = {variant.name for variant in expansion.variants(config)}, []
     added: dict[str, Entry] = {}
     for target in wanted:

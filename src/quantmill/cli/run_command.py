@@ -1,4 +1,4 @@
-"""This module starts Snakemake, feeds its output to the display, and stops its jobs when quantmill is signalled."""
+"""`quantmill run` starts Snakemake, feeds its output to the display, and stops its jobs on a signal."""
 
 import ctypes
 import os
@@ -14,7 +14,6 @@ from typing import NamedTuple
 from rich.console import Console
 
 from quantmill.cli.display import Display
-from quantmill.jobs import progress
 from quantmill.workflow import lifecycle
 
 _REFRESH_SECONDS = 0.25
@@ -29,14 +28,14 @@ class RunOutcome(NamedTuple):
 
 def run(named: Sequence[str], flags: Sequence[str], *, verbose: bool = False) -> RunOutcome:
     """Run the workflow with these config files and Snakemake flags. A signal ends the program, after the jobs."""
-    command, display = lifecycle.command(named, flags), Display(Console(stderr=True))
     verbose = verbose or not {"-n", "--dry-run", "--dryrun"}.isdisjoint(flags)
+    command = lifecycle.command(named, flags, for_display=not verbose)
+    display = Display(Console(stderr=True))
     libc = ctypes.CDLL(None)
     # Snakemake and its jobs get a process group of their own, so that each is signalled once, and by this process.
     # The kernel kills Snakemake if this process is killed, and the jobs notice that by themselves.
     child = subprocess.Popen(
         command,
-        env=os.environ | {progress.VARIABLE: "" if verbose else progress.OFFERED},
         stdin=subprocess.DEVNULL,
         stderr=None if verbose else subprocess.PIPE,
         errors="replace",
@@ -117,7 +116,8 @@ def _signals_noted(group: int) -> Iterator[list[int]]:
             received.append(number)
 
     numbers = [signal.SIGINT, signal.SIGTERM, signal.SIGTSTP]
-    numbers += [signal.SIGHUP] * (signal.getsignal(signal.SIGHUP) != signal.SIG_IGN)  # nohup ignores it.
+    if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # nohup ignores it.
+        numbers.append(signal.SIGHUP)
     before = {number: signal.signal(number, handle) for number in numbers}
     try:
         yield received

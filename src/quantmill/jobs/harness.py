@@ -1,10 +1,10 @@
-"""This module runs one job: it reads the command line, opens the log, and records the success or the failure."""
+"""The harness runs one job: it reads the command line, opens the log, and records the success or the failure."""
 
 import argparse
+import logging
 import os
 import signal
 import sys
-import traceback
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
@@ -23,6 +23,8 @@ from quantmill.runtimes.llamacpp import provision
 from quantmill.runtimes.llamacpp.engine import Engine
 from quantmill.schema import Strict
 from quantmill.system import devices, disks, locks
+
+_log = logging.getLogger(__name__)
 
 # The first is for GNU's OpenMP, which torch and a built engine use, and the second for LLVM's and Intel's.
 SHORT_SPIN = {"GOMP_SPINCOUNT": "1000", "KMP_BLOCKTIME": "100us"}
@@ -128,8 +130,7 @@ def main() -> None:
     except KeyboardInterrupt:
         sys.exit(130)
     except Exception as error:
-        with suppress(OSError):  # The disk may be full.
-            traceback.print_exc(file=sys.stdout)
+        _log.info("The job failed.", exc_info=error)
         message = _explain(error, link.log).removeprefix(f"{link.step}: ")  # Whoever shows it names the step.
         print(f"error: {link.title}: {message}", file=sys.stderr)
         with suppress(OSError):
@@ -158,6 +159,11 @@ def _log_to(path: Path) -> None:
         os.dup2(log.fileno(), 1)
         os.dup2(log.fileno(), 2)
     sys.stdout = os.fdopen(1, "w", buffering=1, encoding="utf-8", errors="backslashreplace", closefd=False)
+    logger = logging.getLogger("quantmill")
+    logger.setLevel(logging.INFO)
+    logger.addHandler(logging.StreamHandler(sys.stdout))
+    logger.propagate = False  # A library may give the root logger a handler for standard error.
+    logging.raiseExceptions = False  # A full disk is for the job's own writes to report.
 
 
 def _explain(error: Exception, log: str) -> str:

@@ -1,27 +1,31 @@
-"""This module carries a job's progress bar to the display in a small file, which also works from a cluster's node."""
+"""A job's progress reaches the display in a small file, which also works from a cluster's node.
 
+tqdm takes its defaults from the environment, so the bars of libraries are carried just as quantmill's own are.
+"""
+
+import importlib
 import io
 import os
-import re
 from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
-# `quantmill run` sets this variable to OFFERED. Snakemake sets it to SHOWN once it is sure to run jobs.
-VARIABLE, OFFERED, SHOWN = "_QUANTMILL_DISPLAY", "offered", "shown"
+_SHOWN, _FORMAT = "_QUANTMILL_DISPLAY", "TQDM_BAR_FORMAT"
+# For the display, tqdm writes its numbers in place of a drawing. A file gets a long job's bar once a minute.
+FOR_DISPLAY = {_SHOWN: "1", _FORMAT: "{n} {total} {remaining_s} {desc}", "TQDM_DELAY": "0", "TQDM_MININTERVAL": "1"}
+FOR_FILE = {"TQDM_DELAY": "60", "TQDM_MININTERVAL": "60", "TQDM_MAXINTERVAL": "600"}
 
-_BAR = re.compile(r"(?P<activity>.*?):? *(?P<percent>\d+)%\|.*<(?:(?P<left>\d+(?::\d\d)+)|\?)")
 _CURSOR_UP = "\x1b[A"
 
 
 class Bar(NamedTuple):
     activity: str
     share: float
-    seconds_left: int | None
+    seconds_left: float  # It is 0 until the first step is done.
 
 
 def is_shown() -> bool:
-    return os.environ.get(VARIABLE) == SHOWN
+    return _SHOWN in os.environ
 
 
 def file_for(log: str) -> Path:
@@ -30,25 +34,24 @@ def file_for(log: str) -> Path:
 
 
 def read(log: str) -> Bar | None:
-    """Return the bar that the job with this log last drew, unless it has none or the bar is full."""
-    try:
-        found = _BAR.match(file_for(log).read_text(encoding="utf-8", errors="replace"))
-    except OSError:
-        return None
-    if not found or found["percent"] == "100":
-        return None
-    parts = reversed(found["left"].split(":")) if found["left"] else ()
-    seconds = sum(int(part) * 60**place for place, part in enumerate(parts))
-    return Bar(found["activity"], int(found["percent"]) / 100, seconds if found["left"] else None)
+    """Return the bar that the job with this log last wrote, unless it has none, or one that is full or has no total."""
+    with suppress(OSError, ValueError, ZeroDivisionError):
+        done, total, seconds_left, *activity = file_for(log).read_text(encoding="utf-8").split()
+        share = float(done) / float(total)
+        if share < 1:
+            return Bar(" ".join(activity).removesuffix(":"), share, float(seconds_left))
+    return None
 
 
 class Stream(io.TextIOWrapper):
-    """This is a job's standard error. Messages pass through it, and progress bars go to the job's progress file."""
+    """Messages pass through a job's standard error, and progress bars go to the job's progress file."""
 
     def __init__(self, descriptor: int, log: str) -> None:
         super().__init__(os.fdopen(descriptor, "wb"), errors="backslashreplace", line_buffering=True)
         self._file, self._in_line = file_for(log), False
         self._keep("")
+        importlib.import_module("tqdm")  # It reads the format now, and the programs that the job starts must not.
+        os.environ.pop(_FORMAT, None)
 
     def write(self, text: str) -> int:
         if text.startswith("\r"):  # tqdm redraws its bar from the start of the line.

@@ -1,7 +1,5 @@
 """This module estimates the disk, memory and time that a plan's jobs will take, before any of them runs."""
 
-import contextlib
-import io
 import os
 import shutil
 from collections.abc import Iterable, Sequence
@@ -65,16 +63,9 @@ class Forecast:
 
 
 def forecast(
-    manifest: Manifest, jobs: Iterable[Spec], cores: int, *, exact: bool = True, named: timeline.Named | None = None
+    manifest: Manifest, jobs: Sequence[Spec], cores: int, *, exact: bool = True, named: timeline.Named | None = None
 ) -> Forecast:
     """Estimate what these jobs take here, or on the `named` machine. Only with `exact` does the engine size files."""
-    with contextlib.redirect_stdout(io.StringIO()):  # The engine's programs print what they do.
-        return _forecast(manifest, list(jobs), cores, exact, named)
-
-
-def _forecast(
-    manifest: Manifest, jobs: Sequence[Spec], cores: int, exact: bool, named: timeline.Named | None
-) -> Forecast:
     request, gpus = provision.decide_cuda(manifest.engine), devices.visible_gpus()
     found = Forecast(" + ".join([*([named.describe()] if named else gpus), f"{cores} cores"]))
     try:

@@ -1,5 +1,7 @@
 """These jobs rank a model's experts, and make a smaller model that its pruned variants are then made from."""
 
+import logging
+
 from quantmill import files, paths
 from quantmill.backends import placement
 from quantmill.corpus import windows
@@ -12,6 +14,8 @@ from quantmill.model import experts, file_selection, folder
 from quantmill.records.experts import SaliencyResult
 from quantmill.records.results import FileResult, WeightsResult
 from quantmill.sources import derived
+
+_log = logging.getLogger(__name__)
 
 
 def _rank(job: Job) -> SaliencyResult:
@@ -43,7 +47,7 @@ def _prune(job: Job) -> WeightsResult:
     with folder.view(weights, job.spec.key["model"], weights=True) as source, job.output() as path:
         groups, trusted = experts.groups(folder.read_json(source / "config.json")), weights.trust_remote_code
         kept = {block: reap.choose(usage.saliency, job.spec.settings["kept"], groups) for block, usage in used.items()}
-        print(f"These experts are kept: {kept}")
+        _log.info("These experts are kept: %s", kept)
         reap.write(
             StreamedModel(source, trust_remote_code=trusted, device="cpu"), kept, path, trust_remote_code=trusted
         )

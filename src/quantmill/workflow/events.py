@@ -1,8 +1,8 @@
-"""This module tells the display what a run does. Snakemake sends each event as one marked line of standard error."""
+"""Events tell the display what a run does. Snakemake sends each as one marked line of standard error."""
 
 import os
 import sys
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from typing import Literal
 
@@ -32,30 +32,40 @@ class Event(Strict):
 
 
 class Reporter:
-    """This follows Snakemake's log, and sends an event in place of each entry about a job."""
+    """The reporter listens to Snakemake's logger plugin, and sends an event in place of each entry about a job."""
 
     def __init__(self, plan: Rules) -> None:
         self._plan = plan
+        self._seconds: dict[str, float] = {}  # These are the estimated times of the due jobs, by their fingerprints.
         self._jobs: dict[int, Spec] = {}  # These are the running jobs, by Snakemake's numbers.
 
-    def executing(self) -> None:
-        os.environ |= {progress.VARIABLE: progress.SHOWN, "TQDM_DELAY": "0", "TQDM_MININTERVAL": "1"}
+    def planned(self, due: Sequence[Spec]) -> None:
+        """Announce the jobs of a run that is about to start, and have them send their progress to the display."""
+        os.environ |= progress.FOR_DISPLAY
+        for spec in due:
+            self._seconds[spec.link.fingerprint] = self._plan.estimated_seconds(spec)
+            with suppress(OSError):
+                progress.file_for(spec.link.log).unlink()  # A killed run may have left it.
+        snakemake, seconds = self._plan.snakemake, sum(self._seconds.values())
+        jobs = snakemake.job_count()  # A flag such as `--until` may leave none.
+        Event(kind="planned" if jobs else "idle", jobs=jobs, seconds=seconds, log=snakemake.log_file).send()
 
     def idle(self) -> None:
         Event(kind="idle").send()
 
-    def started(self, number: int, param: str, *, local: bool) -> None:
-        spec = self._jobs[number] = Spec.model_validate_json(param)
-        link = spec.link
-        with suppress(OSError):
-            progress.file_for(link.log).unlink()  # A killed run may have left it.
-        Event(
-            kind="started", log=link.log, title=link.title, seconds=seconds(self._plan, [spec]), queued=not local
-        ).send()
+    def started(self, number: int, rule: str, wildcards: Mapping[str, str], *, local: bool) -> None:
+        if rule == "all":
+            return
+        self._jobs[number] = self._plan.job_of_rule(rule, wildcards)
+        link = self._jobs[number].link
+        queued = self._plan.snakemake.submits_jobs and not local
+        seconds = self._seconds.get(link.fingerprint, 0)
+        Event(kind="started", log=link.log, title=link.title, seconds=seconds, queued=queued).send()
 
     def finished(self, number: int) -> None:
         """Send the job's result. Its warnings go along, because those of a job on a node were printed elsewhere."""
-        if not (spec := self._jobs.pop(number, None)):
+        spec = self._jobs.pop(number, None)
+        if not spec:
             return
         link = spec.link
         result = link.find(spec.kind.result)
@@ -63,19 +73,12 @@ class Reporter:
         Event(kind="finished", log=link.log, result=_describe(spec, result), messages=warnings).send()
 
     def failed(self, number: int) -> None:
-        if spec := self._jobs.pop(number, None):
-            errors = [f"error: {spec.link.title}: {error}"] if (error := spec.link.error()) else []
-            Event(kind="failed", log=spec.link.log, messages=errors).send()
-
-
-def seconds(plan: Rules, jobs: Sequence[Spec]) -> float:
-    """Return the estimated time of these jobs, if they run one after another."""
-    total = 0.0
-    for spec in jobs:
-        request = plan.request(spec)
-        work = plan.machine.workloads.of(spec, request.threads, gpu=bool(request.resources["gpu"]))
-        total += spec.kind.cost(work).seconds
-    return total
+        spec = self._jobs.pop(number, None)
+        if not spec:
+            return
+        error = spec.link.error()
+        errors = [f"error: {spec.link.title}: {error}"] if error else []
+        Event(kind="failed", log=spec.link.log, messages=errors).send()
 
 
 def _describe(spec: Spec, result: Strict | None) -> str:

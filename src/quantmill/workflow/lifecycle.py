@@ -1,7 +1,5 @@
 """The Snakefile calls these functions to load the plan, and at the start and the end of a run."""
 
-import contextlib
-import io
 import os
 import shlex
 import sys
@@ -48,10 +46,11 @@ def configfiles(named: Sequence[str | Path], overrides: Mapping[str, Any] | None
     raise QuantmillError(f"there is no {paths.DEFAULT_CONFIG} here; run `quantmill init`, or pass --configfile")
 
 
-def command(named: Sequence[str], flags: Sequence[str]) -> list[str]:
+def command(named: Sequence[str], flags: Sequence[str], *, for_display: bool = False) -> list[str]:
     """Return the command line that starts Snakemake with these config files."""
     os.environ[CONFIG_VARIABLE] = "\n".join(str(Path(name).expanduser().absolute()) for name in named)
-    words = [sys.executable, "-P", "-m", "snakemake", "--snakefile", str(paths.bundled("Snakefile"))]
+    logger = ["--logger", "quantmill"] if for_display else []
+    words = [sys.executable, "-P", "-m", "snakemake", *logger, "--snakefile", str(paths.bundled("Snakefile"))]
     if not any(flag.startswith("--workflow-profile") for flag in flags) and not Path("profiles/default").exists():
         words += ["--workflow-profile", str(paths.bundled("profiles/default"))]
     return [*words, *flags]
@@ -71,8 +70,8 @@ def make_plan(configs: Sequence[Path], overrides: Mapping[str, Any] | None = Non
 def load_plan(workflow: Any) -> Rules:
     """Return the plan for a Snakefile's `workflow` object. Bad input ends the run with one message."""
     snakemake = Snakemake(workflow)
-    if not (sys.stderr.isatty() or progress.is_shown()):  # A file gets a long job's progress once a minute.
-        os.environ |= {"TQDM_DELAY": "60", "TQDM_MININTERVAL": "60", "TQDM_MAXINTERVAL": "600"}
+    if not (sys.stderr.isatty() or progress.is_shown()):
+        os.environ |= progress.FOR_FILE
     named = snakemake.configfiles or [name for name in os.environ.get(CONFIG_VARIABLE, "").split("\n") if name]
     try:
         if snakemake.on_node:  # A node has no network, and the config may have been edited while the job waited.
@@ -91,8 +90,9 @@ def load_plan(workflow: Any) -> Rules:
             _limit_to_workstation(snakemake, gpu_types)
         if not snakemake.is_dry_run:
             locks.claim_directory()
-        if os.environ.get(progress.VARIABLE) == progress.OFFERED:
-            snakemake.divert_listing(events.Reporter(plan))
+        handler = snakemake.log_handler
+        if handler and not handler.must_list_jobs:
+            handler.listener = events.Reporter(plan)
     except (QuantmillError, OSError) as error:
         refuse(error)
     return plan
@@ -149,9 +149,9 @@ def start(plan: Rules) -> None:
             print(f"warning: {caution}", file=sys.stderr)
         for note in [*kept_models.notes(manifest), *changes.describe(changes.outdated(manifest, due))]:
             print(note, file=sys.stderr)
-        if progress.is_shown():
-            jobs, log = plan.snakemake.job_count(), plan.snakemake.log_file
-            events.Event(kind="planned", jobs=jobs, seconds=events.seconds(plan, due), log=log).send()
+        handler = plan.snakemake.log_handler
+        if handler and isinstance(handler.listener, events.Reporter):
+            handler.listener.planned(due)
     except (QuantmillError, OSError) as error:
         plan.snakemake.unlock()
         refuse(error)
@@ -220,8 +220,7 @@ def _publish_the_rest(manifest: Manifest) -> None:
     try:
         found = staleness.assess(manifest)
         if any(spec.key and spec.link.error() for spec in found.due) and not found.untried(manifest):
-            with contextlib.redirect_stdout(io.StringIO()):  # The engine's programs print what they do.
-                sent = hub_sync.send(manifest, hub_sync.settled(manifest))
+            sent = hub_sync.send(manifest, hub_sync.settled(manifest))
             for warning in sent.warnings:
                 print(f"warning: {warning}", file=sys.stderr)
             print("The variants that are complete are published, with their cards", file=sys.stderr)

@@ -150,6 +150,9 @@ class Rules:
         place = "-".join([parent.key["build"], "gpu" if gpu else "cpu", gpu_type or ""])
         return {"engine_1": self._job(BUILD.name, {"place": place}).link}
 
+    def job_of_rule(self, rule: str, wildcards: Any) -> Spec:
+        return self._job(_KIND_NAMES.get(rule, rule), wildcards)
+
     def _job(self, kind: str, wildcards: Any) -> Spec:
         if kind not in job_kinds():
             raise QuantmillError(f"the rule {kind} only serves other rules to inherit from; name one of those")
@@ -168,13 +171,18 @@ class Rules:
             self._requests[key] = self.machine.request(spec, attempt)
         return self._requests[key]
 
+    def estimated_seconds(self, spec: Spec) -> float:
+        request = self.request(spec)
+        work = self.machine.workloads.of(spec, request.threads, gpu=bool(request.resources["gpu"]))
+        return float(spec.kind.cost(work).seconds)
+
     def all_cores(self, _wildcards: Any) -> int:
         return int(self.snakemake.limit("_cores") or devices.cores())
 
     def threads(self, wildcards: Any, rulename: str) -> int:
         if self.snakemake.on_node:
             return int(os.environ.get("SLURM_CPUS_PER_TASK") or self.snakemake.cores)
-        return self.request(self._job(_KIND_NAMES.get(rulename, rulename), wildcards)).threads
+        return self.request(self.job_of_rule(rulename, wildcards)).threads
 
     @property
     def resources(self) -> dict[str, Callable[..., Any]]:
@@ -183,7 +191,7 @@ class Rules:
     def _resource(self, name: str, wildcards: Any, attempt: int, rulename: str) -> Any:
         if self.snakemake.on_node:  # The job has all that SLURM gave it.
             return {"mem_mb": 0, "gpu": 0}.get(name)
-        spec = self._job(_KIND_NAMES.get(rulename, rulename), wildcards)
+        spec = self.job_of_rule(rulename, wildcards)
         request = self.request(spec, attempt)
         if name == "runtime" and spec.step in _GROUPED:
             request = within_group(request, [self.request(member, attempt) for member in self._members(wildcards)])

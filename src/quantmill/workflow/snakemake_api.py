@@ -1,31 +1,14 @@
 """Only this module uses Snakemake's private API. pyproject.toml allows just the versions that it was tested on."""
 
-import logging
 import os
 import sys
 from collections.abc import Collection, Iterable, Mapping
 from functools import cached_property
-from typing import Any, NoReturn, Protocol
+from typing import Any, NoReturn
 
 from quantmill.system import disks
 from quantmill.workflow.disk_stages import Pacer
-
-# Snakemake says these things about a job that failed, which has already said what went wrong.
-_FAILURE_ECHOES = (
-    "RuleException:\nCalledProcessError",
-    "Exiting because a job execution failed",
-    "WorkflowError:\nAt least one job did not complete successfully",
-)
-
-
-class Listener(Protocol):
-    """A listener is told what a run does. A job is known by Snakemake's number for it, and starts with its param."""
-
-    def executing(self) -> None: ...
-    def idle(self) -> None: ...
-    def started(self, number: int, param: str, *, local: bool) -> None: ...
-    def finished(self, number: int) -> None: ...
-    def failed(self, number: int) -> None: ...
+from snakemake_logger_plugin_quantmill import LogHandler
 
 
 class Snakemake:
@@ -34,7 +17,6 @@ class Snakemake:
         from snakemake.dag import DAG
 
         self._workflow = workflow
-        self._numbered: dict[int, Any] = {}
 
         # Snakemake touches a job's outputs after it ends, which would make the next run hash every one of them again.
         check = DAG.check_and_touch_output
@@ -133,7 +115,10 @@ class Snakemake:
         Job.remove_existing_output, Job.cleanup = remove_others, clean_others
 
     def pace(self, pacer: Pacer) -> None:
-        """Let the scheduler start only the jobs that a pacer admits, and fail the run if that refuses any."""
+        """Let the scheduler start only the jobs that a pacer admits, and fail the run if that refuses any.
+
+        A scheduler plugin could hold jobs back, but it cannot end the run, which would wait for refused jobs forever.
+        """
         from snakemake.scheduling.job_scheduler import JobScheduler
 
         def record(job: Any) -> str:
@@ -159,47 +144,11 @@ class Snakemake:
     def log_file(self) -> str:
         return os.path.relpath(next(iter(self._workflow.logger_manager.get_logfile()), os.devnull))
 
-    def divert_listing(self, listener: Listener) -> None:
-        """Tell a listener about the jobs of a real run, and keep their listing off the screen but in the log file.
-
-        Snakemake's warnings and its own errors are still printed. Nothing changes for a dry run, for a flag such as
-        `--dag` that runs no job, or for one such as `--quiet` that chooses what is printed.
-        """
-        from snakemake.common import NOTHING_TO_BE_DONE_MSG
-        from snakemake_interface_logger_plugins.common import LogEvent
-
-        workflow, settings, executing = self._workflow, self._workflow.output_settings, False
-        if settings.dryrun or settings.quiet or settings.printshellcmds or settings.debug_dag:
-            return
-
-        def is_printed(record: Any) -> bool:
-            nonlocal executing
-            event = getattr(record, "event", None)
-            if event == LogEvent.WORKFLOW_STARTED:
-                executing = True
-                listener.executing()
-            elif not executing:
-                return True
-            elif event == LogEvent.JOB_INFO and (param := self._param(record.jobid)):
-                listener.started(record.jobid, param, local=record.local or not workflow.non_local_exec)
-            elif event == LogEvent.JOB_FINISHED:
-                listener.finished(record.job_id)
-            elif event == LogEvent.JOB_ERROR:
-                listener.failed(record.jobid)
-            elif record.msg == NOTHING_TO_BE_DONE_MSG:
-                listener.idle()
-            elif record.levelno >= logging.WARNING and event != LogEvent.GROUP_ERROR:
-                return not str(record.msg).startswith(_FAILURE_ECHOES)
-            return False
-
-        for handler in workflow.logger_manager.logger.handlers:
-            if handler.name == "DefaultStreamHandler":
-                handler.addFilter(is_printed)
-
-    def _param(self, number: int) -> str | None:
-        if not self._numbered:
-            self._numbered = {job.jobid: job for job in self._workflow.dag.jobs}
-        return getattr(self._numbered[number].params, "spec", None)
+    @property
+    def log_handler(self) -> LogHandler | None:
+        """Return quantmill's logger plugin, if Snakemake was started with it."""
+        handlers = self._workflow.logger_manager.get_log_handlers()
+        return next((handler for handler in handlers if isinstance(handler, LogHandler)), None)
 
     def rule_names(self) -> set[str]:
         return {rule.name for rule in self._workflow.rules}

@@ -11,7 +11,7 @@ def measure(engine, path, **lists):
     return sweep.measure(engine, path, models.SpeedSettings(prompt=16, generate=2, repetitions=2, **lists))
 
 
-def test_a_sweep_skips_what_cannot_run_and_names_the_fastest(engine, llama_gguf, capsys):
+def test_a_sweep_skips_what_cannot_run_and_names_the_fastest(engine, llama_gguf, caplog):
     found = measure(
         engine, llama_gguf, flash_attention=[False, True], cache_type=["f16", "Q8_0"], batch=8, micro_batch=[4, 64]
     )
@@ -23,7 +23,7 @@ def test_a_sweep_skips_what_cannot_run_and_names_the_fastest(engine, llama_gguf,
         "a quantized cache needs flash attention",
         *["the micro-batch is larger than the batch"] * 4,
     ]
-    log = capsys.readouterr().out
+    log = caplog.text
     assert log.count('"n_ubatch": 4,') == 6 and log.count('"type_v": "q8_0"') == 2
     for test in ("prefill", "decode"):
         assert [run for run in found.runs if test in run.fastest] == [

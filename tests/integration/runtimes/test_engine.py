@@ -205,7 +205,7 @@ def test_a_damaged_file_does_not_pass_verification(engine, llama_gguf, tmp_path)
         verify.read_back(engine, copy, "BF16")
 
 
-def test_stock_files_are_described_as_they_are(engine, spm, tmp_path, capsys):
+def test_stock_files_are_described_as_they_are(engine, spm, tmp_path, caplog):
     source = tiny.model(tmp_path / "odd", spm, intermediate_size=288)
     reference, encoder = tiny.convert(engine, source), tokenizer.load(tiny.pinned(source), "odd")
     text = encoder.text(tiny.prose(0, 100))
@@ -219,7 +219,8 @@ def test_stock_files_are_described_as_they_are(engine, spm, tmp_path, capsys):
     for kind, fallbacks in [("Q4_K_M", 2), ("IQ3_M", 2), ("Q5_0", 0)]:
         path = tmp_path / f"{kind}.gguf"
         tools.quantize(engine, reference, tmp_path / "matrix.gguf", kind, path)
-        assert capsys.readouterr().out.count("falling back to") == fallbacks
+        assert caplog.text.count("falling back to") == fallbacks
+        caplog.clear()
         found, tensors = verify.read_back(engine, path, kind), gguf.GGUFReader(path).tensors
         assert len(found.fallback_tensors) == fallbacks
         assert found.tensor_types == {tensor.name: tensor.tensor_type.name for tensor in tensors}

@@ -44,7 +44,7 @@ def show_gpus(engine, folder, monkeypatch, count):
 
 @pytest.mark.parametrize(("gpus", "free_mib", "partial"), [(1, 1024, False), (1, 50, True), (2, 28, True)])
 def test_a_model_is_scored_and_timed_with_as_much_on_the_gpus_as_fits(
-    engine, scored, tmp_path, monkeypatch, capsys, gpus, free_mib, partial
+    engine, scored, tmp_path, monkeypatch, caplog, gpus, free_mib, partial
 ):
     model, reference = scored
     show_gpus(engine, tmp_path, monkeypatch, gpus)
@@ -54,7 +54,7 @@ def test_a_model_is_scored_and_timed_with_as_much_on_the_gpus_as_fits(
 
     with open_runtime(small, model, length=24) as runtime:
         assert scorer.score_variant([runtime], WINDOWS, reference, 1)["kld"] < 0.01
-    held = re.findall(r"(\w+) model buffer size = +([\d.]+) MiB", capsys.readouterr().out)
+    held = re.findall(r"(\w+) model buffer size = +([\d.]+) MiB", caplog.text)
     on_gpus = [float(size) for name, size in held if re.fullmatch(r"Vulkan\d", name)]
     assert len(on_gpus) == gpus and 0 < min(on_gpus) <= max(on_gpus) < free_mib
     assert (sum(on_gpus) < 0.9 * model.stat().st_size / 2**20) == partial
@@ -70,7 +70,7 @@ def test_a_model_is_scored_and_timed_with_as_much_on_the_gpus_as_fits(
     assert b"blk.3.ffn_down_exps.weight.in_sum2" in (tmp_path / "matrix.gguf").read_bytes()
 
 
-def test_a_shared_cache_is_placed_at_the_size_that_is_opened(engine, spm, tmp_path, monkeypatch, capsys):
+def test_a_shared_cache_is_placed_at_the_size_that_is_opened(engine, spm, tmp_path, monkeypatch, caplog):
     if not DRIVERS or not list(engine.layout.library.parent.glob("libggml-vulkan*")):
         pytest.skip("needs Mesa's Vulkan drivers and an engine with that backend")
     model = tiny.convert(engine, tiny.model(tmp_path / "m", spm, "gemma3_text", sliding_window=32))
@@ -78,7 +78,7 @@ def test_a_shared_cache_is_placed_at_the_size_that_is_opened(engine, spm, tmp_pa
     replace(folder / "bin/llama-fit-params", f'#!/bin/sh\nexec "{engine.layout.tools}/llama-fit-params" -v "$@"')
     with open_runtime(engine_for(path=str(folder)), model, length=4096, shared=True):
         pass
-    fitted, *_, opened = re.findall(r"creating +SWA KV cache, size = (\d+)", capsys.readouterr().out)
+    fitted, *_, opened = re.findall(r"creating +SWA KV cache, size = (\d+)", caplog.text)
     assert fitted == opened == "4096"
 
 

@@ -2,6 +2,8 @@
 
 import io
 import os
+import subprocess
+import sys
 
 import pytest
 from rich.console import Console
@@ -10,6 +12,8 @@ from tqdm import tqdm
 from quantmill.cli import display
 from quantmill.jobs import progress
 from quantmill.workflow.events import MARK, Event
+
+FORMAT = progress.FOR_DISPLAY["TQDM_BAR_FORMAT"]
 
 
 def started(terminal):
@@ -25,23 +29,30 @@ def send(shown, **fields):
 
 
 def test_a_jobs_bars_go_to_its_file_and_its_messages_pass_through(here):
-    with progress.Stream(os.open("errors", os.O_WRONLY | os.O_CREAT), "a.log") as stream:
-        assert progress.read("a.log") is None
-        with tqdm(total=4, desc="Outer", file=stream), tqdm(total=8, desc="Scoring", file=stream) as inner:
+    script = """if True:
+        import os, sys
+        from quantmill.jobs import progress
+        sys.stderr = progress.Stream(os.dup(2), "a.log")
+        from tqdm import tqdm
+        assert progress.read("a.log") is None and "TQDM_BAR_FORMAT" not in os.environ
+        with tqdm(desc="Endless"):
+            assert progress.read("a.log") is None
+        with tqdm(total=4, desc="Outer"), tqdm(total=8, desc="Scoring: set 1") as inner:
             inner.update(2)
             inner.refresh()
-            assert progress.read("a.log")[:2] == ("Scoring", 0.25)
-            print("warning: odd", file=stream)
-    assert (here / "errors").read_text() == "warning: odd\n"
-    progress.file_for("a.log").write_text(tqdm.format_meter(1, 4, 1241, prefix="Rounding"))
-    assert progress.read("a.log") == ("Rounding", 0.25, 3723)
+            print(*progress.read("a.log")[:2])
+            print("warning: odd", file=sys.stderr)
+        assert progress.read("a.log").share == 0"""
+    environment = os.environ | progress.FOR_DISPLAY
+    done = subprocess.run([sys.executable, "-c", script], env=environment, capture_output=True, text=True)
+    assert (done.stdout, done.stderr) == ("Scoring: set 1 0.25\n", "warning: odd\n")
 
 
 @pytest.mark.parametrize("terminal", [True, False])
 def test_each_running_job_has_a_line_and_the_run_has_a_total(here, monkeypatch, terminal):
     monkeypatch.setattr(display, "_PLAIN_SECONDS", -1)
     shown = started(terminal)
-    progress.file_for("a.log").write_text(tqdm.format_meter(3, 4, 90, prefix="Scoring"))
+    progress.file_for("a.log").write_text(tqdm.format_meter(3, 4, 90, prefix="Scoring", bar_format=FORMAT))
     shown.refresh()
     shown.close()
     output = shown.console.file.getvalue()

@@ -1,6 +1,7 @@
 """This module runs an engine's convert_hf_to_gguf.py, and explains the models that it refuses."""
 
 import json
+import logging
 import os
 import re
 import sys
@@ -15,6 +16,8 @@ from quantmill.model import folder, sentence_pieces, trainer_faults, weight_file
 from quantmill.records.results import WeightsResult
 from quantmill.runtimes.llamacpp import process
 from quantmill.runtimes.llamacpp.engine import Engine
+
+_log = logging.getLogger(__name__)
 
 _NEWEST = "`engine: {git: https://github.com/ggml-org/llama.cpp, ref: master}`"
 # No advice here has transformers load and save the model, as it fills any tensor that it does not find at random.
@@ -168,4 +171,4 @@ def check_support(engine: Engine, source: Path) -> None:
             raise
         except QuantmillError as error:
             # Some architectures read tensors even for this, so only the real conversion can judge them.
-            print(f"The converter cannot judge this model without its weights: {error}")
+            _log.info("The converter cannot judge this model without its weights: %s", error)

@@ -1,5 +1,6 @@
 """This module starts the worker process that holds libllama, sends it requests, and reports its death as an error."""
 
+import logging
 import os
 import pickle
 import socket
@@ -13,6 +14,8 @@ from typing import IO, Any
 from quantmill.errors import QuantmillError
 from quantmill.runtimes.llamacpp import process
 from quantmill.runtimes.llamacpp.layout import Layout
+
+_log = logging.getLogger(__name__)
 
 
 class Library:
@@ -72,4 +75,4 @@ def open_lanes(layout: Layout, threads: int, count: int) -> Iterator[list[Librar
         finally:
             worker.kill()
             worker.wait()
-            print(*lanes[0].log_lines(), sep="\n", flush=True)
+            _log.info("\n".join(lanes[0].log_lines()))

@@ -1,5 +1,6 @@
 """This module runs external programs. Their output goes to the job's log, and its essence into any error."""
 
+import logging
 import os
 import re
 import signal
@@ -15,7 +16,9 @@ from tqdm import tqdm
 
 from quantmill.errors import QuantmillError
 
-_BAR, _QUIET_SECONDS = "{l_bar}{bar}| [{elapsed}<{remaining}]", 10
+_log = logging.getLogger(__name__)
+
+_QUIET_SECONDS = 10
 _TROUBLE = re.compile(r"error|failed|assert|invalid|exception|fatal|missing|cannot|unable|nan |inf ", re.IGNORECASE)
 
 
@@ -38,7 +41,7 @@ def essence(output: Iterable[str]) -> str:
 def _follow(line: str, progress: "tqdm[Any]") -> None:
     """Move the bar by a line of output. llama-quantize and Ninja count steps, and the converter and make percent."""
     if counted := re.match(r"\[ *(\d+)/ *(\d+)\]|(?:Writing:|\[) *(\d+)%", line):
-        progress.update(int(counted[1] or counted[3]) / int(counted[2] or 100) - progress.n)
+        progress.update(100 * int(counted[1] or counted[3]) // int(counted[2] or 100) - progress.n)
     elif estimate := re.search(r"per pass - ETA (.*minutes)", line):
         print(f"The importance matrix will take about {estimate[1]}", file=sys.stderr)
 
@@ -64,7 +67,7 @@ def measure(
     """
     words = [str(word) for word in command]
     name = name or Path(words[0]).name
-    print("$", *words, flush=True)
+    _log.info("$ %s", " ".join(words))
     with tempfile.TemporaryFile("w+", errors="replace") as stdout:
         try:
             child = subprocess.Popen(
@@ -79,10 +82,10 @@ def measure(
         except OSError as error:
             raise QuantmillError(f"cannot run {words[0]}: {error.strerror}; install it or correct its path") from error
         tail: deque[str] = deque(maxlen=200)
-        with child, tqdm(desc=name, total=1, bar_format=_BAR, delay=_QUIET_SECONDS) as progress:
+        with child, tqdm(desc=name, total=100, unit="%", delay=_QUIET_SECONDS) as progress:
             try:
                 for line in child.stderr or child.stdout or ():
-                    print(line, end="", flush=True)
+                    _log.info(line.rstrip("\n"))
                     _follow(line, progress)
                     tail.append(line)
                 _, status, usage = os.wait4(child.pid, 0)
@@ -91,7 +94,8 @@ def measure(
                 child.kill()
         stdout.seek(0)
         output = stdout.read()
-    print(output, end="", flush=True)
+    if output:
+        _log.info(output.rstrip("\n"))
     if check and any("failed to write GGUF data" in line for line in tail):  # llama-imatrix exits with 0 even then.
         raise QuantmillError(f"{name} wrote only a part of its file: {essence(tail)}")
     if check and child.returncode:

@@ -2,6 +2,7 @@
 
 import http.client
 import json
+import logging
 import socket
 import subprocess
 import tempfile
@@ -14,6 +15,8 @@ from typing import Any
 from quantmill.errors import QuantmillError
 from quantmill.runtimes.llamacpp import process
 from quantmill.runtimes.llamacpp.engine import Engine
+
+_log = logging.getLogger(__name__)
 
 TOOL = "llama-server"
 _POLL_SECONDS = 0.1
@@ -34,7 +37,7 @@ def serve(engine: Engine, model: Path, flags: Sequence[object]) -> Iterator[Comp
     with tempfile.TemporaryDirectory() as folder, (log := Path(folder, "log")).open("w") as output:
         address = Path(folder, "server.sock")
         words = [engine.layout.tools / TOOL, "-m", model, "--host", address, "-t", engine.threads, "-np", 1, *flags]
-        print("$", *words, flush=True)
+        _log.info("$ %s", " ".join(map(str, words)))
         environment = engine.layout.environment(engine.threads, as_users_run_it=True)
         environment.pop("LLAMA_API_KEY", None)
         child = subprocess.Popen(
@@ -65,7 +68,7 @@ def serve(engine: Engine, model: Path, flags: Sequence[object]) -> Iterator[Comp
         finally:
             child.kill()
             child.wait()
-            print(log.read_text(errors="replace"), flush=True)
+            _log.info(log.read_text(errors="replace"))
 
 
 def _is_ready(address: Path) -> bool:

@@ -1,5 +1,6 @@
 """This module starts worker.py in vLLM's environment, and passes requests to it."""
 
+import logging
 import os
 import re
 import signal
@@ -19,6 +20,8 @@ from numpy.typing import NDArray
 from quantmill.errors import QuantmillError
 from quantmill.runtimes.llamacpp import process
 from quantmill.runtimes.vllm import environment
+
+_log = logging.getLogger(__name__)
 
 _WORKER = Path(__file__).with_name("worker.py")
 _POLL_SECONDS, _CLOSING_SECONDS = 0.5, 30
@@ -129,14 +132,14 @@ class Client:
     def _follow(self) -> None:
         for line in self._child.stderr or ():
             self._log.append(text := line.decode(errors="replace"))
-            print(text, end="", flush=True)
+            _log.info(text.rstrip("\n"))
 
 
 @contextmanager
 def start(prefix: Path, variables: Mapping[str, str]) -> Iterator[Client]:
     """Yield a client of a worker that has loaded no model yet."""
     words, pipe = [environment.python(prefix), _WORKER], subprocess.PIPE
-    print("$", *words, flush=True)
+    _log.info("$ %s", " ".join(map(str, words)))
     given = environment.variables(prefix) | dict(variables)
     client = Client(subprocess.Popen(words, env=given, stdin=pipe, stdout=pipe, stderr=pipe, process_group=0))
     has_ended = False
