@@ -11,7 +11,7 @@ from quantmill.catalog import fits, terms
 from quantmill.catalog.fits import Offer
 from quantmill.config import hardware, models
 from quantmill.evaluate.against_stock import AgainstStockMeasurement, unseen_corpora
-from quantmill.fit import advice, anatomy, host, speed
+from quantmill.fit import advice, anatomy, constants, host, speed
 from quantmill.fit.advice import CandidateFile
 from quantmill.fit.servers import SERVERS
 from quantmill.fit.setup import is_too_old_for_vllm
@@ -58,6 +58,8 @@ def render(
             asdict(server) | {"name": name, "caches": list(server.caches.items())} for name, server in SERVERS.items()
         ],
         "costs": speed.COSTS,
+        "constants": {name: value for name, value in vars(constants).items() if name.isupper()},
+        "usable": hardware.USABLE._asdict(),
         "terms": terms.TERMS,
         "command_flags": terms.COMMAND_FLAGS,
     }

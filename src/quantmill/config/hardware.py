@@ -6,6 +6,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from functools import cache
 from pathlib import Path
+from typing import NamedTuple
 
 from quantmill.config import models
 from quantmill.errors import QuantmillError, suggestion
@@ -23,6 +24,19 @@ _SYNONYMS = {
 }
 _FORMS = ("pcie", "sxm", "nvl", "blackwell")
 _MEMORY = re.compile(r"(?<![a-z\d.])(\d+(?:\.\d+)?) ?g(?:i?b)?\b", re.IGNORECASE)
+
+
+class UsableMemory(NamedTuple):
+    """A model gets these fractions of a device's memory, or on a discrete GPU all that the driver leaves."""
+
+    small_mac_gib: int = 32
+    small_mac: tuple[int, int] = (2, 3)
+    large_mac: tuple[int, int] = (3, 4)
+    unified: tuple[int, int] = (9, 10)
+    driver_bytes: int = 3 * _GIB // 4
+
+
+USABLE = UsableMemory()
 
 
 @dataclass(frozen=True)
@@ -48,8 +62,11 @@ class Device:
         if self.reserve_bytes is not None:
             return self.memory_bytes - self.reserve_bytes
         if self.backend == "Metal":
-            return self.memory_bytes * 3 // 4 if self.memory_gib > 32 else self.memory_bytes * 2 // 3
-        return self.memory_bytes * 9 // 10 if self.unified else self.memory_bytes - 3 * _GIB // 4
+            return self._part(USABLE.large_mac if self.memory_gib > USABLE.small_mac_gib else USABLE.small_mac)
+        return self._part(USABLE.unified) if self.unified else self.memory_bytes - USABLE.driver_bytes
+
+    def _part(self, fraction: tuple[int, int]) -> int:
+        return self.memory_bytes * fraction[0] // fraction[1]
 
 
 @cache

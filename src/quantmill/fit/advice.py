@@ -8,15 +8,13 @@ from typing import Any, NamedTuple
 from quantmill.config import hardware
 from quantmill.config.hardware import Device
 from quantmill.errors import QuantmillError
-from quantmill.fit import memory, speed
+from quantmill.fit import constants, memory, speed
 from quantmill.fit.anatomy import Anatomy, Sizes
 from quantmill.fit.servers import MLX_LM, VLLM
 from quantmill.fit.setup import Setup
 from quantmill.records.fit import DeviceUse, Fit
 from quantmill.records.results import Speed
 from quantmill.records.vllm import Serving
-
-_PROMPT_CACHE_MIB = 8192  # llama-server keeps this much of earlier conversations in RAM, unless it is told otherwise.
 
 
 class Timing(NamedTuple):
@@ -151,7 +149,7 @@ def latency(
         )
     sent = replace(setup, context=prompt, sequences=1)
     sent_bytes = (sum(memory.kv_bytes(model, sent)) + memory.recurrent_bytes(model, sent)) * bool(reader)
-    first = seconds[0][0] + sent_bytes / speed.LINK_BYTES_PER_SECOND
+    first = seconds[0][0] + sent_bytes / constants.LINK_BYTES_PER_SECOND
     return first, first + seconds[1][1]
 
 
@@ -170,7 +168,7 @@ def command(path: str, setup: Setup, shares: Sequence[memory.DeviceShare], flags
         words += ["--prompt-cache-bytes", f"{(shares[0].cache_bytes + spare_bytes) // 10**6}MB"]
     else:
         layers = 0 if setup.devices[0].backend == "CPU" else 999 if setup.gpu_layers is None else setup.gpu_layers
-        context = -(-setup.context // memory.CONTEXT_STEP) * memory.CONTEXT_STEP * setup.sequences
+        context = -(-setup.context // constants.CONTEXT_STEP) * constants.CONTEXT_STEP * setup.sequences
         words = ["llama-server", "-m", path, *flags, "-c", context, "-np", setup.sequences]
         words += ["-ngl", layers, "-fa", "on"]
         words += ["-ts", ",".join(str(len(share.layers)) for share in shares[:-1])] * several
@@ -178,7 +176,7 @@ def command(path: str, setup: Setup, shares: Sequence[memory.DeviceShare], flags
         words += ["--n-cpu-moe", setup.cpu_experts] * bool(setup.cpu_experts)
         if ram_bytes := shares[-1].capacity_bytes:  # The prompt cache gets the RAM that the model leaves.
             spare_mib = (ram_bytes - shares[-1].total_bytes[1]) // 2**20
-            words += ["--cache-ram", max(0, min(spare_mib, _PROMPT_CACHE_MIB))]
+            words += ["--cache-ram", max(0, min(spare_mib, constants.PROMPT_CACHE_MIB))]
     return shlex.join(map(str, [*words, *setup.server.address]))
 
 

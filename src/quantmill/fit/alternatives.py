@@ -6,12 +6,10 @@ from typing import NamedTuple
 
 from quantmill.config import hardware
 from quantmill.config.hardware import Device
-from quantmill.fit import host, memory
+from quantmill.fit import constants, host, memory
 from quantmill.fit.advice import CandidateFile
 from quantmill.fit.anatomy import Anatomy
 from quantmill.fit.setup import Setup
-
-_MOST_CARDS = 8
 
 
 class Remedy(NamedTuple):
@@ -52,7 +50,7 @@ def _changes(
     cards: list[tuple[Device, ...]]
     cards = [(device,) for device in sorted(alike, key=lambda device: (device.memory_gib, -device.bandwidth_gbs))]
     largest = [own, cards[-1][0]] if cards and not own.unified else []
-    for devices in cards + [(device,) * count for device in largest for count in range(2, _MOST_CARDS + 1)]:
+    for devices in cards + [(device,) * count for device in largest for count in range(2, constants.MOST_CARDS + 1)]:
         yield "devices", hardware.describe(devices), replace(setup, devices=devices)
 
 

@@ -4,17 +4,17 @@ import re
 from dataclasses import replace
 
 from quantmill.config.hardware import HOST, Device
+from quantmill.fit import constants
 
 USUAL_GIB = (8, 16, 32, 48, 64, 96, 128, 192, 256, 384, 512, 768, 1024, 1536, 2048)
 _MOST = 100_000
-_GIB = 2**30
 _NUMBER = r"(\d{1,6}(?:\.\d{1,6})?)\s*"
 
 
 def capacity_bytes(ram_gib: float) -> int:
     """Return the RAM that is left for a model. The system is taken to keep a tenth, and at most 8 GiB."""
-    ram_bytes = int(ram_gib * _GIB)
-    return ram_bytes - min(ram_bytes // 10, 8 * _GIB)
+    ram_bytes = int(ram_gib * constants.GIB)
+    return ram_bytes - min(ram_bytes // constants.SYSTEM_RAM_DIVISOR, constants.MOST_SYSTEM_BYTES)
 
 
 def device(bandwidth_gbs: float) -> Device:

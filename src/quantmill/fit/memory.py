@@ -6,23 +6,13 @@ from functools import lru_cache
 from itertools import accumulate
 
 from quantmill.config.hardware import Device
-from quantmill.fit import host
+from quantmill.fit import constants, host
 from quantmill.fit.anatomy import Anatomy, Layer, Sizes
 from quantmill.fit.servers import VLLM
 from quantmill.fit.setup import Setup
 from quantmill.records.fit import Verdict
 
 Range = tuple[int, int]
-
-CONTEXT_STEP = 256  # llama.cpp rounds each sequence's cache up to a multiple of this.
-_MIB = 2**20
-_HEADROOM = 0.85
-_POOL_BYTES = 256 * _MIB  # A backend allocates about this much outside the buffers that it logs.
-_PIPELINE_COPIES = 4
-_VLLM_SHARE, _VLLM_BATCH, _VLLM_BLOCK = 0.9, 2048, 16
-_VLLM_OVERHEAD_BYTES = (256 * _MIB, 2048 * _MIB)  # CUDA graphs and libraries take this much.
-_VLLM_NCCL_BYTES = 2048 * _MIB  # Each of several GPUs takes up to this much more.
-_VLLM_LARGE_GIB, _VLLM_LARGE_BATCH = 70, 8192  # A GPU of this size reads larger batches.
 
 
 @dataclass(frozen=True)
@@ -45,10 +35,14 @@ class DeviceShare:
 
 def cells(layer: Layer, setup: Setup) -> int:
     """Return the tokens of one sequence that a layer has room for. A window also holds the batch that is being read."""
-    step, batch = CONTEXT_STEP, setup.micro_batch
+    step, batch = constants.CONTEXT_STEP, setup.micro_batch
     if setup.engine == VLLM:  # Its sequences share the room for one batch.
-        shared = _VLLM_LARGE_BATCH if setup.devices[0].memory_gib >= _VLLM_LARGE_GIB else _VLLM_BATCH
-        step, batch = _VLLM_BLOCK, -(-shared // setup.sequences)
+        shared = (
+            constants.VLLM_LARGE_BATCH
+            if setup.devices[0].memory_gib >= constants.VLLM_LARGE_GIB
+            else constants.VLLM_BATCH
+        )
+        step, batch = constants.VLLM_BLOCK, -(-shared // setup.sequences)
     tokens = min(setup.context, layer.window + batch) if layer.window else setup.context
     return -(-tokens // step) * step
 
@@ -83,13 +77,13 @@ def _compute_bytes(model: Anatomy, setup: Setup, *, head: bool) -> Range:
         )
     layer_bytes = 4 * batch * (8 * model.hidden + 4 * model.widest) + attention_bytes
     logit_bytes = 4 * batch * (model.vocabulary + 2 * model.hidden) * head
-    copies = _PIPELINE_COPIES if len(setup.devices) > 1 else 1
+    copies = constants.PIPELINE_COPIES if len(setup.devices) > 1 else 1
     return 4 * batch * model.widest + mask_bytes, layer_bytes + logit_bytes + (1 + 2 * copies) * mask_bytes
 
 
 def working_bytes(model: Anatomy, setup: Setup, *, head: bool, staged_bytes: int = 0) -> Range:
     low, high = _compute_bytes(model, setup, head=head)
-    return low, high + staged_bytes + _POOL_BYTES
+    return low, high + staged_bytes + constants.POOL_BYTES
 
 
 def place(model: Anatomy, sizes: Sizes, setup: Setup) -> list[DeviceShare]:
@@ -122,7 +116,7 @@ def place(model: Anatomy, sizes: Sizes, setup: Setup) -> list[DeviceShare]:
     if devices[0].unified:
         return [replace(shares[0], weight_bytes=shares[0].weight_bytes + sizes.lookup_bytes - sizes.shared_bytes)]
     inputs_bytes = setup.micro_batch * (2 * cells(Layer(), setup) + 4 * model.hidden)
-    high = staging_bytes if first else 3 * inputs_bytes * (_PIPELINE_COPIES if len(devices) > 1 else 1)
+    high = staging_bytes if first else 3 * inputs_bytes * (constants.PIPELINE_COPIES if len(devices) > 1 else 1)
     ram_bytes = host.capacity_bytes(setup.ram_gib) if setup.ram_gib else None
     rest = share(host.device(setup.ram_bandwidth_gbs), ram_bytes, range(first), (inputs_bytes, high))
     kept_bytes = sizes.lookup_bytes + sum(sizes.expert_bytes[first : setup.cpu_experts])
@@ -160,17 +154,17 @@ def _tensor_parallel(model: Anatomy, sizes: Sizes, setup: Setup) -> list[DeviceS
     cache_bytes = (
         sum(kv // min(count, layer.kv_heads) for kv, layer in caches if kv) + recurrent_bytes(model, setup) // count
     )
-    batch_bytes = 2 * _VLLM_BATCH * (2 * model.hidden + 3 * model.widest // count)
-    low, high = _VLLM_OVERHEAD_BYTES
+    batch_bytes = 2 * constants.VLLM_BATCH * (2 * model.hidden + 3 * model.widest // count)
+    low, high = constants.VLLM_OVERHEAD_BYTES
     logit_bytes = 8 * model.vocabulary * setup.sequences
     # The peak is either in the layers or in the sampler, which copies the logits.
     peak_bytes = logit_bytes + max(4 * batch_bytes, logit_bytes)
-    working = (low + batch_bytes, high + _VLLM_NCCL_BYTES * (count > 1) + peak_bytes)
+    working = (low + batch_bytes, high + constants.VLLM_NCCL_BYTES * (count > 1) + peak_bytes)
     everything = range(len(model.layers))
     return [
         DeviceShare(
             device,
-            min(device.capacity_bytes, int(_VLLM_SHARE * device.memory_bytes)),
+            min(device.capacity_bytes, int(constants.VLLM_SHARE * device.memory_bytes)),
             everything,
             weight_bytes // count,
             cache_bytes,
@@ -183,7 +177,9 @@ def _tensor_parallel(model: Anatomy, sizes: Sizes, setup: Setup) -> list[DeviceS
 def verdict(shares: Sequence[DeviceShare]) -> Verdict:
     """Return the verdict on the fullest device, which may be the host."""
     low, high = (max(s.total_bytes[end] / s.capacity_bytes for s in shares if s.capacity_bytes) for end in (0, 1))
-    return "headroom" if high <= _HEADROOM else "fits" if high <= 1 else "tight" if low <= 1 else "does not fit"
+    return (
+        "headroom" if high <= constants.HEADROOM else "fits" if high <= 1 else "tight" if low <= 1 else "does not fit"
+    )
 
 
 def fits(model: Anatomy, sizes: Sizes, setup: Setup) -> bool:
@@ -203,8 +199,11 @@ def most(limit: int, works: Callable[[int], bool]) -> int:
 def longest_context(model: Anatomy, sizes: Sizes, setup: Setup) -> int:
     """Return the longest context that fits, up to the model's own, or up to the one asked for if that is longer."""
     limit = max(model.native_context, setup.context)
-    steps = most(-(-limit // CONTEXT_STEP), lambda n: fits(model, sizes, replace(setup, context=n * CONTEXT_STEP)))
-    return min(limit, steps * CONTEXT_STEP)
+    steps = most(
+        -(-limit // constants.CONTEXT_STEP),
+        lambda n: fits(model, sizes, replace(setup, context=n * constants.CONTEXT_STEP)),
+    )
+    return min(limit, steps * constants.CONTEXT_STEP)
 
 
 def room_for_weights(model: Anatomy, setup: Setup, largest: Sizes) -> int:

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from quantmill.config.hardware import HOST, Device
 from quantmill.config.variants import FitTarget
 from quantmill.errors import QuantmillError
+from quantmill.fit import constants
 from quantmill.fit.anatomy import Anatomy, Sizes
 from quantmill.fit.servers import LLAMA_CPP, MLX_LM, SERVERS, VLLM, Server
 
@@ -28,7 +29,7 @@ class Setup:
     engine: str = LLAMA_CPP
     gpu_layers: int | None = None  # llama.cpp counts these from the last layer, and the head is one.
     cpu_experts: int = 0  # The experts of this many layers, from the first on, stay on the CPU.
-    micro_batch: int = 512
+    micro_batch: int = constants.MICRO_BATCH
     flash_attention: bool = True
     ram_gib: float | None = None  # This is the host's RAM. With None, the answer says how much is needed.
     ram_bandwidth_gbs: float = HOST.bandwidth_gbs

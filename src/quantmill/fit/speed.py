@@ -9,6 +9,7 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from quantmill.config.hardware import Device
+from quantmill.fit import constants
 from quantmill.fit.anatomy import Anatomy, Sizes
 from quantmill.fit.memory import DeviceShare
 from quantmill.fit.servers import VLLM
@@ -46,9 +47,6 @@ COSTS = {
     "CPU": Costs(Decode(1.4, 1, 1.5, 4, 3, 0, 0), Prefill(1.4, 1.5, 4, 4, 4)),
 }
 OVERLAP = 0.83  # GPUs save this share of what they could by working on a prompt's batches at once.
-LINK_BYTES_PER_SECOND = 25e9  # This is the rate of PCIe 4.0 x16.
-_LAYER_SECONDS = 1e-5
-_ALL_REDUCE_SECONDS = 4e-5  # Each layer that GPUs share takes this much longer.
 _DEPTHS = 8  # A request's speed is sampled at this many depths.
 
 
@@ -114,7 +112,7 @@ def decode_work(load: Load, setup: Setup) -> Decode:
         2 * load.weights * count / rate,
         cache,
         2 * load.attention * count / rate,
-        load.layers * _LAYER_SECONDS,
+        load.layers * constants.LAYER_SECONDS,
         load.weight_bytes / bandwidth * load.device.hbm,
         cache * (not setup.flash_attention),
     )
@@ -157,7 +155,7 @@ class Estimator:
             _dot(decode_work(load, self._setup), self._costs[load.device.backend].decode)
             for load in self._loads(depth, self._setup.sequences, borrow=False)
         ]
-        shared = len(self._model.layers) * _ALL_REDUCE_SECONDS * (len(seconds) > 1)
+        shared = len(self._model.layers) * constants.ALL_REDUCE_SECONDS * (len(seconds) > 1)
         return 1 / (max(seconds) + shared if self._setup.engine == VLLM else sum(seconds))
 
     def ceiling_tps(self, depth: float) -> float:
@@ -171,12 +169,12 @@ class Estimator:
         batch = min(prompt, self._setup.micro_batch)
         seconds = [
             _dot(prefill_work(load, self._model, self._setup, batch), self._costs[load.device.backend].prefill)
-            + load.borrowed_bytes / LINK_BYTES_PER_SECOND / batch
+            + load.borrowed_bytes / constants.LINK_BYTES_PER_SECOND / batch
             for load in self._loads(depth, batch, borrow=True)
         ]
         if self._setup.engine == VLLM:
             exchanged_bytes = 8 * self._model.hidden * len(self._model.layers) * (1 - 1 / len(seconds))
-            return 1 / (max(seconds) + exchanged_bytes / LINK_BYTES_PER_SECOND)
+            return 1 / (max(seconds) + exchanged_bytes / constants.LINK_BYTES_PER_SECOND)
         return 1 / pipelined(seconds, prompt / batch, OVERLAP * (not self._setup.offloads))
 
     def prefill_seconds(self, prompt: int) -> float:

@@ -35,7 +35,8 @@ const Alternatives = (() => {
     const alike = DATA.devices
       .filter((device) => device.backend === own.backend && device.unified === own.unified)
       .sort((a, b) => a.memory_gib - b.memory_gib || b.bandwidth_gbs - a.bandwidth_gbs);
-    const many = (own.unified ? [] : [own, alike.at(-1)]).flatMap((device) => [2, 3, 4, 5, 6, 7, 8].map((count) => Array(count).fill(device)));
+    const counts = Array.from({ length: DATA.constants.MOST_CARDS - 1 }, (_, index) => index + 2);
+    const many = (own.unified ? [] : [own, alike.at(-1)]).flatMap((device) => counts.map((count) => Array(count).fill(device)));
     for (const devices of [...alike.map((device) => [device]), ...many]) yield ["devices", Model.describe(devices), { devices }];
   }
 

@@ -1,6 +1,6 @@
 // This repeats the fit model of quantmill/fit, function for function. A test in Chromium holds the two to the same figures.
 const Model = (() => {
-  const MIB = 2 ** 20, GIB = 2 ** 30, BATCH = 512, STEP = 256, LINK = 25e9;
+  const FIT = DATA.constants, { MIB, GIB, MICRO_BATCH: BATCH, CONTEXT_STEP: STEP, LINK_BYTES_PER_SECOND: LINK } = FIT;
   const sum = (values) => values.reduce((total, value) => total + value, 0);
   const dot = (work, costs) => sum(work.map((amount, i) => amount * costs[i]));
   const roundUp = (tokens, step) => Math.ceil(tokens / step) * step;
@@ -11,10 +11,11 @@ const Model = (() => {
   const held = (share, end) => share.weights + share.cache + share.working[end];
 
   function capacity(device) {
-    const bytes = device.memory_bytes;
+    const bytes = device.memory_bytes, { usable } = DATA;
+    const part = ([numerator, denominator]) => Math.floor((bytes * numerator) / denominator);
     if (device.reserve_bytes !== null) return bytes - device.reserve_bytes;
-    if (device.backend === "Metal") return Math.floor(device.memory_gib > 32 ? (bytes * 3) / 4 : (bytes * 2) / 3);
-    return device.unified ? Math.floor((bytes * 9) / 10) : bytes - (3 * GIB) / 4;
+    if (device.backend === "Metal") return part(device.memory_gib > usable.small_mac_gib ? usable.large_mac : usable.small_mac);
+    return device.unified ? part(usable.unified) : bytes - usable.driver_bytes;
   }
 
   function describe(devices) {
@@ -46,8 +47,8 @@ const Model = (() => {
   }
 
   function cells(window, setup) {
-    const shared = setup.devices[0].memory_gib >= 70 ? 8192 : 2048;
-    const [step, batch] = isVllm(setup) ? [16, Math.ceil(shared / setup.sequences)] : [STEP, BATCH];
+    const shared = setup.devices[0].memory_gib >= FIT.VLLM_LARGE_GIB ? FIT.VLLM_LARGE_BATCH : FIT.VLLM_BATCH;
+    const [step, batch] = isVllm(setup) ? [FIT.VLLM_BLOCK, Math.ceil(shared / setup.sequences)] : [STEP, BATCH];
     return roundUp(window ? Math.min(setup.context, window + batch) : setup.context, step);
   }
 
@@ -59,12 +60,12 @@ const Model = (() => {
   const recurrentBytes = (model, setup) => setup.sequences * sum(model.layers.map((layer) => layer.state_bytes));
 
   function workingBytes(model, setup, head, staged) {
-    const mask = BATCH * cells(0, setup) * 2, copies = setup.devices.length > 1 ? 4 : 1;
+    const mask = BATCH * cells(0, setup) * 2, copies = setup.devices.length > 1 ? FIT.PIPELINE_COPIES : 1;
     const widest = Math.max(...model.layers.map((layer) => layer.kv_width * cells(layer.window, setup)));
     const unpacked = 2 * widest * setup.sequences * (cacheBits(setup) !== 16);
     const layer = 4 * BATCH * (8 * model.hidden + 4 * model.widest) + unpacked;
     const logits = 4 * BATCH * (model.vocabulary + 2 * model.hidden) * head;
-    return [4 * BATCH * model.widest + mask, layer + logits + (1 + 2 * copies) * mask + staged + 256 * MIB];
+    return [4 * BATCH * model.widest + mask, layer + logits + (1 + 2 * copies) * mask + staged + FIT.POOL_BYTES];
   }
 
   function split(totals, first, capacities, working) {
@@ -94,14 +95,14 @@ const Model = (() => {
     const count = setup.devices.length;
     const weights = sum(sizes.layer_bytes) + sum(sizes.expert_bytes) + sizes.lookup_bytes - sizes.shared_bytes;
     const kv = kvBytes(model, setup).map((bytes, i) => bytes && Math.floor(bytes / Math.min(count, model.layers[i].kv_heads)));
-    const batch = 2 * 2048 * (2 * model.hidden + Math.floor((3 * model.widest) / count)), logits = 8 * model.vocabulary * setup.sequences;
+    const batch = 2 * FIT.VLLM_BATCH * (2 * model.hidden + Math.floor((3 * model.widest) / count)), logits = 8 * model.vocabulary * setup.sequences;
     return setup.devices.map((device) => ({
       device,
-      capacity: Math.min(capacity(device), Math.floor(0.9 * device.memory_bytes)),
+      capacity: Math.min(capacity(device), Math.floor(FIT.VLLM_SHARE * device.memory_bytes)),
       span: [0, model.layers.length],
       weights: Math.floor(weights / count),
       cache: sum(kv) + Math.floor(recurrentBytes(model, setup) / count),
-      working: [256 * MIB + batch, 2048 * MIB * (count > 1 ? 2 : 1) + logits + Math.max(4 * batch, logits)],
+      working: [FIT.VLLM_OVERHEAD_BYTES[0] + batch, FIT.VLLM_OVERHEAD_BYTES[1] + (count > 1 ? FIT.VLLM_NCCL_BYTES : 0) + logits + Math.max(4 * batch, logits)],
     }));
   }
 
@@ -125,9 +126,9 @@ const Model = (() => {
       return shares;
     }
     const inputs = BATCH * (2 * cells(0, setup) + 4 * model.hidden);
-    const ram = Math.floor(setup.ramGib * GIB), room = ram ? ram - Math.min(Math.floor(ram / 10), 8 * GIB) : null;
+    const ram = Math.floor(setup.ramGib * GIB), room = ram ? ram - Math.min(Math.floor(ram / FIT.SYSTEM_RAM_DIVISOR), FIT.MOST_SYSTEM_BYTES) : null;
     const cpu = { ...DATA.host, bandwidth_gbs: setup.ramBandwidth, tflops: (DATA.host.tflops * setup.ramBandwidth) / DATA.host.bandwidth_gbs };
-    const host = share(cpu, room, [0, first], [inputs, first ? staging : 3 * inputs * (devices.length > 1 ? 4 : 1)]);
+    const host = share(cpu, room, [0, first], [inputs, first ? staging : 3 * inputs * (devices.length > 1 ? FIT.PIPELINE_COPIES : 1)]);
     host.weights += sizes.lookup_bytes + sum(sizes.expert_bytes.slice(first, cpuExperts)) - sizes.shared_bytes * (first === count);
     return [...shares, { ...host, onHost: true }];
   }
@@ -135,7 +136,7 @@ const Model = (() => {
   function verdict(shares) {
     const limited = shares.filter((share) => share.capacity);
     const [low, high] = [0, 1].map((end) => Math.max(...limited.map((share) => held(share, end) / share.capacity)));
-    return high <= 0.85 ? "headroom" : high <= 1 ? "fits" : low <= 1 ? "tight" : "does not fit";
+    return high <= FIT.HEADROOM ? "headroom" : high <= 1 ? "fits" : low <= 1 ? "tight" : "does not fit";
   }
 
   const fits = (model, sizes, setup) => !problem(model, setup, sizes) && ["headroom", "fits"].includes(verdict(place(model, sizes, setup)));
@@ -182,13 +183,13 @@ const Model = (() => {
   function estimate(model, sizes, setup, shares, depth) {
     const count = setup.sequences, together = (seconds) => (isVllm(setup) ? Math.max(...seconds) : sum(seconds));
     const decoding = loads(model, sizes, setup, shares, depth, count, false);
-    const works = decoding.map((l) => [l.bytes / l.bandwidth, (2 * l.weights * count) / l.rate, (count * l.cache) / l.bandwidth, (2 * l.attention * count) / l.rate, l.layers * 1e-5, (l.bytes / l.bandwidth) * l.hbm]);
+    const works = decoding.map((l) => [l.bytes / l.bandwidth, (2 * l.weights * count) / l.rate, (count * l.cache) / l.bandwidth, (2 * l.attention * count) / l.rate, l.layers * FIT.LAYER_SECONDS, (l.bytes / l.bandwidth) * l.hbm]);
     const reading = loads(model, sizes, setup, shares, depth, BATCH, true).map((l) => (
       dot([l.bytes / l.bandwidth / BATCH, (2 * l.weights) / l.rate, (4 * model.widest * l.layers) / l.bandwidth, (2 * l.attention) / l.rate], l.costs[1]) + l.borrowed / LINK / BATCH
     ));
     const shared = isVllm(setup) && shares.length > 1 ? model.layers.length : 0;
     return {
-      decode: 1 / (together(works.map((work, i) => dot(work, decoding[i].costs[0]))) + shared * 4e-5),
+      decode: 1 / (together(works.map((work, i) => dot(work, decoding[i].costs[0]))) + shared * FIT.ALL_REDUCE_SECONDS),
       ceiling: 1 / together(works.map((work) => work[0] + work[2])),
       prefill: 1 / (together(reading) + (8 * model.hidden * shared * (1 - 1 / shares.length)) / LINK),
     };
@@ -222,7 +223,7 @@ const Model = (() => {
       if (setup.devices.length > 1) words.push("-ts", shares.slice(0, -1).map(({ span }) => span[1] - span[0]).join());
       if (setup.cache !== "f16") words.push("-ctk", setup.cache, "-ctv", setup.cache);
       if (setup.cpuExperts) words.push("--n-cpu-moe", setup.cpuExperts);
-      if (last.capacity) words.push("--cache-ram", Math.max(0, Math.min(Math.floor((last.capacity - held(last, 1)) / MIB), 8192)));
+      if (last.capacity) words.push("--cache-ram", Math.max(0, Math.min(Math.floor((last.capacity - held(last, 1)) / MIB), FIT.PROMPT_CACHE_MIB)));
       return words;
     },
     vllm: ({ path, hub }, setup) => {
