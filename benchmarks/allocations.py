@@ -1,7 +1,5 @@
 """What llama.cpp itself would allocate for a model, from a GGUF with no data."""
 
-import contextlib
-import io
 import re
 from typing import NamedTuple
 
@@ -22,7 +20,7 @@ def allocation(engine: Engine, outline: Outline, setup: Setup) -> Allocation:
     """On the CPU. The engine also checks that the outline has just the tensors that it expects, in their shapes."""
     options = ["-c", setup.context * setup.sequences, "-np", setup.sequences, "-ub", setup.micro_batch, "-v"]
     options += ["-fa", "on" if setup.flash_attention else "off", "-ctk", setup.cache_type, "-ctv", setup.cache_type]
-    with sparse.stand_in(outline) as path, contextlib.redirect_stdout(io.StringIO()):
+    with sparse.stand_in(outline) as path:
         log = engine.run("llama-fit-params", "-m", path, *options, with_errors=True, check=False)
     if "compute buffer size" not in log:  # its exit status also says whether this machine has the memory
         raise QuantmillError(process.essence(log.splitlines()))

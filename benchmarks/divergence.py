@@ -4,8 +4,6 @@ python -m benchmarks.divergence TEXT_FILE, in the folder of a finished run.
 """
 
 import argparse
-import contextlib
-import io
 import json
 import os
 import re
@@ -87,13 +85,11 @@ def main() -> None:
     reference, *variants = json.loads(Path(paths.CATALOG_JSON).read_text())["variants"]
     with tempfile.TemporaryDirectory() as scratch:
         comparison = Comparison(engine, text, Path(scratch))
-        with contextlib.redirect_stdout(io.StringIO()):
-            size = comparison.score_reference(Path(reference["path"]))
+        size = comparison.score_reference(Path(reference["path"]))
         print(f"reference size, ours over llama-perplexity's: {size:.4f}")
         for row in variants:
             if row["model"] == reference["model"]:
-                with contextlib.redirect_stdout(io.StringIO()):
-                    ours, theirs = comparison.score(Path(row["path"]))
+                ours, theirs = comparison.score(Path(row["path"]))
                 ratios = "  ".join(f"{name} {ours[name] / theirs[name]:.4f}" for name in theirs)
                 print(f"{row['name']:8} KLD {ours['kld']:.5f}   ours over theirs: {ratios}", flush=True)
 

@@ -4,8 +4,6 @@ python -m benchmarks.engines GGUF LLAMA_CPP_SOURCE
 """
 
 import argparse
-import contextlib
-import io
 import os
 from pathlib import Path
 
@@ -19,9 +17,8 @@ from quantmill.runtimes.llamacpp.engine import Engine
 def measure(model: Path, source: str | None) -> Speed:
     config = models.EngineSettings.model_validate({"source": source, "cuda": False})
     settings = models.SpeedSettings.model_validate({"prompt": 256, "generate": 32})
-    with contextlib.redirect_stdout(io.StringIO()):
-        engine = Engine(EngineRequest(config=config, identity=provision.local_identity(config)), os.cpu_count() or 1)
-        return sweep.measure(engine, model, settings).runs[0]
+    engine = Engine(EngineRequest(config=config, identity=provision.local_identity(config)), os.cpu_count() or 1)
+    return sweep.measure(engine, model, settings).runs[0]
 
 
 def main() -> None:

@@ -6,9 +6,7 @@ DATA holds configs/NAME.json, published/gguf_sizes.csv and published/kv_logs.csv
 """
 
 import argparse
-import contextlib
 import csv
-import io
 import re
 from dataclasses import replace
 from pathlib import Path
@@ -41,8 +39,7 @@ def rows(path: Path) -> list[dict[str, str]]:
 
 
 def _error(sizer: Sizer, outline: Outline, kind: str, published_bytes: float, *, imatrix: bool) -> float:
-    with contextlib.redirect_stdout(io.StringIO()):
-        return sizer.stock(outline, [kind], imatrix=imatrix)[kind].file_bytes / published_bytes - 1
+    return sizer.stock(outline, [kind], imatrix=imatrix)[kind].file_bytes / published_bytes - 1
 
 
 def file_sizes(sizer: Sizer, outlines: dict[str, Outline], data: Path) -> None:
@@ -86,8 +83,7 @@ def logs(sizer: Sizer, outlines: dict[str, Outline], data: Path) -> None:
         kind = {"UD-Q2_K_XL": "Q2_K", "UD-Q5_K_XL": "Q5_K_M", "PQ2_0": "Q2_K", "": "Q8_0"}.get(
             row["quant"], row["quant"]
         )
-        with contextlib.redirect_stdout(io.StringIO()):
-            shares = memory.place(model, sizer.stock(outline, [kind])[kind], setup)
+        shares = memory.place(model, sizer.stock(outline, [kind])[kind], setup)
         ranges = [
             (float(mib), *(end / 2**20 for end in s.working_bytes))
             for mib, s in zip(gpus.values(), shares, strict=False)
@@ -127,8 +123,7 @@ def main() -> None:
     arguments = parser.parse_args()
     config = models.EngineSettings(source=arguments.source)
     sizer = Sizer(EngineRequest(config=config, identity=provision.local_identity(config)))
-    with contextlib.redirect_stdout(io.StringIO()):
-        outlines = {path.stem: sizer.from_config(path) for path in sorted((arguments.data / "configs").glob("*.json"))}
+    outlines = {path.stem: sizer.from_config(path) for path in sorted((arguments.data / "configs").glob("*.json"))}
     file_sizes(sizer, outlines, arguments.data)
     logs(sizer, outlines, arguments.data)
     allocations(sizer, outlines)

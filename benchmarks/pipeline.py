@@ -7,7 +7,6 @@ The sizes are quantmill's defaults, and its own checks stay on. The engine is bu
 
 import argparse
 import contextlib
-import io
 import json
 import os
 import re
@@ -119,9 +118,8 @@ def main() -> None:
         parser.add_argument(name, type=lambda path: Path(path).absolute())
     arguments = parser.parse_args()
     config = models.EngineSettings.model_validate({"source": str(arguments.source), "cuda": False})
-    with contextlib.redirect_stdout(io.StringIO()):
-        request = EngineRequest(config=config, identity=provision.local_identity(config))
-        engine = provision.provide(request, devices.cores())[0]
+    request = EngineRequest(config=config, identity=provision.local_identity(config))
+    engine = provision.provide(request, devices.cores())[0]
     model = huggingface_hub.snapshot_download(arguments.model)
     ours = by_quantmill(arguments)
     theirs = by_hand(arguments, model, engine)

@@ -6,8 +6,6 @@ python -m benchmarks.pruning PRUNED_TYPE WHOLE_TYPE
 It takes the run's ranking and reference scores. All three files are static, so no importance matrix favours any.
 """
 
-import contextlib
-import io
 import os
 import sys
 from pathlib import Path
@@ -42,9 +40,8 @@ def main(pruned_type: str, whole_type: str) -> None:
     whole = jobs["convert"].link.artifact
     for title, figure in {"by saliency": "saliency", "not pruned": None, "by frequency": "tokens"}.items():
         with files.scratch(whole) as scratch:
-            with contextlib.redirect_stdout(io.StringIO()):
-                source = pruned(jobs["prune_experts"], figure, engine, scratch) if figure else whole
-                tools.quantize(engine, source, None, pruned_type if figure else whole_type, path := scratch / "q.gguf")
+            source = pruned(jobs["prune_experts"], figure, engine, scratch) if figure else whole
+            tools.quantize(engine, source, None, pruned_type if figure else whole_type, path := scratch / "q.gguf")
             print(f"{title}: {path.stat().st_size / 1e6:.1f} MB", flush=True)
             for text, found in scores.by_corpus(engine, path, specs):
                 kld = f"{found['kld']:.4f} ± {found['kld_stderr']:.4f}"

@@ -1,7 +1,5 @@
 """This scores a GGUF that a run did not make, against the reference scores that the run has."""
 
-import contextlib
-import io
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
@@ -17,6 +15,6 @@ def by_corpus(engine: Engine, path: Path, jobs: Iterable[Spec]) -> Iterator[tupl
     """Yield the name of each evaluation set, with the file's figures on it."""
     for scores in (spec for spec in jobs if spec.step == "reference_scores"):
         tokens = [window.tokens for window in windows.load(scores.parents["corpus"].artifact)]
-        with contextlib.redirect_stdout(io.StringIO()), open_scorers(engine, path, len(tokens[0])) as runtimes:
+        with open_scorers(engine, path, len(tokens[0])) as runtimes:
             found = scorer.score_variant(runtimes, tokens, scores.link.artifact, engine.threads)
         yield scores.key["corpus"], found

@@ -4,9 +4,7 @@ python -m benchmarks.speed_model DATA, which holds configs/NAME.json and publish
 """
 
 import argparse
-import contextlib
 import csv
-import io
 import json
 import tempfile
 from functools import cache
@@ -75,7 +73,7 @@ def samples(data: Path) -> list[Sample]:
         relative, sizes, changes = _MODELS[name]
         config = json.loads((data / f"configs/{relative}.json").read_text())
         config.get("text_config", config).update(dict(zip(_KEYS, sizes, strict=False)) | changes)
-        with tempfile.NamedTemporaryFile("w") as file, contextlib.redirect_stdout(io.StringIO()):
+        with tempfile.NamedTemporaryFile("w") as file:
             print(json.dumps(config), file=file, flush=True)
             outline, kind = sizer.from_config(Path(file.name)), quant.replace("UD-Q4_K_XL", "Q4_K_S")
             return anatomy(outline), sizer.stock(outline, [kind])[kind]

@@ -38,7 +38,7 @@ class OneAtATime(Standalone):
 def taken(loaded: task_loader.LoadedTask, lm: RuntimeLM) -> tuple[float, list[Any], list[Any], float]:
     """The score, every log-likelihood, each item's answers, and the seconds."""
     start = time.perf_counter()
-    with contextlib.redirect_stdout(io.StringIO()), contextlib.redirect_stderr(io.StringIO()):
+    with contextlib.redirect_stderr(io.StringIO()):
         result, items = task_scores.run(loaded, lm)
     seconds, answers = time.perf_counter() - start, []
     documents = {name: task.eval_docs for name, task in loaded.tasks.items()}  # each reading processes them all

@@ -7,8 +7,6 @@ scores all the files, and what is already in the work folder is used again.
 """
 
 import argparse
-import contextlib
-import io
 import json
 import math
 import os
@@ -82,8 +80,7 @@ def decode_ratio(ours: Path, theirs: Path, cores: int) -> float:
     engine = Engine(Manifest.load().jobs[0].link.load(EngineResult).request, cores)
 
     def decode_tps(path: Path) -> float:
-        with contextlib.redirect_stdout(io.StringIO()):
-            runs = bench.run(engine, path, engine.offload(path, 256), prompt=0, generate=32, depth=0, repetitions=2)
+        runs = bench.run(engine, path, engine.offload(path, 256), prompt=0, generate=32, depth=0, repetitions=2)
         return float(runs.tests[0]["avg_ts"])
 
     return median(decode_tps(ours) / decode_tps(theirs) for _ in range(_SPEED_ROUNDS))

@@ -8,8 +8,6 @@ d3121e059da8. Those servers ran on H100s with vLLM's default of 1024 sequences, 
 
 import argparse
 import ast
-import contextlib
-import io
 import re
 from dataclasses import replace
 from pathlib import Path
@@ -44,9 +42,8 @@ def main() -> None:
     parser.add_argument("data", type=Path)
     parser.add_argument("logs", type=Path)
     arguments = parser.parse_args()
-    with contextlib.redirect_stdout(io.StringIO()):
-        sizer = Sizer()
-        outlines = {key: sizer.from_config(arguments.data / f"configs/{name}.json") for key, name in _CONFIGS.items()}
+    sizer = Sizer()
+    outlines = {key: sizer.from_config(arguments.data / f"configs/{name}.json") for key, name in _CONFIGS.items()}
     results = {}  # Runs that repeat a setup count once.
     for log in (path.read_text() for path in sorted(arguments.logs.glob("*.log"))):
         if not (usage := re.search(_USAGE, log)):

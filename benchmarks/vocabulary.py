@@ -6,8 +6,6 @@ The model is random and narrow, so that the logits are nearly all that there is.
 """
 
 import argparse
-import contextlib
-import io
 from pathlib import Path
 
 import numpy as np
@@ -34,11 +32,10 @@ def main() -> None:
     source = tiny.model(
         work / "model", tiny.sentencepiece_tokenizer(work / "tokenizer"), vocab_size=VOCABULARY, **shape
     )
-    with contextlib.redirect_stdout(io.StringIO()):
-        model = tiny.convert(engine := engine_for(), source)
+    model = tiny.convert(engine := engine_for(), source)
     for length in LENGTHS:
         window = np.random.default_rng(0).integers(VOCABULARY, size=(1, length)).tolist()
-        with contextlib.redirect_stdout(io.StringIO()), open_scorers(engine, model, length) as runtimes:
+        with open_scorers(engine, model, length) as runtimes:
             scorer.score_reference(runtimes, window, work / "scores", engine.threads)
             children = [
                 pid for task in Path("/proc/self/task").iterdir() for pid in (task / "children").read_text().split()
