@@ -15,7 +15,7 @@ MODULES = [
     "quantmill.sources.unconverted",
     "quantmill.sources.corpora",
     "quantmill.sources.experts",
-    "quantmill.sources.padding",
+    "quantmill.sources.derived",
     "quantmill.backends.llamacpp",
     "quantmill.backends.transformers",
     "quantmill.backends.vllm",

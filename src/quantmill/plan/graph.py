@@ -130,27 +130,33 @@ class _ModelJobs(PlannedModel):
 
     def _padded(self) -> "_ModelJobs":
         """Return the model with feed-forward widths of whole blocks, which is this one if it has them already."""
-        if not (wanted := widths.of_model(self.pin)):
+        wanted = widths.of_model(self.pin)
+        if not wanted:
             return self
-        wider, checks = copy.copy(self), {"allow_mismatch": self.config.allow_mismatch}
-        wider.weights = self.add("pad", ["ffn"], {"widths": [*map(list, wanted.items())]}, weights=self.weights)
-        source = {"engine": self.engine, "weights": wider.weights, "parity": self.proven["parity"]}
-        reference = self.add("convert_padded", ["ffn"], checks, **source, unpadded=self.weights)
-        wider.proven, wider.unpadded = self.proven | {"reference": reference}, self.proven["reference"]
-        wider._mark = f"{self._mark}@padded"
+        weights = self.add("pad", ["ffn"], {"widths": [*map(list, wanted.items())]}, weights=self.weights)
+        wider = self._derived(weights, "@padded", "convert_padded", ["ffn"], unpadded=self.weights)
+        wider.unpadded = self.proven["reference"]
         return wider
 
     def _pruned(self, pruning: Pruning, *, needs_gguf: bool) -> "_ModelJobs":
         """Return the model with fewer experts, which a method takes for the model itself. Measurements never do."""
-        left, corpus, smaller = experts.of_variant(self.pin, pruning), pruning.calibration, copy.copy(self)
+        left, corpus = experts.of_variant(self.pin, pruning), pruning.calibration
         saliency = self.add("saliency", [corpus], weights=self.weights, corpus=with_images(self, corpus))
-        key, checks = [f"{corpus}@{left.kept}"], {"allow_mismatch": self.config.allow_mismatch}
-        smaller.weights = self.add("prune_experts", key, left.model_dump(), weights=self.weights, saliency=saliency)
-        if needs_gguf:
-            source = {"engine": self.engine, "weights": smaller.weights, "parity": self.proven["parity"]}
-            smaller.proven = self.proven | {"reference": self.add("convert_pruned", key, checks, **source)}
-        smaller._mark, smaller.whole = f"@{key[0]}", self
-        return smaller
+        key = f"{corpus}@{left.kept}"
+        weights = self.add("prune_experts", [key], left.model_dump(), weights=self.weights, saliency=saliency)
+        return self._derived(weights, f"@{key}", "convert_pruned" if needs_gguf else None, [key])
+
+    def _derived(
+        self, weights: Link, mark: str, conversion: str | None, key: list[str], **parents: Link
+    ) -> "_ModelJobs":
+        """Return this model with other weights, and with the reference that `conversion` makes of them."""
+        derived = copy.copy(self)
+        derived.weights, derived._mark = weights, self._mark + mark
+        if conversion:
+            checks = {"allow_mismatch": self.config.allow_mismatch}
+            source = {"engine": self.engine, "weights": weights, "parity": self.proven["parity"]}
+            derived.proven = self.proven | {"reference": self.add(conversion, key, checks, **source, **parents)}
+        return derived
 
     def rows(self) -> list[Row]:
         """Add the jobs that make and measure each file of the model, and return the rows of the catalog."""

@@ -2,7 +2,7 @@
 
 import itertools
 import json
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
@@ -318,35 +318,33 @@ class Manifest(Strict):
     def _specs(self) -> dict[str, Spec]:
         return {spec.link.fingerprint: spec for spec in self.jobs}
 
+    def _lineage(self, job: Link, *roles: str) -> Iterator[Spec]:
+        """Yield a job, then its parent with the first of these roles that it has, and so on."""
+        spec = self._specs.get(job.fingerprint)
+        while spec:
+            yield spec
+            parents = [spec.parents[role] for role in roles if role in spec.parents]
+            spec = self._specs.get(parents[0].fingerprint) if parents else None
+
     def pruned_experts(self, job: Link) -> PrunedExperts | None:
         """Return the experts that are left in the weights or the reference that a job works on, if they are pruned."""
-        if (spec := self._specs.get(job.fingerprint)) is None:
-            return None
-        if spec.step == "prune_experts":
-            return PrunedExperts.model_validate(spec.settings)
-        if choice := spec.parents.get("choice"):
-            found = choice.find(AllocateResult)
-            return next(each.pruned_experts for each in found.candidates if each.chosen) if found else None
-        source = spec.parents.get("file") or spec.parents.get("reference") or spec.parents.get("weights")
-        return self.pruned_experts(source) if source else None
+        for spec in self._lineage(job, "file", "reference", "weights"):
+            if spec.step == "prune_experts":
+                return PrunedExperts.model_validate(spec.settings)
+            if "choice" in spec.parents:
+                found = spec.parents["choice"].find(AllocateResult)
+                return next(each.pruned_experts for each in found.candidates if each.chosen) if found else None
+        return None
 
     def padded_widths(self, job: Link) -> dict[int, int]:
         """Return what each feed-forward width has become in the model that a job works on, if that is padded."""
-        if (spec := self._specs.get(job.fingerprint)) is None:
-            return {}
-        if spec.step == "pad":
-            return dict(spec.settings["widths"])
-        roles = (role for role in ("candidate_0", "file", "reference", "weights") if role in spec.parents)
-        return next((self.padded_widths(spec.parents[role]) for role in roles), {})
+        lineage = self._lineage(job, "candidate_0", "file", "reference", "weights")
+        return next((dict(spec.settings["widths"]) for spec in lineage if spec.step == "pad"), {})
 
     def calibration_images(self, job: Link) -> int:
         """Return the number of images in the calibration that a job's file is rounded with."""
-        if (spec := self._specs.get(job.fingerprint)) is None:
-            return 0
-        if spec.step == "image_corpus":
-            return int(spec.settings["images"])
-        roles = (role for role in ("candidate_0", "statistics", "imatrix", "corpus") if role in spec.parents)
-        return next((self.calibration_images(spec.parents[role]) for role in roles), 0)
+        lineage = self._lineage(job, "candidate_0", "statistics", "imatrix", "corpus")
+        return next((int(spec.settings["images"]) for spec in lineage if spec.step == "image_corpus"), 0)
 
     def candidates(self, row: Row) -> list[Spec]:
         """Return the jobs that make the files of which the row's is the best, if it is chosen among several."""
