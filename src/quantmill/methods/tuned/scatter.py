@@ -104,7 +104,6 @@ KINDS = tuple(
         run,
         ShareResult,
         cost,
-        1,
         (output,),
         gpu=GpuUse.ONE,
         intermediate=True,
