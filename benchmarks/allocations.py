@@ -6,8 +6,9 @@ from typing import NamedTuple
 from quantmill.errors import QuantmillError
 from quantmill.fit.setup import Setup
 from quantmill.records.outline import Outline
-from quantmill.runtimes.llamacpp import process, sparse
+from quantmill.runtimes.llamacpp import sparse
 from quantmill.runtimes.llamacpp.engine import Engine
+from quantmill.system import process
 
 
 class Allocation(NamedTuple):

@@ -8,6 +8,7 @@ from quantmill.config import hardware, models
 from quantmill.evaluate import against_stock
 from quantmill.evaluate.tasks.entries import task_entry
 from quantmill.fit import anatomy
+from quantmill.fit.advice import Offer
 from quantmill.records import hub_names
 from quantmill.records.accuracy import ChatResult, Sample
 from quantmill.records.catalog import Catalog, Entry, Flag, ModelEntry
@@ -51,7 +52,7 @@ _PUBLISH = models.Publish(owner="lab")
 @dataclass
 class Showcase:
     catalog: Catalog
-    offers: dict[str, fits.Offer]
+    offers: dict[str, Offer]
     release: Release
 
     def page(self, *, published=False):

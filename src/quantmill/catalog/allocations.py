@@ -5,11 +5,11 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from quantmill import files, paths
-from quantmill.catalog.fits import Offer
 from quantmill.config import type_lists
 from quantmill.config.gguf_types import BLIND_SUBSTITUTES
 from quantmill.config.type_lists import TypeRule
 from quantmill.errors import QuantmillError
+from quantmill.fit.advice import Offer
 from quantmill.model.stored import EMBEDDINGS, HEAD
 from quantmill.records.catalog import Catalog
 

@@ -3,21 +3,17 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from statistics import geometric_mean
-from typing import TYPE_CHECKING
 
 from quantmill.fit import advice, memory
-from quantmill.fit.advice import Companion
+from quantmill.fit.advice import Companion, Offer
 from quantmill.fit.setup import Setup
 from quantmill.records.catalog import Entry
 from quantmill.records.speculative import Pair, Speculation
 
-if TYPE_CHECKING:
-    from quantmill.catalog.fits import Offer
-
 _LEAST_SPEEDUP = 1.05
 
 
-def best_pair(entry: Entry, offers: Mapping[str, "Offer"], setup: Setup) -> Pair | None:
+def best_pair(entry: Entry, offers: Mapping[str, Offer], setup: Setup) -> Pair | None:
     """Return the draft that gains most on average, of those that gain at all and surely fit beside the file."""
     by_flags: dict[tuple[str, ...], list[Speculation]] = {}
     for run in entry.speculative:
@@ -37,9 +33,7 @@ def _speedup(runs: Sequence[Speculation]) -> float:
     return geometric_mean(run.speedup for run in runs)
 
 
-def _memory_bytes(
-    run: Speculation, entry: Entry, offers: Mapping[str, "Offer"], setup: Setup
-) -> tuple[int, int] | None:
+def _memory_bytes(run: Speculation, entry: Entry, offers: Mapping[str, Offer], setup: Setup) -> tuple[int, int] | None:
     """Estimate what a draft takes: its weights, a cache as long as the model's, and working memory of its own."""
     alone = replace(setup, devices=setup.devices[:1], cache_type="f16")
     if run.draft_variant is None:

@@ -1,7 +1,7 @@
 """This module fits each file to the config's hardware, and recommends the file to run there."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from statistics import fmean
 
 from quantmill import paths
@@ -10,7 +10,7 @@ from quantmill.config import hardware, models
 from quantmill.config.methods import GGUF, MLX
 from quantmill.evaluate.against_stock import unseen_corpora
 from quantmill.fit import advice, alternatives, anatomy, projector
-from quantmill.fit.advice import CandidateFile
+from quantmill.fit.advice import CandidateFile, Offer
 from quantmill.fit.servers import LLAMA_CPP, SERVERS, VLLM
 from quantmill.fit.setup import Setup
 from quantmill.model import experts, widths
@@ -23,24 +23,6 @@ from quantmill.records.vllm import shallowest
 
 _USUAL_CONTEXT = 8192
 _CLOSE_KLD = 0.01  # A variant nearer than this is preferred to the reference, which is slower.
-
-
-@dataclass(frozen=True)
-class Offer:
-    """These are the files of one model that can be run."""
-
-    outline: Outline
-    anatomy: anatomy.Anatomy
-    tensor_types: dict[str, dict[str, str]]
-    files: dict[str, dict[str, CandidateFile]]  # Each server loads these rows.
-    ranking: list[str]  # These are the rows that are ok and not rejected, best first.
-
-    @property
-    def candidates(self) -> dict[str, CandidateFile]:
-        return self.files[LLAMA_CPP]
-
-    def ranked(self, server: str) -> list[CandidateFile]:
-        return [self.files[server][name] for name in self.ranking if name in self.files[server]]
 
 
 def layout(entry: Entry) -> str:

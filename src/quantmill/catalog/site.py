@@ -8,11 +8,10 @@ import jinja2
 
 from quantmill import paths, text
 from quantmill.catalog import fits, terms
-from quantmill.catalog.fits import Offer
 from quantmill.config import hardware, models
 from quantmill.evaluate.against_stock import AgainstStockMeasurement, unseen_corpora
 from quantmill.fit import advice, anatomy, constants, host, speed
-from quantmill.fit.advice import CandidateFile
+from quantmill.fit.advice import CandidateFile, Offer
 from quantmill.fit.servers import SERVERS
 from quantmill.fit.setup import is_too_old_for_vllm
 from quantmill.jobs.measurement import shown_measurements

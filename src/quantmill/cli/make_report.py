@@ -13,6 +13,7 @@ from quantmill.config.sizes import parse_bytes
 from quantmill.config.variants import FitTarget
 from quantmill.evaluate.against_stock import unseen_corpora
 from quantmill.fit import advice, memory
+from quantmill.fit.advice import Offer
 from quantmill.fit.servers import LLAMA_CPP, SERVERS
 from quantmill.fit.setup import Setup
 from quantmill.records.catalog import Catalog, Entry
@@ -49,7 +50,7 @@ def summary(manifest: Manifest, model: str, made: Sequence[tuple[MakeTarget, lis
     return "\n\n".join(filter(None, [site, *blocks[:2], note, *blocks[2:]]))
 
 
-def _meets(manifest: Manifest, offer: fits.Offer | None, row: Entry, target: MakeTarget) -> bool:
+def _meets(manifest: Manifest, offer: Offer | None, row: Entry, target: MakeTarget) -> bool:
     """Say whether a file is small enough. A stock file may be there only to be compared with."""
     if target.key == "size":
         return (row.bytes or 0) <= parse_bytes(target.value)
@@ -107,7 +108,7 @@ def _server(manifest: Manifest) -> tuple[Path, str]:
     return other, f"This llama.cpp was built without {_SERVER}, so the command names {which}."
 
 
-def _server_flags(manifest: Manifest, offer: fits.Offer | None, row: Entry, target: MakeTarget) -> list[str]:
+def _server_flags(manifest: Manifest, offer: Offer | None, row: Entry, target: MakeTarget) -> list[str]:
     """Return the flags that the fit to a GPU assumed, or else just the file and a modest context."""
     if target.fit and offer:
         setup = _setup(manifest, target.fit)

@@ -36,17 +36,18 @@ class Fields(dict[str, Any]):
 
 def unread(fields: Fields, taken: Iterable[str]) -> list[str]:
     """Return the names of the fields with prose that is not also in the text that was taken."""
-    prose = [(name, text) for name, value in fields.items() for text in _strings(value) if PROSE.search(text)]
+    prose = [(name, text) for name, value in fields.items() for text in strings(value) if PROSE.search(text)]
     whole = "\n".join(taken) if prose else ""
     return list(dict.fromkeys(name for name, text in prose if text.strip() not in whole))
 
 
-def _strings(value: Any) -> Iterator[str]:
+def strings(value: Any) -> Iterator[str]:
+    """Yield the texts in a value, however deep they lie in its lists and mappings."""
     if isinstance(value, str):
         yield value
     elif isinstance(value, list | Mapping):
         for item in value.values() if isinstance(value, Mapping) else value:
-            yield from _strings(item)
+            yield from strings(item)
 
 
 def decoded(text: Any) -> Any:

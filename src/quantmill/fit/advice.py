@@ -10,9 +10,10 @@ from quantmill.config.hardware import Device
 from quantmill.errors import QuantmillError
 from quantmill.fit import constants, memory, speed
 from quantmill.fit.anatomy import Anatomy, Sizes
-from quantmill.fit.servers import MLX_LM, VLLM
+from quantmill.fit.servers import LLAMA_CPP, MLX_LM, VLLM
 from quantmill.fit.setup import Setup
 from quantmill.records.fit import DeviceUse, Fit
+from quantmill.records.outline import Outline
 from quantmill.records.results import Speed
 from quantmill.records.vllm import Serving
 
@@ -189,3 +190,21 @@ def warnings(model: Anatomy, setup: Setup) -> list[str]:
     if setup.server.caveat:
         found.append(setup.server.caveat)
     return found
+
+
+@dataclass(frozen=True)
+class Offer:
+    """These are the files of one model that can be run."""
+
+    outline: Outline
+    anatomy: Anatomy
+    tensor_types: dict[str, dict[str, str]]
+    files: dict[str, dict[str, CandidateFile]]  # Each server loads these rows.
+    ranking: list[str]  # These are the rows that are ok and not rejected, best first.
+
+    @property
+    def candidates(self) -> dict[str, CandidateFile]:
+        return self.files[LLAMA_CPP]
+
+    def ranked(self, server: str) -> list[CandidateFile]:
+        return [self.files[server][name] for name in self.ranking if name in self.files[server]]

@@ -5,8 +5,8 @@ from pathlib import Path
 from quantmill.config.metadata import TEMPLATE_KEY
 from quantmill.errors import QuantmillError
 from quantmill.formats import gguf_header
-from quantmill.model import folder, swallowed_space
-from quantmill.model.tokenizer import Tokenizer
+from quantmill.model import folder
+from quantmill.model.tokenizer import Tokenizer, without_swallowed_space
 from quantmill.runtimes.llamacpp import converter, gguf_files
 from quantmill.runtimes.llamacpp.engine import Engine
 from quantmill.runtimes.llamacpp.library import Library, open_library
@@ -90,7 +90,7 @@ def _template_without_swallowed_space(library: Library, tokenizer: Tokenizer) ->
     if not (tokenizer.template and (tokens := tokenizer.stripping_tokens())):
         return None
     eos = "" if tokenizer.eos is None else tokenizer.decode([tokenizer.eos])
-    template = swallowed_space.without_swallowed_space(tokenizer.template, tokens, eos)
+    template = without_swallowed_space(tokenizer.template, tokens, eos)
     before, after = tokenizer.sample_chat(), tokenizer.sample_chat(template)
     is_same = tokenizer.encode(before, special=False) == tokenizer.encode(after, special=False)
     matters = library.call("tokenize", before, False) != library.call("tokenize", after, False)

@@ -1,6 +1,7 @@
 """This module wraps a model's own tokenizer and chat template."""
 
 import hashlib
+import re
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from datetime import datetime
@@ -24,6 +25,8 @@ _DATE_CODES = "".join(
 _FIXED_DATE = "{% macro strftime_now(format) %}{{ format" + _DATE_CODES + " }}{% endmacro %}{{ '' }}"
 _USUAL_ROLES = ("system", "user", "assistant", "tool")
 _EXCHANGE = (("user", "What is six times seven?"), ("assistant", "Forty-two"), ("user", "Thanks a lot"))
+_SPACE = r"(?:\s|\\[nt])+"
+_NEXT_TEXT = r"""\s*(?:[+~]\s*['"]|\}\})"""  # In Jinja, another string or the template's own text follows.
 
 
 class RejectedConversationError(QuantmillError):
@@ -187,3 +190,16 @@ def load(model: WeightsResult, name: str) -> Tokenizer:
                 f"transformers cannot load the tokenizer of {name} ({one_line(error)}); "
                 f"{folder.remote_code_advice(model)}"
             ) from error
+
+
+def without_swallowed_space(template: str, tokens: list[StrippingToken], eos: str) -> str:
+    """Return a chat template without the literal whitespace that these tokens swallow in transformers."""
+    for token in tokens:
+        text = re.escape(token.content)
+        if token.rstrip:
+            template = re.sub(rf"""({text}(?:['"]{_NEXT_TEXT})?){_SPACE}""", r"\1", template)
+        if token.rstrip and token.content == eos:
+            template = re.sub(rf"(\beos_token{_NEXT_TEXT}){_SPACE}", r"\1", template)
+        if token.lstrip:
+            template = re.sub(rf"{_SPACE}({text})", r"\1", template)
+    return template

@@ -14,7 +14,7 @@ import pytest
 from quantmill.config import config_file
 from quantmill.config.accuracy import Task
 from quantmill.errors import QuantmillError
-from quantmill.evaluate.tasks import counting, data, index, local, survey, task_loader
+from quantmill.evaluate.tasks import data, index, local, survey, task_loader
 from quantmill.plan import resolver
 from quantmill.records.accuracy import TaskDataResult
 from quantmill.resources.workloads import Workloads
@@ -275,7 +275,7 @@ def test_local_items_are_counted_for_the_plan(here, llama):
     paths = {"test": items.write(here / "a.jsonl", items.choices(8)), "train": items.write(here / "b.jsonl", [{}] * 50)}
     own = own_task(QUIZ | {"task": "own", "dataset_kwargs": {"data_files": paths}})
     tasks = [own, Task(name="arc_easy", data=paths), Task(name="arc_easy", data=paths, limit=5), Task(name="arc_easy")]
-    assert [counting.local_items(task) for task in [*tasks, Task(name="humaneval")]] == [8, 8, 5, None, 164]
+    assert [local.count_items(task) for task in [*tasks, Task(name="humaneval")]] == [8, 8, 5, None, 164]
 
     def seconds(**keys):
         evaluate = {"tasks": [{"name": "arc_easy", "data": "a.jsonl", **keys}]}

@@ -1,8 +1,13 @@
-"""This module turns a model's answer to a HumanEval or MBPP problem into a program that tests it."""
+"""A model's answers to HumanEval or MBPP problems become programs that test them. Nothing here runs those."""
 
 import re
 from collections.abc import Mapping
-from typing import Any
+from typing import TYPE_CHECKING, Any
+
+from quantmill.records.accuracy import Item
+
+if TYPE_CHECKING:
+    from quantmill.evaluate.tasks.task_loader import LoadedTask
 
 _FENCED = re.compile(r"^([ \t]*)```[^\n`]*\n(.*?)(?:^[ \t]*```|```[ \t]*$|\Z)", re.DOTALL | re.MULTILINE)
 
@@ -26,3 +31,17 @@ def extract(answer: str, name: str) -> str:
 
 def _defines(code: str, name: str) -> bool:
     return bool(re.search(rf"(?m)^def {name}\s*\(", code))
+
+
+def solve(loaded: "LoadedTask", lm: Any) -> list[Item]:
+    items = []
+    for name, task in loaded.tasks.items():
+        requests = loaded.requests(name, lm)
+        answers = iter(lm.generate_until([request for request in requests for _ in range(request.repeats)]))
+        for index, request in zip(loaded.chosen[name], requests, strict=True):
+            doc, responses = request.doc, [next(answers) for _ in range(request.repeats)]
+            prefix = task.doc_to_prefix(doc) or ""
+            prose = bool(prefix) or loaded.task.chat_template
+            programs = [program(doc, task.doc_to_target(doc), prefix + text, prose=prose) for text in responses]
+            items.append(Item(task=name, index=index, responses=responses, programs=programs))
+    return items

@@ -4,6 +4,7 @@ import re
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from importlib.resources import files as package_files
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -16,7 +17,7 @@ from quantmill.corpus.rows import TABLES
 from quantmill.corpus.rows import read as read_rows
 from quantmill.corpus.values import decoded, field_name
 from quantmill.errors import QuantmillError, suggestion
-from quantmill.evaluate.tasks.index import HUMANEVAL, MBPP, Definition
+from quantmill.evaluate.tasks.index import HUMANEVAL, MBPP, Definition, define
 
 Row = dict[str, Any]
 
@@ -206,3 +207,17 @@ def files_of(task: Task, definition: Definition, *, scored: bool = False) -> lis
             root, relative = Path(Path(pattern).anchor or "."), pattern.lstrip("/")
             named += sorted(map(str, root.glob(relative))) or [pattern] * (not named and not definition.hub_datasets)
     return [path for location in named for path in local.paths_of(location)]
+
+
+def count_items(task: Task) -> int | None:
+    """Count the rows that a task is scored on, up to its limit. Return None unless they are all in local files."""
+    with suppress(QuantmillError):  # The job that fetches the data explains what is wrong with it.
+        definition = define(task)
+        paths = files_of(task, definition, scored=True)
+        if not paths or (definition.hub_datasets and not task.data):
+            return None
+        lists = lists_for(min(definition.all("scored_splits"), default="test"), definition)
+        members = sum(len(entry.datasets) for entry in definition.entries.values())
+        found = (row for path in dict.fromkeys(paths) for row in read_rows(path, splits=lists))
+        return sum(1 for _ in islice(found, task.limit and task.limit * max(members, 1))) or None
+    return None

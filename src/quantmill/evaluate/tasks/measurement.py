@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 from quantmill import paths, text
 from quantmill.config import matrix
 from quantmill.config.accuracy import Gates, Task
-from quantmill.evaluate.tasks import counting, entries, index
+from quantmill.evaluate.tasks import code, entries, index, local
 from quantmill.evaluate.vllm import prerequisites
 from quantmill.jobs.costs import PYTHON_BYTES, TORCH_BYTES, Cost, Workload
 from quantmill.jobs.harness import Job
@@ -105,11 +105,10 @@ def _score(job: Job) -> TaskResult:
 
 def _solve(job: Job) -> Run:
     """Let a file write its solutions to a code task. They are not run here."""
-    from quantmill.evaluate.tasks import solving
     from quantmill.evaluate.tasks.task_run import open_run
 
     with open_run(job) as run, job.output() as path:
-        Items(items=solving.solve(run.loaded, run.lm)).save(path)
+        Items(items=code.solve(run.loaded, run.lm)).save(path)
         return run.describe()
 
 
@@ -141,7 +140,7 @@ def _execute(job: Job) -> TaskResult:
 @cache
 def _local_items(_data_fingerprint: str, task: str) -> int | None:
     """Count a task's items once for all the files that answer it. The fingerprint changes with its data."""
-    return counting.local_items(Task.model_validate_json(task))
+    return local.count_items(Task.model_validate_json(task))
 
 
 def _answering_cost(work: Workload) -> Cost:

@@ -13,6 +13,7 @@ from lm_eval.tasks._yaml_loader import load_yaml
 from quantmill import files
 from quantmill.config import syntax
 from quantmill.corpus.rows import TABLES
+from quantmill.corpus.values import strings
 from quantmill.errors import QuantmillError, one_line
 from quantmill.evaluate.tasks.index import HUB_FILE, IndexEntry, builtin_folder, yaml_files
 
@@ -42,7 +43,7 @@ def _entry(entry: Any, *, own: bool) -> IndexEntry:
     if entry.kind == Kind.TAG:
         return IndexEntry(entry.kind.name, None, sorted(entry.tags))
     configs = list(_configs(entry.cfg))
-    members = [name for config in configs[1:] for name in _texts(config.get("group") or config.get("task"))]
+    members = [name for config in configs[1:] for name in strings(config.get("group") or config.get("task"))]
     options = [config.get("dataset_kwargs") or {} for config in configs]
     shots = [(config.get("fewshot_config") or {}).get("split") for config in configs]
     scored = [config.get("test_split") or config.get("validation_split") for config in configs]
@@ -56,11 +57,13 @@ def _entry(entry: Any, *, own: bool) -> IndexEntry:
             for config, given in zip(configs, options, strict=True)
             if config.get("dataset_path")
         ],
-        scored_splits=list(_texts(scored)),
-        splits=list(_texts([shots, [config.get(key) for config in configs for key in _SPLIT_KEYS]])),
+        scored_splits=list(strings(scored)),
+        splits=list(strings([shots, [config.get(key) for config in configs for key in _SPLIT_KEYS]])),
         code_files=[str(path) for path in _code_files(entry.yaml_path)] if own else [],
-        data_files=[name for name in _texts(named) if own or HUB_FILE.fullmatch(name)],
-        scored_files=list(_texts([n.get(s) if isinstance(n, dict) else n for n, s in zip(named, scored, strict=True)])),
+        data_files=[name for name in strings(named) if own or HUB_FILE.fullmatch(name)],
+        scored_files=list(
+            strings([n.get(s) if isinstance(n, dict) else n for n, s in zip(named, scored, strict=True)])
+        ),
         templates=[template for config in configs for template in _templates(config)],
         tables=_tables(entry.cfg) if own else [],
         executes=any(config.get("unsafe_code") for config in configs),
@@ -94,14 +97,6 @@ def _configs(config: Mapping[str, Any]) -> Iterator[Mapping[str, Any]]:
         yield from _configs(member if isinstance(member, dict) else {"task": member})
 
 
-def _texts(value: Any) -> Iterator[str]:
-    if isinstance(value, str):
-        yield value
-    elif isinstance(value, list | dict):
-        for part in value.values() if isinstance(value, dict) else value:
-            yield from _texts(part)
-
-
 def _code_files(path: Path, including: tuple[Path, ...] = ()) -> Iterator[Path]:
     """Check and yield a YAML and those that it includes, and yield the modules of its functions."""
     if path.resolve() in including:
@@ -112,7 +107,7 @@ def _code_files(path: Path, including: tuple[Path, ...] = ()) -> Iterator[Path]:
     for module in re.findall(r"!function\s+[\"']?([\w.]+)\.\w+", files.read_text(path)):
         if (source := path.parent / f"{module.replace('.', '/')}.py").is_file():
             yield source
-    for name in _texts(load_yaml(path, resolve_func=False, recursive=False).get("include")):
+    for name in strings(load_yaml(path, resolve_func=False, recursive=False).get("include")):
         yield from _code_files(path.parent / name, (*including, path.resolve()))
 
 

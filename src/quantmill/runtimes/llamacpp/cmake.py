@@ -5,8 +5,8 @@ import shutil
 from pathlib import Path
 
 from quantmill.errors import QuantmillError
-from quantmill.runtimes.llamacpp import layout, process, toolchain
-from quantmill.system import devices
+from quantmill.runtimes.llamacpp import layout, toolchain
+from quantmill.system import devices, process
 
 _OPTIONS = {
     "CMAKE_BUILD_TYPE": "Release",

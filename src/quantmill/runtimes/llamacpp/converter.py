@@ -14,8 +14,8 @@ from quantmill import files
 from quantmill.errors import QuantmillError
 from quantmill.model import folder, sentence_pieces, trainer_faults, weight_files
 from quantmill.records.results import WeightsResult
-from quantmill.runtimes.llamacpp import process
 from quantmill.runtimes.llamacpp.engine import Engine
+from quantmill.system import process
 
 _log = logging.getLogger(__name__)
 

@@ -12,9 +12,9 @@ from typing import Any
 from quantmill.errors import QuantmillError
 from quantmill.model.stored import TensorType
 from quantmill.records.results import EngineInfo, EngineRequest, Settings
-from quantmill.runtimes.llamacpp import process, provision
+from quantmill.runtimes.llamacpp import provision
 from quantmill.runtimes.llamacpp.library import open_library
-from quantmill.system import devices
+from quantmill.system import devices, process
 
 BATCH_TOKENS = 512
 ALL_LAYERS = 999

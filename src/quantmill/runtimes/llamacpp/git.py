@@ -6,7 +6,8 @@ import subprocess
 from pathlib import Path
 
 from quantmill.errors import QuantmillError
-from quantmill.runtimes.llamacpp import conda, process, toolchain
+from quantmill.runtimes.llamacpp import conda, toolchain
+from quantmill.system import process
 
 UPSTREAM = "https://github.com/ggml-org/llama.cpp"
 LATEST = "latest"  # As a ref, this stands for the newest release.

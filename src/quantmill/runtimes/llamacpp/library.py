@@ -12,8 +12,8 @@ from contextlib import ExitStack, contextmanager
 from typing import IO, Any
 
 from quantmill.errors import QuantmillError
-from quantmill.runtimes.llamacpp import process
 from quantmill.runtimes.llamacpp.layout import Layout
+from quantmill.system import process
 
 _log = logging.getLogger(__name__)
 

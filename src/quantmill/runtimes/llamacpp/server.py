@@ -13,8 +13,8 @@ from pathlib import Path
 from typing import Any
 
 from quantmill.errors import QuantmillError
-from quantmill.runtimes.llamacpp import process
 from quantmill.runtimes.llamacpp.engine import Engine
+from quantmill.system import process
 
 _log = logging.getLogger(__name__)
 

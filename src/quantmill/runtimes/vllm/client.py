@@ -18,8 +18,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from quantmill.errors import QuantmillError
-from quantmill.runtimes.llamacpp import process
 from quantmill.runtimes.vllm import environment
+from quantmill.system import process
 
 _log = logging.getLogger(__name__)
 

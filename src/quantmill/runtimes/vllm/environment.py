@@ -11,8 +11,7 @@ from quantmill.config.vllm import check_version
 from quantmill.errors import QuantmillError
 from quantmill.records.results import EngineInfo
 from quantmill.records.vllm import VLLM, Environment
-from quantmill.runtimes.llamacpp import process
-from quantmill.system import disks
+from quantmill.system import disks, process
 
 RELEASE = "0.32.0"  # A new lock pins this release.
 
