@@ -43,6 +43,8 @@ def _memory_bytes(run: Speculation, entry: Entry, offers: Mapping[str, Offer], s
         fixed_bytes += outline.number("nextn_predict_layers") * max(memory.kv_bytes(own.anatomy, alone))
         low, high = memory.working_bytes(own.anatomy, alone, head=True)
         return fixed_bytes + low, fixed_bytes + high
-    if not ((draft := offers.get(run.draft)) and (file := draft.candidates.get(run.draft_variant))):
+    draft = offers.get(run.draft)
+    if not draft or run.draft_variant not in draft.candidates:
         return None
+    file = draft.candidates[run.draft_variant]
     return memory.place(draft.anatomy, replace(file.sizes, companion_bytes=(0, 0)), alone)[0].total_bytes

@@ -40,7 +40,7 @@ def _raised(names: list[str]) -> Iterator[Flag]:
 def _unreached(by_tensor: Mapping[str, list[int]]) -> list[Flag]:
     experts = {(name.split(".")[1], expert) for name, some in by_tensor.items() for expert in some}
     message = f"calibration never reached {len(experts)} experts, so they are rounded blindly; use more or wider text"
-    return [Flag(code="unreached", message=message)] * bool(experts)
+    return [Flag(code="unreached", message=message)] if experts else []
 
 
 def of_file(row: Row, file: FileResult, twins: list[str]) -> list[Flag]:

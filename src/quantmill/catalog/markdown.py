@@ -100,10 +100,11 @@ def _fit(entries: Sequence[Entry], recommendations: Sequence[Recommendation]) ->
         cells = dict.fromkeys(((fit.gpus, fit.context) for fit in fitted[0].fit), "")
         for fit in entry.fit:
             decode = text.rate(fit.decode_tps, measured=fit.speed_source == "measured")
-            cells[fit.gpus, fit.context] = fit.verdict + f", {decode} t/s" * (fit.verdict != "does not fit")
-        rows.append(
-            [entry.name + f" ({SERVERS[entry.fit[0].engine].title})" * bool(entry.quantization), *cells.values()]
-        )
+            cells[fit.gpus, fit.context] = (
+                fit.verdict if fit.verdict == "does not fit" else f"{fit.verdict}, {decode} t/s"
+            )
+        name = f"{entry.name} ({SERVERS[entry.fit[0].engine].title})" if entry.quantization else entry.name
+        rows.append([name, *cells.values()])
     notes = ["Memory is estimated, and so is a decode speed that is marked ~."]
     servers = (SERVERS[engine] for engine in dict.fromkeys(fit.engine for entry in fitted for fit in entry.fit))
     notes += [f"{server.caveat[0].upper()}{server.caveat[1:]}." for server in servers if server.caveat]
@@ -125,7 +126,9 @@ def recommendation(found: Recommendation) -> str:
         + (f", which takes {text.memory(other.ram_needed_bytes)} of RAM" if other.ram_needed_bytes else "")
         for other in found.alternatives
     ]
-    return f"{where}, nothing fits." + f" Any one of these does: {'; '.join(ways)}." * bool(ways)
+    if not ways:
+        return f"{where}, nothing fits."
+    return f"{where}, nothing fits. Any one of these does: {'; '.join(ways)}."
 
 
 def _served(found: Recommendation) -> str:

@@ -29,7 +29,9 @@ from quantmill.system import hub
 class Sizer:
     def __init__(self, request: EngineRequest | None = None) -> None:
         """Without an engine that is ready, it takes the default one for the CPU, which needs no build."""
-        if request and not provision.is_ready(request := provision.decide_cuda(request)):
+        if request:
+            request = provision.decide_cuda(request)
+        if request and not provision.is_ready(request):
             if request.config.git or request.config.source:
                 print("The config's engine is not built yet, so sizes are those of the default one", file=sys.stderr)
             request = None

@@ -41,7 +41,10 @@ def folder(job: Link) -> Path:
 
 def of(job: Link) -> Custody:
     """Return the notes on the file that a job made. Those on an earlier file of that name do not count."""
-    if not (job.is_variant and (path := folder(job) / _STATE).exists()):
+    if not job.is_variant:
+        return Custody(made="")
+    path = folder(job) / _STATE
+    if not path.exists():
         return Custody(made="")
     found = stored_json.load(Custody, path, "delete it to make that file anew")
     return found if found.made == _made(job, job.stored()) else Custody(made="")

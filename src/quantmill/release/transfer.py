@@ -33,7 +33,8 @@ class RepoChange:
     warnings: list[str] = field(default_factory=list)
 
     def describe(self) -> str:
-        lines = [f"{self.repo}{' (new)' * self.is_new}: {self.unchanged} files unchanged"]
+        title = f"{self.repo} (new)" if self.is_new else self.repo
+        lines = [f"{title}: {self.unchanged} files unchanged"]
         lines.append("  make it private first" if self.visibility == "made private" else f"  it is {self.visibility}")
         if self.gate:
             approval = "automatic" if self.gate == "auto" else "manual"

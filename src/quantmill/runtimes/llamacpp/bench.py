@@ -35,7 +35,10 @@ def run(
         offload = Offload(gpu_layers=ALL_LAYERS if engine.gpus else 0)
     command = ["-m", model.name, "-p", prompt, "-n", generate, "-d", depth]
     command += ["-r", repetitions, "-t", engine.threads, "-o", "jsonl", *settings.arguments(bench=True)]
-    command += [*(offload.arguments(bench=True) if offload else []), *["-v"] * bool(engine.gpus)]
+    if offload:
+        command += offload.arguments(bench=True)
+    if engine.gpus:
+        command.append("-v")
     # A comma in the path of a folder would be read as a list of models.
     output, peak_bytes = engine.measure("llama-bench", *command, cwd=model.parent, with_errors=True)
     tests = [json.loads(found) for found in re.findall(r'\{".*"n_gen".*\}', output)]

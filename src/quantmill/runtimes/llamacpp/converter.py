@@ -106,7 +106,7 @@ def keeps_prediction(engine: Engine) -> bool:
 def rope_repairs(source: Path) -> list[str]:
     """Describe what `convert` mends in the settings of a model's rotary embedding."""
     keys = " and ".join(trainer_faults.moved_rope_keys(folder.text_config(folder.read_json(source / "config.json"))))
-    return [f"some converters would miss settings of its rotary embedding, so they are given {keys}"] * bool(keys)
+    return [f"some converters would miss settings of its rotary embedding, so they are given {keys}"] if keys else []
 
 
 @contextmanager

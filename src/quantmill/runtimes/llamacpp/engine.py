@@ -150,5 +150,7 @@ class Engine:
                 'or hide the GPUs with CUDA_VISIBLE_DEVICES=""'
             )
         settings = settings or Settings(batch=BATCH_TOKENS, micro_batch=BATCH_TOKENS)
-        sizes = ["-c", context, "-np", sequences, *settings.arguments(), *["--swa-full"] * shared]
+        sizes = ["-c", context, "-np", sequences, *settings.arguments()]
+        if shared:
+            sizes.append("--swa-full")
         return Offload.parse(self.run("llama-fit-params", "-m", model.absolute(), *sizes))
