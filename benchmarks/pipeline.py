@@ -23,7 +23,7 @@ from quantmill import files
 from quantmill.config import models
 from quantmill.records.results import EngineRequest
 from quantmill.runtimes.llamacpp import provision
-from quantmill.runtimes.llamacpp.layout import Layout
+from quantmill.runtimes.llamacpp.layout import BuildLayout
 from quantmill.system import devices
 
 TYPES = ["Q8_0", "Q6_K", "Q4_K_M", "IQ4_XS", "Q3_K_M", "Q2_K"]
@@ -65,7 +65,7 @@ def watched(command: list[str], folder: Path, env: dict[str, str]) -> tuple[floa
     return time.monotonic() - start, peak_bytes, log.read_text(errors="replace")
 
 
-def by_hand(arguments: argparse.Namespace, model: str, engine: Layout) -> tuple[float, int]:
+def by_hand(arguments: argparse.Namespace, model: str, engine: BuildLayout) -> tuple[float, int]:
     env = {"PYTHON": sys.executable, "CONVERTER": engine.converter, "MODEL": model, "CORES": devices.cores()}
     env |= {"CALIBRATION": arguments.calibration, "EVALUATION": arguments.evaluation}
     env |= {"PATH": f"{engine.tools}:{os.environ['PATH']}"}

@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from quantmill import files, paths
-from quantmill.cli import editing, fit_command, make_report, projects, reports, run_command, targets
+from quantmill.cli import config_text, fit_command, make_report, projects, reports, run_command, targets
 from quantmill.cli.targets import Entry, MakeTarget
 from quantmill.config import config_file, expansion, matrix, syntax
 from quantmill.config.fields import hub_id
@@ -136,11 +136,11 @@ def _inside(folder: Path) -> Iterator[None]:
 
 def _new(source: str, engine: dict[str, str], wanted: Sequence[MakeTarget]) -> str:
     """Return the text of a new project's config, which has no variants yet."""
-    text = _START.format(models=editing.flow([source]))
+    text = _START.format(models=config_text.flow([source]))
     if engine:
-        text = editing.with_value(text, "engine", engine)
+        text = config_text.with_value(text, "engine", engine)
     for fit in filter(None, (target.fit for target in wanted)):
-        text = editing.with_value(text, "catalog", {"gpus": [fit.gpu], "contexts": [fit.context]})
+        text = config_text.with_value(text, "catalog", {"gpus": [fit.gpu], "contexts": [fit.context]})
     return text + _SMALL_TEXTS * (not devices.visible_gpus()) + "\nvariants: []\n"
 
 
@@ -158,9 +158,9 @@ def _existing(source: str, engine: dict[str, str] | None) -> tuple[str, str]:
     if any(Path(paths.RESULTS).glob("models/**/*.gguf")):
         raise QuantmillError(
             f"the files in {Path.cwd()} were made with another engine, and changing it makes them all again; leave "
-            f"--engine out, name another folder with --out, or write `engine: {editing.flow(engine)}` in {_CONFIG}"
+            f"--engine out, name another folder with --out, or write `engine: {config_text.flow(engine)}` in {_CONFIG}"
         )
-    return name, editing.with_value(text, "engine", engine)
+    return name, config_text.with_value(text, "engine", engine)
 
 
 def _raw(text: str) -> dict[str, Any]:
@@ -171,7 +171,7 @@ def _raw(text: str) -> dict[str, Any]:
 
 
 def _with_variants(text: str, added: dict[str, Entry]) -> str:
-    return editing.with_items(text, "variants", list(added.values()), [{"method": "stock", "type": DEFAULT_TYPES}])
+    return config_text.with_items(text, "variants", list(added.values()), [{"method": "stock", "type": DEFAULT_TYPES}])
 
 
 def _plan(raw: dict[str, Any], *, planning: bool) -> Manifest:

@@ -6,7 +6,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from quantmill import files, paths
-from quantmill.cli import editing
+from quantmill.cli import config_text
 from quantmill.errors import QuantmillError
 from quantmill.runtimes.llamacpp import cmake, git, layout
 
@@ -73,7 +73,7 @@ def init(folder: Path, engine: str | None) -> None:
         raise QuantmillError(f"{config} already exists; edit it, or name another folder")
     text = paths.bundled(paths.DEFAULT_CONFIG).read_text(encoding="utf-8")
     if settings := engine_settings(engine):
-        text = editing.with_value(text, "engine", settings)
+        text = config_text.with_value(text, "engine", settings)
     for path in write(folder, text):
         print(f"Wrote {path}")
     print(f"Edit {config}, then use `quantmill run` in {folder.absolute()}")

@@ -3,7 +3,7 @@
 import pytest
 import yaml
 
-from quantmill.cli import editing, projects
+from quantmill.cli import config_text, projects
 from quantmill.config import config_file
 from quantmill.errors import QuantmillError
 from quantmill.runtimes.llamacpp import git, layout
@@ -68,13 +68,15 @@ def test_a_new_project_gets_the_newest_release_unless_told_otherwise(here, word,
 @pytest.mark.parametrize("rest", ["", "gates: {max_kld: 0.1}"])
 def test_an_added_variant_leaves_the_rest_of_a_config_as_it_was(variants, rest):
     before = f"# Přehled 😀\nmodels: [a/b]\n{variants}{rest}"
-    after, old = editing.with_items(before, "variants", [NEW], ["unused"]), yaml.safe_load(before)
+    after, old = config_text.with_items(before, "variants", [NEW], ["unused"]), yaml.safe_load(before)
     assert yaml.safe_load(after) == old | {"variants": [*old["variants"], NEW]}
     assert all("#" + line.partition("#")[2] in after for line in before.splitlines())
 
 
 def test_a_config_without_variants_keeps_the_default_ones():
-    assert yaml.safe_load(editing.with_items("models: [a/b]", "variants", [NEW], [{"method": "int8"}]))["variants"] == [
+    assert yaml.safe_load(config_text.with_items("models: [a/b]", "variants", [NEW], [{"method": "int8"}]))[
+        "variants"
+    ] == [
         {"method": "int8"},
         NEW,
     ]
@@ -82,6 +84,9 @@ def test_a_config_without_variants_keeps_the_default_ones():
 
 def test_a_key_is_replaced_in_place_and_a_layout_that_defeats_the_edit_is_refused():
     before = "engine:\n  git: x\n  ref: y\n# mine\nmodels: [a/b]\n"
-    assert editing.with_value(before, "engine", {"path": "/a: b"}) == "engine: {path: '/a: b'}\n# mine\nmodels: [a/b]\n"
+    assert (
+        config_text.with_value(before, "engine", {"path": "/a: b"})
+        == "engine: {path: '/a: b'}\n# mine\nmodels: [a/b]\n"
+    )
     with pytest.raises(QuantmillError, match=r"write `engine: \{\}` there"):
-        editing.with_value('{"models": ["a/b"]}', "engine", {})
+        config_text.with_value('{"models": ["a/b"]}', "engine", {})

@@ -15,7 +15,7 @@ CONVERTER_PACKAGES = ("conversion", "gguf-py")  # These lie beside the script, i
 
 
 @dataclass(frozen=True)
-class Layout:
+class BuildLayout:
     tools: Path
     library: Path
     headers: tuple[Path, ...]
@@ -34,7 +34,7 @@ class Layout:
         return env | dict.fromkeys(("OMP_NUM_THREADS", "MKL_NUM_THREADS"), str(threads))
 
 
-def discover(folder: Path, converter: Path | None = None) -> Layout:
+def discover(folder: Path, converter: Path | None = None) -> BuildLayout:
     folder = folder.expanduser().absolute()
     if not folder.is_dir():
         raise QuantmillError(f"engine.path: {folder} is not a folder; point it at a llama.cpp build")
@@ -57,7 +57,9 @@ def discover(folder: Path, converter: Path | None = None) -> Layout:
         converter = find(CONVERTER, [tools, *roots], "name one with engine.converter")
     elif not (converter := converter.expanduser().absolute()).is_file():
         raise QuantmillError(f"engine.converter: {converter} is not a file; point it at a {CONVERTER}")
-    return Layout(tools, library.resolve(), headers, converter)  # The library's dependencies are beside the real file.
+    return BuildLayout(
+        tools, library.resolve(), headers, converter
+    )  # The library's dependencies are beside the real file.
 
 
 def _configured_source(build: Path) -> list[Path]:

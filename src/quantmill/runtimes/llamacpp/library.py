@@ -12,7 +12,7 @@ from contextlib import ExitStack, contextmanager
 from typing import IO, Any
 
 from quantmill.errors import QuantmillError
-from quantmill.runtimes.llamacpp.layout import Layout
+from quantmill.runtimes.llamacpp.layout import BuildLayout
 from quantmill.system import process
 
 _log = logging.getLogger(__name__)
@@ -44,13 +44,13 @@ class Library:
 
 
 @contextmanager
-def open_library(layout: Layout, threads: int = 1) -> Iterator[Library]:
+def open_library(layout: BuildLayout, threads: int = 1) -> Iterator[Library]:
     with open_lanes(layout, threads, 1) as (library,):
         yield library
 
 
 @contextmanager
-def open_lanes(layout: Layout, threads: int, count: int) -> Iterator[list[Library]]:
+def open_lanes(layout: BuildLayout, threads: int, count: int) -> Iterator[list[Library]]:
     """Open `count` channels to one worker, which answers them in parallel.
 
     They share the model that the first loads.

@@ -99,7 +99,7 @@ def is_ready(request: EngineRequest) -> bool:
     return bool(request.config.path) or (_prefix(request) / _MARKER).exists()
 
 
-def provide(request: EngineRequest, threads: int) -> tuple[layout.Layout, Provenance]:
+def provide(request: EngineRequest, threads: int) -> tuple[layout.BuildLayout, Provenance]:
     config = request.config
     if config.path:
         found = _own_build(config)
@@ -137,11 +137,11 @@ def _install(request: EngineRequest, prefix: Path, threads: int) -> Provenance:
     return provenance
 
 
-def _own_build(config: models.EngineSettings) -> layout.Layout:
+def _own_build(config: models.EngineSettings) -> layout.BuildLayout:
     return layout.discover(Path(config.path or ""), Path(config.converter) if config.converter else None)
 
 
-def _identify(build: layout.Layout, origin: str, request: EngineRequest) -> Provenance:
+def _identify(build: layout.BuildLayout, origin: str, request: EngineRequest) -> Provenance:
     """Name a finished build. A conda package gets llama.cpp's release tag, as its programs report another commit."""
     for path in build.tools.parent.glob("conda-meta/llama.cpp-*.json"):
         package = json.loads(path.read_text())
@@ -150,7 +150,7 @@ def _identify(build: layout.Layout, origin: str, request: EngineRequest) -> Prov
     return Provenance(origin=origin, version=f"binaries {request.identity[:12]}", commit=_compiled_commit(build))
 
 
-def _compiled_commit(build: layout.Layout) -> str | None:
+def _compiled_commit(build: layout.BuildLayout) -> str | None:
     """Ask the programs for their commit, since the tree beside them may have moved on since they were built."""
     command = [str(build.tools / "llama-imatrix"), "--version"]
     said = subprocess.run(command, env=build.environment(), capture_output=True, text=True, errors="replace")
