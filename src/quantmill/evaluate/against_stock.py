@@ -7,16 +7,14 @@ file's KLD here is the geometric mean over the evaluation sets that its calibrat
 import math
 from collections.abc import Sequence
 from statistics import fmean
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from quantmill import text
 from quantmill.config.methods import STOCK
+from quantmill.jobs.graph import PlannedFile
 from quantmill.jobs.measurement import Measurement
 from quantmill.records.catalog import AgainstStock, Entry
 from quantmill.records.jobs import Row
-
-if TYPE_CHECKING:
-    from quantmill.jobs.graph import PlannedFile
 
 _SAME_SIZE = 0.005  # A file that matches a stock type may be smaller than the stock file by this share.
 
@@ -67,7 +65,7 @@ def _point(entry: Entry, corpora: Sequence[str]) -> Point | None:
 class AgainstStockMeasurement(Measurement):
     name, position = "against_stock", 0
 
-    def add_jobs(self, file: "PlannedFile") -> dict[str, Any]:
+    def add_jobs(self, file: PlannedFile) -> dict[str, Any]:
         return {}
 
     def collect(self, rows: Sequence[Row]) -> list[dict[str, Any]]:

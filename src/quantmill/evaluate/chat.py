@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Collection, Iterator, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from pydantic import Field
 from tqdm import tqdm
@@ -11,6 +11,7 @@ from quantmill.evaluate import completion
 from quantmill.evaluate.likelihood import common_length
 from quantmill.jobs.backend import TORCH
 from quantmill.jobs.costs import LIBRARY_BYTES, PYTHON_BYTES, Cost, Workload
+from quantmill.jobs.graph import PlannedFile
 from quantmill.jobs.harness import Job
 from quantmill.jobs.job_kind import GpuUse, JobKind
 from quantmill.jobs.measurement import Measurement
@@ -20,10 +21,6 @@ from quantmill.records.accuracy import ChatResult, Sample
 from quantmill.records.catalog import Entry, Flag
 from quantmill.records.jobs import Row
 from quantmill.runtimes.runtime import Runtime
-
-if TYPE_CHECKING:
-    from quantmill.jobs.graph import PlannedFile
-
 
 QUESTIONS = (
     "What is the capital of France? Answer in one sentence.",
@@ -147,7 +144,7 @@ class Chat(Measurement):
         )
     }
 
-    def add_jobs(self, file: "PlannedFile") -> dict[str, Any]:
+    def add_jobs(self, file: PlannedFile) -> dict[str, Any]:
         source = {"weights": file.model.weights, "engine": file.model.proven["engine"]}
         return {self.name: file.add("chat", [], **file.proven_inputs | source)} if self.setting(file) else {}
 

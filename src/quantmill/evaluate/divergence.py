@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from quantmill import paths
 from quantmill.backends import placement, transformers
@@ -12,6 +12,7 @@ from quantmill.corpus import windows
 from quantmill.errors import QuantmillError
 from quantmill.evaluate import scorer
 from quantmill.jobs.costs import Cost, Workload
+from quantmill.jobs.graph import PlannedFile, PlannedModel
 from quantmill.jobs.harness import Job
 from quantmill.jobs.job_kind import GpuUse, HeaderUse, JobKind
 from quantmill.jobs.measurement import Measurement
@@ -24,10 +25,6 @@ from quantmill.records.results import CorpusResult, Divergence, EngineInfo, Weig
 from quantmill.runtimes.llamacpp.runtime import open_scorers
 from quantmill.runtimes.runtime import Runtime
 
-if TYPE_CHECKING:
-    from quantmill.jobs.graph import PlannedFile, PlannedModel
-
-
 _COLUMNS = ("kld", "kld_stderr", "kld_p99", "top1", "perplexity", "tokens")
 _SKETCH_BYTES = 4100
 
@@ -35,7 +32,7 @@ _SKETCH_BYTES = 4100
 class DivergenceMeasurement(Measurement):
     name, position = "divergence", 0
 
-    def add_jobs(self, file: "PlannedFile") -> dict[str, Any]:
+    def add_jobs(self, file: PlannedFile) -> dict[str, Any]:
         jobs = {}
         for corpus in file.evaluate.divergence:
             inputs = against_reference(file.model, corpus)
@@ -66,7 +63,7 @@ class DivergenceMeasurement(Measurement):
         return {f"KLD on {corpus}": (found.kld, found.kld_stderr) for corpus, found in entry.divergence.items()}
 
 
-def against_reference(model: "PlannedModel", name: str, *, held_out: bool = False) -> dict[str, Link]:
+def against_reference(model: PlannedModel, name: str, *, held_out: bool = False) -> dict[str, Link]:
     """Return the jobs that give a corpus and the reference's distributions on it, adding the latter to the plan.
 
     With `held_out`, only the windows that calibration holds out are scored.

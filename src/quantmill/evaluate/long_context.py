@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from quantmill import text
 from quantmill.config.gguf_types import CACHE_BITS
@@ -12,6 +12,7 @@ from quantmill.evaluate.divergence import against_reference
 from quantmill.fit.anatomy import anatomy
 from quantmill.jobs.backend import CACHE_TYPES
 from quantmill.jobs.costs import Cost
+from quantmill.jobs.graph import PlannedFile
 from quantmill.jobs.harness import Job
 from quantmill.jobs.job_kind import GpuUse, HeaderUse, JobKind
 from quantmill.jobs.measurement import Measurement
@@ -23,14 +24,11 @@ from quantmill.records.outline import Outline
 from quantmill.records.results import CorpusResult
 from quantmill.runtimes.llamacpp.runtime import open_runtime
 
-if TYPE_CHECKING:
-    from quantmill.jobs.graph import PlannedFile
-
 
 class LongContextMeasurement(Measurement):
     name, position, requires = "long_context", 2, frozenset([CACHE_TYPES])
 
-    def add_jobs(self, file: "PlannedFile") -> dict[str, Any]:
+    def add_jobs(self, file: PlannedFile) -> dict[str, Any]:
         if not (wanted := file.evaluate.long_context):
             return {}
         inputs = file.inputs | against_reference(file.model, wanted.built_name) | {"outline": file.model.outline}

@@ -1,11 +1,12 @@
 """This measurement loads each MLX variant in mlx-lm, and compares its logits with those before saving."""
 
 from collections.abc import Iterator, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from quantmill import text
 from quantmill.config.methods import MLX
 from quantmill.jobs.costs import TORCH_BYTES, Cost, Workload
+from quantmill.jobs.graph import PlannedFile
 from quantmill.jobs.harness import Job
 from quantmill.jobs.job_kind import HeaderUse, JobKind
 from quantmill.jobs.measurement import Measurement
@@ -15,9 +16,6 @@ from quantmill.records.mlx import MlxCheck
 from quantmill.records.results import FileResult
 from quantmill.runtimes import mlx_runner
 from quantmill.system import devices
-
-if TYPE_CHECKING:
-    from quantmill.jobs.graph import PlannedFile
 
 _FEWEST_TOKENS, _MOST_TOKENS = 4, 32
 _PRODUCTS = 3e11  # A large model gets fewer tokens, so that the check takes about this many products.
@@ -29,7 +27,7 @@ _LIMIT = 0.02
 class MlxMeasurement(Measurement):
     name = "mlx_lm"
 
-    def add_jobs(self, file: "PlannedFile") -> dict[str, Any]:
+    def add_jobs(self, file: PlannedFile) -> dict[str, Any]:
         if file.backend.format != MLX:
             return {}
         return {self.name: [file.add("mlx_check", [], file=file.inputs["file"])]}

@@ -2,7 +2,7 @@
 
 from collections.abc import Collection, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -15,6 +15,7 @@ from quantmill.config.type_lists import TypeRule
 from quantmill.errors import QuantmillError
 from quantmill.formats import imatrix
 from quantmill.jobs.costs import LIBRARY_BYTES, Cost
+from quantmill.jobs.graph import PlannedModel
 from quantmill.jobs.harness import Job
 from quantmill.jobs.job_kind import JobKind
 from quantmill.model.stored import EMBEDDINGS, HEAD, StoredTensor
@@ -22,9 +23,6 @@ from quantmill.records.jobs import Link
 from quantmill.records.results import FileResult, ImatrixResult
 from quantmill.runtimes.llamacpp import gguf_files, importance, tools
 from quantmill.runtimes.llamacpp.engine import Engine
-
-if TYPE_CHECKING:
-    from quantmill.jobs.graph import PlannedModel
 
 
 def read_files(variant: Variant) -> Variant:
@@ -41,7 +39,7 @@ def read_files(variant: Variant) -> Variant:
     return variant.model_copy(update=found)
 
 
-def add_matrix(model: "PlannedModel", variant: Variant) -> Link:
+def add_matrix(model: PlannedModel, variant: Variant) -> Link:
     """Add the job that takes a variant's matrix in. Each file's header names the copy, so that goes by its hash."""
     settings = {"path": str(variant.imatrix_file), "sha256": variant.imatrix_sha256}
     return model.add("given_imatrix", [str(variant.imatrix_sha256)[:12]], settings, **model.proven)

@@ -3,7 +3,6 @@
 import re
 from collections.abc import Iterator
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 from quantmill import paths
 from quantmill.config.expansion import Variant
@@ -12,9 +11,11 @@ from quantmill.config.variants import VariantEntry
 from quantmill.errors import QuantmillError
 from quantmill.evaluate import verify
 from quantmill.jobs.costs import PYTHON_BYTES, TORCH_BYTES, Cost
+from quantmill.jobs.graph import PlannedModel
 from quantmill.jobs.harness import Job
 from quantmill.jobs.job_kind import JobKind
 from quantmill.jobs.method import Method
+from quantmill.jobs.sizes import SizedModel
 from quantmill.model import folder
 from quantmill.records.jobs import Link
 from quantmill.records.lock import ModelPin
@@ -22,10 +23,6 @@ from quantmill.records.results import (
     FileResult,
 )
 from quantmill.runtimes.llamacpp import gguf_files
-
-if TYPE_CHECKING:
-    from quantmill.jobs.graph import PlannedModel
-    from quantmill.jobs.sizes import SizedModel
 
 
 class Existing(Method):
@@ -41,12 +38,12 @@ class Existing(Method):
             word = re.sub(r"[^\w.+-]+", "-", stem)[-60:].strip(".")
             yield Combination(f"{self.name}-{word}", word, {"source": source, "model": entry.model}, calibrated=False)
 
-    def add_jobs(self, model: "PlannedModel", variant: Variant) -> dict[str, Link]:
+    def add_jobs(self, model: PlannedModel, variant: Variant) -> dict[str, Link]:
         pin = model.plan.pins.existing[str(variant.source)]
         download = model.add("download", [variant.name], pin.model_dump(exclude_defaults=True))
         return {"file": model.add("existing", [variant.name], download=download, **model.proven)}
 
-    def estimate_bytes(self, model: "SizedModel", variant: Variant) -> int:
+    def estimate_bytes(self, model: SizedModel, variant: Variant) -> int:
         return model.downloads[variant.name].weight_bytes
 
 

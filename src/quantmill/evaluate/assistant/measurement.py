@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from statistics import fmean
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from tqdm import tqdm
 
@@ -14,6 +14,7 @@ from quantmill.evaluate.assistant import answer_checks, prompts
 from quantmill.evaluate.likelihood import common_length
 from quantmill.jobs.backend import TORCH
 from quantmill.jobs.costs import LIBRARY_BYTES, Cost, Workload
+from quantmill.jobs.graph import PlannedFile
 from quantmill.jobs.harness import Job
 from quantmill.jobs.job_kind import GpuUse, JobKind
 from quantmill.jobs.measurement import Measurement
@@ -25,9 +26,6 @@ from quantmill.records.assistant import AssistantEntry, AssistantResult, Rate, R
 from quantmill.records.catalog import Entry
 from quantmill.records.jobs import Row
 from quantmill.runtimes.runtime import Opener
-
-if TYPE_CHECKING:
-    from quantmill.jobs.graph import PlannedFile
 
 _OPENING_TOKENS, _SHOWN_FAULTS = 32, 3
 _TITLES = {"agreement": "Agreement", "loop_rate": "Loops", "stop_rate": "Stops", "tool_calls": "Tool calls"}
@@ -120,7 +118,7 @@ def _rates(entry: Entry) -> dict[str, Rate]:
 class AssistantMeasurement(Measurement):
     name, position = "assistant", 3
 
-    def add_jobs(self, file: "PlannedFile") -> dict[str, Any]:
+    def add_jobs(self, file: PlannedFile) -> dict[str, Any]:
         if not (wanted := file.evaluate.assistant):
             return {}
         settings = {"max_tokens": wanted.max_tokens, "generates": True}

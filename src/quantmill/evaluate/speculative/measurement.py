@@ -1,7 +1,7 @@
 """This measurement pairs each GGUF with the config's drafts, and shows what each pair gains."""
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from quantmill import paths, text
 from quantmill.config import matrix
@@ -11,26 +11,24 @@ from quantmill.errors import QuantmillError, suggestion
 from quantmill.evaluate.speculative import compatibility, server_speed
 from quantmill.evaluate.speculative.server_speed import SELF
 from quantmill.jobs.backend import LLAMA_BENCH
+from quantmill.jobs.graph import PlannedFile, PlannedModel
 from quantmill.jobs.job_kind import GpuUse, JobKind
 from quantmill.jobs.measurement import Measurement
 from quantmill.records.catalog import Entry
 from quantmill.records.jobs import Link, Row
 from quantmill.records.speculative import Speculation, SpeculativeResult
 
-if TYPE_CHECKING:
-    from quantmill.jobs.graph import PlannedFile, PlannedModel
-
 _USUAL_DRAFT = "Q8_0"
 
 
-def drafts_of(model: "PlannedModel") -> list[tuple[str, Draft]]:
+def drafts_of(model: PlannedModel) -> list[tuple[str, Draft]]:
     """Return the entries that apply to a model, each with its place in the config."""
     config = model.plan.config
     named = ((f"evaluate.speculative[{index}]", entry) for index, entry in enumerate(config.evaluate.speculative))
     return [(where, entry) for where, entry in named if model.name in matrix.drafted_for(config, entry)]
 
 
-def _check(model: "PlannedModel", where: str, entry: Draft) -> None:
+def _check(model: PlannedModel, where: str, entry: Draft) -> None:
     pins, fix = model.plan.pins, "name the models that it is for with `models`, or remove it"
     if entry.draft == SELF:
         if not compatibility.may_predict(model.pin):
@@ -44,7 +42,7 @@ def _check(model: "PlannedModel", where: str, entry: Draft) -> None:
         raise QuantmillError(f"{where}: {model.name} and {entry.draft} have different vocabularies, as {why}; {fix}")
 
 
-def _add_draft(model: "PlannedModel", where: str, entry: Draft) -> tuple[str, Link]:
+def _add_draft(model: PlannedModel, where: str, entry: Draft) -> tuple[str, Link]:
     """Add the jobs that make a draft's file, and return its variant's name and the last of them."""
     draft = model.plan.model(entry.draft)
     made = {variant.name: variant for variant in draft.variants if variant.maker.format == GGUF}
@@ -68,12 +66,12 @@ def label(run: Speculation) -> str:
 class Speculative(Measurement):
     name, position, requires = "speculative", 5, frozenset([LLAMA_BENCH])
 
-    def add_model_jobs(self, model: "PlannedModel") -> dict[str, Any]:
+    def add_model_jobs(self, model: PlannedModel) -> dict[str, Any]:
         for where, entry in drafts_of(model):
             _check(model, where, entry)
         return {}
 
-    def add_jobs(self, file: "PlannedFile") -> dict[str, Any]:
+    def add_jobs(self, file: PlannedFile) -> dict[str, Any]:
         jobs = {}
         for where, entry in drafts_of(file.model):
             if entry.draft == SELF and file.variant and (file.variant.pruning or file.variant.prune_if_better):

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import cache
 from statistics import fmean
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from quantmill import paths, text
 from quantmill.config import matrix
@@ -12,6 +12,7 @@ from quantmill.config.accuracy import Gates, Task
 from quantmill.evaluate.tasks import code, entries, index, local
 from quantmill.evaluate.vllm import prerequisites
 from quantmill.jobs.costs import PYTHON_BYTES, TORCH_BYTES, Cost, Workload
+from quantmill.jobs.graph import PlannedFile
 from quantmill.jobs.harness import Job
 from quantmill.jobs.job_kind import GpuUse, HeaderUse, JobKind
 from quantmill.jobs.measurement import Measurement
@@ -21,10 +22,6 @@ from quantmill.records.catalog import Entry, Flag
 from quantmill.records.jobs import Row
 from quantmill.system import sandbox
 
-if TYPE_CHECKING:
-    from quantmill.jobs.graph import PlannedFile
-
-
 _COLUMNS = ("metric", "score", "stderr", "n", "rank", "at_chance")
 _USUAL_ITEMS, _USUAL_ITEM_TOKENS = 2000, 120
 _TOKENS_OF_A_STEP = 128  # A step of generation is counted as this many tokens, with its share of the prompts.
@@ -33,7 +30,7 @@ _TOKENS_OF_A_STEP = 128  # A step of generation is counted as this many tokens, 
 class Tasks(Measurement):
     name, position = "tasks", 1
 
-    def add_jobs(self, file: "PlannedFile") -> dict[str, Any]:
+    def add_jobs(self, file: PlannedFile) -> dict[str, Any]:
         jobs, plan = {}, file.model.plan
         for name, task in matrix.tasks(plan.config).items():
             pin, settings = plan.pins.tasks[name], {"task": task.model_dump(exclude_defaults=True)}

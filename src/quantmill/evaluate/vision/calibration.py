@@ -4,7 +4,6 @@ The image's embeddings are those that llama.cpp feeds the model. A window has th
 """
 
 import math
-from typing import TYPE_CHECKING
 
 import numpy as np
 from numpy.typing import NDArray
@@ -15,6 +14,7 @@ from quantmill.corpus import windows
 from quantmill.errors import QuantmillError
 from quantmill.evaluate.vision import jobs, pictures
 from quantmill.evaluate.vision.measurement import add_check, add_projectors
+from quantmill.jobs.graph import PlannedModel
 from quantmill.jobs.harness import Job
 from quantmill.jobs.job_kind import GpuUse, JobKind
 from quantmill.jobs.tokenizers import source_tokenizer
@@ -23,14 +23,11 @@ from quantmill.records.results import CorpusResult
 from quantmill.runtimes.llamacpp.projector import open_viewer
 from quantmill.schema import fingerprint
 
-if TYPE_CHECKING:
-    from quantmill.jobs.graph import PlannedModel
-
 _FIRST_PICTURE = 1000  # Divergence is measured on pictures with lower numbers.
 _RUN = 4  # This many windows in a row get images, so that some of them are held out of the Hessians.
 
 
-def with_images(model: "PlannedModel", name: str) -> Link:
+def with_images(model: PlannedModel, name: str) -> Link:
     """Return the job that gives a corpus for a layer walk, which has images if the model asks for them."""
     whole, text = model.whole, model.corpora[name]
     if not (count := whole.config.calibration_images):

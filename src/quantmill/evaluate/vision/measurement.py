@@ -1,25 +1,23 @@
 """This module plans a multimodal model's projectors, and shows them and the divergence on images in the catalog."""
 
 from collections.abc import Iterator, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from quantmill import text
 from quantmill.config.methods import GGUF
 from quantmill.errors import QuantmillError
 from quantmill.evaluate.vision import jobs
+from quantmill.jobs.graph import PlannedFile, PlannedModel
 from quantmill.jobs.measurement import Measurement
 from quantmill.records.catalog import Entry, Flag
 from quantmill.records.jobs import Link, Row
 from quantmill.records.vision import ImageCheck, ImageDivergences, Projector, ProjectorResult
 
-if TYPE_CHECKING:
-    from quantmill.jobs.graph import PlannedFile, PlannedModel
-
 _USUAL_TYPES = ("F16", "Q8_0")
 _PROCESSOR_FILES = {"preprocessor_config.json", "processor_config.json"}
 
 
-def add_projectors(model: "PlannedModel") -> dict[str, Link]:
+def add_projectors(model: PlannedModel) -> dict[str, Link]:
     """Add the jobs that convert a model's projectors, if it has any, and return them as parents."""
     pin, kinds = model.pin, model.config.projectors
     can_see = "vision" in pin.shape.towers and (pin.provisional or bool(_PROCESSOR_FILES & pin.files.keys()))
@@ -33,7 +31,7 @@ def add_projectors(model: "PlannedModel") -> dict[str, Link]:
     return {f"projector_{at}": model.add("projector", [kind], **source) for at, kind in enumerate(dict.fromkeys(kinds))}
 
 
-def add_check(model: "PlannedModel", projectors: dict[str, Link]) -> Link:
+def add_check(model: PlannedModel, projectors: dict[str, Link]) -> Link:
     settings = {"allow_mismatch": model.config.allow_mismatch}
     return model.add("image_check", [], settings, weights=model.weights, **model.proven, **projectors)
 
@@ -41,13 +39,13 @@ def add_check(model: "PlannedModel", projectors: dict[str, Link]) -> Link:
 class Vision(Measurement):
     name, position = "images", 1
 
-    def add_model_jobs(self, model: "PlannedModel") -> dict[str, Any]:
+    def add_model_jobs(self, model: PlannedModel) -> dict[str, Any]:
         """Only the reference's row needs these jobs, so the files for text are whole even if they fail."""
         if not (projectors := add_projectors(model)):
             return {}
         return {"projectors": list(projectors.values()), "image_check": [add_check(model, projectors)]}
 
-    def add_jobs(self, file: "PlannedFile") -> dict[str, Any]:
+    def add_jobs(self, file: PlannedFile) -> dict[str, Any]:
         model, settings = file.model, {"images": file.evaluate.images}
         if not (file.evaluate.images and file.backend.format == GGUF and (projectors := add_projectors(model))):
             return {}

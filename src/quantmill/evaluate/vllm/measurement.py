@@ -1,7 +1,7 @@
 """These measurements say whether a file loads in vLLM, how far it diverges there, and how fast it is served."""
 
 from collections.abc import Callable, Iterator, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from quantmill import text
 from quantmill.backends.vllm import PROCESS_BYTES
@@ -9,6 +9,7 @@ from quantmill.config.accuracy import Gates
 from quantmill.evaluate.divergence import against_reference
 from quantmill.evaluate.vllm import divergence, load_check, prerequisites, tables, throughput
 from quantmill.jobs.costs import PYTHON_BYTES, Cost, Workload, trivial
+from quantmill.jobs.graph import PlannedFile
 from quantmill.jobs.harness import Job
 from quantmill.jobs.job_kind import GpuUse, HeaderUse, JobKind
 from quantmill.jobs.measurement import Measurement
@@ -16,9 +17,6 @@ from quantmill.records.catalog import NO_VLLM, Entry, Flag
 from quantmill.records.jobs import Link, Row
 from quantmill.records.vllm import LOAD, VLLM, DivergenceResult, Environment, LoadResult, ServingResult, VllmEntry
 from quantmill.runtimes.vllm import environment, placement
-
-if TYPE_CHECKING:
-    from quantmill.jobs.graph import PlannedFile
 
 _DIVERGENCE_COLUMNS = ("kld", "kld_stderr", "top1", "perplexity", "logprobs", "covered")
 _SERVING_COLUMNS = ("throughput_tps", "decode_tps", "first_token_seconds", "latency_seconds")
@@ -30,7 +28,7 @@ _LOGPROB_SECONDS = 3e-7  # vLLM takes this long to hand one log-probability over
 class VllmMeasurement(Measurement):
     name, position = VLLM, 5
 
-    def add_jobs(self, file: "PlannedFile") -> dict[str, Any]:
+    def add_jobs(self, file: PlannedFile) -> dict[str, Any]:
         if not ((wanted := file.model.plan.config.vllm) and (inputs := prerequisites.inputs(file))):
             return {}
         scored = [
@@ -84,7 +82,7 @@ def _entry(row: Row) -> VllmEntry | None:
 class ServingMeasurement(Measurement):
     name, position = "serving", 6
 
-    def add_jobs(self, file: "PlannedFile") -> dict[str, Any]:
+    def add_jobs(self, file: PlannedFile) -> dict[str, Any]:
         wanted, speed = file.model.plan.config.vllm, file.evaluate.speed
         if not (wanted and wanted.concurrency and speed and (inputs := prerequisites.inputs(file))):
             return {}

@@ -1,17 +1,13 @@
 """This module adds the jobs that every measurement in vLLM waits for."""
 
-from typing import TYPE_CHECKING
-
 from quantmill.config.methods import SAFETENSORS
+from quantmill.jobs.graph import PlannedFile
 from quantmill.records.jobs import Link
 from quantmill.records.vllm import LOAD, VLLM
 from quantmill.schema import fingerprint
 
-if TYPE_CHECKING:
-    from quantmill.jobs.graph import PlannedFile
 
-
-def inputs(file: "PlannedFile") -> dict[str, Link]:
+def inputs(file: PlannedFile) -> dict[str, Link]:
     """Return the parents with which a job can run this file in vLLM, or none if it is not to be given to vLLM."""
     plan = file.model.plan
     is_for_vllm = file.variant.maker.for_vllm if file.variant else file.backend.format == SAFETENSORS
