@@ -1,4 +1,4 @@
-"""This module changes one top-level key in the text of a config, and keeps its comments and its layout."""
+"""These functions change one top-level key in the text of a config, and keep its comments and its layout."""
 
 import contextlib
 import sys

@@ -83,7 +83,10 @@ class Workload:
     def is_for_vllm(self) -> bool:
         """Say whether the job gives its file to vLLM. Until the load check has run, it is taken to succeed."""
         load = self.spec.parents.get(LOAD)
-        return bool(load and ((found := load.find(LoadResult)) is None or found.status == "loaded"))
+        if not load:
+            return False
+        found = load.find(LoadResult)
+        return found is None or found.status == "loaded"
 
     @property
     def backend(self) -> Runner:
@@ -106,7 +109,8 @@ class Workload:
         on_gpus = min(size_bytes, self.machine.gpu_room_bytes)
         on_disk = max(size_bytes - on_gpus - self.machine.ram_bytes, 0)
         pass_seconds = on_gpus / self.machine.gpu_bytes_per_second + self.paging_seconds(on_disk)
-        pass_seconds += self.gpu * (size_bytes - on_gpus) / _PCIE_BYTES_PER_SECOND
+        if self.gpu:
+            pass_seconds += (size_bytes - on_gpus) / _PCIE_BYTES_PER_SECOND
         touched = min(1, tokens / passes * self.counts.active / self.counts.parameters)  # Few tokens use few experts.
         return self.paging_seconds(size_bytes) + passes * touched * pass_seconds
 

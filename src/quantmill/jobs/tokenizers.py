@@ -1,4 +1,4 @@
-"""This module opens the tokenizer of a job's source model, whether that is a folder or a GGUF."""
+"""A job gets the tokenizer of its source model from a folder or from a GGUF."""
 
 import sys
 from collections.abc import Iterator

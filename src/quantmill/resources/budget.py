@@ -1,4 +1,4 @@
-"""This module keeps a run within `max_disk`. It goes by the jobs' costs and parents alone, so it knows no method.
+"""A budget keeps a run within `max_disk`. It goes by the jobs' costs and parents alone, so it knows no method.
 
 The due jobs are taken in stages, one after another: what a model's variants share, and then each variant. Before a
 stage that would not fit, it deletes what no later job of the run reads and what a later run can make again.
@@ -63,8 +63,8 @@ class Budget:
     def _stage(self, jobs: list[Spec]) -> Stage:
         written, scratch, freed_bytes = {}, Counter[str](), 0
         for spec in (spec for spec in jobs if not spec.kind.installs):
-            cost = spec.kind.cost(work := self._workloads.of(spec, 1, gpu=False))
-            cost = over_old_files(cost, spec.link)
+            work = self._workloads.of(spec, 1, gpu=False)
+            cost = over_old_files(spec.kind.cost(work), spec.link)
             written[spec.link.fingerprint] = cost.disk_bytes
             scratch[spec.step] += cost.scratch_bytes  # Jobs of one kind may run side by side.
             if spec.kind is UPLOAD and spec.settings["delete_uploaded"]:
@@ -108,13 +108,15 @@ class Budget:
             for job in self._to_delete(index, used_bytes, held):
                 used_bytes -= held[job.fingerprint]
                 held[job.fingerprint] = 0
-            peak_bytes = max(peak_bytes, (used_bytes + stage.needed_bytes) * bool(stage.needed_bytes))
+            if stage.needed_bytes:
+                peak_bytes = max(peak_bytes, used_bytes + stage.needed_bytes)
             used_bytes += sum(stage.written.values()) - stage.freed_bytes
             held |= {key: held[key] + size_bytes for key, size_bytes in stage.written.items() if key in held}
         return peak_bytes
 
     def shortage(self) -> str | None:
-        if (peak_bytes := self.peak_bytes()) <= self.limit_bytes:
+        peak_bytes = self.peak_bytes()
+        if peak_bytes <= self.limit_bytes:
             return None
         publish = self._manifest.publish
         other = "" if publish and publish.delete_uploaded else ", set `publish.delete_uploaded`,"
@@ -125,7 +127,8 @@ class Budget:
 
     def make_room(self, index: int) -> str | None:
         """Delete what must go before a stage starts. If it still cannot fit, say why."""
-        if not (needed_bytes := self.stages[index].needed_bytes):
+        needed_bytes = self.stages[index].needed_bytes
+        if not needed_bytes:
             return None
         for job in self._to_delete(index, self.used_bytes(), self._held()):
             print(f"Deleting the files of `{job.title}`, to stay within max_disk", file=sys.stderr)
@@ -133,7 +136,8 @@ class Budget:
                 downloads.evict(job.key["model"], self._manifest.pins[job.key["model"]])
             for path in job.artifacts:
                 files.discard(path)
-        if (used_bytes := self.used_bytes()) + needed_bytes <= self.limit_bytes:
+        used_bytes = self.used_bytes()
+        if used_bytes + needed_bytes <= self.limit_bytes:
             return None
         return (
             f"it needs about {text.size(needed_bytes)}, and {text.size(used_bytes)} of max_disk's "

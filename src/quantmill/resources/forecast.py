@@ -1,8 +1,9 @@
-"""This module estimates the disk, memory and time that a plan's jobs will take, before any of them runs."""
+"""A forecast estimates the disk, memory and time that a plan's jobs will take, before any of them runs."""
 
 import os
 import shutil
-from collections.abc import Iterable, Sequence
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple
@@ -66,18 +67,51 @@ def forecast(
     manifest: Manifest, jobs: Sequence[Spec], cores: int, *, exact: bool = True, named: timeline.Named | None = None
 ) -> Forecast:
     """Estimate what these jobs take here, or on the `named` machine. Only with `exact` does the engine size files."""
-    request, gpus = provision.decide_cuda(manifest.engine), devices.visible_gpus()
-    found = Forecast(" + ".join([*([named.describe()] if named else gpus), f"{cores} cores"]))
+    gpus = devices.visible_gpus()
+    parts = [named.describe()] if named else gpus
+    found = Forecast(" + ".join([*parts, f"{cores} cores"]))
     try:
-        sizer = Sizer(request) if exact else None
+        sizer = Sizer(provision.decide_cuda(manifest.engine)) if exact else None
     except disks.CacheError as error:
         sizer = None
         found.warnings.append(f"sizes are rough guesses, as quantmill {error}")
     workloads = Workloads(manifest, sizer)
-    workloads = workloads.on(named.machine()) if named else workloads
+    if named:
+        workloads = workloads.on(named.machine())
+    if exact:
+        _add_files(found, manifest, jobs, workloads)
+
+    impossible = {(file.model, file.name) for file in found.files if file.too_small}
+    possible = [spec for spec in jobs if (spec.key.get("model"), spec.key.get("variant")) not in impossible]
+    if named:
+        found.placed = [timeline.place(workloads, spec, cores) for spec in possible]
+        costs = [placed.cost for placed in found.placed]
+    else:
+        costs = [_cost_here(workloads, spec, cores, has_gpu=bool(gpus)) for spec in possible]
+    _add_costs(found, possible, costs)
+    found.warnings += [*_doubts(manifest, workloads), *cautions(manifest, jobs)]
+    if manifest.max_disk_bytes and exact:
+        _add_budget(found, Budget(manifest, jobs, workloads))
+
+    if named:  # This machine's disk and memory say nothing of that one's.
+        found.elapsed_seconds = timeline.elapsed_seconds(manifest, found.placed, workloads.machine, cores)
+        found.warnings += timeline.advice(manifest, found.placed, workloads.machine)
+        return found
+    found.warnings += filter(None, map(_shortage, found.disks))
+    ram_bytes = devices.ram_bytes()
+    if not gpus and any(cost.memory_bytes > ram_bytes for cost in costs):
+        found.warnings.append(
+            f"this machine has {text.memory(ram_bytes)} of memory, so some jobs will be very slow or fail"
+        )
+    return found
+
+
+def _add_files(found: Forecast, manifest: Manifest, jobs: Sequence[Spec], workloads: Workloads) -> None:
+    """List each row's file with its true size if it is made, and otherwise with an estimate."""
     due = {spec.link.fingerprint for spec in jobs}
-    for row in manifest.rows if exact else ():
-        if row.file.fingerprint not in due and (made := row.file.find(FileResult)):
+    for row in manifest.rows:
+        made = None if row.file.fingerprint in due else row.file.find(FileResult)
+        if made:
             edited = row.header and row.header.find(HeaderResult)
             found.files.append(File(row.model, row.name, (edited or made).bytes, made.bpw, True))
             continue
@@ -89,52 +123,48 @@ def forecast(
             reasons = method_of(row.variant).why_not_smaller(own)
             found.warnings += (f"{row.name} of {row.model} is too small, as {reason}" for reason in reasons)
 
-    impossible = {(file.model, file.name) for file in found.files if file.too_small}
-    needs: dict[Path, int] = {}
-    scratch_bytes = 0
-    for spec in (spec for spec in jobs if (spec.key.get("model"), spec.key.get("variant")) not in impossible):
-        place = Path(constants.HF_HUB_CACHE) if spec.kind.downloads else Path(paths.RESULTS)
-        place = files.cache_dir() if spec.kind.installs else place
-        if named:
-            found.placed.append(timeline.place(workloads, spec, cores))
-            taken = found.placed[-1].cost
-        else:
-            on_gpu = bool(gpus) and requests.uses_gpu(spec)
-            taken = spec.kind.cost(workloads.of(spec, requests.useful_cores(spec, cores), gpu=on_gpu))
-        found.steps.setdefault(spec.step, []).append(taken)
+
+def _cost_here(workloads: Workloads, spec: Spec, cores: int, *, has_gpu: bool) -> Cost:
+    work = workloads.of(spec, requests.useful_cores(spec, cores), gpu=has_gpu and requests.uses_gpu(spec))
+    cost: Cost = spec.kind.cost(work)
+    return cost
+
+
+def _add_costs(found: Forecast, jobs: Sequence[Spec], costs: Sequence[Cost]) -> None:
+    """Group the jobs' costs by step and by model, and add up what they write to each disk."""
+    needs, scratch_bytes = Counter[Path](), 0
+    for spec, cost in zip(jobs, costs, strict=True):
+        found.steps.setdefault(spec.step, []).append(cost)
         if "model" in spec.key:
-            found.models.setdefault(spec.key["model"], []).append(taken)
-        added = over_old_files(taken, spec.link)
-        needs[place] = needs.get(place, 0) + added.disk_bytes
+            found.models.setdefault(spec.key["model"], []).append(cost)
+        added = over_old_files(cost, spec.link)
+        needs[_written_to(spec)] += added.disk_bytes
         scratch_bytes = max(scratch_bytes, added.scratch_bytes)
-    found.warnings += (
-        f"{name}: sizes are rough guesses, as {own.problem}" for name, own in workloads.models.items() if own.problem
-    )
-    found.warnings += (
-        f"{name}: planned from its config.json alone, so its tokenizer and weights are not checked"
-        for name, pin in manifest.pins.items()
-        if pin.provisional
-    )
-    found.warnings += cautions(manifest, jobs)
+    needs[Path(paths.RESULTS)] += scratch_bytes
     found.steps = {step: found.steps[step] for step in job_kinds() if step in found.steps}
-    taken_by_all = [taken for costs in found.steps.values() for taken in costs]
-    found.disks = _disks(needs | {Path(paths.RESULTS): needs.get(Path(paths.RESULTS), 0) + scratch_bytes})
-    if manifest.max_disk_bytes and exact:
-        found.budget = budget = Budget(manifest, jobs, workloads)
-        found.peak_disk_bytes, found.over_budget = budget.peak_bytes(), budget.shortage()
-        growth_bytes = max(found.peak_disk_bytes - budget.used_bytes(), 0)
-        found.disks = [disk._replace(needed_bytes=min(disk.needed_bytes, growth_bytes)) for disk in found.disks]
-    if named:  # This machine's disk and memory say nothing of that one's.
-        found.elapsed_seconds = timeline.elapsed_seconds(manifest, found.placed, workloads.machine, cores)
-        found.warnings += timeline.advice(manifest, found.placed, workloads.machine)
-        return found
-    found.warnings += filter(None, map(_shortage, found.disks))
-    peak_bytes = max((taken.memory_bytes for taken in taken_by_all), default=0)
-    if peak_bytes > (ram_bytes := devices.ram_bytes()) and not gpus:
-        found.warnings.append(
-            f"this machine has {text.memory(ram_bytes)} of memory, so some jobs will be very slow or fail"
-        )
-    return found
+    found.disks = _disks(needs)
+
+
+def _written_to(spec: Spec) -> Path:
+    if spec.kind.installs:
+        return files.cache_dir()
+    return Path(constants.HF_HUB_CACHE if spec.kind.downloads else paths.RESULTS)
+
+
+def _add_budget(found: Forecast, budget: Budget) -> None:
+    found.budget, found.peak_disk_bytes, found.over_budget = budget, budget.peak_bytes(), budget.shortage()
+    growth_bytes = max(found.peak_disk_bytes - budget.used_bytes(), 0)
+    found.disks = [disk._replace(needed_bytes=min(disk.needed_bytes, growth_bytes)) for disk in found.disks]
+
+
+def _doubts(manifest: Manifest, workloads: Workloads) -> Iterator[str]:
+    """Name the models whose figures rest on less than usual."""
+    for name, model in workloads.models.items():
+        if model.problem:
+            yield f"{name}: sizes are rough guesses, as {model.problem}"
+    for name, pin in manifest.pins.items():
+        if pin.provisional:
+            yield f"{name}: planned from its config.json alone, so its tokenizer and weights are not checked"
 
 
 def cautions(manifest: Manifest, jobs: Iterable[Spec]) -> list[str]:
@@ -154,11 +184,12 @@ def _disks(needs: dict[Path, int]) -> list[Disk]:
     for place, needed_bytes in needs.items():
         if needed_bytes > 0:
             there = next(path for path in (place.absolute(), *place.absolute().parents) if path.exists())
-            known = found.get(number := there.stat().st_dev)
-            name = f"{known.place} and {place}" if known else str(place)
-            found[number] = Disk(
-                name, needed_bytes + (known.needed_bytes if known else 0), shutil.disk_usage(there).free
-            )
+            device = there.stat().st_dev
+            if device in found:
+                known = found[device]
+                found[device] = Disk(f"{known.place} and {place}", known.needed_bytes + needed_bytes, known.free_bytes)
+            else:
+                found[device] = Disk(str(place), needed_bytes, shutil.disk_usage(there).free)
     return list(found.values())
 
 

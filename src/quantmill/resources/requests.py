@@ -1,4 +1,4 @@
-"""This module decides the cores, memory, time and GPUs that a job asks for, on a workstation or on a cluster."""
+"""A request gives the cores, memory, time and GPUs that a job asks for, on a workstation or on a cluster."""
 
 import math
 import re
@@ -47,7 +47,8 @@ def memory_bytes(workloads: Workloads, spec: Spec, cores: int, *, gpu: bool) -> 
     """Return the memory that a job asks for: its estimate, with a margin that stops at `max_memory`."""
     work = workloads.of(spec, cores, gpu=gpu)
     estimate = spec.kind.cost(work).memory_bytes
-    return max(estimate, int(min(_MEMORY_MARGIN * estimate, work.limit_bytes or math.inf))) + gpu * CUDA_BYTES
+    with_margin = max(estimate, int(min(_MEMORY_MARGIN * estimate, work.limit_bytes or math.inf)))
+    return with_margin + CUDA_BYTES if gpu else with_margin
 
 
 @dataclass
@@ -125,7 +126,7 @@ class Cluster:
         seconds = spec.kind.cost(workloads.of(spec, threads, gpu=bool(gpus))).seconds
         memory_mb = growth * math.ceil(needed_bytes / 2**20)  # SLURM's megabytes
         minutes = growth * math.ceil(_SPARE_MINUTES + _TIME_MARGIN * seconds / 60)
-        extra = ["--exclusive" * spec.kind.exclusive, self.profile.get("slurm_extra")]
+        extra = ["--exclusive" if spec.kind.exclusive else None, self.profile.get("slurm_extra")]
         gres = None if self._gpu_gres else self.profile.get("gres")
         asked: dict[str, int | str | None] = {"gpu": gpus, "gpu_model": kind, "gres": gres}
         if gpus and kind and "-" in kind:  # The plugin refuses a hyphen in a type, so SLURM is asked directly.

@@ -1,5 +1,6 @@
-"""This module places a plan's jobs on one machine that the user describes: what each holds where, and when all end."""
+"""A timeline places a plan's jobs on a machine that the user describes: what each holds where, and when all end."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import replace
 from enum import IntEnum
@@ -42,7 +43,8 @@ class Named(NamedTuple):
     def machine(self) -> Machine:
         """Return the machine with each GPU taken for the weakest, because any job may get any of them."""
         ram_bytes, gpus = host.capacity_bytes(self.ram_gib), self.gpus
-        if other := next((gpu for gpu in gpus if gpu.backend != "CUDA"), None):
+        other = next((gpu for gpu in gpus if gpu.backend != "CUDA"), None)
+        if other:
             raise QuantmillError(
                 f"--gpu: quantmill makes files on NVIDIA GPUs only, and {other.name} is none; give --ram alone"
             )
@@ -76,15 +78,18 @@ def place(workloads: Workloads, spec: Spec, cores: int) -> Placed:
         held_bytes, mapped_bytes = int(min(wanted_bytes, work.machine.gpu_room_bytes)), work.backend.mapped_bytes(work)
         cost = cost._replace(memory_bytes=max(cost.memory_bytes - min(held_bytes, mapped_bytes), 0))
         gpu_bytes, mapped_bytes = held_bytes + gpus * GPU_BUFFER_BYTES, max(mapped_bytes - held_bytes, 0)
-        outcome = Outcome.SPILLS if gpus and held_bytes < wanted_bytes else outcome
+        if gpus and held_bytes < wanted_bytes:
+            outcome = Outcome.SPILLS
     elif gpus:  # The job makes its batches fit the GPU. It is taken to need as much again on the host.
         room_bytes = machine.gpu_bytes[0]
         cost = spec.kind.cost(replace(work, limit_bytes=min(work.limit_bytes or room_bytes, room_bytes)))
-        if (gpu_bytes := cost.memory_bytes) > room_bytes:
+        gpu_bytes = cost.memory_bytes
+        if gpu_bytes > room_bytes:
             cost, gpu_bytes, outcome = spec.kind.cost(workloads.of(spec, request.threads, gpu=False)), 0, Outcome.ON_CPU
     else:
         cost = spec.kind.cost(work)
-    cost = cost._replace(memory_bytes=cost.memory_bytes + CUDA_BYTES * bool(gpus))
+    if gpus:
+        cost = cost._replace(memory_bytes=cost.memory_bytes + CUDA_BYTES)
     if cost.memory_bytes > machine.ram_bytes:
         outcome = Outcome.PAGES if cost.memory_bytes - mapped_bytes <= machine.ram_bytes else Outcome.TOO_LARGE
     return Placed(spec, cost, request.threads, gpus, gpu_bytes, outcome)
@@ -96,8 +101,8 @@ def elapsed_seconds(manifest: Manifest, jobs: Sequence[Placed], machine: Machine
     free = [[0.0] * cores, [0.0] * len(machine.gpu_bytes), [0.0] * shares]  # Each unit is free from this time on.
     ends: dict[str, float] = {}
     for job in jobs:
-        wanted = [job.cores, job.gpus, min(shares, -(-shares * job.cost.memory_bytes // machine.ram_bytes))]
-        wanted[0] = cores if job.spec.kind.exclusive else wanted[0]
+        memory_shares = min(shares, math.ceil(shares * job.cost.memory_bytes / machine.ram_bytes))
+        wanted = [cores if job.spec.kind.exclusive else job.cores, job.gpus, memory_shares]
         ready = [ends.get(parent.fingerprint, 0) for parent in manifest.parents_of(job.spec)]
         start = max([0, *ready, *(times[count - 1] for times, count in zip(free, wanted, strict=True) if count)])
         ends[job.spec.link.fingerprint] = end = start + job.cost.seconds

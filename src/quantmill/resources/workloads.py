@@ -1,4 +1,4 @@
-"""This module works out how much each job of a plan has to do, from the sizes of its model, its file and its text."""
+"""Workloads say how much each job of a plan has to do, from the sizes of its model, its file and its text."""
 
 import copy
 from dataclasses import replace
@@ -22,6 +22,14 @@ from quantmill.system import hub
 from quantmill.system.machine import Machine, this_machine
 
 _NO_MODEL = from_count(0)
+
+
+def _bytes_to_fetch(pin: ModelPin) -> int:
+    """Return the size of the weights that are not here yet. A model planned from its config alone has none here."""
+    if not (pin.commit or pin.provisional):
+        return 0
+    absent = hub.absent(pin, pin.weight_files) if pin.commit else pin.weight_files
+    return sum(pin.files[name].bytes for name in absent)
 
 
 class Workloads:
@@ -52,7 +60,7 @@ class Workloads:
         moved.machine = machine
         return moved
 
-    def model(self, name: str) -> "SizedModel":
+    def model(self, name: str) -> SizedModel:
         if name not in self.models:
             variants = [row.variant for row in self._manifest.rows if row.variant and row.model == name]
             downloads = {
@@ -64,7 +72,7 @@ class Workloads:
             self.models[name] = SizedModel(self._manifest.pins[name], variants, self._sizer, downloads, devices)
         return self.models[name]
 
-    def model_of(self, job: Link) -> "SizedModel":
+    def model_of(self, job: Link) -> SizedModel:
         """Return the model that a job works on, which may be pruned and padded."""
         whole, left = self.model(job.key["model"]), self._manifest.pruned_experts(job)
         return (whole.pruned(left.kept) if left else whole).padded(self._manifest.padded_widths(job))
@@ -77,7 +85,8 @@ class Workloads:
 
     def _shard_bytes(self, spec: Spec) -> int:
         """Return the disk that a release job takes for the shards of large GGUFs that it has not split yet."""
-        if not (spec.kind is RELEASE and (publish := self._manifest.publish)) or publish.upload:
+        publish = self._manifest.publish
+        if spec.kind is not RELEASE or not publish or publish.upload:
             return 0
         own = (row.file for row in self._manifest.rows if row.variant and not row.variant.source)
         sizes = [self.file_bytes(file) for file in own if file.kind.format == GGUF]
@@ -99,9 +108,7 @@ class Workloads:
             spec, cores, machine, self._native, model.counts, model.shapes, self._manifest.max_memory_bytes(spec.link)
         )
         if spec.kind.downloads:
-            pin = self.pin_of(spec)
-            absent = hub.absent(pin, pin.weight_files) if pin.commit else pin.weight_files * pin.provisional
-            work.file_bytes = sum(pin.files[name].bytes for name in absent)
+            work.file_bytes = _bytes_to_fetch(self.pin_of(spec))
         else:
             whole = self._wholes.get(spec.link.fingerprint, spec.link)
             work.file_bytes = self.file_bytes(spec.parents.get("file", whole))
@@ -120,7 +127,8 @@ class Workloads:
     def check_memory_limits(self) -> None:
         """Refuse a `max_memory` that a job which makes the variant cannot keep, and name the least that all can."""
         for row in self._manifest.rows:
-            if row.variant and (limit_bytes := row.variant.max_memory_bytes) and self.model(row.model).outline:
+            limit_bytes = row.variant.max_memory_bytes if row.variant else None
+            if row.variant and limit_bytes and self.model(row.model).outline:
                 specs = [self._specs[link.fingerprint] for link in self._manifest.bounded_jobs(row)]
                 works = [replace(self.of(spec, 1, gpu=False), limit_bytes=limit_bytes) for spec in specs]
                 least_bytes, step = max((w.spec.kind.cost(w).memory_bytes, w.spec.step) for w in works)

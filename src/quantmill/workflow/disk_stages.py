@@ -1,4 +1,4 @@
-"""This module lets the jobs of a run with a disk budget start one stage at a time.
+"""The jobs of a run with a disk budget start one stage at a time.
 
 Edges in the DAG could also order them, but then one failed job would hold back all later stages.
 """

@@ -167,7 +167,8 @@ class Rules:
         return self._jobs[kind, *key]
 
     def request(self, spec: Spec, attempt: int = 1) -> Request:
-        if (key := (spec.link.fingerprint, attempt)) not in self._requests:
+        key = (spec.link.fingerprint, attempt)
+        if key not in self._requests:
             self._requests[key] = self.machine.request(spec, attempt)
         return self._requests[key]
 

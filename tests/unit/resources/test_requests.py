@@ -100,7 +100,7 @@ def test_a_group_of_jobs_never_asks_for_more_time_than_the_partition_allows(here
         for spec in members:
             wildcards = Wildcards(fromdict=spec.key)
             job = rules.group(wildcards) or spec.link.fingerprint
-            minutes[job] += rules.resources(spec.step)["runtime"](wildcards, attempt)
+            minutes[job] += rules.resources["runtime"](wildcards, attempt, spec.step)
         return list(minutes.values())
 
     (together,) = submitted(9000, 1)
