@@ -3,16 +3,10 @@
 Each takes the plan, a job and that job's earlier record.
 """
 
-import io
 import json
-import tempfile
-from collections.abc import Iterator
-from contextlib import contextmanager, redirect_stderr, redirect_stdout
-from functools import cache
 from pathlib import Path
-from typing import Any
 
-from quantmill.jobs.harness import Job
+from quantmill.jobs import trial
 from quantmill.model import adapters, file_selection, folder, weight_files
 from quantmill.records.jobs import Manifest, Record, Spec
 from quantmill.records.lock import ADAPTER_CONFIG
@@ -20,27 +14,9 @@ from quantmill.records.results import EngineResult
 from quantmill.runtimes.llamacpp import corrections
 
 
-class _Trial(Job):
-    """A trial does a job's work, and throws its file away."""
-
-    @contextmanager
-    def output(self) -> Iterator[Path]:
-        with tempfile.TemporaryDirectory() as folder:
-            yield Path(folder) / self.spec.link.artifact.name
-
-
-@cache
-def _trial_result(spec_json: str, _directory: Path) -> dict[str, Any]:
-    """Return the result that a job gives today."""
-    spec = Spec.model_validate_json(spec_json)
-    unseen = io.StringIO()
-    with redirect_stdout(unseen), redirect_stderr(unseen):
-        return spec.kind.run(_Trial(spec, threads=1)).model_dump(mode="json")
-
-
 def reads_otherwise(_manifest: Manifest, spec: Spec, record: Record) -> bool:
     """Read a corpus's documents or a task's items again, and say whether they differ."""
-    return bool(_trial_result(spec.to_json(), Path.cwd())["sha256"] != record.result["sha256"])
+    return bool(trial.result_of(spec)["sha256"] != record.result["sha256"])
 
 
 def cuts_otherwise(manifest: Manifest, spec: Spec, record: Record) -> bool:
@@ -55,7 +31,7 @@ def cuts_otherwise(manifest: Manifest, spec: Spec, record: Record) -> bool:
     is_scored = any(job.step == "reference_scores" and job.parents["corpus"] == spec.link for job in manifest.jobs)
     if not (has_conversations or is_scored):
         return False
-    found = _trial_result(spec.to_json(), Path.cwd())
+    found = trial.result_of(spec)
     return bool(found["sha256"] != record.result["sha256"] or (is_scored and found["groups"]))
 
 

@@ -1,8 +1,10 @@
 import re
 import shutil
 
+import numpy as np
 import pytest
 import yaml
+from safetensors.numpy import save_file
 
 from quantmill.config import config_file, expansion, matrix
 from quantmill.errors import QuantmillError
@@ -146,6 +148,11 @@ def cut(path, size):
     path.write_bytes(path.read_bytes()[:size])
 
 
+def pack(model):
+    tiny.edit_json(model / "config.json", quantization_config={"bits": 4})
+    save_file({"model.layers.0.mlp.up_proj.qweight": np.zeros((8, 8), np.int32)}, model / "model.safetensors")
+
+
 @pytest.mark.parametrize(
     ("spoil", "message"),
     [
@@ -155,7 +162,7 @@ def cut(path, size):
         (lambda model: (model / "tokenizer.model").unlink(), "has no tokenizer.json or tokenizer.model"),
         (lambda model: cut(model / "model.safetensors", 100_000), "model.safetensors is truncated"),
         (lambda model: (model / "model.safetensors").write_text("version https://git-lfs"), "Git LFS pointer"),
-        (lambda model: tiny.edit_json(model / "config.json", quantization_config={"bits": 4}), "already quantized"),
+        (pack, "already quantized"),
         (lambda model: tiny.edit_json(model / "config.json", max_position_embeddings=32), "corpora.c.length: 64"),
         (lambda model: (model.parent / "t.txt").unlink(), "corpora.c.sources[0]: t.txt does not exist"),
         (lambda model: (model.parent / "t.txt").write_text("\n\n"), "t.txt holds no text"),

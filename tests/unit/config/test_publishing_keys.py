@@ -50,7 +50,7 @@ def test_a_template_that_windows_saved_is_the_same_template(tmp_path, encoding):
 
 
 def test_a_key_keeps_its_type():
-    header = Header(3, {}, 0, b"").with_values({"a.base": 1.5, "a.count": 1, "a.name": "x", "a.flag": True})
+    header = Header(3, {}, []).with_values({"a.base": 1.5, "a.count": 1, "a.name": "x", "a.flag": True})
     assert header.with_values({"a.base": 2}).entries["a.base"] == b"\6\0\0\0\0\0\0\x40"
     for key, value in {"a.count": -1, "a.name": 1.0, "a.flag": 1, "a.base": "high"}.items():
         with pytest.raises(QuantmillError, match=f"{key} holds .* which {value!r} is not"):
