@@ -16,10 +16,17 @@ from pathlib import Path
 import torch
 
 from quantmill import files
+from quantmill.calibration import stages
+from quantmill.calibration.memory import calibration_footprint
+from quantmill.calibration.source import ModelAndText
+from quantmill.calibration.store import Statistics
 from quantmill.config import config_file
 from quantmill.config.expansion import Target
-from quantmill.methods.tuned import allocating, budget, costs, making, memory
-from quantmill.methods.tuned.statistics import Statistics
+from quantmill.corpus.windows import held_out
+from quantmill.methods.gguf_layout import GgufLayout
+from quantmill.methods.tuned import budget, costs, memory
+from quantmill.methods.tuned.allocation import allocate
+from quantmill.methods.tuned.writer import GgufWriter
 from quantmill.model import shapes
 from quantmill.runtimes.llamacpp import converter
 from support import convert_all, strict_device, tiny
@@ -66,24 +73,25 @@ def main() -> None:
         options = converter.prediction_options(engine, source)
         reference = convert_all.convert(str(engine.layout.converter), source, *options)
         folder = Path(scratch, "statistics")
-        text = making.Source(source, torch.randint(1024, (arguments.windows, arguments.length)).tolist())
+        text = ModelAndText(source, torch.randint(1024, (arguments.windows, arguments.length)).tolist())
         known, length = shapes.from_config(source / "config.json"), arguments.length
         assert known
         print(f"A block has {known.blocks[0].parameters / 1e6:.0f}M weights.")
-        held_out_tokens = len(memory.held_out(arguments.windows, length)) * length
+        held_out_tokens = len(held_out(arguments.windows, length)) * length
         footprints = (
-            memory.calibration_footprint(known, held_out_tokens, length, eager=known.eager),
-            memory.sequential_footprint(known, length, eager=known.eager),
+            calibration_footprint(known, held_out_tokens, length),
+            memory.sequential_footprint(known, length),
         )
         walk_bytes, high_bytes = (
             own.peak_bytes(min(own.batch_windows("gpu", None), arguments.windows)) for own in footprints
         )
-        with measured("Calibration", walk_bytes), making.calibration(engine, text, reference, folder) as found:
+        with measured("Calibration", walk_bytes):
+            found = stages.prepare(GgufLayout.read(engine, text.model(), reference), None, text.windows, folder)
             found.run()
 
-        def rounding(kind: str) -> making.Rounding:
+        def rounding(kind: str) -> GgufWriter:
             statistics, target = Statistics.load(folder), budget.resolve(engine, reference, Target(match=kind), ())
-            return making.Rounding(engine, reference, statistics, allocating.allocate(target, statistics, fold=False))
+            return GgufWriter(engine, reference, statistics, allocate(target, statistics, fold=False))
 
         for kind in arguments.match:
             ready = rounding(kind)

@@ -24,9 +24,9 @@ from benchmarks import texts
 from quantmill import loader
 from quantmill.config import config_file, expansion
 from quantmill.config.accuracy import Task
-from quantmill.methods.safetensors import adaptive
-from quantmill.methods.safetensors.building import Builder
+from quantmill.methods.safetensors.quantizer import Quantizer
 from quantmill.model.streamed import StreamedModel
+from support.checkpoints import calibrate, quantize
 
 ENTRIES = [
     {"method": ["int8", "fp8"], "activations": [False, True]},
@@ -49,13 +49,11 @@ LENGTH = 512
 def make(name: str, source: Path, target: Path, calibration: Path) -> None:
     variant, model, windows = VARIANTS[name], StreamedModel(source), json.loads(calibration.read_text())
     assert variant.scheme
-    widths = None
-    if variant.method == "adaptive":
-        with tempfile.TemporaryDirectory() as scratch:
-            measured = adaptive.measure(model, variant.scheme, windows, Path(scratch), None)
-        widths, predicted = adaptive.allocate(measured, variant.scheme)
-        print(f"predicted KLD {predicted:.4f}")
-    Builder(model, variant.scheme, windows[0][:32], windows if variant.calibration else []).quantize(target, widths)
+    with tempfile.TemporaryDirectory() as scratch:
+        statistics = calibrate(source, Path(scratch, "statistics"), windows, None) if variant.calibration else None
+        _, made = quantize(Quantizer(model, variant.scheme, windows[0][:32], statistics, windows), target)
+    if made.quantization.predicted_kld:
+        print(f"predicted KLD {made.quantization.predicted_kld:.4f}")
 
 
 def timed(command: list[Any], log: Path) -> dict[str, float]:

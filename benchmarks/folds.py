@@ -2,7 +2,7 @@
 
 python -m benchmarks.folds MODEL --data DIR --work DIR [--sizes TYPE...] [--others NAME...]
 
-The GGUFs share one calibration, and are scored in llama.cpp. The others are scored in transformers. What `--work`
+All share one calibration. The GGUFs are scored in llama.cpp, and the others in transformers. What `--work`
 holds is not made or scored again.
 """
 
@@ -21,14 +21,16 @@ from benchmarks.checkpoints import log_probs
 from benchmarks.formats import windows_of
 from benchmarks.texts import public
 from quantmill import files, loader
-from quantmill.config import config_file, expansion
-from quantmill.methods.mlx import building, measuring
-from quantmill.methods.safetensors.building import Builder
-from quantmill.methods.tuned import allocating, budget, making
-from quantmill.methods.tuned.statistics import Statistics
-from quantmill.model.streamed import StreamedModel
+from quantmill.calibration.source import ModelAndText
+from quantmill.calibration.store import Statistics
+from quantmill.config import expansion
+from quantmill.methods.gguf_layout import prepare_calibration
+from quantmill.methods.tuned import budget
+from quantmill.methods.tuned.allocation import allocate
+from quantmill.methods.tuned.writer import GgufWriter
 from quantmill.runtimes.llamacpp import converter
 from quantmill.runtimes.llamacpp.runtime import open_runtime
+from support.checkpoints import builder_for, quantize
 from support.project import engine_for
 
 OTHERS = {
@@ -47,29 +49,25 @@ class Comparison:
         self._texts = {name: windows_of(args, text, args.scored) for name, text in public(args.data).items()}
         self._expected = cache(self._log_probs)
 
-    def gguf(self, size: str, fold: bool, target: Path) -> list[float]:
-        engine, reference, folder = self._engine, self._reference, self._args.work / "statistics"
+    def _statistics(self) -> Statistics:
+        folder = self._args.work / "statistics"
         if not folder.exists():
-            converter.convert(engine, self._args.model, reference)
-            source = making.Source(self._args.model, self._windows)
-            with files.staged(folder) as part, making.calibration(engine, source, reference, part) as found:
-                found.run()
-        statistics = Statistics.load(folder)
+            converter.convert(self._engine, self._args.model, self._reference)
+            with files.staged(folder) as part:
+                prepare_calibration(
+                    self._engine, ModelAndText(self._args.model, self._windows), self._reference, part
+                ).run()
+        return Statistics.load(folder)
+
+    def gguf(self, size: str, fold: bool, target: Path) -> list[float]:
+        engine, reference, statistics = self._engine, self._reference, self._statistics()
         bounds = budget.resolve(engine, reference, expansion.Target(match=size), [])
-        making.Rounding(engine, reference, statistics, allocating.allocate(bounds, statistics, fold=fold)).write(target)
+        GgufWriter(engine, reference, statistics, allocate(bounds, statistics, fold=fold)).write(target)
         return self._klds(reference, target)
 
     def other(self, name: str, fold: bool, target: Path) -> list[float]:
-        (variant,) = expansion.variants(
-            config_file.parse({"models": ["a/b"], "variants": [OTHERS[name] | {"fold": fold}]})
-        )
-        windows = self._windows if variant.calibration else []
-        given = Builder(StreamedModel(self._args.model), variant.scheme, self._windows[0][:32], windows)
-        if name == "mlx":
-            measured = measuring.measure(given, target.parent, moments := target.with_name("moments"))
-            building.build(given, building.allocate(measured, given.scheme), moments, target)
-        else:
-            given.quantize(target)
+        entry, windows = OTHERS[name] | {"fold": fold}, self._windows
+        quantize(builder_for(self._args.model, entry, None, windows, windows[0][:32], self._statistics()), target)
         return self._klds(self._args.model, target)
 
     def _klds(self, source: Path, variant: Path) -> list[float]:

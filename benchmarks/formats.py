@@ -19,9 +19,7 @@ from transformers import AutoTokenizer
 from benchmarks.checkpoints import PEERS, log_probs
 from benchmarks.texts import public
 from quantmill import loader
-from quantmill.config import config_file, expansion
-from quantmill.methods.safetensors.building import Builder
-from quantmill.model.streamed import StreamedModel
+from support.checkpoints import builder_for, calibrate, quantize
 
 ENTRIES = {name: {"method": name, "activations": True} for name in ("nvfp4", "mxfp4")}
 
@@ -32,9 +30,8 @@ def windows_of(args: argparse.Namespace, text: str, count: int) -> list[list[int
 
 
 def make(args: argparse.Namespace, name: str, windows: list[list[int]]) -> None:
-    (variant,) = expansion.variants(config_file.parse({"models": ["a/b"], "variants": [ENTRIES[name]]}))
-    assert variant.scheme
-    Builder(StreamedModel(args.model), variant.scheme, windows[0][:32], windows).quantize(args.work / name)
+    statistics = calibrate(args.model, args.work / "statistics", windows)
+    quantize(builder_for(args.model, ENTRIES[name], None, windows, windows[0][:32], statistics), args.work / name)
 
 
 def expected(args: argparse.Namespace) -> list[tuple[list[int], torch.Tensor]]:

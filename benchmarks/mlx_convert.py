@@ -20,25 +20,16 @@ from benchmarks.checkpoints import log_probs
 from benchmarks.formats import windows_of
 from benchmarks.texts import public
 from quantmill import loader
-from quantmill.config import config_file, expansion
 from quantmill.maths.divergence import log_softmax
-from quantmill.methods.mlx import building, measuring
-from quantmill.methods.safetensors.building import Builder
-from quantmill.model.streamed import StreamedModel
-from quantmill.records.mlx import MlxSensitivityResult
 from quantmill.runtimes import mlx_runner
+from support.checkpoints import builder_for, calibrate, quantize
 
 
 def tuned(args: argparse.Namespace, bpw: float, target: Path) -> None:
     entry = {"method": "tuned", "format": "mlx", "bpw": bpw}
-    (variant,) = expansion.variants(config_file.parse({"models": ["a/b"], "variants": [entry]}))
     windows = windows_of(args, (args.data / "text/calibration-c4.txt").read_text(), args.windows)
-    given = Builder(StreamedModel(args.model), variant.scheme, windows[0][:32], windows)
-    moments, record = args.work / "embeddings.safetensors", args.work / "sensitivity.json"
-    if not record.exists():
-        record.write_text(measuring.measure(given, args.work, moments).model_dump_json())
-    chosen = building.allocate(MlxSensitivityResult.model_validate_json(record.read_text()), variant.scheme)
-    made = building.build(given, chosen, moments, target)
+    statistics = calibrate(args.model, args.work / "statistics", windows)
+    _, made = quantize(builder_for(args.model, entry, None, windows, windows[0][:32], statistics), target)
     print(f"{target.name}: {made.type}, with a predicted KLD of {made.quantization.predicted_kld:.4f}")
 
 

@@ -14,11 +14,12 @@ import numpy as np
 
 from quantmill.backends import vllm
 from quantmill.config import config_file, expansion
-from quantmill.methods.safetensors.building import Builder
 from quantmill.methods.safetensors.method import method_of
+from quantmill.methods.safetensors.quantizer import Quantizer
 from quantmill.model.streamed import StreamedModel
 from quantmill.runtimes.vllm import environment
 from support import tiny
+from support.checkpoints import calibrate
 
 ONE = {"num_hidden_layers": 1}
 FOUR = {"num_local_experts": 4, "num_experts_per_tok": 2}
@@ -73,10 +74,12 @@ def make(work: Path) -> dict[str, str | None]:
             scheme, folder = variant.scheme, work / f"{name}-{variant.name}"
             assert scheme
             if not folder.exists():
-                windows = WINDOWS if variant.calibration else []
-                model = StreamedModel(source)
-                mixed = {name: 8 if "attn" in name else 4 for name in model.sources} if scheme.kld else None
-                Builder(model, scheme, WINDOWS[0], windows).quantize(folder, mixed)
+                model, method = StreamedModel(source), method_of(scheme)
+                statistics = calibrate(source, work / f"{name}.statistics", WINDOWS) if variant.calibration else None
+                mixed = {key: method.kind(scheme, 8 if "attn" in key else 4) for key in model.sources}
+                Quantizer(model, scheme, WINDOWS[0], statistics, WINDOWS).quantize(
+                    folder, mixed if scheme.kld else None
+                )
             said[folder.name] = method_of(scheme).vllm_refusal(scheme, source / "config.json")
     return said
 

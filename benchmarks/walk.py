@@ -21,9 +21,10 @@ from typing import NamedTuple
 import torch
 
 from benchmarks.streaming import peak_bytes, write_model
-from quantmill.methods.tuned.building import Builder
-from quantmill.methods.tuned.calibration import Calibration
-from quantmill.methods.tuned.statistics import Statistics
+from quantmill.calibration.stages import prepare
+from quantmill.calibration.store import Statistics
+from quantmill.methods.gguf_layout import GgufLayout
+from quantmill.methods.tuned.rounding import TensorRounder
 from quantmill.model.stored import StoredTensor
 from quantmill.model.streamed import StreamedModel
 from quantmill.quant.codebooks import GGUF_GRIDS
@@ -71,7 +72,7 @@ def measure(folder: Path, device: str, arguments: argparse.Namespace) -> Figures
     windows = torch.randint(arguments.vocabulary, shape, generator=generator).tolist()
     start = time.perf_counter()
     model = StreamedModel(folder, device=device, exact=False)
-    Calibration(model, tensors, names, windows, work, arguments.max_memory).run()
+    prepare(GgufLayout(model, tensors, names), None, windows, work, arguments.max_memory).run()
     middle, walk_bytes, statistics = time.perf_counter(), peak_bytes(device), Statistics.load(work)
     for kind, bits in _BITS.items():
         (output := folder / "tuned").write_bytes(b"")
@@ -80,7 +81,7 @@ def measure(folder: Path, device: str, arguments: argparse.Namespace) -> Figures
             size_bytes = int(tensor.elements * bits / 8)
             targets.append(replace(tensor, path=output, kind=kind, offset=offset, size_bytes=size_bytes))
             offset += size_bytes
-        Builder(statistics, GGUF_GRIDS, names, {}, device, arguments.max_memory).write(tensors, targets)
+        TensorRounder(statistics, GGUF_GRIDS, names, {}, device, arguments.max_memory).write(tensors, targets)
     predicted = sum(min(found.losses["Q4_K"]) for found in statistics.tensors.values())
     return Figures(middle - start, time.perf_counter() - middle, walk_bytes, peak_bytes(device), predicted)
 

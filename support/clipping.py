@@ -11,7 +11,7 @@ class Clipped(SafetensorsMethod):
     defaults = {"clip": 3.0}
 
     def round(self, scheme, given):
-        from quantmill.methods.safetensors import rounding
+        from quantmill.calibration import rounding
 
         limit = scheme.clip * given.weights.std()
         return rounding.nearest(given.weights.clamp(-limit, limit), given.grid)

@@ -14,14 +14,19 @@ import torch
 import transformers
 
 from quantmill import loader
+from quantmill.calibration import stages
+from quantmill.calibration.source import ModelAndText
+from quantmill.calibration.store import Statistics
 from quantmill.config import config_file, expansion
 from quantmill.config.expansion import Target
 from quantmill.errors import QuantmillError
 from quantmill.evaluate import parity
 from quantmill.fit import anatomy, architectures
 from quantmill.jobs.method import method_of
-from quantmill.methods.tuned import allocating, budget, making
-from quantmill.methods.tuned.statistics import Statistics
+from quantmill.methods.gguf_layout import GgufLayout
+from quantmill.methods.tuned import budget
+from quantmill.methods.tuned.allocation import allocate
+from quantmill.methods.tuned.writer import GgufWriter
 from quantmill.model import folder
 from quantmill.model.streamed import StreamedModel
 from quantmill.runtimes.llamacpp import tools
@@ -140,11 +145,11 @@ def _check_gguf(engine, path, expected, limit):
 
 
 def _tuned(engine, source, reference, expected, work):
-    with making.calibration(engine, making.Source(source, _WINDOWS), reference, work / "statistics") as calibration:
-        calibration.run()
+    layout = GgufLayout.read(engine, ModelAndText(source, _WINDOWS).model(), reference)  # The GGUF has no tokenizer.
+    stages.prepare(layout, None, _WINDOWS, work / "statistics").run()
     statistics, bounds = Statistics.load(work / "statistics"), budget.resolve(engine, reference, Target(bpw=7.5), ())
-    allocation = allocating.allocate(bounds, statistics, fold=True)
-    making.Rounding(engine, reference, statistics, allocation).write(work / "tuned.gguf")
+    allocation = allocate(bounds, statistics, fold=True)
+    GgufWriter(engine, reference, statistics, allocation).write(work / "tuned.gguf")
     _check_gguf(engine, work / "tuned.gguf", expected, 0.2)
     unmeasured = {name.split(".")[-2] for name, choice in allocation.tensors.items() if not choice.measured}
     return "yes" + f", with {', '.join(sorted(unmeasured))} unmeasured" * bool(unmeasured)
@@ -154,8 +159,7 @@ def _safetensors(pin, source, expected, work):
     entries = {"yes": {"method": "gptq", "bits": 8}, "only without calibration": {"method": "int8"}}
     entries["only SINQ"] = {"method": "asinq", "bits": 8}
     cell, entry = next((cell, entry) for cell, entry in entries.items() if _is_planned(pin, entry))
-    builder = checkpoints.builder_for(source, entry)
-    builder.windows = builder.windows and _WINDOWS
+    builder = checkpoints.builder_for(source, entry, windows=_WINDOWS)
     builder.quantize(work / "made")
     with torch.no_grad():
         found = loader.load(work / "made", dtype="float32")(input_ids=torch.tensor([_PROBE])).logits[0]

@@ -7,9 +7,15 @@ import numpy as np
 import torch
 
 from quantmill import files
+from quantmill.calibration.source import ModelAndText
+from quantmill.calibration.store import SWEEP, Statistics
+from quantmill.calibration.sweep import Sweep
 from quantmill.corpus.windows import Window
-from quantmill.methods.tuned import allocating, budget, making
-from quantmill.methods.tuned.statistics import Statistics
+from quantmill.evaluate import verify
+from quantmill.methods.gguf_layout import prepare_calibration
+from quantmill.methods.tuned import budget
+from quantmill.methods.tuned.allocation import allocate
+from quantmill.methods.tuned.writer import GgufWriter
 from quantmill.model import tokenizer
 from quantmill.records.results import CalibrateResult
 from quantmill.runtimes.llamacpp.runtime import open_runtime
@@ -31,11 +37,11 @@ class Tuner:
 
     @property
     def text(self):
-        return making.Source(self.source, [window.tokens for window in self.windows])
+        return ModelAndText(self.source, [window.tokens for window in self.windows])
 
     def calibrate(self, folder, **options):
-        with making.calibration(self.engine, self.text, self.reference, folder, **options) as found:
-            found.run()
+        found = prepare_calibration(self.engine, self.text, self.reference, folder, **options)
+        found.run()
         return CalibrateResult(**found.summary)
 
     @property
@@ -45,17 +51,19 @@ class Tuner:
         return Statistics.load(self.folder)
 
     def make(self, target, keep=(), fold=False, effort="normal"):
-        allocation = allocating.allocate(
-            budget.resolve(self.engine, self.reference, target, keep), self.statistics, fold=fold
-        )
+        allocation = allocate(budget.resolve(self.engine, self.reference, target, keep), self.statistics, fold=fold)
         path = Path(f"{self.source}.tuned.gguf")
-        rounding = making.Rounding(self.engine, self.reference, self.statistics, allocation)
+        rounding = GgufWriter(self.engine, self.reference, self.statistics, allocation)
         if effort == "high":
             with files.scratch(path) as scratch:
                 rounding.write_in_order(path, None, self.text, scratch)
         else:
             rounding.write(path)
         return path, allocation
+
+    def sweep(self, path):
+        sweep = Sweep.load(self.statistics.folder / SWEEP)
+        return verify.read_back(self.engine, path, "tuned", recipe=False, sweep=sweep).first_tokens
 
     def kld(self, path):
         return float(self.token_klds(path).mean())

@@ -34,7 +34,7 @@ use rule job as imatrix with:
 
 
 use rule job as calibrate with:
-    """Walk the model's layers, for the Hessians and sensitivities that all its tuned variants share."""
+    """Walk the model's layers, for the Hessians and sensitivities that all its calibrated variants share."""
     input:
         named_inputs(
             "calibrate", ["engine", "weights", "reference", "parity", "corpus", "hidden", "gradients", "blocks"]

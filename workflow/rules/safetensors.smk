@@ -1,7 +1,7 @@
 use rule job as sensitivity with:
-    """Measure what each layer loses at each precision, for the adaptive variants."""
+    """Predict what each layer loses with each type, for the adaptive and MLX variants."""
     input:
-        named_inputs("sensitivity", ["weights", "corpus"]),
+        named_inputs("sensitivity", ["weights", "statistics"]),
     pathvars:
         job=plan.job("sensitivity"),
 
@@ -9,7 +9,7 @@ use rule job as sensitivity with:
 use rule job as checkpoint with:
     """Quantize a model into a safetensors folder, a block at a time."""
     input:
-        named_inputs("checkpoint", ["weights", "corpus", "sensitivity"]),
+        named_inputs("checkpoint", ["weights", "corpus", "statistics", "sensitivity", "blocks"]),
     output:
         record=paths.RECORD,
         folder=directory(paths.CHECKPOINT),
@@ -28,7 +28,7 @@ use rule job as reload with:
 use rule job as fold with:
     """Fold a method's scales into the model, and convert that to an unquantized GGUF."""
     input:
-        named_inputs("fold", ["engine", "weights", "reference", "parity", "corpus"]),
+        named_inputs("fold", ["engine", "weights", "reference", "parity", "corpus", "statistics"]),
     output:
         record=paths.RECORD,
         gguf=paths.FOLDED_GGUF,

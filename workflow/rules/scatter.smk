@@ -1,4 +1,4 @@
-# With `scatter`, these jobs do the work of `calibrate` and `tuned` by ranges of blocks, and those two gather it.
+# With `scatter`, these jobs do the work of `calibrate`, `tuned`, `checkpoint` and `mlx` by ranges of blocks.
 
 
 use rule job as forwards with:
@@ -43,3 +43,14 @@ use rule job as round_blocks with:
         tensors=paths.TUNED_SHARE,
     pathvars:
         job=plan.job("round_blocks"),
+
+
+use rule job as round_layers with:
+    """Round the layers of a range of blocks for a safetensors or MLX variant."""
+    input:
+        named_inputs("round_layers", ["weights", "statistics", "sensitivity"]),
+    output:
+        record=paths.RECORD,
+        layers=directory(paths.LAYERS_SHARE),
+    pathvars:
+        job=plan.job("round_layers"),

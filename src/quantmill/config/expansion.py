@@ -63,6 +63,11 @@ class Scheme(Strict):
     fold: bool | None = None  # Scales are moved between tensors only if this is true.
     format: str = SAFETENSORS
 
+    @property
+    def measures_peaks(self) -> bool:
+        """Say whether the variant stores scales for its activations or its cache, which must span their peaks."""
+        return self.cache_scales or (self.activations and self.method == "nvfp4")
+
 
 class Pruning(Strict):
     share: float

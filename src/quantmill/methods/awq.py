@@ -10,7 +10,7 @@ from quantmill.methods.safetensors.method import GROUPED_KEYS, SafetensorsMethod
 if TYPE_CHECKING:
     from torch import Tensor
 
-    from quantmill.methods.safetensors.rounding import Rounded, Unrounded
+    from quantmill.calibration.rounding import RoundedMatrices, Unrounded
 
 
 class Awq(SafetensorsMethod):
@@ -21,8 +21,8 @@ class Awq(SafetensorsMethod):
         super().check_entry(entry)
         entry.require_folding(self.name)
 
-    def round(self, scheme: Scheme, given: "Unrounded") -> "Rounded":
-        from quantmill.methods.safetensors import rounding
+    def round(self, scheme: Scheme, given: "Unrounded") -> "RoundedMatrices":
+        from quantmill.calibration import rounding
 
         return rounding.nearest(given.weights, given.grid, given.importance)
 

@@ -1,4 +1,4 @@
-"""This module takes in what a user brings for a stock file: an importance matrix, and a list of tensor types."""
+"""A user can bring an importance matrix and a list of tensor types for a stock file."""
 
 from collections.abc import Collection, Sequence
 from pathlib import Path

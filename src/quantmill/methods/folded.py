@@ -1,5 +1,6 @@
 """With `format: gguf`, a method's scales are folded into the model, and llama-quantize rounds the result."""
 
+import logging
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
@@ -14,7 +15,9 @@ from quantmill.jobs.harness import Job
 from quantmill.jobs.job_kind import GpuUse, JobKind
 from quantmill.jobs.tokenizers import source_tokenizer
 from quantmill.methods import awq, reference, sinq, stock
-from quantmill.methods.safetensors.method import SafetensorsMethod, walk_bytes
+from quantmill.methods.safetensors.jobs import open_quantizer, quantizing_bytes
+from quantmill.methods.safetensors.method import SafetensorsMethod
+from quantmill.methods.statistics import add_calibration
 from quantmill.model import walkable
 from quantmill.records.allocation import FOLDED_KEY
 from quantmill.records.jobs import Link
@@ -25,6 +28,8 @@ from quantmill.runtimes.llamacpp import converter, gguf_files
 if TYPE_CHECKING:
     from quantmill.jobs.graph import PlannedModel
 
+
+_log = logging.getLogger(__name__)
 
 _TYPES_BY_BITS = {2: "Q2_K", 3: "Q3_K_M", 4: "Q4_K_M", 5: "Q5_K_M", 6: "Q6_K", 8: "Q8_0"}
 _LIMIT = 0.05  # The logits may differ by this much, because the scaled weights are rounded to 16 bits again.
@@ -55,6 +60,8 @@ class Folded(stock.Stock):
     def add_jobs(self, model: "PlannedModel", variant: Variant) -> dict[str, Link]:
         name = f"{variant.calibration or ''}@{self.name}"  # No name in a config has an @.
         inputs = {"weights": model.walkable(), **model.calibration(variant), **model.proven}
+        if variant.calibration:
+            inputs["statistics"] = add_calibration(model, variant)
         folded = model.add("fold", [name], {"method": self.name}, **inputs)
         return {
             "file": stock.add_recipe(model, variant, model.proven | {"reference": folded}, name),
@@ -65,12 +72,12 @@ class Folded(stock.Stock):
 def _fold(job: Job) -> FileResult:
     """Fold a method's scales into a model, prove that it computes the same, and convert it to an unquantized GGUF."""
     from quantmill.evaluate import parity
-    from quantmill.methods.safetensors import source
 
-    with source.builder(job) as builder, job.output() as path, files.scratch(job.spec.link.artifact) as scratch:
-        built = builder.fold(folder := scratch / job.spec.key["model"])
-        error = parity.typical(parity.logit_errors(builder.model.logits(builder.probe), built.logits))
-        print(f"{built.folded} parameters were scaled, and the logits differ by {error:.2%}")
+    with open_quantizer(job) as quantizer, job.output() as path, files.scratch(job.spec.link.artifact) as scratch:
+        folder = scratch / job.spec.key["model"]
+        built = quantizer.fold(folder)
+        error = parity.typical(parity.logit_errors(quantizer.model.logits(quantizer.probe), built.logits))
+        _log.info("%s parameters were scaled, and the logits differ by %.2f%%", built.folded, 100 * error)
         if not (built.folded and error <= _LIMIT):
             raise QuantmillError("no scales can be folded into this model without changing it; use `tuned`")
         kind = converter.convert(job.engine, folder, path)
@@ -82,8 +89,8 @@ def _fold(job: Job) -> FileResult:
 
 
 def _cost(work: Workload) -> Cost:
-    seconds = 20 + work.tokens * work.token_seconds + 5 * work.copying_seconds
-    return Cost(work.file_bytes, walk_bytes(work), seconds, work.file_bytes)
+    seconds = 20 + 5 * work.copying_seconds
+    return Cost(work.file_bytes, quantizing_bytes(work), seconds, work.file_bytes)
 
 
 REGISTERED = (

@@ -14,7 +14,7 @@ if TYPE_CHECKING:
     from quantmill.quant.uniform import Uniform
 
 
-class Float4(Gptq):
+class FourBitFloats(Gptq):
     keys, bits = ("activations", "fold", "cache_scales", "keep", "max_memory"), ()
     defaults, smooths = {"fold": False}, True
 
@@ -33,4 +33,4 @@ class Float4(Gptq):
         return 4 + 8 / self._group
 
 
-REGISTERED = (Float4("nvfp4", 16), Float4("mxfp4", 32))
+REGISTERED = (FourBitFloats("nvfp4", 16), FourBitFloats("mxfp4", 32))

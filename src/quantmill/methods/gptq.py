@@ -7,7 +7,7 @@ from quantmill.config.expansion import Scheme
 from quantmill.methods.safetensors.method import GROUPED_KEYS, SafetensorsMethod
 
 if TYPE_CHECKING:
-    from quantmill.methods.safetensors.rounding import Rounded, Unrounded
+    from quantmill.calibration.rounding import RoundedMatrices, Unrounded
 
 
 class Gptq(SafetensorsMethod):
@@ -16,10 +16,10 @@ class Gptq(SafetensorsMethod):
     bits: Sequence[int] = (4, 8)
     calibrated = needs_hessians = True
 
-    def round(self, scheme: Scheme, given: "Unrounded") -> "Rounded":
-        from quantmill.methods.safetensors import rounding
+    def round(self, scheme: Scheme, given: "Unrounded") -> "RoundedMatrices":
+        from quantmill.calibration import rounding
 
-        return rounding.compensated(given.weights, given.grid, given.factor)
+        return rounding.compensated(given)
 
 
 REGISTERED = (Gptq(),)

@@ -1,4 +1,4 @@
-"""This module makes the GGUF that variants come from a single file, which ends a turn where its template does."""
+"""The GGUF that variants come from is made a single file, which ends a turn where its template does."""
 
 from pathlib import Path
 

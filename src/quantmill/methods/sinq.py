@@ -10,8 +10,8 @@ if TYPE_CHECKING:
     import torch
     from torch import Tensor
 
-    from quantmill.methods.safetensors.rounding import Rounded, Unrounded
-    from quantmill.methods.safetensors.writers import Writer
+    from quantmill.calibration.rounding import RoundedMatrices, Unrounded
+    from quantmill.methods.safetensors.writers import FolderWriter
     from quantmill.model.matrices import Matrix
     from quantmill.quant.uniform import Uniform
 
@@ -27,8 +27,8 @@ class Sinq(SafetensorsMethod):
 
         return Uniform(bits, group, None, symmetric=False, range=scheme.range)
 
-    def round(self, scheme: Scheme, given: "Unrounded") -> "Rounded":
-        from quantmill.methods.safetensors import rounding
+    def round(self, scheme: Scheme, given: "Unrounded") -> "RoundedMatrices":
+        from quantmill.calibration import rounding
 
         return rounding.balanced(given.weights, given.grid, given.importance, square=scheme.tiling == "2d")
 
@@ -40,14 +40,15 @@ class Sinq(SafetensorsMethod):
         even = 1 / balance.sinkhorn(torch.cat(list(weights), 1), weights[0].shape[2])
         return balance.activation_aware(weights, importance, group, even)
 
-    def writer(self) -> type["Writer"]:
+    def writer(self) -> type["FolderWriter"]:
         from quantmill.methods.safetensors.writers import SinqWriter
 
         return SinqWriter
 
     def weight_bits(self, scheme: Scheme) -> float:
         """Levels are packed into 32-bit words, which wastes some bits at the widths that do not divide 32."""
-        return 32 / (32 // scheme.bits) + 16 * (1 + (scheme.tiling == "2d")) / (scheme.group_size or 64)
+        scale_bits = 32 if scheme.tiling == "2d" else 16
+        return 32 / (32 // scheme.bits) + scale_bits / (scheme.group_size or 64)
 
 
 class ActivationAwareSinq(Sinq):

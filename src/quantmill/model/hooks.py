@@ -1,4 +1,4 @@
-"""This module watches what a model multiplies its weights with, in whatever module that happens."""
+"""Hooks see what a model multiplies its weights with, in whatever module that happens."""
 
 from collections.abc import Callable, Mapping
 from typing import Any

@@ -1,4 +1,4 @@
-"""This module describes the weight matrices of a transformers model, and finds those to quantize."""
+"""A matrix is a view of a parameter of a transformers model. The linear layers and the embeddings each have one."""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -27,6 +27,9 @@ class Matrix:
     # These give the parameter's row and column for each of the matrix's, where a converter split or reordered them.
     rows: Tensor | slice = field(default_factory=lambda: slice(None), compare=False)
     columns: Tensor | slice = field(default_factory=lambda: slice(None), compare=False)
+    # A file can hold tied embeddings twice, and then each copy has only one of these uses.
+    is_multiplied: bool = True
+    is_looked_up: bool = True
 
     @property
     def layer(self) -> str:
@@ -68,18 +71,31 @@ def upright(model: StreamedModel, matrix: Matrix) -> Matrix:
     return replace(matrix, shape=(count, rows, columns), transposed=True)
 
 
-def find(model: StreamedModel, keep: Sequence[str]) -> list[Matrix]:
-    """Return the language model's matrices to quantize. Routers, embeddings and a tied head are always kept."""
-    head, found = model.module.get_output_embeddings(), []
-    keeps_head = "lm_head" in keep or model.module.config.get_text_config().tie_word_embeddings
+def embeddings(model: StreamedModel) -> Matrix:
+    table = model.module.get_input_embeddings().weight
+    return describe(model, next(name for name, parameter in model.module.named_parameters() if parameter is table))
+
+
+def linear_layers(model: StreamedModel, *, head: bool = True) -> list[Matrix]:
+    """Return the language model's linear layers and experts, without routers or a head that is tied."""
+    is_tied = model.module.config.get_text_config().tie_word_embeddings
+    wanted_head = model.module.get_output_embeddings() if head and not is_tied else None
+    found = []
     for part in [*model.decoder_blocks, OUTSIDE_BLOCKS]:
         for name, parameter in model.parameters(part).items():
             path = name.rpartition(".")[0]
             module = model.module.get_submodule(path)
-            linear = isinstance(module, nn.Linear) and parameter.dim() == 2 and model.is_stored_whole(name)
-            wanted = not set(path.split(".")[-2:]) & set(_ROUTERS) if part else module is head and not keeps_head
-            if wanted and (linear or (parameter.dim() == 3 and "experts" in path and "bias" not in name)):
+            is_linear = isinstance(module, nn.Linear) and parameter.dim() == 2 and model.is_stored_whole(name)
+            is_experts = parameter.dim() == 3 and "experts" in path and "bias" not in name
+            is_wanted = set(path.split(".")[-2:]).isdisjoint(_ROUTERS) if part else module is wanted_head
+            if is_wanted and (is_linear or is_experts):
                 found.append(describe(model, name))
+    return found
+
+
+def find(model: StreamedModel, keep: Sequence[str]) -> list[Matrix]:
+    """Return the linear layers that no pattern of `keep` matches."""
+    found = linear_layers(model, head="lm_head" not in keep)
     names = [name for name, _ in model.module.named_parameters(remove_duplicate=False)]
     for pattern in keep:
         if pattern != "lm_head" and not any(matches(pattern, name) for name in names):

@@ -1,4 +1,4 @@
-"""This module runs the parts of any transformers model one at a time, without naming an architecture."""
+"""The parts of any transformers model can be run one at a time, without naming an architecture."""
 
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress

@@ -130,6 +130,12 @@ CHANGES = (
         "A head that was trained apart from the embeddings was still tied to them in a variant's config.",
         recheck=rechecks.has_untied_head,
     ),
+    Change(
+        {"checkpoint": 7, "mlx": 4, "sensitivity": 2, "fold": 3},
+        "Calibrated safetensors and MLX variants now share the calibration of tuned files, which lowers their KLD.",
+        covers=lambda spec: not {"corpus", "statistics"}.isdisjoint(spec.parents),
+        is_fault=False,
+    ),
     Change({"merge": 2}, "An adapter's `alpha_pattern` could miss its layers.", recheck=rechecks.has_alpha_pattern),
     Change(
         {"chat": 2},

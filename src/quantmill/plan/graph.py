@@ -125,7 +125,8 @@ class _ModelJobs(PlannedModel):
 
     def make(self, variant: Variant) -> dict[str, Link]:
         pruning, maker = variant.pruning, method_of(variant)
-        model = self._pruned(pruning, needs_gguf=maker.format == GGUF) if pruning else self
+        needs_gguf = maker.format == GGUF or (self.is_converted and bool(variant.calibration))
+        model = self._pruned(pruning, needs_gguf=needs_gguf) if pruning else self
         return maker.add_jobs(model._padded() if variant.pad and not variant.prune_if_better else model, variant)
 
     def _padded(self) -> "_ModelJobs":

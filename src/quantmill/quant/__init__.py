@@ -1,1 +1,1 @@
-"""This package holds the mathematics of quantization. It works on tensors and numbers, and opens no file."""
+"""The mathematics of quantization works on tensors and numbers, and opens no file."""

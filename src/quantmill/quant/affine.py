@@ -1,4 +1,4 @@
-"""This module has MLX's number format, in which each group of weights has a 16-bit scale and a 16-bit bias."""
+"""In MLX's number format, each group of weights has a 16-bit scale and a 16-bit bias."""
 
 from dataclasses import dataclass
 

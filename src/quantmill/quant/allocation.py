@@ -1,4 +1,4 @@
-"""This module chooses one option for each tensor, so that the losses sum to the least within a budget of bytes."""
+"""A knapsack chooses one option for each tensor, so that the losses sum to the least within a budget of bytes."""
 
 from collections.abc import Sequence
 

@@ -1,4 +1,4 @@
-"""This module finds column scales that make the weights of a group alike, so they share a scale with less error."""
+"""Column scales can make the weights of a group alike, so that they share a scale with less error."""
 
 from collections.abc import Sequence
 

@@ -1,4 +1,4 @@
-"""This module factorizes Hessians. A factor says how the unrounded weights can make up for a rounding error.
+"""The factor of a Hessian says how the unrounded weights can make up for a rounding error.
 
 With H = L'L and L lower triangular, an error e costs |Le|^2. Strip k of L sees only the steps up to k, so each step can
 be aimed at the value that cancels what the earlier ones have left.
@@ -56,6 +56,20 @@ class Factor:
     def scaled(self, columns: Tensor) -> "Factor":
         """Return the factor for weights whose columns were multiplied by these scales."""
         return replace(self, spread=self.spread / columns)
+
+    def regrouped(self, step: int) -> "Factor":
+        """Return the factor of the same Hessian for a grid that rounds `step` columns at a time, costliest first."""
+        is_shared = len(self.order) < len(self.spread)
+        order = _costliest_first(self.importance.mean(0, keepdim=True) if is_shared else self.importance, step)
+        places = self.order.argsort(1).gather(1, order)
+        strips, count = [], max(1, _DENSE_ELEMENTS // order.shape[1] ** 2)
+        for first in range(0, len(order), count):
+            matrices = slice(first, first + count)
+            lower = self[matrices]._lower()
+            hessian = lower.mT @ lower
+            del lower
+            strips.append(_cholesky(hessian, places[matrices], step))
+        return replace(self, step=step, order=order, strips=torch.cat(strips))
 
     def feedback(self) -> list[tuple[Tensor, Tensor]]:
         """Return, for each step, the map from earlier errors to its correction, and the cost of its own errors."""

@@ -1,4 +1,4 @@
-"""This module has the floating formats of safetensors variants whose scales are not those of `Uniform`.
+"""Three floating formats of safetensors variants have other scales than those of `Uniform`.
 
 NVFP4 and MXFP4 store a weight as one of ±0, 0.5, 1, 1.5, 2, 3, 4 and 6, times the scale of its group. Each is also a
 grid for the solver, which chooses a group's scale when its turn comes, for the weights as they then stand.

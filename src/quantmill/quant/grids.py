@@ -1,4 +1,4 @@
-"""This module has ggml's number formats. A grid fits scales to a few columns, rounds them, and packs the result.
+"""Each of ggml's number formats is a grid, which fits scales to a few columns, rounds them, and packs the result.
 
 Weights are laid out [matrices, columns, rows], so that whatever belongs to one row broadcasts along the last axis.
 """

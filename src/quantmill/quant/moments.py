@@ -1,4 +1,4 @@
-"""This module sums the second moments of the vectors that enter a matrix, or of the gradients at its output."""
+"""A Hessian is the sum of the second moments of the vectors that enter a matrix, or of its outputs' gradients."""
 
 from dataclasses import dataclass
 

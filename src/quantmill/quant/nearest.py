@@ -1,4 +1,4 @@
-"""This module finds the nearest codeword of each vector without trying them all.
+"""The nearest codeword of a vector can be found without trying them all.
 
 Space is cut into cells, and each cell lists the few codewords that lie nearest to its centre. Only those are compared
 with a vector, by the true weighted distance. Vectors are laid out [sets, width, count].

@@ -1,4 +1,4 @@
-"""This module packs weights into the byte layouts of ggml's block types.
+"""Each of ggml's block types has its own layout of bytes.
 
 Each packer takes the blocks of a matrix along its last axis: `codes` holds an unsigned level for each weight, `scales`
 and `minima` an integer for each group, and `units` the two float16 factors that those integers multiply.

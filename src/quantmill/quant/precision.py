@@ -1,4 +1,4 @@
-"""This module decides which device computes, and where products in bfloat16 are faster.
+"""One device computes, and on some devices products are faster in bfloat16.
 
 Any device but "cpu" is an accelerator. Nothing else names one, so the tests can put a stand-in in the place of CUDA.
 """

@@ -1,4 +1,4 @@
-"""This module moves a matrix towards the weights with which drifted inputs would give its original outputs."""
+"""A refit moves a matrix towards the weights with which drifted inputs would give its original outputs."""
 
 import math
 from collections.abc import Mapping

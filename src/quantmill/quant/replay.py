@@ -1,4 +1,4 @@
-"""This module replays a run of small operations on a GPU as one CUDA graph, so that they cost one launch in all.
+"""A run of small operations on a GPU is replayed as one CUDA graph, so that they cost one launch in all.
 
 A faulty capture gives wrong numbers and no error, so each graph is compared with the plain operations before its use.
 """

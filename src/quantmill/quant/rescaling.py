@@ -1,4 +1,4 @@
-"""This module multiplies the rows of a stored tensor by gains. It changes the blocks' float16 scales, and no code."""
+"""The rows of a stored tensor take a gain through their blocks' float16 scales, and no code changes."""
 
 import torch
 from torch import Tensor

@@ -1,4 +1,4 @@
-"""This module predicts the KL divergence that a tensor adds on each grid, from tokens held out of its Hessian.
+"""The KL divergence that a tensor adds on each grid is predicted from tokens held out of its Hessian.
 
 Let g be the gradient, at a matrix's output, of the log-probability of tokens drawn from the model itself. An error E in
 the weights then adds half the square of the sum of g'Ex over a passage. Taking that product token by token, and not as
@@ -29,6 +29,14 @@ class Losses(NamedTuple):
 
     plain: float
     compensated: float
+
+
+class Estimate(NamedTuple):
+    """The losses are those on the grids that were tried. With the other two figures, `predict` serves any grid."""
+
+    losses: dict[str, Losses]
+    level: float  # This is the compensated loss for each unit of relative cost.
+    growth: float  # Corrections add this much squared error for each unit of relative cost.
 
 
 @dataclass
@@ -94,7 +102,7 @@ class Trial(NamedTuple):
     inputs: Factor  # This comes from other tokens than the sketch does.
 
 
-def estimate(trials: Sequence[Trial], grids: Mapping[str, Grid], tokens: int) -> list[dict[str, Losses]]:
+def estimate(trials: Sequence[Trial], grids: Mapping[str, Grid], tokens: int) -> list[Estimate]:
     """Predict the losses of tensors whose samples have one shape, without running the solver.
 
     The solver's steps miss their aims by what plain rounding would, if it knew their costs. Those misses rank the grids
@@ -125,10 +133,26 @@ def estimate(trials: Sequence[Trial], grids: Mapping[str, Grid], tokens: int) ->
         levels.append(torch.stack([measured(plain) / tokens, measured(errors) / tokens, corrections]) / costs[name])
     plain_level, level, growth = torch.stack(levels).mean(0)
 
-    # Corrections make the weights that are still unrounded larger, and so their errors too.
-    swelling = {name: 1 / (1 - growth * distortion).clamp(min=0.5) for name, distortion in distortions.items()}
+    swelling = {name: _swelling(growth, distortion) for name, distortion in distortions.items()}
     losses = torch.stack([torch.stack([plain_level, level * swelling[name]]) * costs[name] for name in grids])
-    return [dict(zip(grids, map(Losses._make, own), strict=True)) for own in losses.permute(2, 0, 1).tolist()]
+    by_grid = (dict(zip(grids, map(Losses._make, own), strict=True)) for own in losses.permute(2, 0, 1).tolist())
+    return list(map(Estimate, by_grid, level.tolist(), growth.tolist()))
+
+
+def predict(sample: Tensor, errors: Tensor, costs: Tensor, level: float, growth: float) -> float:
+    """Return a tensor's compensated loss on a grid that leaves these errors in its sample, if rounded plainly.
+
+    `costs` is the compensated importance of the columns, and the two figures are those of the tensor's `Estimate`.
+    """
+    squares = sample.square().sum(2).clamp(min=1e-30)
+    cost = ((errors.square() @ costs[:, :, None])[..., 0] / squares).mean()
+    distortion = (errors.square().sum(2) / squares).mean()
+    return float(level * _swelling(growth, distortion) * cost)
+
+
+def _swelling(growth: Tensor | float, distortion: Tensor) -> Tensor:
+    """Corrections make the weights that are still unrounded larger, and so their errors too, by this factor."""
+    return 1 / (1 - growth * distortion).clamp(min=0.5)
 
 
 def band_height(rows: int, bands: int) -> int:

@@ -1,4 +1,4 @@
-"""This module has the number formats of safetensors variants, in which a weight is (level - zero) * scale.
+"""In the number formats of safetensors variants, a weight is (level - zero) * scale.
 
 Scales are settled before any rounding, so columns can be rounded in any order. Weights are [matrices, rows, columns].
 """
@@ -8,6 +8,8 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor
+
+from quantmill.quant.grids import Rounded
 
 BYTE_STEPS = 255
 
@@ -112,6 +114,32 @@ class Uniform:
         exact = torch.addcmul(scales.zero[..., None], groups, scales.scale[..., None].reciprocal())
         errors = exact.sub_(self.nearest(exact)).square_()
         return (errors if cost is None else errors.mul_(cost)).sum(3).mul_(scales.scale.square())
+
+
+@dataclass(frozen=True)
+class FixedScales:
+    """This is a uniform format as a grid for the solver. Its scales are settled first, so a step can be one column."""
+
+    format: Uniform
+    step: int = 1
+
+    def units(self, weights: Tensor) -> Tensor:
+        return self.spread(self.format.fit(weights.mT), weights.shape[1])
+
+    def spread(self, scales: Scales, columns: int) -> Tensor:
+        """Return the scale and the zero of each step, as [matrices, steps, 2, rows]."""
+        groups = torch.stack([scales.scale.mT, scales.zero.mT], 2)
+        return groups.repeat_interleave(columns // self.step // groups.shape[1], 1)
+
+    def round(self, weights: Tensor, importance: Tensor, units: Tensor) -> Rounded:
+        scale, zero = units.split(1, 1)
+        levels = self.format.nearest(torch.addcdiv(zero, weights, scale))
+        stored = levels.half()
+        return Rounded(levels.sub_(zero).mul_(scale), (stored,))
+
+    def pack(self, parts: tuple[Tensor, ...]) -> Tensor:
+        """Return the levels as the bytes of float16 numbers, which hold them all exactly."""
+        return parts[0].flatten(1, 2).mT.contiguous().view(torch.uint8)
 
 
 def _percentile(groups: Tensor) -> Tensor:

@@ -1,4 +1,4 @@
-"""This module rounds matrices so that the unrounded weights make up for each error, in few and large operations.
+"""The solver rounds matrices so that the unrounded weights make up for each error, in few and large operations.
 
 Columns are taken a step at a time, as in GPTQ, and each step's scales are fitted to the weights as they then stand.
 A panel is a few steps, and gets the errors of all earlier panels in one product. Given the Hessian of the outputs too,
@@ -40,13 +40,21 @@ class Wavefront:
         self._within = torch.stack(within, 1) * self._spread.mT / self._spread
         self._importance = torch.stack(costs, 1) * self._spread[..., 0].square()
 
-    def solve(self, weights: Tensor, grid: Grid, outputs: Factor | None = None) -> Solution:
-        """Round weights [matrices, rows, columns]. With the factor of the outputs' Hessian, rows compensate too."""
+    def solve(
+        self, weights: Tensor, grid: Grid, outputs: Factor | None = None, units: Tensor | None = None
+    ) -> Solution:
+        """Round weights [matrices, rows, columns]. With the factor of the outputs' Hessian, rows compensate too.
+
+        `units` are the scales that are settled first, if the caller has fitted better ones than the grid would.
+        """
         (matrices, rows, columns), panels = weights.shape, len(self._earlier)
         height, above = (outputs.step, self._row_feedback(outputs)) if outputs else (rows, [])
         if outputs:
             row_order = outputs.order.expand(matrices, -1)
             weights = functional.pad(weights[self._matrices, row_order], (0, 0, 0, -rows % height))
+            if units is not None:
+                units = units.gather(3, row_order[:, None, None].expand_as(units))
+                units = functional.pad(units, (0, -rows % height), value=1)
         bands, natural = weights.shape[1] // height, weights.mT.contiguous()
 
         def tiled(steps: Tensor) -> Tensor:
@@ -61,7 +69,7 @@ class Wavefront:
             offset = tiles.storage_offset() + panel * strides[1] + band * strides[-2]
             return tiles.as_strided(shape, (strides[0], strides[1] - strides[-2], *strides[2:-2], 1), offset)
 
-        units = tiled(grid.units(natural))
+        units = tiled(grid.units(natural) if units is None else units)
         errors = tiled(natural.view(matrices, -1, self._step, bands * height)).flatten(2, 3)  # These start as weights.
         del natural, weights
         passed_on = errors.new_empty(bands, matrices, columns, height, dtype=self._type)

@@ -1,20 +1,16 @@
 """These models hold the results of the jobs that make safetensors variants. Add fields only with a default."""
 
-from typing import Annotated
-
-from pydantic import Field
-
 from quantmill.schema import Strict
 
-_Bits = Annotated[int, Field(strict=False)]  # JSON's keys are strings.
+KEPT = "kept"  # This names the choice of leaving some layers unquantized.
 
 
 class Layers(Strict):
-    """These matrices get one precision together. Both mappings are keyed by the bits of that precision."""
+    """These matrices get one precision together. Both mappings are keyed by the name of its type."""
 
     names: list[str]
-    bytes: dict[_Bits, int]
-    klds: dict[_Bits, float]
+    bytes: dict[str, int]
+    klds: dict[str, float]
 
 
 class SensitivityResult(Strict):
@@ -22,7 +18,7 @@ class SensitivityResult(Strict):
     other_tensor_bytes: int
     other_bytes: int  # The headers and the small files take at most this much.
     parameters: int
-    tokens: int
+    tokens: int | None = None  # Only the results of earlier releases have this.
 
 
 class Quantization(Strict):

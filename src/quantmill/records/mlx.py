@@ -1,19 +1,16 @@
-"""These models hold the results of the jobs that make and check MLX variants. Add fields only with a default."""
+"""These models hold the results of jobs on MLX variants. Add fields only with a default."""
+
+from typing import Any
 
 from quantmill.schema import Strict
 
 
-class Option(Strict):
-    bits: int
-    group_size: int
-    bytes: int
-    kld: float  # This is predicted.
-
-
 class MlxSensitivityResult(Strict):
-    options: dict[str, list[Option]]  # The keys are the names of the parameters to quantize.
+    """Only the plans of earlier releases have this result."""
+
+    options: dict[str, Any]
     other_tensor_bytes: int
-    other_bytes: int  # The headers and the small files take at most this much.
+    other_bytes: int
     parameters: int
 
 

@@ -2,12 +2,12 @@
 
 from quantmill import files
 from quantmill.backends import placement
+from quantmill.calibration.memory import forward_footprint
 from quantmill.corpus import windows
 from quantmill.evaluate.vision.calibration import embeddings_for
 from quantmill.jobs.costs import Cost, Workload
 from quantmill.jobs.harness import Job
 from quantmill.jobs.job_kind import GpuUse, JobKind
-from quantmill.methods.calibration.memory import forward_footprint
 from quantmill.model import folder
 from quantmill.records.experts import SaliencyResult
 from quantmill.records.results import WeightsResult

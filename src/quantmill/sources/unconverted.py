@@ -13,7 +13,7 @@ from quantmill.fit.anatomy import anatomy
 from quantmill.jobs.costs import Cost, Workload, trivial
 from quantmill.jobs.harness import Job
 from quantmill.jobs.job_kind import GpuUse, JobKind
-from quantmill.methods.safetensors.method import PROBE_TOKENS
+from quantmill.methods.safetensors.jobs import PROBE_TOKENS
 from quantmill.model import folder, tokenizer, weight_files
 from quantmill.records.lock import ModelPin
 from quantmill.records.outline import Outline

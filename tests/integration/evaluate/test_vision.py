@@ -8,13 +8,13 @@ import shutil
 import numpy as np
 import pytest
 
+from quantmill.calibration.store import Statistics
+from quantmill.calibration.walk import HIDDEN, CalibrationWalk
 from quantmill.corpus import windows
 from quantmill.errors import QuantmillError
 from quantmill.evaluate import parity
 from quantmill.evaluate.vision import image_parity, pictures
 from quantmill.fit import projector
-from quantmill.methods.calibration.walk import HIDDEN, CalibrationWalk
-from quantmill.methods.tuned.statistics import Statistics
 from quantmill.model import folder, tokenizer
 from quantmill.model.streamed import StreamedModel
 from quantmill.runtimes.llamacpp.projector import open_viewer
@@ -114,7 +114,7 @@ def test_the_blocks_are_calibrated_on_an_image_s_tokens_and_the_head_is_not(cali
     ids = np.array([window.tokens for window in windows.load(top / "corpora/images/calibration.jsonl")])
     assert (ids < 0).any(1).sum() == 4 and len(np.unique(ids[ids < 0])) == (ids < 0).sum() == 4 * 80
     found = Statistics.load(top / "statistics/calibration")
-    counts = [int(found.importance(name)[1]) for name in ("blk.0.attn_v.weight", "output.weight")]
+    counts = [int(found.squares(name)[1]) for name in ("blk.0.attn_v.weight", "output.weight")]
     assert counts == [ids.size, (ids >= 0).sum()] and calibrated.rows["Q4_0"]["calibration_images"] == 4
 
 

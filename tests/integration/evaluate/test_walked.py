@@ -11,7 +11,7 @@ from quantmill import loader
 from quantmill.config.expansion import Scheme
 from quantmill.errors import QuantmillError
 from quantmill.evaluate import completion, likelihood, parity
-from quantmill.methods.safetensors.building import Builder
+from quantmill.methods.safetensors.quantizer import Quantizer
 from quantmill.model.streamed import StreamedModel
 from quantmill.quant import precision
 from quantmill.runtimes.runtime import CacheSize
@@ -58,7 +58,7 @@ def test_logits_and_likelihoods_are_those_of_the_loaded_model(spm, tmp_path, mon
 def test_activations_are_quantized_as_in_transformers(spm, tmp_path, method):
     source = tiny.roughen(tiny.model(tmp_path / "source", spm, num_hidden_layers=1))
     scheme = Scheme(method=method, bits=8, granularity="channel", activations=True)
-    Builder(StreamedModel(source), scheme, WINDOWS[0]).quantize(made := tmp_path / "made")
+    Quantizer(StreamedModel(source), scheme, WINDOWS[0]).quantize(made := tmp_path / "made")
     expected, runtime = logits(TransformersRuntime(loader.load(made, dtype="float32"))), walked.WalkedRuntime(made)
     without = parity.typical(parity.logit_errors(expected, logits(runtime)))
     runtime.quantize_activations()

@@ -8,14 +8,13 @@ import transformers
 
 from quantmill import loader
 from quantmill.errors import QuantmillError
-from quantmill.methods.safetensors import adaptive, reporting
 from quantmill.model.streamed import StreamedModel
 from quantmill.quant import floats
 from quantmill.runtimes.transformers.walked import WalkedRuntime
 from quantmill.workflow import lifecycle
 from support import tiny
 from support.architectures import DEEPSEEK_671B, LLAMA_8B
-from support.checkpoints import PROBE, WINDOWS, builder_for, kld, make, stored
+from support.checkpoints import PROBE, WINDOWS, builder_for, kld, make, quantize, stored
 from support.quantized import FP4
 
 
@@ -108,11 +107,10 @@ def test_cache_scales_span_twice_the_keys_and_values_of_calibration(sources, tmp
 def test_adaptive_mixes_floats(sources, tmp_path, kind, types):
     entry = {"method": "adaptive", "types": types}
     given = builder_for(sources[kind], entry | {"kld": 1})
-    measured = adaptive.measure(given.model, given.scheme, WINDOWS[:4], tmp_path, None)
-    least_bytes = measured.other_tensor_bytes + sum(unit.bytes[4] for unit in measured.layers)
+    measured = given.sensitivity()
+    least_bytes = measured.other_tensor_bytes + sum(min(unit.bytes.values()) for unit in measured.layers)
     builder = builder_for(sources[kind], entry | {"bpw": (bpw := 8 * (least_bytes + 90_000) / measured.parameters)})
-    built = builder.quantize(tmp_path / "made", adaptive.allocate(measured, builder.scheme)[0])
-    record = reporting.describe(builder, built, tmp_path / "made", None)
+    built, record = quantize(builder, tmp_path / "made")
     assert record.type == " + ".join(sorted(map(str.upper, types))) and bpw - 0.5 < record.bpw <= bpw
     assert kld(built.logits, logits(loader.load(tmp_path / "made", dtype="float32"))) < 0.01
 

@@ -13,17 +13,15 @@ import torch
 from huggingface_hub import ModelCard
 
 from quantmill import loader
+from quantmill.calibration import allocation, rounding
 from quantmill.config import config_file, expansion
 from quantmill.errors import QuantmillError
 from quantmill.evaluate import mlx_check
 from quantmill.formats import mlx as packing
 from quantmill.formats import mlx_families
 from quantmill.jobs.method import method_of
-from quantmill.methods.mlx import building, measuring
-from quantmill.methods.mlx import memory as pieces
 from quantmill.methods.mlx.method import BITS
-from quantmill.methods.mlx.writing import Contents, Writer
-from quantmill.methods.safetensors import rounding
+from quantmill.methods.mlx.writer import Contents, MlxWriter
 from quantmill.model.streamed import StreamedModel
 from quantmill.quant.affine import Affine
 from quantmill.records.results import FileResult
@@ -82,13 +80,13 @@ def test_each_family_is_the_same_model_in_mlx_lm(family, spm, tmp_path, monkeypa
     monkeypatch.setitem(families.FAMILIES, family, RECIPES[family])
     model = StreamedModel(tiny.roughen(families.write_model(family, tmp_path / "source", spm)), device="cpu")
     contents = Contents(model)
-    writer, found = Writer(contents, tmp_path / "made"), contents.matrices([])
+    writer, found = MlxWriter(model, tmp_path / "made", expansion.Scheme(method="tuned"), {}, ()), contents.matrices([])
     for part in ["", *model.decoder_blocks]:
         with model.holding(part):
             for matrix in (matrix for matrix in found if matrix.name in model.parameters(part)):
                 weights = matrix.view(model.parameters(part))
                 writer.quantized(matrix, rounding.nearest(weights, Affine(8, 32, contents.dtype)))
-            writer.others(part)
+            writer.unquantized(part, ())
     writer.finish()
     ours = in_transformers(tmp_path / "made")
     assert mlx.error(ours, mlx_runner.logits(tmp_path / "made", mlx.PROBE)[0]) < 1e-3
@@ -99,7 +97,7 @@ def test_each_family_is_the_same_model_in_mlx_lm(family, spm, tmp_path, monkeypa
     ("kind", "tied", "device"), [("llama", True, "cpu"), ("qwen3_moe", False, "cpu"), ("llama", True, tiny.DEVICES[1])]
 )
 def test_a_variant_keeps_its_budget_and_is_closer_than_mlx_lms_own(kind, tied, device, spm, tmp_path, monkeypatch):
-    monkeypatch.setattr(pieces, "_PIECE_ELEMENTS", 2**16)  # The embeddings are then rounded in two pieces.
+    monkeypatch.setattr(rounding, "SLAB_ELEMENTS", 2**16)  # The embeddings are then rounded in two pieces.
     rope = {"rope_parameters": {"rope_type": "default", "rope_theta": 50.0}}
     more = {"num_hidden_layers": 2 if device == "cpu" else 1}
     more |= {} if kind == "llama" else tiny.EXPERTS | {"moe_intermediate_size": 64}
@@ -129,14 +127,13 @@ def small(spm, tmp_path_factory):
 
 def test_a_size_holds_with_all_files_and_kept_tensors_stay_as_they_are(small, tmp_path):
     builder = mlx.builder_for(small, size="750KB", keep=["lm_head", "layers.0"])
-    measured = measuring.measure(builder, tmp_path, tmp_path / "moments")
-    made = building.build(builder, building.allocate(measured, builder.scheme), tmp_path / "moments", tmp_path / "made")
+    _, made = checkpoints.quantize(builder, tmp_path / "made")
     assert 700_000 < made.bytes <= 750_000
     before, after = checkpoints.stored(small), checkpoints.stored(tmp_path / "made")
     kept = [key for key in before if "norm" in key or key.startswith(("lm_head", "model.layers.0."))]
     assert all(torch.equal(before[key], after[key]) for key in kept) and "model.layers.1.mlp.up_proj.scales" in after
     with pytest.raises(QuantmillError, match=r"too small: .* bpw, or \d+ bytes"):
-        building.allocate(measured, builder.scheme.model_copy(update={"size_bytes": 400_000}))
+        allocation.allocate(builder.sensitivity(), builder.scheme.model_copy(update={"size_bytes": 400_000}))
 
 
 @pytest.mark.parametrize(
@@ -195,7 +192,7 @@ def test_a_run_gives_rows_that_say_where_they_were_measured_and_loaded(project):
     assert 0 < 5 * large["divergence"]["text"]["kld"] < ours["kld"] and ours["engine"]["runtime"] == "transformers"
     assert small["mlx_lm"]["loaded"] and small["mlx_lm"]["logit_error"] < 1e-3 and reference["mlx_lm"] is None
     assert reference["speed"] and not small["speed"] and not small["flags"]
-    assert len(list((project.folder / "results/records/mlx_sensitivity").rglob("*.json"))) == 1
+    assert len(list((project.folder / "results/records/sensitivity").rglob("*.json"))) == 1
     (fit,), (mac, card) = large["fit"], project.catalog["recommendations"]
     assert shlex.split(fit["command"])[:3] == ["mlx_lm.server", "--model", large["path"]] and not card["other_engines"]
     assert [(one["engine"], one["command"]) for one in mac["other_engines"]] == [("mlx-lm", fit["command"])]

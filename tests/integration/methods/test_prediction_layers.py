@@ -9,9 +9,14 @@ import transformers
 from gguf import GGUFReader
 from safetensors.torch import load_file
 
+from quantmill.calibration import stages
+from quantmill.calibration.source import ModelAndText
+from quantmill.calibration.store import Statistics
 from quantmill.config.expansion import Target
-from quantmill.methods.tuned import allocating, budget, making
-from quantmill.methods.tuned.statistics import Statistics
+from quantmill.methods.gguf_layout import GgufLayout
+from quantmill.methods.tuned import budget
+from quantmill.methods.tuned.allocation import allocate
+from quantmill.methods.tuned.writer import GgufWriter
 from quantmill.model.streamed import StreamedModel
 from quantmill.runtimes.llamacpp.runtime import open_runtime
 from support import convert_all, predicting, tiny
@@ -21,13 +26,13 @@ LAYER = f"blk.{predicting.DEPTH}."
 
 
 def calibrate(engine, source, reference, folder, windows=WINDOWS, **options):
-    with making.calibration(engine, making.Source(source, windows.tolist()), reference, folder, **options) as found:
-        found.run()
+    layout = GgufLayout.read(engine, ModelAndText(source, []).model(), reference)  # The GGUF has no tokenizer.
+    stages.prepare(layout, None, windows.tolist(), folder, **options).run()
     return Statistics.load(folder)
 
 
 def mean_squares(statistics, name):
-    squares, counts = statistics.importance(LAYER + name)
+    squares, counts = statistics.squares(LAYER + name)
     return squares[0] / counts[0]
 
 
@@ -70,12 +75,12 @@ def test_the_layer_gets_each_token_with_the_state_that_predicted_it(glm):
 
 def test_no_tensor_is_unmeasured_and_the_layer_s_rounding_is_compensated(glm, engine, tmp_path):
     bounds = budget.resolve(engine, glm.reference, Target(bpw=5), ())
-    allocation = allocating.allocate(bounds, glm.found, fold=True)
+    allocation = allocate(bounds, glm.found, fold=True)
     assert all(choice.measured for choice in allocation.tensors.values())
     assert {f"{LAYER}nextn.{name}.weight" for name in ("eh_proj", "embed_tokens")} < allocation.tensors.keys()
     assert allocation.tensors[f"{LAYER}attn_output.weight"].rounding == "compensated"
     assert f"{LAYER}attn_norm.weight" in allocation.folds
-    making.Rounding(engine, glm.reference, glm.found, allocation).write(tmp_path / "tuned.gguf")
+    GgufWriter(engine, glm.reference, glm.found, allocation).write(tmp_path / "tuned.gguf")
     with open_runtime(engine, tmp_path / "tuned.gguf", length=48, check=True) as runtime:
         found = torch.tensor(next(runtime.logits(WINDOWS[0].tolist())))
     expected = torch.tensor(StreamedModel(glm.source, device="cpu").logits(WINDOWS[0].tolist()))

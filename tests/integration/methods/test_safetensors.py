@@ -10,13 +10,13 @@ import transformers
 from compressed_tensors.utils.match import match_name
 
 from quantmill import loader, registry
+from quantmill.calibration import allocation
+from quantmill.calibration.hessians import ActivationStatistics
+from quantmill.calibration.walk import GRADIENTS, CalibrationWalk, batched
 from quantmill.config import expansion, models
 from quantmill.config.methods import known_methods
 from quantmill.errors import QuantmillError
 from quantmill.evaluate import parity, reload_check
-from quantmill.methods.calibration.statistics import ActivationStatistics
-from quantmill.methods.calibration.walk import GRADIENTS, CalibrationWalk, batched
-from quantmill.methods.safetensors import adaptive, reporting
 from quantmill.model import matrices, shapes, shards
 from quantmill.model.checkpoint import Checkpoint
 from quantmill.model.streamed import StreamedModel
@@ -24,7 +24,7 @@ from quantmill.model.tokenizer import Tokenizer
 from quantmill.quant import uniform
 from quantmill.workflow import lifecycle
 from support import quantized, strict_device, tiny
-from support.checkpoints import PROBE, WINDOWS, builder_for, kld, make, stored
+from support.checkpoints import PROBE, WINDOWS, builder_for, calibrate, kld, make, stored
 
 KINDS = {
     "llama": {"attention_bias": True, "mlp_bias": True},
@@ -89,7 +89,11 @@ def test_int8_halves_its_layers_and_copies_the_rest(sources, tmp_path, monkeypat
 def test_gptq_rounds_experts_that_pool_their_hessian(sources, tmp_path, monkeypatch):
     """Those of real models do, as they are many and wide."""
     monkeypatch.setattr(shapes, "_MOST_EXPERT_ELEMENTS", 0)
-    klds = [make(sources["qwen3_moe"], tmp_path / name, {"method": name})[1] for name in ("gptq", "rtn")]
+    pooled = calibrate(sources["qwen3_moe"], tmp_path / "statistics")
+    assert len(pooled.inputs("model.layers.0.mlp.experts.gate_up_proj", slice(None), "cpu").order) == 1
+    klds = [
+        make(sources["qwen3_moe"], tmp_path / name, {"method": name}, statistics=pooled)[1] for name in ("gptq", "rtn")
+    ]
     assert klds[0] < klds[1]
 
 
@@ -167,7 +171,7 @@ def test_a_walk_can_be_cut_into_ranges_of_blocks(spm, tmp_path):
         inputs = ActivationStatistics()
         for blocks in ranges:
             walk(tmp_path / name).forward(blocks, inputs.watcher(matrices.find(first.model, [])))
-        first.backward_from_logits(lambda logits: logits.softmax(-1), lambda *_: None, first.batches, bfloat16=False)
+        first.backward_from_logits(lambda logits: logits.softmax(-1), lambda *_: None, first.batches)
         for blocks in reversed(ranges):
             walk(tmp_path / name).backward(blocks, lambda *_: None, first.batches)
         found.append([first.read(GRADIENTS, 0, range(3)), *(moments.diagonal for moments in inputs.moments.values())])
@@ -225,31 +229,32 @@ def test_folding_changes_the_weights_and_not_the_logits(sources, tmp_path, kind,
 @pytest.mark.parametrize("kind", ["llama", "qwen3_moe", "granitemoe"])
 def test_adaptive_keeps_to_its_budget(sources, tmp_path, kind):
     given = builder_for(sources[kind], {"method": "adaptive", "kld": 1})
-    measured = adaptive.measure(given.model, given.scheme, WINDOWS, tmp_path, None)
-    lowest = sum(unit.klds[4] for unit in measured.layers)
+    measured = given.sensitivity()
+    lowest = sum(unit.klds["INT4"] for unit in measured.layers)
     found = {}
     for name, budget in {"bpw": 10, "size": "2.6MB", "kld": lowest / 4}.items():
         builder = builder_for(sources[kind], {"method": "adaptive", name: budget})
-        widths, predicted = adaptive.allocate(measured, builder.scheme)
-        built = builder.quantize(tmp_path / name, widths)
+        types, predicted = allocation.allocate(measured, builder.scheme)
+        built = builder.quantize(tmp_path / name, types)
         logits = loader.load(tmp_path / name, dtype="float32").cpu()(torch.tensor([PROBE])).logits[0].detach().numpy()
         assert predicted / 2.5 < kld(builder.model.logits(PROBE), logits) < 2.5 * predicted
-        found[name] = reporting.describe(builder, built, tmp_path / name, predicted)
+        found[name] = builder.describe(built, predicted)
     assert any("+" in record.type for record in found.values())
     assert found["bpw"].bpw <= 10 and found["size"].bytes <= 2_600_000
     assert found["kld"].quantization.predicted_kld <= lowest / 4
     with pytest.raises(QuantmillError, match=r"too small.*ask for at least"):
-        adaptive.allocate(measured, expansion.Scheme(method="adaptive", bpw=4))
+        allocation.allocate(measured, expansion.Scheme(method="adaptive", bpw=4))
 
 
 def test_sensitivities_and_folds_on_a_gpu_are_those_of_the_cpu(sources, tmp_path):
     found = []
     for device in tiny.DEVICES:
         with strict_device.attached() if device == strict_device.NAME else nullcontext():
-            given = builder_for(sources["qwen3_moe"], {"method": "adaptive", "kld": 1}, device)
-            measured = adaptive.measure(given.model, given.scheme, WINDOWS[:4], tmp_path, None)
+            statistics = calibrate(sources["qwen3_moe"], tmp_path / f"statistics-{device}", WINDOWS[:4], device)
+            given = builder_for(sources["qwen3_moe"], {"method": "adaptive", "kld": 1}, device, statistics=statistics)
+            measured = given.sensitivity()
             folder = builder_for(sources["llama"], {"method": "awq", "format": "gguf"}, device)
-            found.append(([unit.klds[4] for unit in measured.layers], folder.fold(tmp_path / device).logits))
+            found.append(([unit.klds["INT4"] for unit in measured.layers], folder.fold(tmp_path / device).logits))
     (klds, logits), (gpu_klds, gpu_logits) = found
     assert gpu_klds == pytest.approx(klds, rel=0.3) and parity.typical(parity.logit_errors(logits, gpu_logits)) < 0.02
 

@@ -7,7 +7,7 @@ import transformers
 
 from quantmill.config.expansion import Scheme
 from quantmill.formats import gguf_header
-from quantmill.methods.safetensors.building import Builder
+from quantmill.methods.safetensors.quantizer import Quantizer
 from quantmill.model.streamed import StreamedModel
 from quantmill.runtimes.llamacpp import tools
 from support import items, quantized, tiny
@@ -76,7 +76,7 @@ def test_mxfp4_experts_pass_into_gguf_and_shrink_with_sinq(project, spm, bpe, tm
 
 def test_fp8_and_compressed_tensors_sources_convert(project, spm, llama, tmp_path):
     scheme = Scheme(method="int8", bits=8, granularity="channel", activations=True)
-    Builder(StreamedModel(llama), scheme, list(range(40))).quantize(tmp_path / "w8a8")
+    Quantizer(StreamedModel(llama), scheme, list(range(40))).quantize(tmp_path / "w8a8")
     project.config["models"] = [str(quantized.to_fp8(tiny.model(tmp_path / "fp8", spm))), str(tmp_path / "w8a8")]
     project.config["variants"], project.config["evaluate"]["divergence"] = [], []
     project.run()
@@ -112,11 +112,12 @@ def test_with_transformers_as_the_reference_llama_cpp_need_not_know_the_architec
     project.config["corpora"] = {"mine": {"sources": [{"builtin": "generated"}], "samples": 2, "length": 32}}
     project.config |= {
         "models": [{"source": str(source), "reference": "transformers"}],
-        "variants": [{"method": "int8"}],
+        "variants": [{"method": "int8"}, {"method": "gptq"}],
     }
     project.config["evaluate"]["speed"] = {"prompt": 8, "generate": 2, "repetitions": 2}
     assert not {job.partition("/")[0] for job in project.run()} & {"convert", "parity", "outline"}
-    reference, int8 = project.rows.values()
+    reference, int8, gptq = project.rows.values()
+    assert int8["divergence"]["mine"]["kld"] < gptq["divergence"]["mine"]["kld"] < 0.1
     assert (reference["format"], reference["type"], reference["status"]) == ("safetensors", "BF16", "ok")
     assert (project.folder / reference["path"] / "model.safetensors").is_symlink()
     assert reference["divergence"]["mine"]["engine"]["runtime"] == "transformers"
@@ -124,4 +125,4 @@ def test_with_transformers_as_the_reference_llama_cpp_need_not_know_the_architec
     assert 0 < int8["divergence"]["mine"]["kld"] < 0.002
     assert {(each["engine"], each["variant"]) for each in project.catalog["recommendations"]} == {("vllm", "int8")}
     project.config["variants"].append({"method": "stock", "type": "Q8_0"})
-    assert "its variant Q8_0 (variants[1]) is a GGUF" in project.command("quantmill", "plan", status=1)
+    assert "its variant Q8_0 (variants[2]) is a GGUF" in project.command("quantmill", "plan", status=1)

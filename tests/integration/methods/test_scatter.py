@@ -7,9 +7,10 @@ import pytest
 from gguf import GGUFReader
 from transformers import AutoTokenizer
 
+from quantmill.calibration.source import ModelAndText
+from quantmill.calibration.store import Statistics
 from quantmill.corpus import windows
-from quantmill.methods.tuned import making
-from quantmill.methods.tuned.statistics import Statistics
+from quantmill.methods.gguf_layout import prepare_calibration
 from support import tiny
 from support.project import QuickProject
 
@@ -53,6 +54,24 @@ def test_shares_give_the_same_file_and_leave_nothing_behind(alone, tmp_path):
     assert project.run() == set()
 
 
+def test_every_format_shares_the_calibration_and_scatters_to_the_same_files(alone, tmp_path):
+    project = alone.copy(tmp_path / "shared")
+    project.config["variants"] += [{"method": "nvfp4"}, {"method": "tuned", "format": "mlx", "bpw": 4.5}]
+    ran = {job.split("/")[0] for job in project.run("--until", "checkpoint", "mlx")}
+    assert ran == {"sensitivity", "checkpoint", "mlx"}
+
+    def folders():
+        found = (path for path in project.folder.glob("results/models/**/model-*.safetensors"))
+        return {path: path.read_bytes() for path in found}
+
+    whole = folders()
+    project.config["models"][0]["scatter"] = 2
+    ran = project.run("--forcerun", "checkpoint", "mlx", "--until", "checkpoint", "mlx")
+    assert sum(job.startswith("round_layers") for job in ran) == 4
+    assert folders() == whole and len(whole) == 2
+    assert not [path for path in project.folder.glob("results/models/tiny/shares/**/*") if path.is_file()]
+
+
 def test_a_run_that_stopped_keeps_the_shares_that_it_finished(alone, tmp_path):
     project = alone.copy(tmp_path / "shared")
     project.config["models"][0]["scatter"] = 8  # The model has only three blocks.
@@ -81,11 +100,11 @@ def test_a_shared_importance_matrix_is_that_of_llama_imatrix(alone, engine, tmp_
     top, source = project.folder / "results/models/tiny", Path(project.config["models"][0]["source"])
     text = "".join(window.text for window in windows.load(top / "corpora/mine.jsonl"))
     tokens = AutoTokenizer.from_pretrained(source)(2 * text).input_ids[: 16 * 64]
-    recut = making.Source(source, np.reshape(tokens, (16, 64)).tolist())
-    with making.calibration(engine, recut, top / "tiny-reference.gguf", tmp_path / "recut") as calibration:
-        calibration.run()
+    recut = ModelAndText(source, np.reshape(tokens, (16, 64)).tolist())
+    calibration = prepare_calibration(engine, recut, top / "tiny-reference.gguf", tmp_path / "recut")
+    calibration.run()
     for folder, matrix, tolerance in ((top / "statistics/mine", ours, 1e-6), (tmp_path / "recut", theirs, 0.1)):
         for name in ours:
             tensor, _, part = name.rpartition(".")
-            values = Statistics.load(folder).importance(tensor)[part == "counts"].numpy().ravel()
+            values = Statistics.load(folder).squares(tensor)[part == "counts"].numpy().ravel()
             assert np.linalg.norm(values - matrix[name].ravel()) < tolerance * np.linalg.norm(values), name

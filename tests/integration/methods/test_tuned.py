@@ -2,7 +2,6 @@
 
 import copy
 import gc
-import json
 import re
 import shutil
 from contextlib import nullcontext
@@ -13,19 +12,24 @@ import numpy as np
 import pytest
 import torch
 
+from quantmill.calibration import memory as calibration_memory
+from quantmill.calibration import sweep
+from quantmill.calibration.gradients import Gradients
+from quantmill.calibration.ranges import BlockRange
+from quantmill.calibration.store import Statistics
 from quantmill.config import gguf_types
 from quantmill.config.expansion import Keep, Target
 from quantmill.config.sizes import parse_bytes
 from quantmill.errors import QuantmillError
 from quantmill.evaluate import verify
-from quantmill.methods import stock
-from quantmill.methods.calibration import memory as calibration_memory
-from quantmill.methods.tuned import allocating, budget, distilling, drift, making, matching, memory
-from quantmill.methods.tuned.gradients import Gradients
-from quantmill.methods.tuned.shares import Share
-from quantmill.methods.tuned.statistics import Statistics
+from quantmill.methods import gguf_layout, stock
+from quantmill.methods.gguf_layout import prepare_calibration
+from quantmill.methods.tuned import budget, distillation, drift, memory, writer
+from quantmill.methods.tuned.allocation import allocate
+from quantmill.methods.tuned.writer import GgufWriter
 from quantmill.model import shapes
 from quantmill.model.bfloat16 import Bfloat16Matmuls
+from quantmill.model.checkpoint import Checkpoint
 from quantmill.model.hooks import MatmulHooks
 from quantmill.model.stored import StoredTensor
 from quantmill.model.streamed import StreamedModel
@@ -34,7 +38,7 @@ from quantmill.quant import precision
 from quantmill.quant.moments import Moments
 from quantmill.runtimes.llamacpp import gguf_files, tools
 from quantmill.workflow import lifecycle
-from support import strict_device, tiny
+from support import checkpoints, strict_device, tiny
 from support.tuning import Tuner
 
 NORMS = ["attn_norm", "ffn_norm"]
@@ -145,14 +149,16 @@ def test_the_work_that_high_effort_spares_changes_no_byte(engine, tmp_path, bpe,
     assert made[0] == made[1] != tuner.make(Target(match="Q4_K_M"))[0].read_bytes()
 
 
-def test_distilled_scales_reach_the_file_only_if_they_help(tuner, monkeypatch, capsys):
+def test_distilled_scales_reach_the_file_only_if_they_help(tuner, monkeypatch, caplog):
+    caplog.set_level("INFO", "quantmill")
     klds, tuner = {}, copy.copy(tuner)
     vars(tuner).pop("_expected", None)
     tuner.held_out = tuner.windows  # On these the gain is large enough to tell from the engine's noise.
-    for rate, verdict in ((distilling._RATE, "are kept"), (3.0, "are left out"), (0.0, "are left out")):
-        monkeypatch.setattr(distilling, "_RATE", rate)
+    for rate, verdict in ((distillation._RATE, "are kept"), (3.0, "are left out"), (0.0, "are left out")):
+        monkeypatch.setattr(distillation, "_RATE", rate)
         klds[rate] = tuner.kld(tuner.make(Target(bpw=2.2), effort="high")[0])
-        assert verdict in capsys.readouterr().out
+        assert verdict in caplog.text
+        caplog.clear()
     usual, wild, none = klds.values()
     assert usual < 0.99 * none and wild == none
 
@@ -209,8 +215,8 @@ def test_plain_rounding_is_used_and_reported_where_it_wins_or_nothing_was_measur
     wanted = budget.resolve(engine, tuner.reference, Target(bpw=4.5), [Keep(pattern="attn_v", type="Q4_K")])
 
     def make():
-        allocation = allocating.allocate(wanted, statistics, fold=True)
-        making.Rounding(engine, tuner.reference, statistics, allocation).write(tmp_path / "t.gguf")
+        allocation = allocate(wanted, statistics, fold=True)
+        GgufWriter(engine, tuner.reference, statistics, allocation).write(tmp_path / "t.gguf")
         return allocation.tensors, contents(engine, tmp_path / "t.gguf")[beaten]
 
     before, compensated = make()
@@ -244,25 +250,42 @@ def test_the_values_of_an_attention_sink_are_kept(engine, tmp_path, spm, monkeyp
             columns.append(read[values] @ (read["blk.0.attn_norm.weight"] * read["token_embd.weight"][1]))
         return np.linalg.norm(columns[1] - columns[0]) / np.linalg.norm(columns[0])
 
+    def gptq_error(folder):
+        checkpoints.builder_for(source, {"method": "gptq"}, statistics=tuner.statistics).quantize(folder)
+        before, after, layer = Checkpoint(source), Checkpoint(folder), "model.layers.0."
+        sink = before.plain(layer + "input_layernorm.weight") * before.plain("model.embed_tokens.weight")[1]
+        old, new = (each.plain(layer + "self_attn.v_proj.weight").float() for each in (before, after))
+        return float(((new - old) @ sink.float()).norm())
+
     errors = [error("normal"), error("high")]
     assert tuner.statistics.sinks(values, "cpu").share > 1 > 10 * tuner.statistics.sinks(DOWN, "cpu").share
+    gptq = gptq_error(tmp_path / "with")
     shutil.rmtree(tuner.folder)
     monkeypatch.setattr(Moments, "add_sinks", lambda *_: None)
     assert max(errors) < 0.5 * error("normal")
+    assert gptq < 0.7 * gptq_error(tmp_path / "without")
 
 
-def test_statistics_with_unknown_fields_name_the_fix(tuner, tmp_path):
-    stored = json.loads((tuner.statistics.folder / "block-0.json").read_text())
-    stored["tensors"][DOWN]["massive"] = True
-    (tmp_path / "block-0.json").write_text(json.dumps(stored))
-    with pytest.raises(QuantmillError, match="--forcerun calibrate"):
-        Statistics.load(tmp_path)
+def test_the_statistics_of_a_gguf_serve_a_safetensors_variant_as_those_of_its_parameters_do(tuner, tmp_path):
+    """The converter reorders the rows of a Llama's queries, so their factor must be put back in order."""
+    windows, query = [window.tokens for window in tuner.windows], "model.layers.1.self_attn.q_proj.weight"
+    shared, own = tuner.statistics, checkpoints.calibrate(tuner.source, tmp_path / "own", windows)
+    assert shared.covering(query) == ["blk.1.attn_q.weight"] and own.covering(query) == [query]
+    assert shared.tensors["blk.1.attn_q.weight"].reordered
+    ours, theirs = (found.parameter_outputs(query, "cpu") for found in (shared, own))
+    assert (ours.order == theirs.order).float().mean() > 0.9
+    entry = {"method": "gptq", "symmetric": False}
+    klds = [
+        checkpoints.make(tuner.source, tmp_path / name, entry, statistics=found, probe=tuner.held_out[0].tokens)[1]
+        for name, found in {"shared": shared, "alone": own}.items()
+    ]
+    assert klds[0] == pytest.approx(klds[1], rel=0.25)
 
 
 def test_no_gradient_starts_at_the_first_token_of_a_window(engine, tuner, tmp_path):
-    with making.calibration(engine, tuner.text, tuner.reference, tmp_path) as found:
-        hidden = shutil.copy(found.pass_forwards(Share(0, 1), None), tmp_path / "hidden")
-        stored = bytearray(found.pass_backwards(Share(1, 1), hidden, None).read_bytes())
+    found = prepare_calibration(engine, tuner.text, tuner.reference, tmp_path)
+    hidden = shutil.copy(found.pass_forwards(BlockRange(0, 1), None), tmp_path / "hidden")
+    stored = bytearray(found.pass_backwards(BlockRange(1, 1), hidden, None).read_bytes())
     gradients = torch.frombuffer(stored, dtype=torch.bfloat16).view(found.held_out_tokens // 64, 64, -1)
     assert (gradients == 0).all(2).all(0).nonzero().flatten().tolist() == [0]
 
@@ -270,21 +293,21 @@ def test_no_gradient_starts_at_the_first_token_of_a_window(engine, tuner, tmp_pa
 def test_a_tensor_with_unreached_experts_is_raised_if_the_rest_can_pay(engine, tuner):
     wanted = budget.resolve(engine, tuner.reference, Target(bpw=3.6), [])
 
-    def allocate(blind):
+    def allocate_with(blind):
         statistics = Statistics.load(tuner.statistics.folder)
         statistics.tensors |= {name: replace(statistics.tensors[name], unreached=[0]) for name in blind}
-        tensors = allocating.allocate(wanted, statistics, fold=True).tensors
+        tensors = allocate(wanted, statistics, fold=True).tensors
         sizes = {name: wanted.options[name][choice.type] for name, choice in tensors.items()}
         assert sum(sizes.values()) <= wanted.most_bytes
         bits = {name: 8 * size / wanted.elements[name] for name, size in sizes.items()}
         return bits, [name for name, choice in tensors.items() if choice.raised]
 
-    free, raised = allocate([])
+    free, raised = allocate_with([])
     low = min((name for name in free if free[name] < 4), key=wanted.elements.get)
     assert not raised
-    bits, raised = allocate([low])
+    bits, raised = allocate_with([low])
     assert raised == [low] and bits[low] >= 4
-    assert allocate(free) == (free, [])
+    assert allocate_with(free) == (free, [])
 
 
 def test_experts_that_are_never_reached_are_reported(engine, tmp_path, bpe, monkeypatch):
@@ -311,7 +334,8 @@ def test_a_stopped_walk_resumes_holding_one_block_at_a_time(tuner, tmp_path, mon
         visit = (int(block[-1]), hidden.requires_grad)
         if visit in stop_at:
             raise KeyboardInterrupt
-        blocks.append(visit[0])
+        if hidden.shape[1] != sweep.LENGTH:  # The last stage, which is the sweep, runs every block.
+            blocks.append(visit[0])
         return run(walk, block, hidden)
 
     expected = tuner.statistics.folder
@@ -354,7 +378,7 @@ def test_too_little_memory_is_refused_by_the_plan_and_the_job_with_one_figure_th
 @pytest.mark.parametrize("device", tiny.DEVICES)
 def test_each_device_predicts_what_the_usual_one_does(tuner, tmp_path, monkeypatch, device):
     usual = tuner.statistics
-    monkeypatch.setattr(making, "usual_device", lambda: device)
+    monkeypatch.setattr(precision, "usual_device", lambda: device)
     assert tuner.calibrate(tmp_path).device == device
     for name, found in Statistics.load(tmp_path).tensors.items():
         assert usual.tensors[name].losses["Q4_K"] == pytest.approx(found.losses["Q4_K"], rel=0.3)
@@ -365,7 +389,8 @@ def test_each_device_predicts_what_the_usual_one_does(tuner, tmp_path, monkeypat
 def test_a_gpu_rounds_a_mixture_of_experts_as_well_as_a_cpu(experts, monkeypatch, device, device_usage, kind, effort):
     klds = []
     for where in ("cpu", device):
-        monkeypatch.setattr(making, "usual_device", lambda where=where: where)
+        for module in (precision, writer):
+            monkeypatch.setattr(module, "usual_device", lambda where=where: where)
         path, allocation = experts.make(Target(match=kind), effort=effort)
         klds.append(experts.kld(path))
     assert klds[1] == pytest.approx(klds[0], rel=0.25) and (device_usage is None or device_usage.flops)
@@ -382,9 +407,7 @@ def test_high_effort_takes_about_the_planned_memory(engine, tmp_path, spm, monke
         monkeypatch.setitem(memory.BATCH_BYTES, device, 10**7)
     with strict_device.attached() as usage:
         tuner.make(Target(match="Q4_K_M"), effort="high")
-    planned_bytes = memory.sequential_footprint(shapes.from_config(source / "config.json"), 64, eager=False).peak_bytes(
-        2
-    )
+    planned_bytes = memory.sequential_footprint(shapes.from_config(source / "config.json"), 64).peak_bytes(2)
     assert 0.5 < usage.peak_bytes / planned_bytes < 1
 
 
@@ -413,7 +436,7 @@ def test_tensors_are_matched_by_their_values(tmp_path):
     tensors = [
         StoredTensor(tmp_path / "t", f"t{i}", "F32", 2, 40, 48, i * stored.nbytes, stored.nbytes) for i in range(2)
     ]
-    (found,) = matching.match(tensors, parameters)
+    (found,) = gguf_layout.match(tensors, parameters)
     assert found.name == "t0" and torch.equal(found.weights(parameters), stored)
 
 

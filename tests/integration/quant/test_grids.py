@@ -9,6 +9,7 @@ from quantmill.quant.codebooks import CODEBOOK_GRIDS
 from quantmill.quant.grids import GRIDS, STEP
 from quantmill.quant.wavefront import Wavefront
 from support.ggml import Ggml
+from support.oracle import GPTQ
 from support.tiny import DEVICES
 from support.vectors import correlated, hessian, moments
 
@@ -123,7 +124,7 @@ def test_a_hessian_that_will_not_factorize_gets_more_damping():
     broken = moments(correlated(50_000, 64))
     broken.strips[0] *= 3
     assert torch.linalg.eigvalsh(broken.dense(slice(1))[0].fill_diagonal_(0) + broken.diagonal[0].diag())[0] < 0
-    solution = solver.GPTQ(factor.factorize(broken, STEP, together=STEP)).solve(torch.randn(1, 8, 64), GRIDS["Q4_0"])
+    solution = GPTQ(factor.factorize(broken, STEP, together=STEP)).solve(torch.randn(1, 8, 64), GRIDS["Q4_0"])
     assert solution.errors.square().mean() < 0.05
 
 

@@ -10,9 +10,12 @@ from torch.utils._pytree import tree_leaves
 from quantmill.errors import QuantmillError
 from quantmill.quant import factor, precision, replay, sensitivity, solver
 from quantmill.quant.codebooks import CODEBOOK_GRIDS, _codebook, _finder
+from quantmill.quant.floats import Mxfp4, Nvfp4
 from quantmill.quant.grids import GRIDS, STEP
+from quantmill.quant.uniform import FixedScales, Uniform
 from quantmill.quant.wavefront import Wavefront
 from support import strict_device
+from support.oracle import GPTQ
 from support.vectors import correlated, hessian, moments
 
 ALL_GRIDS = GRIDS | CODEBOOK_GRIDS
@@ -28,10 +31,35 @@ def problem(rows, columns, band, device="cpu", matrices=2):
 def test_it_rounds_as_the_plain_loop_does(monkeypatch, columns, band):
     monkeypatch.setattr(precision, "_has_bfloat16", lambda device: False)
     weights, inputs, outputs = problem(100, columns, band)
-    ours, oracle = (kind(inputs).solve(weights, GRIDS["Q4_0"], outputs) for kind in (Wavefront, solver.GPTQ))
+    ours, oracle = (kind(inputs).solve(weights, GRIDS["Q4_0"], outputs) for kind in (Wavefront, GPTQ))
     # One rounding that falls the other way changes all that follow it, so not all bytes agree.
     assert (ours.packed == oracle.packed).float().mean() > 0.7
     assert float(ours.costs.sum()) == pytest.approx(float(oracle.costs.sum()), rel=0.02)
+
+
+@pytest.mark.parametrize(
+    "grid", [FixedScales(Uniform(4, 32, torch.bfloat16, symmetric=False)), Nvfp4(largest=6), Mxfp4()], ids=str
+)
+@pytest.mark.parametrize("band", [None, 16])
+def test_it_rounds_onto_the_grids_of_safetensors_as_the_plain_loop_does(monkeypatch, grid, band):
+    monkeypatch.setattr(precision, "_has_bfloat16", lambda device: False)
+    weights, inputs, outputs = problem(40, 288, band)
+    inputs = inputs.regrouped(grid.step)
+    ours, oracle = (kind(inputs).solve(weights, grid, outputs) for kind in (Wavefront, GPTQ))
+    if not (band and isinstance(grid, FixedScales)):  # There the loop would fit each band's scales anew.
+        assert (ours.packed == oracle.packed).float().mean() > 0.9
+        assert float(ours.costs.sum()) == pytest.approx(float(oracle.costs.sum()), rel=0.02)
+    # Scales that the caller settles must follow their rows into the order of the bands.
+    assert torch.equal(Wavefront(inputs).solve(weights, grid, outputs, grid.units(weights.mT)).packed, ours.packed)
+
+
+@pytest.mark.parametrize("step", [1, 16])
+def test_a_regrouped_factor_has_the_same_hessian_and_starts_at_the_costliest_columns(step):
+    before = hessian(correlated(2000, 3 * STEP)).scaled(torch.rand(1, 3 * STEP) + 0.5)
+    after, rows = before.regrouped(step), torch.randn(1, 8, 3 * STEP)
+    assert (after.solve(rows) - before.solve(rows)).norm() < 0.03 * before.solve(rows).norm()
+    costs = after.importance.gather(1, after.order).view(-1, step).sum(1)
+    assert after.step == step and costs.tolist() == sorted(costs.tolist(), reverse=True)
 
 
 @pytest.mark.parametrize("device", [pytest.param(strict_device.NAME, marks=strict_device.WITHOUT_GPU)])
@@ -40,12 +68,12 @@ def test_it_never_waits_for_the_device_and_launches_less_than_the_loop(device, d
     weights, inputs, outputs = problem(64, 768, 16, device, 1)
     solver.plain(weights, ALL_GRIDS[kind], inputs.importance)  # This copies the grid's tables to the device.
     launches = {}
-    for one in (solver.GPTQ, Wavefront):
+    for one in (GPTQ, Wavefront):
         device_usage.reset()
         one(inputs).solve(weights, ALL_GRIDS[kind], outputs)
         launches[one] = device_usage.launches
     assert not device_usage.waits
-    assert launches[Wavefront] < 0.6 * launches[solver.GPTQ]
+    assert launches[Wavefront] < 0.6 * launches[GPTQ]
 
 
 class Graph(TorchDispatchMode):

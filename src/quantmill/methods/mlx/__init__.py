@@ -1,1 +1,1 @@
-"""This package makes tuned variants for mlx-lm, the runtime of Apple silicon."""
+"""Tuned variants for mlx-lm, the runtime of Apple silicon, have grids and a writer of their own."""

@@ -1,1 +1,1 @@
-"""This package holds what the methods that write a transformers checkpoint have in common."""
+"""The methods that write a folder of safetensors files share one quantizer, its jobs and its writers."""

@@ -1,4 +1,4 @@
-"""This module writes a compressed-tensors checkpoint, with every expert as linear layers of its own."""
+"""A compressed-tensors checkpoint stores every expert as linear layers of its own."""
 
 import re
 from typing import Any
@@ -6,14 +6,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from quantmill.calibration.rounding import RoundedMatrices
+from quantmill.calibration.walk import CalibrationWalk
 from quantmill.config.expansion import Scheme
 from quantmill.errors import QuantmillError
 from quantmill.formats import compressed, experts
-from quantmill.methods.calibration.walk import CalibrationWalk
 from quantmill.methods.safetensors import peaks
-from quantmill.methods.safetensors.method import BIASED_EXPERTS, method_of
-from quantmill.methods.safetensors.rounding import Rounded
-from quantmill.methods.safetensors.writers import Writer
+from quantmill.methods.safetensors.refusals import BIASED_EXPERTS
+from quantmill.methods.safetensors.writers import FolderWriter
 from quantmill.model.matrices import Matrix, upright
 from quantmill.model.streamed import StreamedModel
 from quantmill.quant.floats import Float4, Nvfp4, TiledFloat8
@@ -31,7 +31,7 @@ def _kept_experts(model: StreamedModel, matrices: list[Matrix]) -> list[str]:
     return [name for name, values in named if values.dim() == 3 and "experts" in name and name not in quantized]
 
 
-class CompressedWriter(Writer):
+class CompressedWriter(FolderWriter):
     layout = compressed.METHOD
     _input_peaks: dict[str, Tensor]  # These are of the part that is being written.
 
@@ -57,10 +57,10 @@ class CompressedWriter(Writer):
         is_novel = any(isinstance(self.grids[matrix], Float4 | TiledFloat8) for matrix in fused)
         return not (fused and (is_novel or self._stacked() or _kept_experts(self._model, fused)))
 
-    def calibrate(self, walk: CalibrationWalk, part: str) -> None:
+    def measure_peaks(self, walk: CalibrationWalk, part: str) -> None:
         own, cache = self._model.parameters(part), self._scheme.cache_scales
         watched = [m.name for m, grid in self.grids.items() if m.name in own and isinstance(grid, Nvfp4)]
-        found = peaks.measure(walk, walk.parts.index(part), watched * self._scheme.activations, cache=cache)
+        found = peaks.measure(walk, walk.parts.index(part), watched if self._scheme.activations else [], cache=cache)
         self._input_peaks = found.inputs
         for layer, pair in found.cached.items():
             stored = next(keys[0] for name, keys in self._model.sources.items() if name.startswith(f"{layer}."))
@@ -78,7 +78,7 @@ class CompressedWriter(Writer):
         }
         return [note for note, holds in notes.items() if grids and holds]
 
-    def quantized(self, matrix: Matrix, rounded: Rounded) -> None:
+    def quantized(self, matrix: Matrix, rounded: RoundedMatrices) -> None:
         scheme, dtype = compressed.scheme_of(*self._kind(matrix)), self._model.checkpoint.dtype
         weights = matrix.view({matrix.parameter: self._model.module.get_parameter(matrix.name)})
         if isinstance(grid := rounded.grid, Float4):
@@ -128,7 +128,7 @@ class CompressedWriter(Writer):
     def _kind(self, matrix: Matrix) -> tuple[Uniform, bool]:
         """Return the grid, and whether activations are quantized. transformers cannot do that for integer experts."""
         grid = self.grids[matrix]
-        return grid, method_of(self._scheme).rounds_inputs(self._scheme, grid) and (grid.floating or not matrix.fused)
+        return grid, matrix in self._rounding_inputs and (grid.floating or not matrix.fused)
 
     def _settings(self) -> dict[str, Any]:
         targets: dict[tuple[tuple[Uniform, bool], bool], list[str]] = {}

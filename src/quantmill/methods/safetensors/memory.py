@@ -1,46 +1,40 @@
-"""This module estimates the memory that a safetensors method takes to walk a model. It imports no torch."""
+"""This estimate of the memory that writing a folder takes serves plans too, so it needs no torch."""
 
-from collections.abc import Sequence
-from typing import TYPE_CHECKING
-
+from quantmill.calibration.memory import SLAB_ELEMENTS, Footprint, token_bytes
 from quantmill.config.expansion import Scheme
-from quantmill.methods.calibration.memory import LOGIT_TOKENS, Footprint, shapes_of, token_bytes
+from quantmill.config.methods import MLX
 from quantmill.model.shapes import ModelShapes, PartShapes, pools_experts
 
-if TYPE_CHECKING:
-    from quantmill.model.matrices import Matrix
-    from quantmill.model.streamed import StreamedModel
-
 _WAITING_BYTES = 2**29  # A shard of up to this size waits in memory to be written.
+_PLAIN_BYTES, _SOLVER_BYTES = 24, 44  # Rounding makes this many bytes of copies of each weight.
 
 
-def footprint(model: ModelShapes, scheme: Scheme, length: int, *, hessians: bool, backward: bool = False) -> Footprint:
-    """Count a part's weights in float32 and bfloat16, its Hessians, and the copies that rounding makes of a matrix."""
+def footprint(model: ModelShapes, scheme: Scheme, length: int, *, hessians: bool) -> Footprint:
+    """Count a part's weights in float32 and bfloat16, and what its costliest matrix takes while it is rounded."""
+
+    def matrix_bytes(name: str, count: int, rows: int, columns: int) -> int:
+        if "_gate_exps" in name:  # transformers fuses these with the up projections.
+            rows *= 2
+        level_bytes = 2 * count * rows * columns
+        if not hessians:
+            return level_bytes + _PLAIN_BYTES * rows * columns
+        factors = 1 if pools_experts(name, (count, rows, columns)) else count
+        at_once = min(rows * columns, SLAB_ELEMENTS) if rows >= model.vocabulary else rows * columns
+        return level_bytes + _SOLVER_BYTES * at_once + (2 * factors + 12) * columns**2
 
     def part_bytes(part: PartShapes) -> int:
-        own = dict(part.matrices)
-        for name, (count, rows, columns) in part.matrices.items():  # transformers fuses these two for all experts.
-            if "_gate_exps" in name:
-                own[name] = (count, 2 * rows, columns)
-                own.pop(name.replace("_gate_", "_up_"), None)
-        squares = sum((1 if pools_experts(name, shape) else shape[0]) * shape[2] ** 2 for name, shape in own.items())
-        largest = max((columns**2 for _, _, columns in own.values()), default=0)
-        copies = max(((2 * count + 24) * rows * columns for count, rows, columns in own.values()), default=0)
-        return part.held_bytes + copies + hessians * (3 * squares + 12 * largest)
+        return part.held_bytes + max((matrix_bytes(name, *shape) for name, shape in part.matrices.items()), default=0)
 
     weight_bytes = 4 * max(block.parameters for block in model.blocks)
+    waiting_bytes = min(_WAITING_BYTES, weight_bytes * len(model.blocks) // 2)
     outer = model.outer._replace(matrices={}) if "lm_head" in scheme.keep else model.outer
-    if backward:  # It holds the logits' gradients or a block's rounding errors, and writes no shards.
-        outer_extra, block_extra = 16 * LOGIT_TOKENS * model.vocabulary, weight_bytes
-    else:
-        outer_extra = block_extra = min(_WAITING_BYTES, weight_bytes * len(model.blocks) // 2)
-    outer_bytes, block_bytes = part_bytes(outer) + weight_bytes, max(map(part_bytes, model.blocks))
+    if scheme.format == MLX:  # The embeddings are rounded too, and their levels wait for the head.
+        width = next((shape[2] for shape in model.outer.matrices.values()), outer.parameters // model.vocabulary)
+        outer = outer._replace(matrices={"embeddings": (1, model.vocabulary, width)})
+        waiting_bytes += 3 * model.vocabulary * width // 2
+    outer_bytes = part_bytes(outer) + weight_bytes
     outer_bytes = max(outer_bytes, 4 * outer.parameters + max(block.held_bytes for block in model.blocks))
+    block_bytes = max(map(part_bytes, model.blocks))
     return Footprint(
-        outer_bytes + outer_extra, block_bytes + block_extra, token_bytes(model, length, eager=True), length
+        outer_bytes + waiting_bytes, block_bytes + waiting_bytes, token_bytes(model, length, eager=True), length
     )
-
-
-def shapes_for(model: "StreamedModel", quantized: Sequence["Matrix"]) -> ModelShapes:
-    parts = map(model.parameters, ["", *model.decoder_blocks])
-    return shapes_of(model, [{m.name: m.shape for m in quantized if m.name in part} for part in parts])

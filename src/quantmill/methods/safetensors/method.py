@@ -1,4 +1,4 @@
-"""This module holds what the safetensors methods share, and their jobs. Each job imports torch only when it runs."""
+"""The methods that write a folder share this class. Each says which grids it offers, and how it rounds onto them."""
 
 import itertools
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -6,44 +6,34 @@ from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from quantmill import paths
-from quantmill.backends.transformers import measuring_dtype
 from quantmill.config.expansion import Scheme, Variant
 from quantmill.config.methods import SAFETENSORS, Combination, known_methods
 from quantmill.config.sizes import parse_bytes
 from quantmill.config.variants import VariantEntry
 from quantmill.errors import QuantmillError
 from quantmill.fit import anatomy, groups, vllm
-from quantmill.jobs.costs import Cost, Workload
-from quantmill.jobs.harness import Job
-from quantmill.jobs.job_kind import GpuUse, JobKind
+from quantmill.jobs.graph import PlannedModel
 from quantmill.jobs.method import Method
-from quantmill.methods.safetensors.memory import footprint
+from quantmill.jobs.sizes import SizedModel
+from quantmill.methods.safetensors.refusals import BIASED_EXPERTS, NO_OWN_CACHE
+from quantmill.methods.statistics import add_calibration, add_rounding_shares
 from quantmill.model import folder, patterns, shapes, walkable
-from quantmill.records.checkpoints import ReloadResult, SensitivityResult
 from quantmill.records.jobs import Link
 from quantmill.records.lock import ModelPin
-from quantmill.records.results import FileResult, WeightsResult
+from quantmill.schema import fingerprint
 
 if TYPE_CHECKING:
     import torch
     from torch import Tensor
 
-    from quantmill.jobs.graph import PlannedModel
-    from quantmill.jobs.sizes import SizedModel
-    from quantmill.methods.safetensors.rounding import Rounded, Unrounded
-    from quantmill.methods.safetensors.writers import Writer
+    from quantmill.calibration.rounding import RoundedMatrices, Unrounded
+    from quantmill.methods.safetensors.writers import FolderWriter
     from quantmill.model.matrices import Matrix
     from quantmill.quant.uniform import Uniform
 
 
+_BUDGET_KEYS = ("bpw", "size_bytes", "kld", "cache_scales", "fold")  # The predicted losses do not depend on these.
 GROUPED_KEYS = ("group_size", "keep", "max_memory")
-BIASED_EXPERTS = (
-    "this model's experts have biases, as gpt-oss's do, and vLLM reads those only as they were released; "
-    "serve the source itself, or use sinq, asinq or a GGUF method"
-)
-NO_OWN_CACHE = "cache_scales: not every attention layer of this model caches keys and values of its own; remove the key"
-PROBE_TOKENS = 32  # A job runs this many tokens through its result, to compare with the folder once that is loaded.
 
 
 class SafetensorsMethod(Method):
@@ -55,7 +45,9 @@ class SafetensorsMethod(Method):
     format, for_vllm = SAFETENSORS, True
     defaults: Mapping[str, Any] = {}  # These replace the defaults of `Scheme`.
     calibrated = False
-    needs_hessians = False  # Calibration then gathers whole Hessians, and not only their diagonals.
+    needs_hessians = False  # `round` then gets the factors of whole Hessians, and not only their diagonals.
+    step = "checkpoint"  # This kind of job writes the folder.
+    can_keep = True  # A budget may then leave some layers unquantized.
     type_label = "INT"  # With the number of bits, this names the type of a quantized tensor.
     largest_auto_group = 128
     takes_biased_experts = False
@@ -69,9 +61,17 @@ class SafetensorsMethod(Method):
             bits, group, dtype, scheme.symmetric or matrix.fused, scheme.range, scheme.granularity == "tensor"
         )
 
-    def round(self, scheme: Scheme, given: "Unrounded") -> "Rounded":
+    def grids(self, scheme: Scheme, matrix: "Matrix", group: int | None, dtype: "torch.dtype") -> dict[str, "Uniform"]:
+        """Return the grids that a matrix can have, by the names of their types. A budget chooses among several."""
+        return {self.kind(scheme, bits): self.grid(scheme, matrix, bits, group, dtype) for bits in self.widths(scheme)}
+
+    def precision_group(self, matrix: "Matrix", first_reader: str) -> str:
+        """Name the matrices that must have one type with this one. vLLM joins those with one input, and all experts."""
+        return "experts" if matrix.fused else first_reader
+
+    def round(self, scheme: Scheme, given: "Unrounded") -> "RoundedMatrices":
         """Round one matrix, or those of some experts, onto its grid."""
-        from quantmill.methods.safetensors import rounding
+        from quantmill.calibration import rounding
 
         return rounding.nearest(given.weights, given.grid)
 
@@ -105,7 +105,7 @@ class SafetensorsMethod(Method):
             return balance.smoothing(weights, importance)
         return balance.column_scales(weights, importance, group=group)
 
-    def writer(self) -> type["Writer"]:
+    def writer(self) -> type["FolderWriter"]:
         from quantmill.methods.safetensors.compressed_writer import CompressedWriter
 
         return CompressedWriter
@@ -115,8 +115,10 @@ class SafetensorsMethod(Method):
 
     def weight_bits(self, scheme: Scheme) -> float:
         """Return the bits that a quantized weight takes, with its share of the scales."""
-        scales = (16 + scheme.bits * (not scheme.symmetric)) / (scheme.group_size or 128)
-        return scheme.bits + scales * (scheme.granularity == "group")
+        if scheme.granularity != "group":
+            return scheme.bits
+        zero_bits = 0 if scheme.symmetric else scheme.bits
+        return scheme.bits + (16 + zero_bits) / (scheme.group_size or 128)
 
     def check_entry(self, entry: VariantEntry) -> None:
         if any(entry.keep.values()):
@@ -153,7 +155,7 @@ class SafetensorsMethod(Method):
         matrices, group = _block_matrices(known), scheme.group_size
         with suppress(QuantmillError):  # The layers that no group divides may be kept.
             group = self.group_size(scheme, matrices)
-        keep = [*scheme.keep, *["lm_head"] * bool(not known or not known.outer.matrices)]
+        keep = scheme.keep if known and known.outer.matrices else [*scheme.keep, "lm_head"]
         has_experts = bool(known and any("_exps" in name for block in known.blocks for name in block.matrices))
         if settings.get("model_type") == "gpt_oss":
             return "it reads the experts of gpt-oss only as they were released; serve the source itself"
@@ -172,7 +174,7 @@ class SafetensorsMethod(Method):
         lists = {key: value if isinstance(value, list) else [value] for key, value in given.items()}
         for values in itertools.product(*lists.values()):
             chosen = {key: value for key, value in zip(lists, values, strict=True) if value not in ("auto", None)}
-            words = [f"{chosen.get('bits', usual['bits'])}bit"] * bool(self.bits)
+            words = [f"{chosen.get('bits', usual['bits'])}bit"] if self.bits else []
             named = (key for key in chosen if key not in ("bits", "fold"))
             unusual = ((key, chosen[key]) for key in named if chosen[key] != usual.get(key))
             words += [
@@ -187,12 +189,20 @@ class SafetensorsMethod(Method):
             fields = {"scheme": scheme, "fold": self.folds(scheme)}
             yield Combination("-".join([self.name, *words]), "-".join(words), fields, calibrated)
 
-    def add_jobs(self, model: "PlannedModel", variant: Variant, **inputs: Link) -> dict[str, Link]:
-        weights, settings = model.walkable(), scheme_of(variant).model_dump(exclude_defaults=True)
-        file = model.add(
-            "checkpoint", [variant.name], settings, **model.calibration(variant), weights=weights, **inputs
-        )
-        return {"file": file, "reload": model.add("reload", [variant.name], file=file, weights=weights)}
+    def add_jobs(self, model: "PlannedModel", variant: Variant) -> dict[str, Link]:
+        """Add the jobs. Variants that differ only in their budgets share one prediction of the layers' losses."""
+        scheme, weights = scheme_of(variant), model.walkable()
+        settings = scheme.model_dump(exclude_defaults=True)
+        statistics = {"statistics": add_calibration(model, variant)} if self.needs_calibration(scheme) else {}
+        parents = {"weights": weights, **statistics}
+        if self.targets:
+            common = {key: value for key, value in settings.items() if key not in _BUDGET_KEYS}
+            name = f"{variant.calibration}@{fingerprint(common)[:8]}"
+            parents["sensitivity"] = model.add("sensitivity", [name], common, **parents)
+        if self.needs_hessians and not self.folds(scheme):  # One job must both fold a block and round it.
+            parents |= add_rounding_shares(model, "round_layers", variant, settings, parents)
+        file = model.add(self.step, [variant.name], settings, **model.calibration(variant), **parents)
+        return {"file": file, "reload": model.add("reload", [variant.name], file=file, weights=weights), **statistics}
 
     def estimate_bytes(self, model: "SizedModel", variant: Variant) -> int:
         bits = self.weight_bits(scheme_of(variant))
@@ -205,13 +215,6 @@ def method_of(scheme: Scheme) -> SafetensorsMethod:
     method = known_methods()[scheme.method][scheme.format]
     assert isinstance(method, SafetensorsMethod)
     return method
-
-
-def walk_bytes(work: Workload, *, backward: bool = False) -> int:
-    """Estimate the memory of a job that walks the model with the scheme in its settings."""
-    scheme = Scheme.model_validate(work.spec.settings)
-    length, hessians = work.length or PROBE_TOKENS, method_of(scheme).needs_hessians
-    return footprint(work.shapes, scheme, length, hessians=hessians, backward=backward).planned_bytes(work)
 
 
 def scheme_of(variant: Variant) -> Scheme:
@@ -234,63 +237,3 @@ def _word(key: str, value: Any, bits: int) -> str:
         return "".join(value.split()).replace("+", "-")
     forms = {"group_size": "g{}", "symmetric": "asym", "bpw": "{:g}bpw", "kld": "kld{:g}", "cache_scales": "kv8"}
     return (forms | {"activations": f"a{bits if value else 16}"}).get(key, "{}").format(value)
-
-
-def _make_folder(job: Job) -> FileResult:
-    """Quantize a model into a safetensors folder."""
-    from quantmill.evaluate import reload_check
-    from quantmill.methods.safetensors import adaptive, reporting, source
-
-    with source.builder(job) as builder, job.output() as path:
-        widths, predicted = None, None
-        if "sensitivity" in job.spec.parents:
-            widths, predicted = adaptive.allocate(job.result("sensitivity", SensitivityResult), builder.scheme)
-        built = builder.quantize(path, widths)
-        result = reporting.describe(builder, built, path, predicted)
-        return result.model_copy(update={"probe": reload_check.probe(builder.probe, built.logits)})
-
-
-def _reload(job: Job) -> ReloadResult:
-    """Load a safetensors variant in this fresh process, and check it against the model that was saved."""
-    from transformers import AutoTokenizer
-
-    from quantmill.evaluate import reload_check
-    from quantmill.model.tokenizer import Tokenizer
-    from quantmill.runtimes.transformers import walked, whole_model
-
-    path, before = job.file("file"), job.result("file", FileResult).probe
-    assert before is not None
-    trusted, dtype = job.result("weights", WeightsResult).trust_remote_code, measuring_dtype(job)
-    if dtype is None:
-        return reload_check.check_walked(walked.WalkedRuntime(path, trust_remote_code=trusted), before)
-    tokenizer = Tokenizer(AutoTokenizer.from_pretrained(path, trust_remote_code=trusted))
-    return reload_check.check(whole_model.load(path, dtype=dtype, trust_remote_code=trusted), tokenizer, before)
-
-
-def _checkpoint_cost(work: Workload) -> Cost:
-    rounding_seconds = work.rounding_seconds * (0.3 if work.gpu else 2)
-    seconds = 10 + work.tokens * work.token_seconds + work.copying_seconds + rounding_seconds
-    return Cost(work.file_bytes, walk_bytes(work), seconds, 4 * work.tokens * work.counts.hidden)
-
-
-REGISTERED = (
-    JobKind(
-        "checkpoint",
-        ("model", "variant"),
-        _make_folder,
-        FileResult,
-        _checkpoint_cost,
-        outputs=(paths.CHECKPOINT,),
-        format=SAFETENSORS,
-        gpu=GpuUse.ONE,
-    ),
-    JobKind(
-        "reload",
-        ("model", "variant"),
-        _reload,
-        ReloadResult,
-        lambda work: Cost(0, work.loaded_bytes, 6 + work.copying_seconds + work.running_seconds(PROBE_TOKENS)),
-        gpu=GpuUse.WHOLE_MODEL,
-        restorable=True,
-    ),
-)

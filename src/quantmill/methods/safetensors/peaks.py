@@ -1,4 +1,4 @@
-"""This module finds the largest magnitudes that calibration sends into a block's matrices, and into its cache."""
+"""Scales for activations and for the cache must span the largest magnitudes that calibration text gives them."""
 
 from collections.abc import Collection
 from contextlib import ExitStack
@@ -8,9 +8,9 @@ from functools import partial
 import torch
 from torch import Tensor
 
+from quantmill.calibration.walk import CalibrationWalk
 from quantmill.errors import QuantmillError
-from quantmill.methods.calibration.walk import CalibrationWalk
-from quantmill.methods.safetensors.method import NO_OWN_CACHE
+from quantmill.methods.safetensors.refusals import NO_OWN_CACHE
 from quantmill.model import caches
 
 

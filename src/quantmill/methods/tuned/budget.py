@@ -1,4 +1,4 @@
-"""This module turns a target into bytes and types. It reads only a header, so a bad target is refused early."""
+"""A target becomes a budget of bytes and the types on offer. Only a header is read, so a bad one is refused early."""
 
 import math
 from collections.abc import Collection, Mapping, Sequence
@@ -11,20 +11,13 @@ from quantmill.config.hardware import Device
 from quantmill.errors import QuantmillError, suggestion
 from quantmill.fit import anatomy, memory
 from quantmill.fit.setup import Setup
+from quantmill.methods.recipes import quantized_names, recipe_types
 from quantmill.model.stored import StoredTensor, TensorType, padded
 from quantmill.quant.allocation import FILL
 from quantmill.records.outline import Outline
 from quantmill.records.results import BudgetResult
-from quantmill.runtimes.llamacpp import gguf_files, tools
+from quantmill.runtimes.llamacpp import gguf_files
 from quantmill.runtimes.llamacpp.engine import Engine
-
-
-def quantized_names(engine: Engine, reference: Path, tensors: Sequence[StoredTensor]) -> set[str]:
-    """Name the tensors that llama.cpp can compute with in a quantized type: those that it would quantize itself."""
-    recipe = _recipe(engine, reference, tensors, "Q4_K_M")
-    return {
-        t.name for t in tensors if t.kind in gguf_types.FLOAT_TYPES and recipe[t.name] not in gguf_types.FLOAT_TYPES
-    }
 
 
 def resolve(
@@ -70,7 +63,8 @@ def resolve(
     }
     header_bytes = 0 if target.bpw else tensors[0].offset + added_header_bytes
     fixed_bytes = header_bytes + sum(stored_bytes(t, t.kind) for t in tensors if t.name not in quantized)
-    if recipe := _recipe(engine, unpadded or reference, tensors, target.match) | unrounded if target.match else {}:
+    recipe = recipe_types(engine, unpadded or reference, tensors, target.match) | unrounded if target.match else {}
+    if recipe:
         total_bytes = header_bytes + sum(stored_bytes(tensor, recipe[tensor.name]) for tensor in originals)
     elif target.fit:
         highest = {name: max(sizes, key=sizes.__getitem__) for name, sizes in options.items()}
@@ -96,14 +90,14 @@ def resolve(
             f"{target.label} is too small: the smallest possible file has {file_bytes} bytes "
             f"({math.ceil(file_bytes / 1e4) / 100:.2f} MB, {math.ceil(100 * bpw) / 100:.2f} bpw); "
             + ("choose fewer tokens, a smaller cache_type or a larger card" if target.fit else "ask for at least that")
-            + ", or keep fewer tensors" * bool(keep)
+            + (", or keep fewer tensors" if keep else "")
             + "".join(f"; {reason}" for reason in why_not_smaller(outline))
         )
     return BudgetResult(
         target=target.label,
         most_bytes=total_bytes - fixed_bytes,
         # A stock file's header is longer than this one, by the few keys that describe its importance matrix.
-        least_bytes=math.ceil(FILL * (total_bytes + 256 * bool(target.match))) - fixed_bytes,
+        least_bytes=math.ceil(FILL * (total_bytes + (256 if target.match else 0))) - fixed_bytes,
         options=options,
         elements={tensor.name: tensor.elements for tensor in tensors if tensor.name in quantized},
         stock_types={name: kind for name, kind in recipe.items() if name in quantized},
@@ -119,14 +113,9 @@ def why_not_smaller(outline: Outline) -> list[str]:
     if widths and all(gguf_types.candidates(width) == gguf_types.NARROW_TYPES for width in widths):
         rows = " and ".join(map(str, widths))
         return [f"its experts are in MXFP4, at 4.25 bits, and no smaller type holds their rows of {rows} weights"]
-    return ["its experts are in MXFP4, at 4.25 bits, which only a `stock` type or SINQ rounds again"] * bool(widths)
-
-
-def _recipe(engine: Engine, reference: Path, tensors: Sequence[StoredTensor], kind: str) -> dict[str, str]:
-    recipe = tools.recipe(engine, reference, kind)
-    if missing := [tensor.name for tensor in tensors if tensor.name not in recipe]:
-        raise QuantmillError(f"engine: `llama-quantize --dry-run` gave no type for {missing[0]}; use another version")
-    return recipe
+    if widths:
+        return ["its experts are in MXFP4, at 4.25 bits, which only a `stock` type or SINQ rounds again"]
+    return []
 
 
 def _pinned(

@@ -1,4 +1,4 @@
-"""This module measures how far the inputs of matrices have drifted because earlier matrices are rounded.
+"""The inputs of a matrix drift because earlier matrices are rounded, and a refit needs to know how far.
 
 A block runs twice on each batch: as it is now on the rounded model's hidden states, and as it was on the original's.
 """
@@ -12,9 +12,9 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
+from quantmill.calibration.hessians import ActivationStatistics
+from quantmill.calibration.walk import HIDDEN, CalibrationWalk
 from quantmill.errors import QuantmillError
-from quantmill.methods.calibration.statistics import ActivationStatistics
-from quantmill.methods.calibration.walk import HIDDEN, CalibrationWalk
 from quantmill.model import hooks
 from quantmill.model.bfloat16 import Bfloat16Matmuls
 from quantmill.model.matrices import Matrix
@@ -44,7 +44,7 @@ class Drift(NamedTuple):
         return changes.div_(traces[:, None, None])
 
 
-class Twin:
+class PairedBlock:
     """This holds a part of the model twice, with its original weights and with those that are rounded so far."""
 
     def __init__(

@@ -1,4 +1,4 @@
-"""This module holds the gains that distillation tunes: one for each row of a matrix, and each weight of a norm."""
+"""Distillation tunes gains: one for each row of a matrix, and one for each weight of a norm."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from quantmill.methods.calibration.folds import Norm
+from quantmill.calibration.folds import Norm
 from quantmill.model import hooks
 from quantmill.model.bfloat16 import Bfloat16Matmuls
 from quantmill.model.matrices import Matrix

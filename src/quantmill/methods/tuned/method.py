@@ -1,4 +1,4 @@
-"""This module registers the `tuned` method, which plans the jobs of a tuned variant."""
+"""The `tuned` method plans the jobs of a tuned GGUF."""
 
 import itertools
 import re
@@ -12,12 +12,12 @@ from quantmill.config.gguf_types import FLOAT_TYPES, HIGHEST_TYPE, candidates
 from quantmill.config.methods import GGUF, Combination
 from quantmill.config.sizes import parse_bytes
 from quantmill.config.variants import FitTarget, VariantEntry
-from quantmill.evaluate.vision.calibration import with_images
 from quantmill.evaluate.vision.measurement import add_projectors
 from quantmill.fit import anatomy, memory
 from quantmill.fit.setup import Setup
 from quantmill.jobs.method import Method
-from quantmill.methods.tuned import budget, choosing, jobs, scatter
+from quantmill.methods.statistics import add_calibration, add_rounding_shares, gguf_parents, walk_parents
+from quantmill.methods.tuned import budget, jobs, pruning_choice
 from quantmill.model import walkable, widths
 from quantmill.records.allocation import FOLDED_KEY_BYTES
 from quantmill.records.jobs import Link
@@ -43,7 +43,7 @@ class Tuned(Method):
 
     def check_model(self, variant: Variant, pin: ModelPin) -> None:
         walkable.check(pin)
-        choosing.check_model(variant, pin)
+        pruning_choice.check_model(variant, pin)
         if variant.pad:
             widths.of_model(pin)
 
@@ -58,21 +58,22 @@ class Tuned(Method):
         shares = sorted(set(entry.prune_if_better) - {0})
         for (word, target), effort in itertools.product(targets, entry.effort or ["normal"]):
             fields = {"target": target, "keep": keep, "fold": entry.fold, "effort": effort, "pad": entry.pad}
-            name = f"{self.name}-{word}" + "-high" * (effort == "high") + "-padded" * entry.pad + "-best" * bool(shares)
+            marks = {"high": effort == "high", "padded": entry.pad, "best": shares}
+            name = "-".join([self.name, word, *(mark for mark, applies in marks.items() if applies)])
             yield Combination(name, word, fields | {"prune_if_better": shares}, calibrated=True)
 
     def add_jobs(self, model: "PlannedModel", variant: Variant) -> dict[str, Link]:
         if variant.prune_if_better:
-            return choosing.add_jobs(model, variant)
-        statistics, source = add_calibration(model, variant)
+            return pruning_choice.add_jobs(model, variant)
+        statistics, source = add_calibration(model, variant), gguf_parents(model)
         key = [variant.name]
         wanted = {"keep": [], **variant.model_dump(include={"target", "keep"}, exclude_defaults=True)}
         if variant.target and (fit := variant.target.fit):
             wanted["devices"] = [*map(asdict, hardware.resolve(fit.gpu, hardware.table(model.plan.config.devices)))]
         if variant.fold:
             wanted["added_header_bytes"] = FOLDED_KEY_BYTES
-        parents = {"engine": source["engine"], "reference": source["reference"]}
-        parents |= (unpadded := {"unpadded": model.unpadded} if model.unpadded else {})
+        unpadded = {"unpadded": model.unpadded} if model.unpadded else {}
+        parents = {"engine": source["engine"], "reference": source["reference"], **unpadded}
         # The file leaves room for the projector that its launch command names.
         if "devices" in wanted and (first := add_projectors(model.whole).get("projector_0")):
             parents["projector"] = first
@@ -81,9 +82,9 @@ class Tuned(Method):
         made = {"statistics": statistics, "allocation": allocation}
         settings = {"label": variant.recipe}
         if variant.effort == "high":
-            settings, more = settings | {"effort": "high"}, _walked(model, variant)
+            settings, more = settings | {"effort": "high"}, walk_parents(model, variant)
         else:
-            more = scatter.add_rounding(model, variant.name, settings, made | source)
+            more = add_rounding_shares(model, "round_blocks", variant, settings, made | source)
         return {"file": model.add("tuned", key, settings, **made, **source, **more, **unpadded), **made}
 
     def estimate_bytes(self, model: "SizedModel", variant: Variant) -> int:
@@ -95,7 +96,7 @@ class Tuned(Method):
         if target.fit and model.outline and (largest := model.stock.get(HIGHEST_TYPE)):
             setup = Setup.of(target.fit, hardware.resolve(target.fit.gpu, model.devices))
             room_bytes = memory.room_for_weights(anatomy.anatomy(model.outline), setup, largest)
-            elsewhere_bytes = (largest.lookup_bytes - largest.shared_bytes) * (not setup.devices[0].unified)
+            elsewhere_bytes = 0 if setup.devices[0].unified else largest.lookup_bytes - largest.shared_bytes
             wanted = room_bytes + elsewhere_bytes + model.header_bytes if room_bytes > 0 else 0
         return min(wanted, model.recipe_bytes(HIGHEST_TYPE))
 
@@ -114,25 +115,12 @@ class Tuned(Method):
         return anatomy.gguf_sizes(outline, kinds).file_bytes
 
 
-def add_calibration(model: "PlannedModel", variant: Variant) -> tuple[Link, dict[str, Link]]:
-    """Add the calibration on the variant's text. Return it, and the parents of a job that rounds what it measured."""
-    walked, source, name = _walked(model, variant), dict(model.proven), str(variant.calibration)
-    if model.pin.is_gguf:  # The reference's tensors must have the values of the unpacked model's.
-        source["reference"] = model.add("stock", ["@BF16"], {"type": "BF16", "grow": True}, **model.proven)
-    parents = walked | source
-    shares = scatter.add_calibration(model, name, parents)
-    return model.add("calibrate", [name], **parents, **shares), source
-
-
-def _walked(model: "PlannedModel", variant: Variant) -> dict[str, Link]:
-    """Return the parents of a job that passes the variant's calibration windows through the model."""
-    return {"corpus": with_images(model, str(variant.calibration)), "weights": model.walkable()}
-
-
 def _fit_word(fit: FitTarget) -> str:
     context = f"{fit.context // 1024}k" if fit.context % 1024 == 0 else str(fit.context)
-    parts = [re.sub(r"[^\w.+-]", "", fit.gpu.replace(",", "+")), context + f"x{fit.sequences}" * (fit.sequences > 1)]
-    return "-".join(parts + [fit.cache_type] * (fit.cache_type != "f16"))
+    if fit.sequences > 1:
+        context += f"x{fit.sequences}"
+    parts = [re.sub(r"[^\w.+-]", "", fit.gpu.replace(",", "+")), context]
+    return "-".join(parts if fit.cache_type == "f16" else [*parts, fit.cache_type])
 
 
-REGISTERED = (Tuned(), *jobs.KINDS, *scatter.KINDS, *choosing.KINDS)
+REGISTERED = (Tuned(), *jobs.KINDS, *pruning_choice.KINDS)

@@ -1,4 +1,4 @@
-"""This module rounds a model in the order in which it runs, for `effort: high`.
+"""With `effort: high`, a model is rounded in the order in which it runs.
 
 Each matrix is first moved towards its least-squares refit, with which the inputs that it gets in the rounded model give
 its original outputs. It is then rounded with the Hessian of those inputs. Only one block is held at a time.
@@ -10,12 +10,12 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from quantmill.methods.calibration.walk import CalibrationWalk, batched
-from quantmill.methods.tuned import folds, matching
-from quantmill.methods.tuned.building import Builder, Piece
-from quantmill.methods.tuned.drift import ROUNDED, Twin
+from quantmill.calibration.walk import CalibrationWalk, batched
+from quantmill.methods import gguf_layout
+from quantmill.methods.tuned.drift import ROUNDED, PairedBlock
 from quantmill.methods.tuned.gains import Gains
 from quantmill.methods.tuned.memory import sequential_footprint
+from quantmill.methods.tuned.rounding import Piece, TensorRounder
 from quantmill.model.matrices import Matrix
 from quantmill.model.shards import Shards
 from quantmill.model.stored import EMBEDDINGS, HEAD, StoredTensor
@@ -33,12 +33,12 @@ def plan_walk(
     max_memory_bytes: int | None,
 ) -> CalibrationWalk:
     """Return a walk whose batches keep a rounding in order within the limit. It has at least two."""
-    shapes = matching.shapes(model, [tensor for tensor in tensors if tensor.rows > 1])
-    count = sequential_footprint(shapes, len(windows[0]), eager=shapes.eager).fit(model, max_memory_bytes)
+    shapes = gguf_layout.GgufLayout(model, tensors, {tensor.name for tensor in tensors if tensor.rows > 1}).shapes()
+    count = sequential_footprint(shapes, len(windows[0])).fit(model, max_memory_bytes)
     return CalibrationWalk(model, windows, batched(range(len(windows)), min(count, len(windows) // 2)), scratch)
 
 
-class SequentialBuilder(Builder):
+class SequentialRounder(TensorRounder):
     def write_in_order(
         self,
         walk: CalibrationWalk,
@@ -61,24 +61,24 @@ class SequentialBuilder(Builder):
         self._embeddings(walk)
         for index in range(walk.depth):
             with walk.holding(index) as parameters:
-                twin = self._hold(walk, index, parameters, [n for n in self._left if n.startswith(f"blk.{index}.")])
-                order = twin.order_of_use()
+                paired = self._hold(walk, index, parameters, [n for n in self._left if n.startswith(f"blk.{index}.")])
+                order = paired.order_of_use()
                 for matrices in self._stages(order):
-                    self._refit(twin, matrices, order)
-                twin.advance()
-                self._keep(twin)
+                    self._refit(paired, matrices, order)
+                paired.advance()
+                self._keep(paired)
                 rounded = [m for m in self._matrices.values() if kinds[m.name] not in FLOATS]
-                gains.add(rounded, folds.norms(matching.in_part(sources, index), parameters), parameters)
-                del twin
+                gains.add(rounded, gguf_layout.norms(gguf_layout.in_part(sources, index), parameters), parameters)
+                del paired
                 self._values, self._matrices = {}, {}
             advance(1 / walk.depth)
         with walk.holding(walk.depth) as parameters:
-            gains.add([], folds.norms(matching.in_part(sources, None), parameters), parameters)
+            gains.add([], gguf_layout.norms(gguf_layout.in_part(sources, None), parameters), parameters)
             if HEAD in self._left:
                 head = {name: values for name, values in parameters.items() if values is walk.model.head_weights}
-                twin = self._hold(walk, walk.depth, head, [HEAD])
-                self._refit(twin, [*self._matrices.values()], list(twin.original))
-                self._keep(twin)
+                paired = self._hold(walk, walk.depth, head, [HEAD])
+                self._refit(paired, [*self._matrices.values()], list(paired.original))
+                self._keep(paired)
         self._matrices, self._values = {}, {}
         self._write_now(list(self._left))
         for key in walk.model.checkpoint.keys:
@@ -87,9 +87,9 @@ class SequentialBuilder(Builder):
         self._shards.finish(walk.model.checkpoint.folder, None)
         return gains
 
-    def _keep(self, twin: Twin) -> None:
+    def _keep(self, paired: PairedBlock) -> None:
         """Add a part's rounded parameters to the model for transformers. Tied ones stay as the embeddings are."""
-        for name, values in twin.rounded.items():
+        for name, values in paired.rounded.items():
             if self._replaced.isdisjoint(keys := self._model.sources[name]):
                 self._replaced.update(keys)
                 for key, stored in self._model.stored_form(name, values.bfloat16()).items():
@@ -98,20 +98,22 @@ class SequentialBuilder(Builder):
     def _embeddings(self, walk: CalibrationWalk) -> None:
         walk.embed()
         with walk.holding(walk.depth) as parameters:
-            twin = self._hold(walk, walk.depth, parameters, [EMBEDDINGS])
+            paired = self._hold(walk, walk.depth, parameters, [EMBEDDINGS])
             self._write_now([EMBEDDINGS])
-            self._keep(twin)
-            with twin.using(ROUNDED):
+            self._keep(paired)
+            with paired.using(ROUNDED):
                 for batch in walk.batches:
                     walk.write(ROUNDED, 0, batch, walk.layers.embed(walk.tokens(batch)))
             self._values = {}
 
-    def _hold(self, walk: CalibrationWalk, index: int, parameters: Mapping[str, Tensor], names: Sequence[str]) -> Twin:
+    def _hold(
+        self, walk: CalibrationWalk, index: int, parameters: Mapping[str, Tensor], names: Sequence[str]
+    ) -> PairedBlock:
         measured = [self._left[name][0] for name in names if name in self._statistics.tensors]
-        self._matrices = {matrix.name: matrix for matrix in matching.match(measured, parameters)}
-        twin = Twin(walk, index, parameters, [*self._matrices.values()])
-        self._values = twin.rounded
-        return twin
+        self._matrices = {matrix.name: matrix for matrix in gguf_layout.match(measured, parameters)}
+        paired = PairedBlock(walk, index, parameters, [*self._matrices.values()])
+        self._values = paired.rounded
+        return paired
 
     def _stages(self, order: Sequence[str]) -> list[list[Matrix]]:
         """Group a block's matrices by their input, in the order in which their parameters are used."""
@@ -120,16 +122,16 @@ class SequentialBuilder(Builder):
             stages.setdefault(self._statistics.tensors[matrix.name].inputs, []).append(matrix)
         return list(stages.values())
 
-    def _refit(self, twin: Twin, matrices: Sequence[Matrix], order: Sequence[str]) -> None:
+    def _refit(self, paired: PairedBlock, matrices: Sequence[Matrix], order: Sequence[str]) -> None:
         """Refit and round matrices that read one input."""
         if compensated := [matrix for matrix in matrices if matrix.name in self._compensated]:
-            self._measure(twin, compensated, order[order.index(compensated[0].parameter) + 1 :])
+            self._measure(paired, compensated, order[order.index(compensated[0].parameter) + 1 :])
         self._write_now([matrix.name for matrix in matrices])
         self._changes, self._factors = {}, {}
 
-    def _measure(self, twin: Twin, matrices: Sequence[Matrix], later: Sequence[str]) -> None:
+    def _measure(self, paired: PairedBlock, matrices: Sequence[Matrix], later: Sequence[str]) -> None:
         """Give these matrices the factor of the input that they now get, and their steps towards a refit."""
-        if drift := twin.drift(matrices, later):
+        if drift := paired.drift(matrices, later):
             if (name := matrices[0].name).startswith("blk."):
                 drift.moments.add_sinks(self._statistics.sinks(name, self._device))
             producer = self._producers.get(name)
@@ -148,10 +150,10 @@ class SequentialBuilder(Builder):
             weights += changes[piece.matrix, piece.rows.start : piece.rows.stop]
         return weights
 
-    def _factor(self, piece: Piece, band: int | None) -> Factor:
-        if not band and piece.source.name in self._factors:
+    def _factor(self, piece: Piece) -> Factor:
+        if piece.source.name in self._factors:
             return self._factors[piece.source.name][piece.matrices]
-        return super()._factor(piece, band)
+        return super()._factor(piece)
 
     def _rounded(self, batch: Sequence[Piece], weights: Tensor, errors: Tensor) -> None:
         for piece, own, error in zip(batch, weights, errors, strict=True):

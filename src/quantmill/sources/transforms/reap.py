@@ -15,9 +15,9 @@ import torch
 from torch import Tensor, nn
 from tqdm import tqdm
 
+from quantmill.calibration import memory
+from quantmill.calibration.walk import HIDDEN, CalibrationWalk, batched
 from quantmill.errors import QuantmillError
-from quantmill.methods.calibration import memory
-from quantmill.methods.calibration.walk import HIDDEN, CalibrationWalk, batched
 from quantmill.model import experts
 from quantmill.model.folder import read_json
 from quantmill.model.shards import Shards

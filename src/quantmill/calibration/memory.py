@@ -1,0 +1,142 @@
+"""The batches of a walk are sized to a memory limit. Plans make the same estimates, so they need no torch."""
+
+import ctypes
+import re
+import sys
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, NamedTuple
+
+from quantmill.errors import QuantmillError
+from quantmill.jobs.costs import Workload, as_limit
+from quantmill.model import shapes
+from quantmill.model.shapes import ModelShapes, PartShapes, Shape, pools_experts
+
+if TYPE_CHECKING:
+    from quantmill.model.matrices import Matrix
+    from quantmill.model.streamed import StreamedModel
+
+LOGIT_TOKENS = 128  # The head's gradients are computed for this many tokens at a time.
+SLAB_ELEMENTS = 2**25  # A taller matrix is rounded in slabs of rows, unless its rows make up for each other.
+
+_MOST_FIRST_TOKENS = 8192
+_GATE_OR_UP = re.compile(r"\.(ffn_gate|ffn_up|gate_proj|up_proj|gate_up_proj|input_linear)")
+_BATCH_TOKENS = {"cpu": 1024, "gpu": 4096}
+_BASE_BYTES = 10**9  # The libraries take this much, with the work that does not depend on the model's shape.
+
+
+class Footprint(NamedTuple):
+    """This estimates a walk's memory. The plan, the job's request and the job's own check all go by it."""
+
+    fixed_bytes: int  # The largest stage that holds no batch, such as that of the head, takes this much.
+    block_bytes: int  # The largest block takes this much before any token enters it.
+    token_bytes: int
+    length: int  # A window has this many tokens.
+
+    def peak_bytes(self, windows: int) -> int:
+        return _BASE_BYTES + max(self.fixed_bytes, self.block_bytes + windows * self.length * self.token_bytes)
+
+    def batch_windows(self, device: str, limit_bytes: int | None) -> int:
+        """Return the most windows that a batch can have within the limit, and at least one."""
+        counts = range(_BATCH_TOKENS["cpu" if device == "cpu" else "gpu"] // self.length, 1, -1)
+        return next((count for count in counts if not limit_bytes or self.peak_bytes(count) <= limit_bytes), 1)
+
+    def planned_bytes(self, work: Workload) -> int:
+        """Return the peak of the job. It is above the job's limit only if even one window at a time is too much."""
+        return work.bounded(self.peak_bytes(self.batch_windows("gpu" if work.gpu else "cpu", work.limit_bytes)))
+
+    def fit(self, model: "StreamedModel", limit_bytes: int | None) -> int:
+        """Return the windows of a batch. A model whose largest block is too much for the GPU is moved to the CPU."""
+        from quantmill.quant import precision
+
+        least_bytes = self.peak_bytes(1)
+        if limit_bytes and least_bytes > limit_bytes:
+            raise QuantmillError(
+                f"max_memory: one block of this model needs about {as_limit(least_bytes)}, with windows of "
+                f"{self.length} tokens; allow that much"
+            )
+        if model.device != "cpu":
+            if least_bytes <= (free_bytes := precision.free_bytes(model.device)):
+                limit_bytes = min(free_bytes, limit_bytes or free_bytes)
+            else:
+                sizes = f"needs about {as_limit(least_bytes)} and the GPU has {as_limit(free_bytes)} free"
+                print(f"warning: a block {sizes}, so it runs on the CPU", file=sys.stderr)
+                model.move_to("cpu")
+        return self.batch_windows(model.device, limit_bytes)
+
+
+def token_bytes(model: ModelShapes, length: int, *, eager: bool) -> int:
+    """Estimate the activations of one token in the widest block. Eager attention keeps the score of every pair."""
+    widths = (
+        sum(min(model.active_experts, count) * (rows + columns) for count, rows, columns in block.matrices.values())
+        for block in model.blocks
+    )
+    return 12 * max(widths) + (16 * length * model.heads if eager else 0)
+
+
+def first_tokens(tokens: int, padded_length: int = 1) -> int:
+    """Return how many first tokens are calibrated beside this many of text, if each costs as `padded_length` do."""
+    return min(_MOST_FIRST_TOKENS, tokens // max(4, padded_length))
+
+
+def compensates_rows(name: str, rows: int, tokens: int) -> bool:
+    """Say whether a block's matrix gets a Hessian of its outputs. A gate's or up projection's is near diagonal."""
+    return not _GATE_OR_UP.search(name) and 64 <= rows <= tokens // 2
+
+
+def hessian_entries(matrices: Mapping[str, Shape], held_out_tokens: int) -> int:
+    """Count the entries of the Hessians of one block's inputs and outputs."""
+    inputs = {}
+    for name, (count, rows, columns) in matrices.items():
+        role = tuple(part in name for part in (".ffn", "_down", "_out"))  # Tensors with one role share an input.
+        inputs[count, columns, role] = (1 if pools_experts(name, (count, rows, columns)) else count) * columns**2
+    outputs = (rows**2 for name, (_, rows, _) in matrices.items() if compensates_rows(name, rows, held_out_tokens))
+    return sum(inputs.values()) + sum(outputs)
+
+
+def calibration_footprint(model: ModelShapes, held_out_tokens: int, length: int) -> Footprint:
+    """Count weights in float32 and bfloat16, two sets of moments and a factor, sketches, and copies of one Hessian."""
+    block_bytes = max(
+        block.held_bytes
+        + 6 * hessian_entries(block.matrices, held_out_tokens)
+        + 8 * sum(max(4096, 128 * count) * columns for count, _, columns in block.matrices.values())
+        + 12 * max((columns**2 for _, _, columns in block.matrices.values()), default=0)
+        for block in model.blocks
+    )
+    outer_bytes = model.outer.held_bytes + max(block.held_bytes for block in model.blocks)
+    outer_bytes += 24 * LOGIT_TOKENS * model.vocabulary
+    return Footprint(outer_bytes, block_bytes, token_bytes(model, length, eager=model.eager), length)
+
+
+def forward_footprint(model: ModelShapes, length: int) -> Footprint:
+    """Estimate a walk that only runs the blocks."""
+    block_bytes = max(block.held_bytes for block in model.blocks)
+    return Footprint(
+        model.outer.held_bytes + block_bytes, block_bytes, token_bytes(model, length, eager=model.eager), length
+    )
+
+
+def shapes_of(model: "StreamedModel", matrices: Sequence[Mapping[str, Shape]]) -> ModelShapes:
+    """Return the shapes that the plan read from config.json, so that the job comes to the plan's figure.
+
+    For an architecture that plans do not know, `matrices` gives those outside the blocks and then those of each block.
+    """
+    config = model.module.config.get_text_config()
+    found = shapes.from_config(model.checkpoint.folder / "config.json")
+    if not found:
+        parts = zip(["", *model.decoder_blocks], matrices, strict=True)
+        outer, *inner = (PartShapes(model.size_bytes(part) // 4, dict(own)) for part, own in parts)
+        active, heads = getattr(config, "num_experts_per_tok", None) or 8, getattr(config, "num_attention_heads", 0)
+        found = ModelShapes(outer, inner, config.vocab_size, active, heads)
+    return found._replace(eager=config._attn_implementation == "eager")
+
+
+def shapes_for(model: "StreamedModel", matrices: Sequence["Matrix"]) -> ModelShapes:
+    """Return what `shapes_of` does, for matrices that are whole parameters."""
+    parts = map(model.parameters, ["", *model.decoder_blocks])
+    return shapes_of(model, [{m.name: m.shape for m in matrices if m.parameter in part} for part in parts])
+
+
+def release() -> None:
+    """Return freed memory to the system, because glibc would keep it and its holes would add up over the blocks."""
+    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+        trim(0)

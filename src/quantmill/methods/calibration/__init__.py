@@ -1,1 +1,0 @@
-"""This package runs calibration text through a model, for both the tuned and the safetensors methods."""
