@@ -18,6 +18,7 @@ import torch
 from quantmill import files
 from quantmill.config import reading
 from quantmill.config.expansion import Target
+from quantmill.corpus.windows import held_out
 from quantmill.methods.tuned import allocating, budget, costs, making, memory
 from quantmill.methods.tuned.statistics import Statistics
 from quantmill.model import shapes
@@ -70,7 +71,7 @@ def main() -> None:
         known, length = shapes.from_config(source / "config.json"), arguments.length
         assert known
         print(f"A block has {known.blocks[0].parameters / 1e6:.0f}M weights.")
-        held_out_tokens = len(memory.held_out(arguments.windows, length)) * length
+        held_out_tokens = len(held_out(arguments.windows, length)) * length
         footprints = (
             memory.calibration_footprint(known, held_out_tokens, length, eager=known.eager),
             memory.sequential_footprint(known, length, eager=known.eager),

@@ -8,8 +8,10 @@ import torch
 
 from quantmill import files
 from quantmill.corpus.windows import Window
+from quantmill.evaluate import verify
+from quantmill.evaluate.first_tokens import Sweep
 from quantmill.methods.tuned import allocating, budget, making
-from quantmill.methods.tuned.statistics import Statistics
+from quantmill.methods.tuned.statistics import SWEEP, Statistics
 from quantmill.model import tokenizer
 from quantmill.records.results import CalibrateResult
 from quantmill.runtimes.llamacpp.runtime import open_runtime
@@ -56,6 +58,10 @@ class Tuner:
         else:
             rounding.write(path)
         return path, allocation
+
+    def sweep(self, path):
+        sweep = Sweep.load(self.statistics.folder / SWEEP)
+        return verify.read_back(self.engine, path, "tuned", recipe=False, sweep=sweep).first_tokens
 
     def kld(self, path):
         return float(self.token_klds(path).mean())

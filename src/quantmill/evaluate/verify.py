@@ -9,6 +9,7 @@ import numpy as np
 from quantmill.corpus import prompts
 from quantmill.errors import QuantmillError
 from quantmill.evaluate import contents
+from quantmill.evaluate.first_tokens import LENGTH, TOGETHER, Sweep
 from quantmill.model.stored import TensorType
 from quantmill.records.results import FileResult
 from quantmill.runtimes.llamacpp import tables
@@ -19,21 +20,25 @@ from quantmill.runtimes.llamacpp.runtime import open_runtime
 _PROBE_TOKENS = 8
 
 
-def read_back(engine: Engine, path: Path, kind: str | None, *, recipe: bool = True) -> FileResult:
+def read_back(
+    engine: Engine, path: Path, kind: str | None, *, recipe: bool = True, sweep: Sweep | None = None
+) -> FileResult:
     """Check and describe a GGUF.
 
     `kind` is the type that llama-quantize was given or, if `recipe` is false, a mere label. None stands for the file's
-    commonest tensor type.
+    commonest tensor type. The result of a `sweep` over first tokens is recorded, and raises nothing if it fails.
     """
     with open_library(engine.layout) as library:
         tensors, types = tables.tensors(library, path), tables.types(library)
     found = contents.read(path, tensors)
-    with open_runtime(engine, path, length=_PROBE_TOKENS, check=True) as runtime:
+    length, sequences = (TOGETHER * LENGTH, TOGETHER) if sweep else (_PROBE_TOKENS, 1)
+    with open_runtime(engine, path, length=length, sequences=sequences, shared=bool(sweep), check=True) as runtime:
         tokens = runtime.tokenize(prompts.probe_text(), add_special=True)[:_PROBE_TOKENS]
         if not all(np.isfinite(logits).all() for logits in runtime.logits(tokens)):
             raise QuantmillError(
                 f"the {kind or 'GGUF'} file loads, but its output is not finite; check the weights, or use BF16"
             )
+        swept = sweep.check(runtime) if sweep else None
     kind = kind or Counter(tensor.kind for tensor in tensors if tensor.rows > 1).most_common(1)[0][0]
     block = _nominal_block(kind, types) if recipe else 1
 
@@ -48,6 +53,7 @@ def read_back(engine: Engine, path: Path, kind: str | None, *, recipe: bool = Tr
         # What is never quantized, such as a norm, stays F32, and what a source has in MXFP4 stays so.
         fallback_tensors=[t.name for t in tensors if t.columns % block and t.kind not in ("F32", "MXFP4")],
         engine=engine.info,
+        first_tokens=swept,
     )
 
 

@@ -119,7 +119,8 @@ def test_a_size_target_keeps_the_one_file_that_measures_best(choosing):
     assert [name for name in choosing.rows if "tuned" in name] == [row["name"]] and row["status"] == "ok"
     klds = {(each["pruned_experts"] or {"kept": 4})["kept"]: each["kld"] for each in row["tuning"]["candidates"]}
     assert klds[3] < min(klds[4], klds[2]) and row["pruned_experts"]["kept"] == 3
-    assert row["divergence"]["text"]["kld"] == pytest.approx(klds[3]) and row["bytes"] == pytest.approx(6e5, rel=0.02)
+    assert {each["corpus"] for each in row["tuning"]["candidates"]} == {row["pruned_experts"]["calibration"]}
+    assert row["divergence"]["text"]["kld"] != klds[3] and row["bytes"] == pytest.approx(6e5, rel=0.02)
     assert {"chosen", "pruned"} <= {flag["code"] for flag in row["flags"]} and row["fit"]
     assert (choosing.folder / "results/release/m-tuned-GGUF" / row["published"]["path"]).stat().st_size == row["bytes"]
 
@@ -148,19 +149,18 @@ def test_a_pruned_file_s_shared_matrix_is_of_the_pruned_model(choosing):
 
 
 @pytest.mark.parametrize(
-    ("keys", "divergence", "message"),
+    ("keys", "message"),
     [
-        ({"bpw": 4}, True, "use size or fit"),
-        ({"size": "1MB", "prune_experts": 0.25}, True, "remove one of the two"),
-        ({"size": "1MB", "prune_if_better": 0}, True, "give a share to try"),
-        ({"size": "1MB", "prune_if_better": 0.75}, True, "prune_if_better: 0.75 would leave 1 of 4"),
-        ({"size": "1MB"}, False, "first corpus of `evaluate.divergence`"),
+        ({"bpw": 4}, "use size or fit"),
+        ({"size": "1MB", "prune_experts": 0.25}, "remove one of the two"),
+        ({"size": "1MB", "prune_if_better": 0}, "give a share to try"),
+        ({"size": "1MB", "prune_if_better": 0.75}, "prune_if_better: 0.75 would leave 1 of 4"),
     ],
 )
-def test_a_choice_that_cannot_be_made_is_refused_by_the_plan(choosing, here, keys, divergence, message):
+def test_a_choice_that_cannot_be_made_is_refused_by_the_plan(choosing, here, keys, message):
     entry = {"method": "tuned", "prune_if_better": 0.25} | keys
     with pytest.raises(QuantmillError, match=message):
-        lifecycle.make_plan([], small_config(choosing.config["models"][0], [entry], divergence=divergence))
+        lifecycle.make_plan([], small_config(choosing.config["models"][0], [entry]))
 
 
 def test_a_model_that_looks_its_experts_up_in_a_table_is_not_pruned():

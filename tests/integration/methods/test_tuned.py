@@ -2,7 +2,6 @@
 
 import copy
 import gc
-import json
 import re
 import shutil
 from contextlib import nullcontext
@@ -17,7 +16,7 @@ from quantmill.config import gguf_types
 from quantmill.config.expansion import Keep, Target
 from quantmill.config.sizes import parse_bytes
 from quantmill.errors import QuantmillError
-from quantmill.evaluate import verify
+from quantmill.evaluate import first_tokens, verify
 from quantmill.methods import stock
 from quantmill.methods.calibration import memory as calibration_memory
 from quantmill.methods.tuned import allocating, budget, distilling, drift, making, matching, memory
@@ -259,14 +258,6 @@ def test_the_values_of_an_attention_sink_are_kept(engine, tmp_path, spm, monkeyp
     assert max(errors) < 0.5 * error("normal")
 
 
-def test_statistics_with_unknown_fields_name_the_fix(tuner, tmp_path):
-    stored = json.loads((tuner.statistics.folder / "block-0.json").read_text())
-    stored["tensors"][DOWN]["massive"] = True
-    (tmp_path / "block-0.json").write_text(json.dumps(stored))
-    with pytest.raises(QuantmillError, match="--forcerun calibrate"):
-        Statistics.load(tmp_path)
-
-
 def test_no_gradient_starts_at_the_first_token_of_a_window(engine, tuner, tmp_path):
     with making.calibration(engine, tuner.text, tuner.reference, tmp_path) as found:
         hidden = shutil.copy(found.pass_forwards(Share(0, 1), None), tmp_path / "hidden")
@@ -319,7 +310,8 @@ def test_a_stopped_walk_resumes_holding_one_block_at_a_time(tuner, tmp_path, mon
         visit = (int(block[-1]), hidden.requires_grad)
         if visit in stop_at:
             raise KeyboardInterrupt
-        blocks.append(visit[0])
+        if hidden.shape[1] != first_tokens.LENGTH:  # The last stage, which is the sweep, runs every block.
+            blocks.append(visit[0])
         return run(walk, block, hidden)
 
     expected = tuner.statistics.folder

@@ -7,7 +7,7 @@ from quantmill.quant import factor
 from quantmill.quant.codebooks import CODEBOOK_GRIDS
 from quantmill.quant.grids import STEP
 from quantmill.quant.moments import Moments
-from quantmill.quant.sinks import Candidates
+from quantmill.quant.sinks import TOKENS_PER_CANDIDATE, Candidates
 from quantmill.quant.wavefront import Wavefront
 from support.tiny import DEVICES
 
@@ -25,10 +25,10 @@ def windows(repeated, device="cpu"):
 
 
 def sinks_of(vectors, costs, matrices=(0,) * 8):
-    candidates = Candidates.empty(TOKENS, COLUMNS, vectors.device)
+    candidates = Candidates.empty(TOKENS // TOKENS_PER_CANDIDATE, COLUMNS, vectors.device)
     for window in zip(vectors, costs, matrices, strict=True):
         candidates.add(*window)
-    return candidates.sinks(costs.sum())
+    return candidates.sinks(costs.sum(), Candidates.empty(2, COLUMNS, vectors.device))
 
 
 @pytest.mark.parametrize("device", DEVICES)

@@ -29,7 +29,8 @@ class CalibrationWalk:
     """This runs the unquantized model one block at a time. Blocks are numbered from 0, and the head has `depth`.
 
     The hidden states that enter each block, and their gradients, lie in `scratch` in bfloat16. Nothing else passes
-    from block to block, so another process can go on with the next range of blocks.
+    from block to block, so another process can go on with the next range of blocks. Each file starts with room for
+    `skipped_tokens`, which belong to another walk.
     """
 
     def __init__(
@@ -39,6 +40,7 @@ class CalibrationWalk:
         batches: Sequence[range],
         scratch: Path,
         layers: LayerWalk | None = None,
+        skipped_tokens: int = 0,
     ) -> None:
         self.model, self.batches, self._scratch = model, batches, scratch
         self._windows, self.length = torch.tensor(windows), len(windows[0])
@@ -46,6 +48,7 @@ class CalibrationWalk:
         self.layers = layers or LayerWalk(model, shapes)
         self.parts, self.depth = [*self.layers.blocks, OUTSIDE_BLOCKS], len(self.layers.blocks)
         self._window_bytes = 2 * self.length * self.layers.width
+        self._skipped_bytes = 2 * skipped_tokens * self.layers.width
 
     @contextmanager
     def holding(self, index: int) -> Iterator[dict[str, Tensor]]:
@@ -125,8 +128,12 @@ class CalibrationWalk:
                 for batch in batches:
                     with torch.enable_grad(), MatmulHooks(parameters, watcher):
                         output = self.run(index, leaf := self.read(HIDDEN, index, batch).requires_grad_())
-                    (gradient,) = torch.autograd.grad(output, leaf, self.read(GRADIENTS, index + 1, batch))
+                    (gradient,) = torch.autograd.grad(output, leaf, self.leaving_gradients(index, batch, output))
                     self.write(GRADIENTS, index, batch, gradient)
+
+    def leaving_gradients(self, index: int, batch: range, output: Tensor) -> Tensor:
+        """Return the gradients of a block's output."""
+        return self.read(GRADIENTS, index + 1, batch)
 
     def residual(self, index: int) -> Tensor:
         """Return what a block, which the caller holds, adds to the hidden states of a few tokens."""
@@ -144,7 +151,7 @@ class CalibrationWalk:
         """Return the hidden states that enter a block, or their gradients, as [windows, tokens, width]."""
         data = bytearray(len(batch) * self._window_bytes)
         with self.path(kind, index).open("rb") as file:
-            file.seek(batch.start * self._window_bytes)
+            file.seek(self._offset(batch.start))
             if file.readinto(data) != len(data):
                 raise QuantmillError(f"{file.name} is cut short; delete {self._scratch} and run again")
         values = torch.frombuffer(data, dtype=torch.bfloat16).view(len(batch), self.length, -1)
@@ -152,7 +159,7 @@ class CalibrationWalk:
 
     def discard(self, kind: str, index: int, kept_windows: int = 0) -> None:
         """Free the disk that a block's hidden states or gradients take, but for those of the first windows."""
-        os.truncate(self.path(kind, index), kept_windows * self._window_bytes)
+        os.truncate(self.path(kind, index), self._offset(kept_windows) if kept_windows else 0)
 
     def run(self, index: int, hidden: Tensor) -> Tensor:
         return self.layers.run(self.parts[index], hidden) if index < self.depth else self.layers.logits(hidden)
@@ -160,5 +167,8 @@ class CalibrationWalk:
     def write(self, kind: str, index: int, batch: range, values: Tensor) -> None:
         (path := self.path(kind, index)).touch()
         with path.open("r+b") as file:
-            file.seek(batch.start * self._window_bytes)
+            file.seek(self._offset(batch.start))
             file.write(values.detach().bfloat16().contiguous().cpu().view(torch.uint8).numpy().data)
+
+    def _offset(self, window: int) -> int:
+        return self._skipped_bytes + window * self._window_bytes

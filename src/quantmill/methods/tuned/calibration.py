@@ -14,15 +14,19 @@ import torch
 from tqdm import tqdm
 
 from quantmill import files
+from quantmill.corpus.windows import held_out as held_out_windows
 from quantmill.errors import QuantmillError
 from quantmill.methods.calibration.folds import search
 from quantmill.methods.calibration.memory import release
 from quantmill.methods.calibration.statistics import ActivationStatistics
 from quantmill.methods.calibration.walk import GRADIENTS, HIDDEN, CalibrationWalk, batched
 from quantmill.methods.tuned import folds, gradients, matching, memory
+from quantmill.methods.tuned.first_tokens import FirstTokenWalk, Openers
 from quantmill.methods.tuned.measuring import Part
 from quantmill.methods.tuned.outer import Outer, start_gradients
 from quantmill.methods.tuned.shares import Share
+from quantmill.methods.tuned.statistics import SWEEP
+from quantmill.model.hooks import Watcher
 from quantmill.model.stored import StoredTensor
 from quantmill.model.streamed import StreamedModel
 from quantmill.quant import precision
@@ -47,13 +51,14 @@ class Calibration:
         windows: Sequence[Sequence[int]],
         folder: Path,
         max_memory_bytes: int | None = None,
+        openers: Openers | None = None,
     ) -> None:
         """Prepare to measure into `folder` those `tensors` of the model's GGUF that `quantized` names."""
         if len(windows) < 2:
             raise QuantmillError("a tuned variant needs two calibration windows, to hold one out; raise `samples`")
         self._model, self._quantized, self._folder = model, quantized, folder
         self._tensors, self._scratch, length = tensors, folder / _SCRATCH, len(windows[0])
-        held_out = memory.held_out(len(windows), length)
+        held_out = held_out_windows(len(windows), length)
         self._held_out_count, self.held_out_tokens = len(held_out), len(held_out) * length
 
         shapes = matching.shapes(model, [tensor for tensor in tensors if tensor.name in quantized])
@@ -62,7 +67,12 @@ class Calibration:
         self._held_out = batched(range(len(held_out)), count)
         self._rest = batched(range(len(held_out), len(windows)), count)
         held_out_first = [windows[i] for i in sorted(range(len(windows)), key=lambda i: i not in held_out)]
-        self._walk = CalibrationWalk(model, held_out_first, self._held_out + self._rest, self._scratch)
+        batches, first_tokens = self._held_out + self._rest, openers.calibrated if openers else []
+        self._openers, self._batch_tokens = openers, count * length
+        self._walk = CalibrationWalk(model, held_out_first, batches, self._scratch, skipped_tokens=len(first_tokens))
+        self._first: FirstTokenWalk | None = None
+        if first_tokens:
+            self._first = FirstTokenWalk(model, first_tokens, self._batch_tokens, self.held_out_tokens, self._scratch)
 
     @property
     def summary(self) -> dict[str, Any]:
@@ -72,7 +82,7 @@ class Calibration:
     def run(self) -> None:
         """Measure the whole model."""
         forwards, backwards = self._block_stages(range(self._walk.depth))
-        self._run_stages([self._walk.embed, *forwards, self._head, *backwards, self._embeddings])
+        self._run_stages([self._embed, *forwards, self._head, *backwards, self._embeddings, self._sweep])
 
     def run_blocks(self, share: Share, hidden: Path | None, gradients: Path) -> None:
         """Measure some blocks, given the hidden states that enter them and the gradients of those that leave."""
@@ -89,7 +99,8 @@ class Calibration:
         for path in (path for share in shares for path in share.glob("block-*")):
             (gathered := self._folder / path.name).unlink(missing_ok=True)
             gathered.hardlink_to(path)
-        self._run_stages([partial(self._take, hidden, self._walk.depth, gradients, 0), self._head, self._embeddings])
+        taking = partial(self._take, hidden, self._walk.depth, gradients, 0)
+        self._run_stages([taking, self._head, self._embeddings, self._sweep])
 
     @precision.wide_products()
     def pass_forwards(self, share: Share, hidden: Path | None) -> Path:
@@ -97,7 +108,9 @@ class Calibration:
         walk, blocks = self._walk, share.blocks(self._walk.depth)
         self._take(hidden, blocks.start)
         for index in tqdm(blocks, "Passing forwards", unit="block"):
-            walk.forward(range(index, index + 1))
+            with walk.holding(index):
+                walk.forward(range(index, index + 1))
+                self._first_forward(index)
             walk.discard(HIDDEN, index)
         return walk.path(HIDDEN, blocks.stop)
 
@@ -108,9 +121,14 @@ class Calibration:
         self._take(hidden, blocks.start, gradients, blocks.stop)
         if gradients is None:
             start_gradients(walk, _unwatched, self._held_out_count)
-        walk.forward(blocks[:-1], batches=self._held_out)
+        for index in blocks[:-1]:
+            with walk.holding(index):
+                walk.forward(range(index, index + 1), batches=self._held_out)
+                self._first_forward(index)
         for index in tqdm(blocks[::-1], "Passing backwards", unit="block"):
-            walk.backward(range(index, index + 1), _unwatched, self._held_out)
+            with walk.holding(index):
+                walk.backward(range(index, index + 1), _unwatched, self._held_out)
+                self._first_backward(index, _unwatched)
             walk.discard(GRADIENTS, index + 1)
         return walk.path(GRADIENTS, blocks.start)
 
@@ -120,7 +138,7 @@ class Calibration:
         if hidden:
             files.copy(hidden, self._walk.path(HIDDEN, at))
         else:
-            self._walk.embed()
+            self._embed()
         if gradients:
             files.copy(gradients, self._walk.path(GRADIENTS, gradients_at))
 
@@ -148,11 +166,26 @@ class Calibration:
             release()
         files.remove(self._scratch)
 
+    def _embed(self) -> None:
+        with self._walk.holding(self._walk.depth):
+            self._walk.embed()
+            if self._first:
+                self._first.embed()
+
+    def _first_forward(self, index: int) -> None:
+        if self._first and index + 1 in self._first.reached:
+            self._first.forward(range(index, index + 1))
+
+    def _first_backward(self, index: int, watcher: Watcher) -> None:
+        if self._first and index in self._first.reached:
+            self._first.backward(range(index, index + 1), watcher, self._first.batches)
+
     def _forward(self, index: int) -> None:
         walk, inputs = self._walk, ActivationStatistics()
         with walk.holding(index) as parameters:
             watcher = inputs.watcher(matching.match(self._measured(index), parameters), rough=True)
             walk.forward(range(index, index + 1), watcher, unwatched=self._held_out)
+            self._first_forward(index)
         inputs.check()
         self._save(f"inputs-{index}", inputs.cast(torch.bfloat16))
         self._once_counted.append(partial(walk.discard, HIDDEN, index, self._held_out_count))
@@ -174,6 +207,7 @@ class Calibration:
             reached = [matrix for matrix in matrices if matrix.name in found]
             watcher = gradients.watcher(reached, held_out, found, rough=True)
             walk.backward(range(index, index + 1), watcher, self._held_out)
+            self._first_backward(index, gradients.watcher(reached, None, found))
             part.weigh_sinks(found)
             part.balance(possible, parameters)
         part.finish(held_out, found, self._folder)
@@ -181,9 +215,16 @@ class Calibration:
 
     def _embeddings(self) -> None:
         outer = self._load(_OUTER)
-        outer.add_embeddings(self._walk, self._measured(None), self._held_out)
+        outer.add_embeddings(self._walk, self._measured(None), self._held_out, self._first)
         part = Part(_OUTER, outer.inputs, outer.tokens, refactorizes=True)
         part.finish(outer.held_out, outer.gradients, self._folder)
+
+    def _sweep(self) -> None:
+        """Store the reference's side of the sweep over first tokens that checks each file."""
+        if self._openers:
+            fragility = self._first.fragility() if self._first else {}
+            sweep = self._openers.sweep(self._model, fragility, self._batch_tokens, self._scratch / "sweep")
+            sweep.save(self._folder / SWEEP)
 
     def _measured(self, index: int | None) -> list[StoredTensor]:
         return [tensor for tensor in matching.in_part(self._tensors, index) if tensor.name in self._quantized]

@@ -1,6 +1,7 @@
 """With `prune_if_better`, a tuned variant is made with and without pruning, and the file that measures best is kept.
 
 Predicted losses cannot decide this, as those of a pruned model say nothing of what its lost experts cost.
+The files are measured on the held-out windows of the calibration, so the reported KLD has no part in the choice.
 """
 
 from typing import TYPE_CHECKING
@@ -37,19 +38,15 @@ def check_model(variant: Variant, pin: ModelPin) -> None:
 
 def add_jobs(model: "PlannedModel", variant: Variant) -> dict[str, Link]:
     """Add the jobs that make and measure each candidate, and those that choose. Shares that prune alike count once."""
-    if not (corpus := next(iter(model.plan.config.evaluate.divergence), None)):
-        raise QuantmillError(
-            f"{variant.key}.prune_if_better: the files are compared on the first corpus of `evaluate.divergence`; "
-            "name one there"
-        )
+    corpus = str(variant.calibration)
     prunings = {experts.of_variant(model.pin, pruning).kept: pruning for pruning in _prunings(variant)}
     made, measured, left = dict[str, Link](), dict[str, Link](), []
     for number, (kept, pruning) in enumerate([("all", None), *prunings.items()]):
         name = f"@{variant.name}@{kept}"
         own = model.make(variant.model_copy(update={"name": name, "pruning": pruning, "prune_if_better": []}))
-        inputs = {"engine": model.engine, "file": own["file"], **against_reference(model, corpus)}
+        inputs = {"engine": model.engine, "file": own["file"], **against_reference(model, corpus, held_out=True)}
         made[f"candidate_{number}"], measured[f"allocation_{number}"] = own["file"], own["allocation"]
-        measured[f"divergence_{number}"] = model.add("divergence", [name, corpus], **inputs)
+        measured[f"divergence_{number}"] = model.add("divergence", [name, corpus], {"held_out": True}, **inputs)
         left.append(pruning and experts.of_variant(model.pin, pruning).model_dump())
     choice = model.add("choose", [variant.name], {"corpus": corpus, "pruned_experts": left}, **measured)
     return {"file": model.add("chosen", [variant.name], choice=choice, **made), "allocation": choice}

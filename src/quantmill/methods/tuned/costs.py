@@ -1,5 +1,7 @@
 """This module estimates the disk, memory and time of the tuned method's jobs, whole or by shares."""
 
+from quantmill.corpus.windows import held_out
+from quantmill.evaluate.first_tokens import LENGTH, WINDOWS
 from quantmill.jobs.costs import LIBRARY_BYTES, PYTHON_BYTES, Cost, Workload
 from quantmill.methods.tuned.memory import (
     BATCH_BYTES,
@@ -7,7 +9,7 @@ from quantmill.methods.tuned.memory import (
     CHECKED_EVERY,
     DISTILLING_STEPS,
     calibration_footprint,
-    held_out,
+    first_tokens,
     hessian_entries,
     rounding_bytes,
     sequential_footprint,
@@ -43,15 +45,17 @@ def backwards(work: Workload) -> Cost:
 
 def calibration(work: Workload) -> Cost:
     whole_seconds = 1.2 * work.tokens * _token_seconds(work) + work.rounding_seconds * (0.5 if work.gpu else 8)
-    whole_seconds += 2 * _reading_seconds(work)
+    whole_seconds += 2 * _reading_seconds(work) + 0.6 * first_tokens(work.tokens) * _token_seconds(work)
     tokens, blocks = _held_out_tokens(work), _blocks(work)
     stored_bytes = sum(hessian_entries(work.shapes.blocks[index].matrices, tokens) for index in blocks)
     # Each block's input Hessians wait in bfloat16 for the way back, on which its statistics replace them.
     waiting_bytes = 2 * sum(hessian_entries(work.shapes.blocks[index].matrices, 0) for index in blocks)
-    scratch_bytes = 2 * work.counts.hidden * (2 * work.tokens + len(blocks) * tokens)
+    scratch_bytes = 2 * work.counts.hidden * (2 * work.tokens + len(blocks) * (tokens + first_tokens(work.tokens)))
     scratch_bytes += max(stored_bytes // 2, waiting_bytes - stored_bytes)
     scratch_bytes += work.counts.hidden * (2 * _SKETCH_BYTES + 16 * work.counts.hidden)  # So do the head's figures.
     seconds = _START_SECONDS + whole_seconds * (_fraction(work) or _outer_fraction(work))
+    if "share" not in work.spec.settings:  # The reference runs the sweep over first tokens.
+        seconds += _reading_seconds(work) + 0.5 * WINDOWS * LENGTH * _token_seconds(work)
     return Cost(stored_bytes, _walk_bytes(work), seconds, scratch_bytes)
 
 
@@ -60,6 +64,8 @@ def rounding(work: Workload) -> Cost:
     peak_bytes = rounding_peak_bytes(work.shapes, work.limit_bytes, gpu=work.gpu)
     memory_bytes = work.bounded(peak_bytes if part else _IDLE_BYTES)
     seconds = 4 + (part or 1) * work.copying_seconds + part * work.rounding_seconds * (0.3 if work.gpu else 2)
+    if "share" not in work.spec.settings:  # The file runs that sweep.
+        seconds += work.running_seconds(WINDOWS * LENGTH)
     if work.spec.settings.get("effort") == "high":
         memory_bytes = sequential_footprint(work.shapes, work.length, eager=work.shapes.eager).planned_bytes(work)
         seconds += 5 * work.tokens * _token_seconds(work) + 2 * DISTILLING_STEPS * _reading_seconds(work)

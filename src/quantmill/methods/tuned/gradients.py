@@ -13,7 +13,7 @@ from quantmill.model.hooks import Watcher
 from quantmill.model.matrices import Matrix
 from quantmill.quant.moments import Moments
 from quantmill.quant.sensitivity import Sketch
-from quantmill.quant.sinks import Candidates
+from quantmill.quant.sinks import Candidates, Sinks
 
 
 @dataclass
@@ -24,6 +24,7 @@ class Gradients:
     halves: list[Moments]  # Each half of the tokens gives a Hessian of the outputs, if the tensor is to have one.
     energy: Tensor  # This would be the loss if every weight were off by the same small amount.
     costliest: Candidates | None = None  # The head and the embeddings have none.
+    costliest_first: Candidates | None = None  # These are among the first tokens.
 
     @staticmethod
     def empty(matrix: Matrix, parameters: Mapping[str, Tensor], tokens: int) -> "Gradients":
@@ -35,18 +36,28 @@ class Gradients:
         ]
         return Gradients(Sketch.empty(sample, sizes), halves, weights.new_zeros(()))
 
+    def sinks(self) -> Sinks:
+        assert self.costliest and self.costliest_first
+        return self.costliest.sinks(self.energy, self.costliest_first)
+
 
 def watcher(
-    matrices: Sequence[Matrix], inputs: ActivationStatistics, gradients: Mapping[str, Gradients], *, rough: bool = False
+    matrices: Sequence[Matrix],
+    inputs: ActivationStatistics | None,
+    gradients: Mapping[str, Gradients],
+    *,
+    rough: bool = False,
 ) -> Watcher:
     """Return a watcher that adds to the statistics of these matrices' inputs, and later to their gradients.
 
-    With `rough` the inputs give only diagonals, and the gradients may be multiplied in bfloat16.
+    With `rough` the inputs give only diagonals, and the gradients may be multiplied in bfloat16. Without `inputs` it
+    watches first tokens, which add only to the predicted losses and the sinks.
     """
-    observe = inputs.watcher(matrices, hessians=not rough)
+    observe = inputs.watcher(matrices, hessians=not rough) if inputs else None
 
     def watch(parameter: str, index: int, vectors: Tensor) -> Callable[[Tensor], None] | None:
-        observe(parameter, index, vectors)
+        if observe:
+            observe(parameter, index, vectors)
         own = [matrix for matrix in matrices if matrix.parameter == parameter and vectors.is_floating_point()]
         return partial(listen, own, index, vectors.detach().reshape(-1, vectors.shape[-1])) if own else None
 
@@ -55,10 +66,11 @@ def watcher(
             found, slopes = gradients[matrix.name], gradient.reshape(len(vectors), -1)[:, matrix.rows]
             ordered, costs = vectors[:, matrix.columns], (slopes.norm(dim=1) * vectors.norm(dim=1)).square()
             found.sketch.add(ordered, slopes, index)
-            if found.costliest:
-                found.costliest.add(ordered, costs, index)
-            found.energy += costs.sum()
-            for moments, half in zip(found.halves, slopes.tensor_split(2), strict=False):
-                moments.add(half, rough=rough)
+            if candidates := found.costliest if inputs else found.costliest_first:
+                candidates.add(ordered, costs, index)
+            if inputs:
+                found.energy += costs.sum()
+                for moments, half in zip(found.halves, slopes.tensor_split(2), strict=False):
+                    moments.add(half, rough=rough)
 
     return watch

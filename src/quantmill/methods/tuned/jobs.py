@@ -10,11 +10,12 @@ from quantmill.config import hardware
 from quantmill.config.expansion import Keep, Target
 from quantmill.corpus import windows
 from quantmill.evaluate import verify
+from quantmill.evaluate.first_tokens import Sweep
 from quantmill.evaluate.vision.calibration import embeddings_for
 from quantmill.jobs.costs import trivial
 from quantmill.jobs.harness import Job
-from quantmill.methods.tuned import allocating, budget, costs
-from quantmill.methods.tuned.statistics import Statistics
+from quantmill.methods.tuned import allocating, budget, costs, header_room
+from quantmill.methods.tuned.statistics import SWEEP, Statistics
 from quantmill.model import folder
 from quantmill.records.allocation import Allocation
 from quantmill.records.jobs import Manifest
@@ -109,7 +110,7 @@ def _resolve_budget(job: Job) -> BudgetResult:
 
 def _allocate(job: Job) -> AllocateResult:
     """Give each tensor of a tuned variant its type."""
-    bounds, statistics = job.result("budget", BudgetResult), Statistics.load(job.file("statistics"))
+    bounds, statistics = header_room.narrowed(job), Statistics.load(job.file("statistics"))
     allocation = allocating.allocate(bounds, statistics, fold=job.spec.settings["fold"])
     choices = allocation.tensors
     with job.output() as path:
@@ -133,7 +134,8 @@ def _round(job: Job) -> FileResult:
                 rounding(job).write_in_order(path, label, source, scratch)
         else:
             rounding(job).write(path, label, _shares(job))
-        made = verify.read_back(job.engine, path, "tuned", recipe=False)
+        sweep = Sweep.load(job.file("statistics") / SWEEP)
+        made = verify.read_back(job.engine, path, "tuned", recipe=False, sweep=sweep)
     if "unpadded" not in job.spec.parents:
         return made
     parameters = job.result("unpadded", FileResult).parameters  # The zeros cost bits, but are no weights.
@@ -158,8 +160,8 @@ KINDS = (
         _allocate,
         AllocateResult,
         trivial,
-        version=2,
         outputs=(paths.ALLOCATION,),
+        holds=header_room.holds,
         local=True,
     ),
     JobKind(

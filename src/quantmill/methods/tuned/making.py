@@ -14,12 +14,14 @@ from quantmill.methods.tuned.building import Builder, copy_tensor
 from quantmill.methods.tuned.shares import Share
 from quantmill.methods.tuned.statistics import Statistics
 from quantmill.model.stored import StoredTensor
+from quantmill.model.tokenizer import Tokenizer
 from quantmill.quant.codebooks import GGUF_GRIDS, THOROUGH_GRIDS
 from quantmill.quant.precision import usual_device, wide_products
 from quantmill.records.allocation import FOLDED_KEY, Allocation
 from quantmill.runtimes.llamacpp import tables
 from quantmill.runtimes.llamacpp.core import Engine
 from quantmill.runtimes.llamacpp.library import Library, open_library
+from quantmill.runtimes.llamacpp.vocabulary import open_vocabulary
 
 if TYPE_CHECKING:
     from quantmill.methods.tuned.calibration import Calibration
@@ -49,12 +51,17 @@ def calibration(
     engine: Engine, source: Source, reference: Path, folder: Path, max_memory_bytes: int | None = None
 ) -> Iterator["Calibration"]:
     """Prepare to write the statistics of the GGUF `reference` into `folder`."""
+    from quantmill.methods.tuned import first_tokens
     from quantmill.methods.tuned.prediction import WholeCalibration
 
     with open_library(engine.layout, engine.threads) as library:
         tensors = tables.tensors(library, reference)
     quantized = budget.quantized_names(engine, reference, tensors)
-    yield WholeCalibration(source.model(), tensors, quantized, source.windows, folder, max_memory_bytes)
+    model = source.model()
+    count = first_tokens.count(model, source.windows)
+    with open_vocabulary(engine, reference) as vocabulary:
+        openers = first_tokens.Openers.choose(Tokenizer(vocabulary), source.windows, count)
+    yield WholeCalibration(model, tensors, quantized, source.windows, folder, max_memory_bytes, openers)
 
 
 @dataclass

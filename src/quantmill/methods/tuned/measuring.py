@@ -19,7 +19,7 @@ from quantmill.quant import balance, factor, sensitivity
 from quantmill.quant.codebooks import GGUF_GRIDS
 from quantmill.quant.factor import Factor, factorize
 from quantmill.quant.grids import STEP
-from quantmill.quant.sinks import Candidates, Sinks
+from quantmill.quant.sinks import FIRST_CANDIDATES, TOKENS_PER_CANDIDATE, Candidates, Sinks
 
 _WORTHWHILE_SHARE = 0.97  # Rows make up for each other only if that leaves at most this share of the loss.
 BANDS = 12  # Rows that make up for each other are cut into about this many bands.
@@ -44,7 +44,7 @@ class Part:
         """Add attention sinks to the Hessians. Tensors that share one get the sinks of whichever suffers most."""
         for owner, moments in self.inputs.moments.items():
             readers = (found for name, found in gradients.items() if self.inputs.owners[name] == owner)
-            sinks = max((r.costliest.sinks(r.energy) for r in readers if r.costliest), key=lambda own: own.share)
+            sinks = max((reader.sinks() for reader in readers), key=lambda own: own.share)
             moments.add_sinks(sinks)
             self._sinks[owner] = sinks
 
@@ -68,7 +68,8 @@ class Part:
         sums = {}
         for matrix in reached:
             own = sums[matrix.name] = Gradients.empty(matrix, parameters, self.tokens)
-            own.costliest = Candidates.empty(self.tokens, matrix.shape[2], own.energy.device)
+            own.costliest = Candidates.empty(self.tokens // TOKENS_PER_CANDIDATE, matrix.shape[2], own.energy.device)
+            own.costliest_first = Candidates.empty(FIRST_CANDIDATES, matrix.shape[2], own.energy.device)
         return sums
 
     def finish(self, held_out: ActivationStatistics, gradients: Mapping[str, Gradients], to: Path) -> None:

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Mapping
 
+from quantmill.corpus.windows import MOST_HELD_OUT_TOKENS
 from quantmill.methods.calibration.memory import LOGIT_TOKENS, Footprint, token_bytes
 from quantmill.model.shapes import ModelShapes, PartShapes, Shape, pools_experts
 
@@ -11,13 +12,12 @@ BATCH_BYTES = {"cpu": 3 * 10**8, "gpu": 10**10}  # Rounding takes alike tensors 
 DISTILLING_STEPS = 28  # `effort: high` shares the calibration windows among at most this many steps.
 CHECKED_EVERY = 8  # One window in this many is left out of those steps, to judge them.
 
-_HELD_OUT_EVERY = 4  # One window in this many is held out.
-_MOST_HELD_OUT_TOKENS = 32768
+_MOST_FIRST_TOKENS = 8192
 
 
-def held_out(windows: int, length: int) -> range:
-    """Return the windows that give gradients. They are evenly spread, because a corpus is ordered by source."""
-    return range(1, windows, max(_HELD_OUT_EVERY, windows * length // _MOST_HELD_OUT_TOKENS))
+def first_tokens(tokens: int, padded_length: int = 1) -> int:
+    """Return how many first tokens are calibrated beside this many of text, if each costs as `padded_length` do."""
+    return min(_MOST_FIRST_TOKENS, tokens // max(4, padded_length))
 
 
 def compensates_rows(name: str, rows: int, tokens: int) -> bool:
@@ -85,7 +85,7 @@ def rounding_bytes(model: ModelShapes) -> int:
     """Estimate the most that rounding takes on a CPU, whichever types the tensors get."""
     pieces = [BATCH_BYTES["cpu"]]
     for name, (_, rows, columns) in (entry for block in model.blocks for entry in block.matrices.items()):
-        banded = compensates_rows(name, rows, _MOST_HELD_OUT_TOKENS)  # Any other matrix is cut into slabs of rows.
+        banded = compensates_rows(name, rows, MOST_HELD_OUT_TOKENS)  # Any other matrix is cut into slabs of rows.
         height = rows if banded else min(rows, BATCH_BYTES["cpu"] // (BYTES_PER_WEIGHT * columns))
         pieces.append(piece_bytes(height, columns, banded=banded))
     return max(pieces)

@@ -44,10 +44,17 @@ class Outer:
             self.gradients = {m.name: Gradients.empty(m, parameters, self.tokens) for m in matrices}
             start_gradients(walk, watcher(multiplied, self.held_out, self.gradients), held_out)
 
-    def add_embeddings(self, walk: CalibrationWalk, tensors: Sequence[StoredTensor], held_out: Sequence[range]) -> None:
+    def add_embeddings(
+        self,
+        walk: CalibrationWalk,
+        tensors: Sequence[StoredTensor],
+        held_out: Sequence[range],
+        first: CalibrationWalk | None,
+    ) -> None:
         """Gather the gradients at the first block, which are to the embeddings what inputs are to a matrix.
 
-        Embeddings that are tied to the head get a blend of both kinds of Hessian.
+        Embeddings that are tied to the head get a blend of both kinds of Hessian. The walk of the `first` tokens adds
+        only to the predicted losses.
         """
         halves: dict[str, list[Moments]] = {}
         energies: dict[str, float] = {}
@@ -62,18 +69,25 @@ class Outer:
             # Only the second half is held out, so it counts twice.
             self.gradients[name].sketch.add_lookups(tokens.flatten()[len(first) :], 2**0.5 * second)
 
-        def watch(parameter: str, _matrix: int, inputs: Tensor) -> Callable[[Tensor], None] | None:
-            looked_up = parameter in names and not inputs.is_floating_point()
-            return partial(listen, names[parameter], inputs) if looked_up else None
+        def listen_to_first(name: str, tokens: Tensor, gradient: Tensor) -> None:
+            self.gradients[name].sketch.add_lookups(tokens.flatten(), gradient.flatten(0, -2))
+
+        def look_up(own: CalibrationWalk, batches: Sequence[range], listener: Callable[..., None]) -> None:
+            def watch(parameter: str, _matrix: int, inputs: Tensor) -> Callable[[Tensor], None] | None:
+                looked_up = parameter in names and not inputs.is_floating_point()
+                return partial(listener, names[parameter], inputs) if looked_up else None
+
+            for batch in batches:
+                with torch.enable_grad(), MatmulHooks(parameters, watch):
+                    hidden = own.layers.embed(own.tokens(batch))
+                if hidden.requires_grad:
+                    torch.autograd.backward(hidden, own.read(GRADIENTS, 0, batch))
 
         with walk.holding(walk.depth) as parameters:
             names = {m.parameter: m.name for m in _match(walk, tensors, parameters) if m.name != HEAD}
-            for batch in held_out:
-                with torch.enable_grad(), MatmulHooks(parameters, watch):
-                    hidden = walk.layers.embed(walk.tokens(batch))
-                if hidden.requires_grad:
-                    torch.autograd.backward(hidden, walk.read(GRADIENTS, 0, batch))
-            del hidden  # Its graph holds the embeddings.
+            look_up(walk, held_out, listen)
+            if first:
+                look_up(first, first.batches, listen_to_first)
 
         for name, pair in halves.items():
             sides = list(zip((self.inputs, self.held_out), pair, strict=True))

@@ -40,6 +40,7 @@ class WholeCalibration(Calibration):
         alone._quantized = {name for name, tensor in own.items() if tensor.name in self._quantized}
         alone._folder = self._folder / "prediction"
         alone._scratch = alone._folder / self._scratch.name
+        alone._first = alone._openers = None
         alone._walk = _Walk(self._walk, layer, alone._scratch)
         with self._model.reading(layer.keys):
             alone.run()

@@ -15,6 +15,8 @@ if TYPE_CHECKING:
     from quantmill.quant.factor import Factor
     from quantmill.quant.sinks import Sinks
 
+SWEEP = "first-tokens.npz"  # This file of the folder has the sweep that checks each tuned file.
+
 _FIELDS = ("order", "strips", "spread", "diagonal")
 
 
@@ -41,10 +43,7 @@ class Statistics:
         statistics = Statistics(folder)
         for path in sorted(folder.glob("*.json")):
             stored = json.loads(path.read_bytes())
-            try:
-                statistics.tensors |= {name: Measurement(**fields) for name, fields in stored["tensors"].items()}
-            except TypeError:
-                raise QuantmillError(f"{folder} is from another quantmill; run with `--forcerun calibrate`") from None
+            statistics.tensors |= {name: Measurement(**fields) for name, fields in stored["tensors"].items()}
             statistics.folds |= stored["folds"]
         if not statistics.tensors:
             raise QuantmillError(f"{folder} holds no statistics; delete it and run again")
