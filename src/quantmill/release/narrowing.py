@@ -37,8 +37,7 @@ def narrow(config: Config, part: Part) -> dict[str, Any]:
             for name, variants in chosen.items()
         ]
     if not part.measured:
-        chooses = any(variant.prune_if_better for some in own.values() for variant in some)  # It needs one corpus.
-        written |= {"evaluate": {"divergence": config.evaluate.divergence[:chooses], "speed": False}, "gates": {}}
+        written |= {"evaluate": {"divergence": [], "speed": False}, "gates": {}}
         written.pop("vllm", None)
         written["evaluate"] |= {
             key: False

@@ -134,7 +134,7 @@ def test_the_other_candidates_are_intermediates_within_the_memory_limit(choosing
     copy.command("quantmill", "prune", "--yes")
     assert not list(copy.folder.glob("results/models/m/tuned/*")) and copy.run() <= {"catalog", "release"}
     alone = reading.parse(narrowing.narrow(manifest.parsed_config(), narrowing.Part([], ["tuned-600kB-best"], False)))
-    assert alone.evaluate.divergence == ["text"] and alone.models[0].variants[0].prune_if_better == [0.25, 0.5]
+    assert alone.evaluate.divergence == [] and alone.models[0].variants[0].prune_if_better == [0.25, 0.5]
 
 
 def test_a_pruned_file_s_shared_matrix_is_of_the_pruned_model(choosing):
