@@ -136,7 +136,7 @@ def test_the_other_candidates_are_intermediates_within_the_memory_limit(choosing
     alone = config_file.parse(
         config_subset.narrow(manifest.parsed_config(), config_subset.Subset([], ["tuned-600kB-best"], False))
     )
-    assert alone.evaluate.divergence == ["text"] and alone.models[0].variants[0].prune_if_better == [0.25, 0.5]
+    assert alone.evaluate.divergence == [] and alone.models[0].variants[0].prune_if_better == [0.25, 0.5]
 
 
 def test_a_pruned_file_s_shared_matrix_is_of_the_pruned_model(choosing):
