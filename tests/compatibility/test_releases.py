@@ -25,6 +25,7 @@ from quantmill.workflow import lifecycle, migration
 from support import release, tiny
 
 MODELS = Path("results/models/tiny")
+CALIBRATED = ("tuned-Q4_0", "gptq-4bit", "awq-4bit", "asinq-4bit", "adaptive-14bpw", "awq-Q8_0")
 PUBLISHED = Path(paths.RELEASE) / "quantmill-catalog"
 
 
@@ -88,7 +89,7 @@ def contents(folder):
 
 
 def test_the_first_release_keeps_the_files_that_are_still_right(first):
-    assert remade() == {"tuned-Q4_0"}
+    assert remade() == set(CALIBRATED)
     assert not {title.split()[0] for title in due()} & {"documents", "corpus", "imatrix", "parity", "task_data"}
     assert not {"speed tiny Q4_0", "divergence tiny int8 heldout", "solve tiny reference humaneval"} & due()
     assert {"divergence tiny Q4_0 heldout", "task tiny int8 arc_easy"} <= due()
@@ -122,7 +123,8 @@ def test_the_plan_says_what_is_out_of_date_and_why(released, capsys):
 
 
 def test_the_plan_names_the_files_that_a_run_replaces(first):
-    assert staleness.assess(plan()).replacements() == ["The run replaces the files of tuned-Q4_0 of tiny."]
+    names = ", ".join(f"{name} of tiny" for name in CALIBRATED)
+    assert staleness.assess(plan()).replacements() == [f"The run replaces the files of {names}."]
 
 
 @pytest.mark.parametrize(("step", "name"), [("documents", "mine"), ("task_data", "arc_easy")])
