@@ -90,7 +90,8 @@ def contents(folder):
 
 def test_the_first_release_keeps_the_files_that_are_still_right(first):
     assert remade() == set(CALIBRATED)
-    assert not {title.split()[0] for title in due()} & {"documents", "corpus", "imatrix", "parity", "task_data"}
+    assert not {title.split()[0] for title in due()} & {"documents", "corpus", "parity", "task_data"}
+    assert {title for title in due() if title.startswith("imatrix")} == {"imatrix tiny mine@awq"}  # It is folded anew.
     assert not {"speed tiny Q4_0", "divergence tiny int8 heldout", "solve tiny reference humaneval"} & due()
     assert {"divergence tiny Q4_0 heldout", "task tiny int8 arc_easy"} <= due()
 
