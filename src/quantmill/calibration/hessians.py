@@ -31,9 +31,12 @@ class ActivationStatistics:
 
         def watch(parameter: str, index: int, inputs: Tensor) -> None:
             nonlocal last
-            for matrix in (m for m in matrices if m.parameter == parameter and inputs.is_floating_point()):
+            views = [matrix for matrix in matrices if matrix.parameter == parameter and inputs.is_floating_point()]
+            for matrix in views:
                 name, (count, _, columns) = matrix.name, matrix.shape
-                shares = isinstance(matrix.columns, slice)
+                # A whole parameter beside other views of it may be tied embeddings, whose Hessian becomes a blend.
+                is_extra = name == parameter and len(views) > 1
+                shares = isinstance(matrix.columns, slice) and not is_extra
                 owner = last[2] if shares and last and last[0]() is inputs and last[1] == index else name
                 if self.owners.setdefault(name, owner) != name:
                     continue
