@@ -142,14 +142,13 @@ def test_the_check_catches_a_projector_that_sees_something_else(project, seeing,
     assert "where another image makes" in image_parity.check(engine, *files, tiny.pinned(other), "other").mismatch
 
 
-def test_only_new_projects_get_projectors_unasked(here, seeing, llama):
+def test_a_model_that_sees_gets_projectors_unasked(here, seeing, llama):
     def planned(model):
         manifest = lifecycle.make_plan([], small_config(seeing, STATIC, models=[model]))
         return [spec.key["projector"] for spec in manifest.jobs if spec.step == "projector"]
 
     assert planned(str(seeing)) == ["F16", "Q8_0"] and planned({"source": str(seeing), "projectors": []}) == []
-    tiny.edit_json(next(here.rglob("*.lock.json")), methods={})
-    assert planned(str(seeing)) == [] and planned({"source": str(seeing), "projectors": "bf16"}) == ["BF16"]
+    assert planned({"source": str(seeing), "projectors": "bf16"}) == ["BF16"]
     with pytest.raises(QuantmillError, match="has no vision encoder"):
         planned({"source": str(llama), "projectors": ["F16"]})
 
