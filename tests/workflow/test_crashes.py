@@ -70,7 +70,7 @@ def heed_ctrl_c():
 def contents(project):
     results = project.folder / "results"
     found = (path for path in results.rglob("*") if path.is_file())
-    kept = (path for path in found if path.relative_to(results).parts[0] not in ("logs", ".locks"))
+    kept = (path for path in found if path.relative_to(results).parts[0] not in ("logs", "benchmarks", ".locks"))
     return {str(path.relative_to(results)): path.read_bytes() for path in kept}
 
 
