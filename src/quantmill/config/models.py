@@ -269,7 +269,7 @@ class Model(Strict):
         "generated text and gives its importance matrix. The reference is then only scored, one block at a time.",
     )
     scatter: int = Field(
-        1, ge=1, le=64, description="Share each tuned calibration and rounding among this many jobs, by blocks."
+        1, ge=1, le=64, description="Share each calibration and rounding among this many jobs, by blocks."
     )
     projectors: Annotated[list[ProjectorType], listed(ProjectorType)] | None = Field(
         None,
