@@ -105,7 +105,10 @@ def plan_of(project, monkeypatch):
 
 
 def test_every_rule_runs(first, project, llama, llama_gguf, spm, tmp_path, monkeypatch):
-    """Snakemake is asked for one job of each kind that the first run lacks. Only a cluster has `build` jobs."""
+    """Snakemake is asked for one job of each kind that the first run lacks.
+
+    Only a cluster has `build` jobs, and test_variant_upload.py has Snakemake publish to a stand-in Hub.
+    """
     theirs = shutil.copy(project.folder / STOCK, project.folder / "theirs.gguf")
     project.config["models"].append({"source": str(llama_gguf), "name": "packed", "scatter": 2})
     project.config["variants"] += [
@@ -150,7 +153,7 @@ def test_every_rule_runs(first, project, llama, llama_gguf, spm, tmp_path, monke
     project.config = first.config | {"publish": {"owner": "me"}}
     ran |= project.run()
     rules = "".join(path.read_text() for path in (ROOT / "workflow/rules").glob("*.smk"))
-    assert set(re.findall(r'plan.job\("(\w+)"\)', rules)) - ran == {"build"}
+    assert set(re.findall(r'plan.job\("(\w+)"\)', rules)) - ran == {"build", "publish"}
 
 
 def test_a_second_run_does_nothing(project):

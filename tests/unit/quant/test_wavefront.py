@@ -148,7 +148,7 @@ def test_the_estimate_of_a_loss_is_near_what_the_solver_gives():
     sketch, tokens = sensitivity.Sketch.empty(weights, weights.norm(dim=2)), correlated(8192, 512, 7)
     sketch.add(tokens, torch.randn(8192, 64), 0)
     grids = {kind: ALL_GRIDS[kind] for kind in ("Q4_K", "Q2_K", "Q3_K", "Q6_K", "IQ2_XXS", "IQ3_S")}
-    (losses,) = sensitivity.estimate([sensitivity.Trial(sketch, inputs)], grids, len(tokens))
+    ((losses, _, _),) = sensitivity.estimate([sensitivity.Trial(sketch, inputs)], grids, len(tokens))
     for kind, grid in grids.items():
         both = solver.plain(weights, grid, inputs.importance), Wavefront(inputs).solve(weights, grid)
         actual = [float((solution.errors[0] @ tokens.T).square().sum() / 2 / len(tokens)) for solution in both]
