@@ -4,7 +4,7 @@ READY := .venv/.ready
 DEV := .venv/.dev
 INSTALL := $(BIN)/python -m pip install --quiet --constraint envs/constraints.txt --editable
 
-.PHONY: demo setup test test-fast lint format schema constraints
+.PHONY: demo setup test test-all test-fast lint format schema constraints
 
 demo: $(READY)
 	$(BIN)/quantmill run
@@ -14,9 +14,18 @@ setup: $(READY)
 # The two workers share cores, so idle threads must sleep and not spin.
 PYTEST := OMP_WAIT_POLICY=passive $(BIN)/python -m pytest --numprocesses 2
 
+# These tests skip on the packaged engine, or depend most on the engine's version.
+ENGINE_TESTS := $(addprefix tests/integration/,runtimes cli/test_make.py evaluate/test_chat.py evaluate/test_parity.py \
+	evaluate/test_speculative.py methods/test_first_tokens.py methods/test_prediction_layers.py)
+
 # A file's tests share its runs, so they stay on one worker. The slowest files go first, so that none is left to the end.
 test: $(DEV)
-	$(PYTEST) --dist loadfile --no-loadscope-reorder tests/workflow tests/integration tests/compatibility tests/unit
+	$(PYTEST) --dist loadfile --no-loadscope-reorder -m "not slow" \
+		tests/workflow tests/integration tests/compatibility tests/unit
+
+test-all: test
+	$(PYTEST) --dist worksteal -m slow
+	engine=$$($(BIN)/python -m support.recent_engine) && $(PYTEST) --dist loadfile --engine "$$engine" $(ENGINE_TESTS)
 
 test-fast: $(DEV)
 	$(PYTEST) --dist worksteal tests/unit tests/compatibility

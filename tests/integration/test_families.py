@@ -5,9 +5,10 @@ import pytest
 from quantmill.errors import QuantmillError
 from quantmill.workflow import lifecycle
 from support import families
+from support.marks import slow_except
 
 
-@pytest.mark.parametrize("family", families.FAMILIES)
+@pytest.mark.parametrize("family", slow_except(families.FAMILIES, "Mixtral", "Phi-3"))
 def test_a_family_does_what_the_manual_says(engine, spm, tmp_path, pytestconfig, family):
     if pytestconfig.getoption("engine"):
         pytest.skip("the table is of the default engine")

@@ -74,6 +74,7 @@ def contents(project):
     return {str(path.relative_to(results)): path.read_bytes() for path in kept}
 
 
+@pytest.mark.slow
 def test_the_same_command_finishes_after_any_signal(undisturbed, project, tmp_path):
     stall = tmp_path / "stall"
 
@@ -102,6 +103,7 @@ def test_the_same_command_finishes_after_any_signal(undisturbed, project, tmp_pa
 
 
 @pytest.mark.skipif(not shutil.which("bwrap"), reason="needs bubblewrap, to make a small disk")
+@pytest.mark.slow
 def test_the_same_command_finishes_after_a_full_disk(undisturbed, project, tmp_path):
     (small := tmp_path / "small").mkdir()
     script = """

@@ -3,9 +3,12 @@
 import re
 import shutil
 
+import pytest
+
 from support.project import ROOT, Project, small_config
 
 
+@pytest.mark.slow
 def test_the_manual_s_measurement_needs_its_module_and_one_line(tmp_path, llama):
     copy = tmp_path / "copy"
     for name in ("src", "workflow", "profiles", "envs"):

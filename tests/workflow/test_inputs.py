@@ -15,6 +15,7 @@ def test_bad_input_ends_a_run_with_one_message(tmp_path, command):
     assert not (tmp_path / "results").exists()
 
 
+@pytest.mark.slow
 def test_paths_may_have_a_tilde_spaces_and_any_letters(tmp_path, llama_gguf):
     (home := tmp_path / "Zoë 日本").mkdir()
     (home / "mein Modell, é.gguf").symlink_to(llama_gguf)

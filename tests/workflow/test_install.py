@@ -2,9 +2,12 @@ import os
 import subprocess
 import sys
 
+import pytest
+
 from support.project import ROOT
 
 
+@pytest.mark.slow
 def test_a_wheel_works_in_any_directory(tmp_path, llama):
     site, folder = tmp_path / "site packages", tmp_path / "my project"
     options = ["--quiet", "--no-deps", "--no-index", "--no-build-isolation", "--target", site]

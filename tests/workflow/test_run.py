@@ -104,6 +104,7 @@ def plan_of(project, monkeypatch):
     return lifecycle.make_plan([Path("my config.yaml")])
 
 
+@pytest.mark.slow
 def test_every_rule_runs(first, project, llama, llama_gguf, spm, tmp_path, monkeypatch):
     """Snakemake is asked for one job of each kind that the first run lacks.
 

@@ -39,6 +39,7 @@ def project(slurm, engine, llama, tmp_path):
         yield Project(tmp_path / "cluster", config, slurm.env | hub.environment(tmp_path) | cache)
 
 
+@pytest.mark.slow
 def test_jobs_go_to_their_nodes_are_retried_and_give_the_local_catalog(slurm, project, tmp_path):
     project.command("quantmill", "lock")
     command = [BIN / "quantmill", "run", "--profile", ROOT / "profiles/slurm", *QUICK, "--configfile", "my config.yaml"]
@@ -94,6 +95,7 @@ def test_jobs_go_to_their_nodes_are_retried_and_give_the_local_catalog(slurm, pr
     assert len(project.rows["reference"]["speed"]) == 2
 
 
+@pytest.mark.slow
 def test_two_nodes_share_a_tuned_file_and_a_killed_share_is_redone(slurm, pytestconfig, llama, tmp_path):
     (tmp_path / "text.txt").write_text(tiny.prose(1, 100))
     config = {
@@ -133,6 +135,7 @@ def test_two_nodes_share_a_tuned_file_and_a_killed_share_is_redone(slurm, pytest
     assert shared.run() == set()
 
 
+@pytest.mark.slow
 def test_what_the_cluster_lacks_is_named(project):
     profile = ["--workflow-profile", ROOT / "profiles/slurm"]
     project.config["evaluate"] = {"gpu_types": ["new80gb"]}

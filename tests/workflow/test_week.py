@@ -3,6 +3,8 @@
 import hashlib
 import json
 
+import pytest
+
 from support import standin_hub, tiny
 from support.project import QuickProject, mirror_engine, small_config
 from support.publishing import TOKEN, disk_watched, read_gguf, reproduce
@@ -27,6 +29,7 @@ def calibrated(model):
     return each("corpus imatrix", model, "calibration") | each("overlap", model, "text")
 
 
+@pytest.mark.slow
 def test_one_week(tmp_path, spm, engine):
     config = small_config("lab/a", [{"method": "stock", "type": ["Q8_0", "Q4_0"]}], max_disk=MAX_DISK)
     config["models"] = [{"source": "lab/a"}, {"source": "lab/b"}]

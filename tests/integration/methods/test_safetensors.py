@@ -25,6 +25,7 @@ from quantmill.quant import uniform
 from quantmill.workflow import lifecycle
 from support import quantized, strict_device, tiny
 from support.checkpoints import PROBE, WINDOWS, builder_for, calibrate, kld, make, stored
+from support.marks import slow_except
 
 KINDS = {
     "llama": {"attention_bias": True, "mlp_bias": True},
@@ -44,7 +45,7 @@ def sources(spm, tmp_path_factory):
 
 
 @pytest.mark.parametrize("device", tiny.DEVICES)
-@pytest.mark.parametrize("kind", ["llama", "qwen3_moe"])
+@pytest.mark.parametrize("kind", slow_except(["llama", "qwen3_moe"], "llama"))
 @pytest.mark.parametrize(
     ("entry", "most_kld"),
     [

@@ -39,6 +39,7 @@ from quantmill.quant.moments import Moments
 from quantmill.runtimes.llamacpp import gguf_files, tools
 from quantmill.workflow import lifecycle
 from support import checkpoints, strict_device, tiny
+from support.marks import slow_except
 from support.tuning import Tuner
 
 NORMS = ["attn_norm", "ffn_norm"]
@@ -96,7 +97,7 @@ def contents(engine, path):
     return {t.name: (t.kind, t.read_bytes(0, t.matrices * t.rows)) for t in gguf_files.tensors(engine, path)}
 
 
-@pytest.mark.parametrize("kind", ARCHITECTURES)
+@pytest.mark.parametrize("kind", slow_except(ARCHITECTURES, "llama", "qwen3"))
 def test_a_tuned_file_is_closer_than_the_stock_file_of_its_size(engine, tmp_path, spm, bpe, kind):
     changes, folds = ARCHITECTURES[kind]
     source = tiny.model(tmp_path / "m", spm if kind in ("llama", "gemma3_text") else bpe, kind, **changes)
