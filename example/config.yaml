@@ -1,5 +1,7 @@
 models:
 - source: HuggingFaceTB/SmolLM2-135M-Instruct
+  metadata:
+    general.quantized_by: example
 corpora:
   calibration:
     sources:

@@ -116,7 +116,7 @@ def text_notice(config: Config) -> list[str]:
     held = [f"the text of {name}" for name in used if name in carried]
     held += [f"the YAML and file names of the task {name}" for name in own_tasks if name in shared]
     left_out = [name for name in used if name not in carried] + [name for name in own_tasks if name not in shared]
-    lines = [f"The catalog holds {', '.join(['the config', 'the measurements', *held])}."]
+    lines = [f"The catalog holds {', '.join(['the config', *held])} and the measurements."]
     if left_out:
         lines.append(f"It leaves out the text and file names of {', '.join(left_out)}; `publish.share` releases them.")
     return lines
