@@ -182,6 +182,17 @@ def test_a_variant_that_had_left_the_config_is_taken_up_when_it_returns(released
     assert "Q4_0" not in remade() and "speed tiny Q4_0" not in due()
 
 
+def test_a_variant_that_returns_is_not_taken_up_if_its_input_was_made_again_meanwhile(second):
+    whole = Path("config.yaml").read_text()
+    edit_config(lambda config: config.update(variants=[{"method": "stock", "type": "Q5_0"}]))
+    manifest = plan()
+    matrix = next(spec for spec in manifest.jobs if spec.step == "imatrix")
+    other = matrix.link.load(matrix.kind.result).model_copy(update={"tokens": 1})
+    matrix.save(other, matrix.link.stored().files, matrix.parents.values())
+    Path("config.yaml").write_text(whole)
+    assert "Q4_0" in remade() and "Q8_0" not in remade()
+
+
 def test_a_type_that_reads_no_importance_matrix_keeps_the_file_that_was_made_with_one(first):
     """Release 1's only Q8_0 is folded, so its Q4_0 is relabelled here as that release named a Q8_0."""
     last = Manifest.load()

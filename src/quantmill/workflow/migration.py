@@ -79,8 +79,12 @@ def _moves(manifest: Manifest, planned: Mapping[str, Spec], version_of: Callable
             step=spec.step, version=version, key=spec.key, settings=spec.settings, parents=parents, header=spec.header
         ).link
         record = link.stored()
-        if record is None:
-            is_right = bool(_kept_record(link)) or not changes.since(version, spec)
+        kept = _kept_record(link) if record is None else None
+        if kept:  # It was carried over before. If it has run again since, what was made from it is no longer right.
+            now = spec.link.stored()
+            is_right = now is None or not spec.link.is_lasting or now.result == kept.result
+        elif record is None:
+            is_right = not changes.since(version, spec)
         elif link == spec.link and record.format_version == FORMAT_VERSION:
             is_right = True
         else:
