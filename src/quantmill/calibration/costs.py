@@ -36,16 +36,18 @@ def calibration(work: Workload) -> Cost:
     whole_seconds = 1.2 * work.tokens * token_seconds(work) + work.rounding_seconds * (0.5 if work.gpu else 8)
     whole_seconds += 2 * reading_seconds(work) + 0.6 * first_tokens(work.tokens) * token_seconds(work)
     tokens, blocks = _held_out_tokens(work), _blocks(work)
-    stored_bytes = sum(hessian_entries(work.shapes.blocks[index].matrices, tokens) for index in blocks)
+    hessian_bytes = sum(hessian_entries(work.shapes.blocks[index].matrices, tokens) for index in blocks)
+    stored_bytes = hessian_bytes + _sample_bytes(work, blocks)
     # Each block's input Hessians wait in bfloat16 for the way back, on which its statistics replace them.
     waiting_bytes = 2 * sum(hessian_entries(work.shapes.blocks[index].matrices, 0) for index in blocks)
-    scratch_bytes = 2 * work.counts.hidden * (2 * work.tokens + len(blocks) * (tokens + first_tokens(work.tokens)))
-    scratch_bytes += max(stored_bytes // 2, waiting_bytes - stored_bytes)
+    kept_tokens = tokens + first_tokens(work.tokens) // 2  # First tokens pass through only half of the blocks.
+    scratch_bytes = 2 * work.counts.hidden * (2 * work.tokens + len(blocks) * kept_tokens)
+    scratch_bytes += max(hessian_bytes // 2, waiting_bytes - stored_bytes)
     scratch_bytes += work.counts.hidden * (2 * _SKETCH_BYTES + 16 * work.counts.hidden)  # So do the head's figures.
     seconds = _START_SECONDS + whole_seconds * (block_fraction(work) or _outer_fraction(work))
     if "share" not in work.spec.settings:  # The reference runs the sweep over first tokens.
         seconds += reading_seconds(work) + 0.5 * WINDOWS * LENGTH * token_seconds(work)
-    return Cost(stored_bytes + _sample_bytes(work, blocks), _walk_bytes(work), seconds, scratch_bytes)
+    return Cost(stored_bytes, _walk_bytes(work), seconds, scratch_bytes)
 
 
 def token_seconds(work: Workload) -> float:
