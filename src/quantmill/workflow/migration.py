@@ -40,10 +40,10 @@ def migrate(manifest: Manifest) -> bool:
     last = kept_models.last_plan()
     planned = {spec.link.record: spec for spec in last.jobs} if last else {}
     versions = {spec.step: spec.version for spec in planned.values()}
-    moves = itertools.chain(
-        _moves(manifest, planned, changes.first_version_of),
-        _moves(manifest, planned, lambda step: versions.get(step, changes.version_of(step))),
-    )
+    moves = _moves(manifest, planned, changes.first_version_of)
+    if any(version != changes.version_of(step) for step, version in versions.items()):
+        since_last_run = _moves(manifest, planned, lambda step: versions.get(step, changes.version_of(step)))
+        moves = itertools.chain(moves, since_last_run)
     first = next(moves, None)
     if first is None:
         return False
