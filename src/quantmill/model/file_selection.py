@@ -26,6 +26,7 @@ _MODELOPT_CONFIG = "hf_quant_config.json"
 _SMALL_SUFFIXES = (".json", ".txt", ".model", ".jinja", ".tiktoken", ".py")
 _TOKENIZER_FILES = ("tokenizer.json", "vocab.json", "tekken.json", ".model", ".tiktoken")
 _WEIGHTS = re.compile(r"(pytorch_)?model(-\d+-of-\d+)?\.(safetensors|bin)(\.index\.json)?")
+_LICENCE = re.compile(r"licen[cs]e|notice", re.IGNORECASE)
 _OF_THE_MODEL = re.compile(
     r"README\.md|(generation_|\w*processor_|hf_quant_)?config\.json|.*\.(safetensors|bin|index\.json|model|tiktoken|jinja)"
     r"|(tokenizer\w*|special_tokens_map|added_tokens|vocab|merges|tekken|chat_template)\.(json|txt)"
@@ -203,6 +204,10 @@ def pin_local_adapter(source: str) -> ModelPin:
     chosen = [root / name for name in adapters.choose_files(source, names)]
     weight_files.check(path for path in chosen if path.name in adapters.WEIGHT_SETS)
     return ModelPin(source=source, commit=None, files=_hashed(root, chosen), shape=ADAPTER_SHAPE)
+
+
+def is_licence(name: str) -> bool:
+    return bool(_LICENCE.match(name))
 
 
 def is_needed(name: str) -> bool:

@@ -17,7 +17,6 @@ from quantmill.records.lock import WEIGHT_SUFFIXES
 
 _SHARD_BYTES = 2**29  # A shard's tensors wait in memory until it is full.
 _HEAD, _EMBEDDINGS = "lm_head.weight", "embed_tokens.weight"
-_LICENCE = re.compile(r"licen[cs]e|notice", re.IGNORECASE)
 _LEFT_OUT = (*WEIGHT_SUFFIXES, ".index.json", "README.md", "recipe.yaml", "hf_quant_config.json")
 
 
@@ -33,7 +32,9 @@ def small_files(source: Path) -> list[Path]:
         return bool(re.search(as_module, text)) if path.suffix == ".py" else path.name in text
 
     return [
-        path for path in found if file_selection.is_needed(path.name) or _LICENCE.match(path.name) or is_named(path)
+        path
+        for path in found
+        if file_selection.is_needed(path.name) or file_selection.is_licence(path.name) or is_named(path)
     ]
 
 

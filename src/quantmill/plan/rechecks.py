@@ -49,7 +49,7 @@ def copied_private_files(manifest: Manifest, spec: Spec, record: Record) -> bool
     if pin.commit or pin.is_gguf:
         return False
     copied = {Path(name).name for name in record.files or pin.files} & pin.files.keys() - {*pin.weight_files}
-    if any(not file_selection.is_needed(name) and not name.upper().startswith(("LICEN", "NOTICE")) for name in copied):
+    if any(not file_selection.is_needed(name) and not file_selection.is_licence(name) for name in copied):
         return True
     config = folder.read_json(folder.locate(pin, []) / "config.json")
     return folder.names_own_files("base_model", config.get("_name_or_path", ""))

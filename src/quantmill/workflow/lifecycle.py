@@ -18,6 +18,7 @@ from quantmill.plan.graph import Plan
 from quantmill.records.jobs import Manifest, Spec
 from quantmill.records.lock import EngineRequest
 from quantmill.records.steps import job_kinds
+from quantmill.release import audience, claims, transfer
 from quantmill.resources import forecast
 from quantmill.resources.requests import Cluster, uses_gpu
 from quantmill.resources.workloads import Workloads
@@ -132,7 +133,7 @@ def start(plan: Rules) -> None:
         if budget := forecast.check_disk(manifest, due):
             plan.snakemake.pace(Pacer(budget))
         if any(spec.step in ("upload", "release", "publish") for spec in due):
-            _show_audience(manifest)
+            print(*audience.notice(manifest), sep="\n", file=sys.stderr)
         if any(spec.step in ("upload", "publish") for spec in due):
             _check_hub(manifest)
         plan.assessment.discard_damaged()
@@ -157,16 +158,8 @@ def start(plan: Rules) -> None:
         refuse(error)
 
 
-def _show_audience(manifest: Manifest) -> None:
-    from quantmill.release import audience  # Most runs have no use for the Hub's uploads.
-
-    print(*audience.notice(manifest), sep="\n", file=sys.stderr)
-
-
 def _check_hub(manifest: Manifest) -> None:
     """Refuse a run that could not upload its files, before it makes them."""
-    from quantmill.release import claims, transfer  # Most runs have no use for the Hub's uploads.
-
     transfer.require_token()
     claims.check(manifest)
 
