@@ -7,7 +7,8 @@ import argparse
 import os
 from pathlib import Path
 
-from quantmill.config import models
+from quantmill.config.engine import EngineSettings
+from quantmill.config.evaluation import SpeedSettings
 from quantmill.evaluate import sweep
 from quantmill.records.results import EngineRequest, Speed
 from quantmill.runtimes.llamacpp import provision
@@ -15,8 +16,8 @@ from quantmill.runtimes.llamacpp.engine import Engine
 
 
 def measure(model: Path, source: str | None) -> Speed:
-    config = models.EngineSettings.model_validate({"source": source, "cuda": False})
-    settings = models.SpeedSettings.model_validate({"prompt": 256, "generate": 32})
+    config = EngineSettings.model_validate({"source": source, "cuda": False})
+    settings = SpeedSettings.model_validate({"prompt": 256, "generate": 32})
     engine = Engine(EngineRequest(config=config, identity=provision.local_identity(config)), os.cpu_count() or 1)
     return sweep.measure(engine, model, settings).runs[0]
 

@@ -12,7 +12,8 @@ from dataclasses import replace
 from pathlib import Path
 
 from benchmarks.allocations import allocation
-from quantmill.config import hardware, models
+from quantmill.config import hardware
+from quantmill.config.engine import EngineSettings
 from quantmill.errors import QuantmillError
 from quantmill.fit import memory
 from quantmill.fit.anatomy import anatomy
@@ -121,7 +122,7 @@ def main() -> None:
     parser.add_argument("data", type=Path)
     parser.add_argument("--source", help="a tree that a run has built")
     arguments = parser.parse_args()
-    config = models.EngineSettings(source=arguments.source)
+    config = EngineSettings(source=arguments.source)
     sizer = Sizer(EngineRequest(config=config, identity=provision.local_identity(config)))
     outlines = {path.stem: sizer.from_config(path) for path in sorted((arguments.data / "configs").glob("*.json"))}
     file_sizes(sizer, outlines, arguments.data)

@@ -20,7 +20,7 @@ import huggingface_hub
 import yaml
 
 from quantmill import files
-from quantmill.config import models
+from quantmill.config.engine import EngineSettings
 from quantmill.records.results import EngineRequest
 from quantmill.runtimes.llamacpp import provision
 from quantmill.runtimes.llamacpp.layout import BuildLayout
@@ -117,7 +117,7 @@ def main() -> None:
     for name in ("source", "calibration", "evaluation", "work"):
         parser.add_argument(name, type=lambda path: Path(path).absolute())
     arguments = parser.parse_args()
-    config = models.EngineSettings.model_validate({"source": str(arguments.source), "cuda": False})
+    config = EngineSettings.model_validate({"source": str(arguments.source), "cuda": False})
     request = EngineRequest(config=config, identity=provision.local_identity(config))
     engine = provision.provide(request, devices.cores())[0]
     model = huggingface_hub.snapshot_download(arguments.model)

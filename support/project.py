@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 import yaml
 
-from quantmill.config import models
+from quantmill.config.engine import EngineSettings
 from quantmill.records.results import EngineRequest
 from quantmill.runtimes.llamacpp import layout, provision
 from quantmill.runtimes.llamacpp.engine import Engine
@@ -84,7 +84,7 @@ class QuickProject(Project):
 
 
 def request_for(identity=None, **settings):
-    config = models.EngineSettings(**settings)
+    config = EngineSettings(**settings)
     return EngineRequest(config=config, identity=identity or provision.local_identity(config))
 
 

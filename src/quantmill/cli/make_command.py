@@ -15,9 +15,10 @@ from quantmill import files, paths
 from quantmill.cli import config_text, fit_command, make_report, projects, reports, run_command, targets
 from quantmill.cli.targets import Entry, MakeTarget
 from quantmill.config import config_file, expansion, matrix, syntax
+from quantmill.config.engine import EngineSettings
 from quantmill.config.fields import hub_id
 from quantmill.config.gguf_types import with_recipes
-from quantmill.config.models import DEFAULT_TYPES, EngineSettings
+from quantmill.config.models import DEFAULT_TYPES
 from quantmill.config.sizes import parse_bytes, parse_tokens
 from quantmill.errors import QuantmillError, suggestion
 from quantmill.jobs.sizes import SizedModel, Sizer

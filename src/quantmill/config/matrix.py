@@ -8,16 +8,11 @@ from collections.abc import Collection, Iterable
 from quantmill import paths
 from quantmill.config import hardware
 from quantmill.config.accuracy import ASSISTANT_GATES, BUILTIN_LONG, DEFAULT_LONG_LENGTH, Draft, Task
+from quantmill.config.corpora import BUILTIN_CALIBRATION, BUILTIN_HELDOUT, Corpus
 from quantmill.config.expansion import Variant, variants, variants_of
 from quantmill.config.fields import check_name
 from quantmill.config.gguf_types import with_recipes
-from quantmill.config.models import (
-    BUILTIN_CALIBRATION,
-    BUILTIN_HELDOUT,
-    Config,
-    Corpus,
-    Model,
-)
+from quantmill.config.models import Config, Model
 from quantmill.errors import QuantmillError, suggestion
 
 # The pinned engines offer these types. Any other engine is asked for its own.

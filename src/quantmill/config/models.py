@@ -1,6 +1,5 @@
 """The keys of a config. config/schema.json is generated from these models."""
 
-import math
 import re
 import unicodedata
 from collections.abc import Callable, Iterable
@@ -11,17 +10,15 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import AfterValidator, BeforeValidator, Field, WrapValidator, create_model, model_validator
 
 from quantmill import registry
-from quantmill.config.accuracy import Assistant, Draft, Gates, LongContext, NamedTask
+from quantmill.config.accuracy import Gates
+from quantmill.config.corpora import BUILTIN_CALIBRATION, Corpus
+from quantmill.config.engine import EngineSettings
+from quantmill.config.evaluation import Evaluate
 from quantmill.config.fields import (
-    CacheType,
-    Count,
-    Depth,
-    Encoding,
     Location,
     Name,
     Text,
     Texts,
-    TokenDepth,
     Tokens,
     corpus_or_false,
     listed,
@@ -29,28 +26,14 @@ from quantmill.config.fields import (
 )
 from quantmill.config.metadata import Metadata
 from quantmill.config.methods import GGUF, MLX, SAFETENSORS, MeasurementSyntax, MethodSyntax, known_methods
-from quantmill.config.sizes import MOST_TOKENS
 from quantmill.config.variants import Devices, Size, VariantEntry
 from quantmill.config.vllm import Vllm
 from quantmill.errors import suggestion
 from quantmill.schema import Strict
 
-BUILTIN_CALIBRATION = "builtin-calibration"
-BUILTIN_HELDOUT = "builtin-heldout"
 DEFAULT_TYPES = ["Q8_0", "Q6_K", "Q5_K_M", "Q4_K_M", "Q3_K_M"]
 DEFAULT_GPUS = ["RTX 4090"]
-DEFAULT_LENGTH = 512
 LONGEST_HUB_NAME = 96
-
-_MOST_TIMINGS = 1000
-_SPLIT = re.compile(r"(?P<name>[\w.-]+)(?:\[(?P<start>\d*):(?P<stop>\d*)\])?")
-
-
-def parse_split(split: str) -> tuple[str, int, int | None]:
-    """`train[10:50]` as ("train", 10, 50)."""
-    if not (match := _SPLIT.fullmatch(split)):
-        raise ValueError(f'split "{split}" cannot be streamed; write a name and row numbers, such as train[:512]')
-    return match["name"], int(match["start"] or 0), int(match["stop"]) if match["stop"] else None
 
 
 def _as_model(value: Any) -> Any:
@@ -59,18 +42,6 @@ def _as_model(value: Any) -> Any:
 
 def _upper(value: Any) -> Any:
     return value.upper() if isinstance(value, str) else value
-
-
-def _as_splits(value: Any) -> Any:
-    """A list of numbers is one split."""
-    return [value] if isinstance(value, list) and value and not isinstance(value[0], list) else value
-
-
-def _check_gpu_types(kinds: list[str]) -> list[str]:
-    for kind in kinds:
-        if not re.fullmatch(r"[A-Za-z0-9_.][A-Za-z0-9_.-]*", kind):
-            raise ValueError(f'"{kind}" is not a GPU type of SLURM\'s; `sinfo -o %G` lists them, such as a100')
-    return list(dict.fromkeys(kinds))
 
 
 def _check_repo_part(name: str) -> str:
@@ -96,152 +67,6 @@ RepoPart = Annotated[Text, AfterValidator(_check_repo_part)]
 StandIn = Literal["Q8_0", "Q6_K", "Q5_K_M", "Q4_K_M", "Q3_K_M"]
 ProjectorType = Annotated[Literal["F32", "F16", "BF16", "Q8_0"], BeforeValidator(_upper)]
 Positive = Annotated[float, Field(gt=0, le=1e6)]
-Split = Annotated[list[Annotated[float, Field(ge=0)]], Field(min_length=2)]
-
-
-class CorpusSource(Strict):
-    path: Text | None = Field(None, description="A text, JSON, JSONL, CSV, TSV or Parquet file, or a folder of them.")
-    dataset: Location | None = Field(
-        None, description="A Hub dataset id or URL, `id@revision`, or a local dataset folder."
-    )
-    builtin: Literal["generated", "code", "docs"] | None = Field(
-        None, description="Text that the model generates, or code or docs of Python's standard library."
-    )
-    subset: Text | None = Field(None, description="The configuration of a `dataset`.")
-    revision: Text | None = Field(None, description="A branch, tag or commit of a `dataset`. Default: `main`.")
-    split: Text = Field(
-        "train", description="Of a `dataset`: `train`, `test[:512]`. Of a `builtin`: `train` or `test`."
-    )
-    field: Text | None = Field(None, description="The column with the text or conversation. Default: a usual name.")
-    encoding: Encoding | None = Field(None, description="The encoding of a `path`, such as `cp1250`. Default: UTF-8.")
-    quotes: bool | None = Field(
-        None, description="Whether quotes enclose cells of a CSV or TSV `path`. With `false` they are part of the text."
-    )
-    min_chars: int = Field(1, ge=0, description="Skip documents shorter than this.")
-    weight: float = Field(1.0, gt=0, le=1e9, description="This source's share of the windows, relative to the others.")
-
-    @model_validator(mode="after")
-    def _one_kind(self) -> Self:
-        kinds = [kind for kind in ("path", "dataset", "builtin") if getattr(self, kind)]
-        if len(kinds) != 1:
-            raise ValueError("give exactly one of path, dataset and builtin")
-        unused = {"path": ["subset", "revision", "split"], "dataset": ["encoding", "quotes"]}
-        unused["builtin"] = ["subset", "revision", "field", *unused["dataset"]]
-        for key in unused[kinds[0]]:
-            if getattr(self, key) != CorpusSource.model_fields[key].default:
-                raise ValueError(f"{key} does not apply to a {kinds[0]} source; remove it")
-        if self.builtin and self.split not in ("train", "test"):
-            raise ValueError(f'a builtin source has the splits train and test, not "{self.split}"')
-        parse_split(self.split)
-        return self
-
-    @property
-    def label(self) -> str:
-        return self.path or self.dataset or f"builtin {self.builtin} ({self.split})"
-
-
-class Corpus(Strict):
-    sources: list[CorpusSource] = Field(min_length=1, description="What to mix.")
-    samples: Count = Field(128, description="The number of windows.")
-    length: Annotated[Tokens, Field(ge=8)] | None = Field(
-        None, description="Tokens in a window. Default: 512, or the model's context if that is shorter."
-    )
-    seed: int = Field(0, ge=0, description="Decides which text is drawn and what is generated.")
-
-    @model_validator(mode="after")
-    def _not_endless(self) -> Self:
-        if (tokens := self.samples * (self.length or DEFAULT_LENGTH)) > MOST_TOKENS:
-            raise ValueError(f"its windows have {tokens} tokens, and the limit is {MOST_TOKENS}; lower `samples`")
-        return self
-
-    def quotas(self) -> list[int]:
-        """Each source's number of windows: its share by weight, rounded by largest remainder."""
-        total = sum(source.weight for source in self.sources)
-        exact = [self.samples * source.weight / total for source in self.sources]
-        counts = [int(share) for share in exact]
-        by_remainder = sorted(range(len(exact)), key=lambda index: counts[index] - exact[index])
-        for index in by_remainder[: self.samples - sum(counts)]:
-            counts[index] += 1
-        return counts
-
-
-class SpeedSettings(Strict):
-    prompt: Tokens = Field(512, description="Tokens of the prefill test.")
-    generate: Tokens = Field(128, description="Tokens of the decode test.")
-    depths: Annotated[list[TokenDepth], listed(TokenDepth)] = Field(
-        [0], description="Tokens already in the context when a test starts."
-    )
-    repetitions: int = Field(5, ge=2, description="Runs of each test, which give the spread.")
-    flash_attention: Annotated[list[bool], listed(bool)] = Field([], description="To sweep: `true` and `false`.")
-    batch: Annotated[list[Tokens], listed(Tokens)] = Field([], description="To sweep: batch sizes.")
-    micro_batch: Annotated[list[Tokens], listed(Tokens)] = Field([], description="To sweep: micro-batch sizes.")
-    cache_type: Annotated[list[CacheType], listed(CacheType)] = Field(
-        [], description="To sweep: KV cache types. Default: `f16`."
-    )
-    gpu_layers: Annotated[list[Depth], listed(Depth)] = Field(
-        [], description="To sweep: layers on the GPUs. Default: as many as fit."
-    )
-    tensor_split: Annotated[list[Split], BeforeValidator(_as_splits, json_schema_input_type=Split | list[Split])] = (
-        Field(
-            [],
-            description="To sweep: each GPU's share of the layers, as in `[[1, 1], [4, 3]]`. Default: by free memory.",
-        )
-    )
-    cpu_experts: Annotated[list[Depth], listed(Depth)] = Field(
-        [], description="To sweep: layers whose experts stay on the CPU. Default: as few as need to."
-    )
-
-    @model_validator(mode="after")
-    def _not_endless(self) -> Self:
-        if (count := math.prod(len(values) or 1 for _, values in self if isinstance(values, list))) > _MOST_TIMINGS:
-            raise ValueError(f"its lists give {count} combinations for each file; keep to {_MOST_TIMINGS}")
-        return self
-
-
-class Evaluate(Strict):
-    divergence: Texts = Field([BUILTIN_HELDOUT], description="The corpora to measure divergence on; `[]` for none.")
-    speed: Annotated[SpeedSettings | None, switched(SpeedSettings)] = Field(
-        default_factory=lambda: SpeedSettings.model_validate({}),
-        description="Settings for llama-bench, or `false`. Default: on.",
-    )
-    tasks: Annotated[list[NamedTask], listed(NamedTask)] = Field([], description="lm-eval tasks to run on every file.")
-    execute_code: bool = Field(False, description="Allow code that a model wrote to run, in a sandbox.")
-    long_context: Annotated[LongContext | None, switched(LongContext)] = Field(
-        None, description="Measure what a long context and a quantized cache cost: `true`, or settings."
-    )
-    assistant: Annotated[Assistant | None, switched(Assistant)] = Field(
-        None, description="Compare answers to chat and tool prompts with the reference's: `true`, or settings."
-    )
-    images: int = Field(
-        0, ge=0, le=256, description="For a model with projectors: the number of images to measure divergence on."
-    )
-    speculative: Annotated[list[Draft], listed(Draft)] = Field(
-        [], description="Drafts to pair each GGUF with, to measure what speculative decoding gains."
-    )
-    gpu_types: Annotated[Texts, AfterValidator(_check_gpu_types)] = Field(
-        [], description="On SLURM: time each file on each of these types of GPU, named as in `sinfo -o %G`."
-    )
-
-
-class EngineSettings(Strict):
-    git: Text | None = Field(None, description="A llama.cpp repository to clone and build.")
-    ref: Text | None = Field(None, description="The tag, branch or full commit of `git`. Default: its HEAD.")
-    source: Text | None = Field(None, description="A llama.cpp source tree to build.")
-    path: Text | None = Field(None, description="A finished build: its source, build or install folder.")
-    converter: Text | None = Field(None, description="The convert_hf_to_gguf.py for a `path` that has none.")
-    cuda: bool | None = Field(None, description="Build or install for CUDA. Default: if a GPU is visible.")
-
-    @model_validator(mode="after")
-    def _one_origin(self) -> Self:
-        if sum(bool(origin) for origin in (self.git, self.source, self.path)) > 1:
-            raise ValueError("give at most one of git, source and path")
-        if self.ref and not self.git:
-            raise ValueError("ref needs git; add `git: https://github.com/ggml-org/llama.cpp`")
-        if self.converter and not self.path:
-            raise ValueError("converter applies to path only, as other engines bring their own; remove it")
-        if self.path and self.cuda is not None:
-            raise ValueError("cuda does not apply to path, which is already built; remove it")
-        return self
 
 
 class Model(Strict):

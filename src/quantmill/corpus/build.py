@@ -4,7 +4,7 @@ from collections.abc import Callable, Hashable, Iterable
 from pathlib import Path
 from typing import NamedTuple
 
-from quantmill.config.models import Corpus
+from quantmill.config.corpora import Corpus
 from quantmill.corpus import local, sampler
 from quantmill.corpus.windows import Cut, Packer, Window
 from quantmill.errors import QuantmillError

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from quantmill import files
-from quantmill.config.models import Corpus
+from quantmill.config.corpora import Corpus
 from quantmill.errors import QuantmillError
 from quantmill.records.jobs import Link, Spec
 from quantmill.records.results import CorpusResult

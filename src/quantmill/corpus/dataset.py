@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Iterator
 from pathlib import Path
 
-from quantmill.config.models import CorpusSource, parse_split
+from quantmill.config.corpora import CorpusSource, parse_split
 from quantmill.corpus import documents, local
 from quantmill.corpus.documents import Document
 from quantmill.corpus.rows import Rows

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from quantmill import files
-from quantmill.config.models import CorpusSource
+from quantmill.config.corpora import CorpusSource
 from quantmill.corpus import documents, rows
 from quantmill.corpus.documents import Document, Found
 from quantmill.errors import QuantmillError

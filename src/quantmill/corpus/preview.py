@@ -4,7 +4,7 @@ import time
 from collections import Counter
 from collections.abc import Iterable
 
-from quantmill.config.models import Corpus, CorpusSource
+from quantmill.config.corpora import Corpus, CorpusSource
 from quantmill.corpus import dataset, local
 from quantmill.corpus.documents import Document
 from quantmill.records.jobs import Spec

@@ -13,7 +13,7 @@ from typing import Any, TextIO
 import ijson
 
 from quantmill import files
-from quantmill.config.models import CorpusSource
+from quantmill.config.corpora import CorpusSource
 from quantmill.corpus import documents, turns
 from quantmill.corpus.values import PROSE
 from quantmill.errors import QuantmillError, one_line

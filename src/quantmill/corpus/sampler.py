@@ -8,7 +8,7 @@ from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 
-from quantmill.config.models import DEFAULT_LENGTH, Corpus
+from quantmill.config.corpora import DEFAULT_LENGTH, Corpus
 from quantmill.corpus import builtin, dataset, documents, local
 from quantmill.corpus.documents import Document
 

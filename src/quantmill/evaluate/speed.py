@@ -4,7 +4,7 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
-from quantmill.config.models import SpeedSettings
+from quantmill.config.evaluation import SpeedSettings
 from quantmill.evaluate import sweep
 from quantmill.evaluate.vllm import throughput
 from quantmill.jobs.backend import LLAMA_BENCH

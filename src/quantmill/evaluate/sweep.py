@@ -5,7 +5,7 @@ import sys
 from pathlib import Path
 from typing import Any
 
-from quantmill.config import models
+from quantmill.config.evaluation import SpeedSettings
 from quantmill.config.gguf_types import CACHE_BITS
 from quantmill.errors import QuantmillError
 from quantmill.fit.anatomy import Anatomy, anatomy
@@ -17,7 +17,7 @@ from quantmill.system import devices
 _DEFAULT_BATCH = 2048  # This is llama.cpp's default.
 
 
-def measure(engine: Engine, model: Path, wanted: models.SpeedSettings) -> SpeedResult:
+def measure(engine: Engine, model: Path, wanted: SpeedSettings) -> SpeedResult:
     """Time a file. A sweep skips the combinations that cannot run, and fails only if none can."""
     swept = {key: values for key in Settings.model_fields if (values := getattr(wanted, key))}
     if not swept:
@@ -66,7 +66,7 @@ def _check(settings: Settings, model: Anatomy, gpus: int) -> None:
         raise QuantmillError(problem)
 
 
-def _time(engine: Engine, model: Path, wanted: models.SpeedSettings, depth: int, settings: Settings) -> Speed:
+def _time(engine: Engine, model: Path, wanted: SpeedSettings, depth: int, settings: Settings) -> Speed:
     # A deeper context leaves less room for weights, so each depth gets its own placement, unless the sweep sets one.
     placed = (settings.gpu_layers, settings.tensor_split, settings.cpu_experts) != (None, None, None)
     offload = None if placed else engine.offload(model, depth + max(wanted.prompt, wanted.generate), settings=settings)

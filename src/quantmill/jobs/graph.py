@@ -4,8 +4,9 @@ from abc import ABC, abstractmethod
 from typing import Any
 
 from quantmill import paths
+from quantmill.config.corpora import Corpus
 from quantmill.config.expansion import Variant
-from quantmill.config.models import Config, Corpus, Model
+from quantmill.config.models import Config, Model
 from quantmill.jobs.backend import backend_for
 from quantmill.jobs.pins import Pins
 from quantmill.records.jobs import Link

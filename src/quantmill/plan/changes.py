@@ -11,8 +11,8 @@ from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
+from quantmill.config.corpora import BUILTIN_CALIBRATION
 from quantmill.config.methods import GGUF
-from quantmill.config.models import BUILTIN_CALIBRATION
 from quantmill.errors import QuantmillError
 from quantmill.plan import rechecks
 from quantmill.records.jobs import Link, Manifest, Record, Row, Spec

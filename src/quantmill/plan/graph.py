@@ -7,9 +7,10 @@ from typing import Any
 from quantmill import paths
 from quantmill.config import matrix
 from quantmill.config.accuracy import DEFAULT_LONG_LENGTH
+from quantmill.config.corpora import BUILTIN_CALIBRATION, DEFAULT_LENGTH, Corpus
 from quantmill.config.expansion import Pruning, Variant
 from quantmill.config.methods import GGUF, SAFETENSORS
-from quantmill.config.models import BUILTIN_CALIBRATION, DEFAULT_LENGTH, Config, Corpus, Model
+from quantmill.config.models import Config, Model
 from quantmill.errors import QuantmillError
 from quantmill.evaluate.vision.calibration import with_images
 from quantmill.jobs.graph import JobGraph, PlannedFile, PlannedModel

@@ -11,10 +11,12 @@ from typing import TypeVar
 from quantmill import files, paths
 from quantmill.config import expansion, matrix
 from quantmill.config.accuracy import Task
+from quantmill.config.corpora import DEFAULT_LENGTH, CorpusSource
+from quantmill.config.engine import EngineSettings
 from quantmill.config.expansion import Variant
 from quantmill.config.gguf_types import shard_names
 from quantmill.config.metadata import AUTHOR_KEY, Value
-from quantmill.config.models import DEFAULT_LENGTH, Config, CorpusSource, EngineSettings, Model
+from quantmill.config.models import Config, Model
 from quantmill.config.vllm import Vllm
 from quantmill.corpus import carried, local
 from quantmill.errors import QuantmillError, suggestion

@@ -6,7 +6,7 @@ from typing import Any
 from pydantic import model_validator
 
 from quantmill import files
-from quantmill.config.models import EngineSettings
+from quantmill.config.engine import EngineSettings
 from quantmill.errors import QuantmillError
 from quantmill.records import migrate, stored_json
 from quantmill.schema import Strict

@@ -12,7 +12,8 @@ from typing import NamedTuple
 from quantmill import files
 from quantmill.config import expansion, matrix
 from quantmill.config.accuracy import Task
-from quantmill.config.models import Config, EngineSettings
+from quantmill.config.engine import EngineSettings
+from quantmill.config.models import Config
 from quantmill.corpus import rows
 from quantmill.plan import resolver
 from quantmill.records.lock import Lock

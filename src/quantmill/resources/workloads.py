@@ -7,8 +7,8 @@ from pathlib import Path
 
 from quantmill import files, paths
 from quantmill.config import hardware
+from quantmill.config.corpora import Corpus
 from quantmill.config.methods import GGUF
-from quantmill.config.models import Corpus
 from quantmill.config.sizes import parse_bytes
 from quantmill.errors import QuantmillError
 from quantmill.jobs.costs import Workload, as_limit, parameter_counts

@@ -10,7 +10,7 @@ import numpy as np
 
 from quantmill import files, paths
 from quantmill.backends import transformers
-from quantmill.config.models import Corpus
+from quantmill.config.corpora import Corpus
 from quantmill.corpus import build, carried, generate, local, overlap, sampler, windows
 from quantmill.errors import QuantmillError
 from quantmill.jobs.costs import LIBRARY_BYTES, TORCH_BYTES, Cost, Workload, trivial

@@ -2,13 +2,13 @@
 
 import pytest
 
-from quantmill.config import models
+from quantmill.config.evaluation import SpeedSettings
 from quantmill.errors import QuantmillError
 from quantmill.evaluate import sweep
 
 
 def measure(engine, path, **lists):
-    return sweep.measure(engine, path, models.SpeedSettings(prompt=16, generate=2, repetitions=2, **lists))
+    return sweep.measure(engine, path, SpeedSettings(prompt=16, generate=2, repetitions=2, **lists))
 
 
 def test_a_sweep_skips_what_cannot_run_and_names_the_fastest(engine, llama_gguf, caplog):

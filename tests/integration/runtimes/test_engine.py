@@ -7,7 +7,8 @@ import gguf
 import numpy as np
 import pytest
 
-from quantmill.config import config_file, matrix, models
+from quantmill.config import config_file, matrix
+from quantmill.config.engine import EngineSettings
 from quantmill.corpus.windows import Window
 from quantmill.errors import QuantmillError
 from quantmill.evaluate import verify
@@ -87,7 +88,7 @@ def test_a_source_tree_is_built_once_and_again_when_edited(tree):
 
 def test_a_visible_gpu_selects_a_cuda_build(tree, monkeypatch):
     monkeypatch.setattr(devices, "visible_gpus", lambda: ["a GPU"])
-    request = provision.decide_cuda(EngineRequest(config=models.EngineSettings(source=str(tree)), identity="x"))
+    request = provision.decide_cuda(EngineRequest(config=EngineSettings(source=str(tree)), identity="x"))
     monkeypatch.setenv("CUDACXX", shutil.which("true"))
     provision.provide(request, 1)
     assert (tree.parent / "builds").read_text() == "native=ON cuda=ON\n"

@@ -7,7 +7,8 @@ from pathlib import Path
 
 import pytest
 
-from quantmill.config import hardware, models
+from quantmill.config import hardware
+from quantmill.config.evaluation import SpeedSettings
 from quantmill.errors import QuantmillError
 from quantmill.evaluate import scorer, sweep
 from quantmill.fit import advice
@@ -59,7 +60,7 @@ def test_a_model_is_scored_and_timed_with_as_much_on_the_gpus_as_fits(
     assert len(on_gpus) == gpus and 0 < min(on_gpus) <= max(on_gpus) < free_mib
     assert (sum(on_gpus) < 0.9 * model.stat().st_size / 2**20) == partial
 
-    (timed,) = sweep.measure(small, model, models.SpeedSettings(prompt=4, generate=2, repetitions=2)).runs
+    (timed,) = sweep.measure(small, model, SpeedSettings(prompt=4, generate=2, repetitions=2)).runs
     assert (timed.engine.backend, len(timed.hardware.gpus), bool(timed.hardware.offload)) == ("Vulkan", gpus, partial)
     for _ in range(4):  # with two devices, a thread of Mesa's driver crashes in about one run of thirty
         try:
@@ -110,7 +111,7 @@ def test_a_sweep_places_the_model_as_told(engine, scored, tmp_path, monkeypatch)
     show_gpus(engine, tmp_path, monkeypatch, 2)
     lists = {"gpu_layers": [2, 99], "tensor_split": [[1, 1], [1, 1, 1]], "cpu_experts": [0, 4]}
     found = sweep.measure(
-        engine_for(path=str(tmp_path)), scored[0], models.SpeedSettings(prompt=2, generate=1, repetitions=2, **lists)
+        engine_for(path=str(tmp_path)), scored[0], SpeedSettings(prompt=2, generate=1, repetitions=2, **lists)
     )
     assert [skip.reason for skip in found.skipped] == ["the split is not one for 2 GPUs"] * 4
     few, fewest, everything, no_experts = (run.peak_gpu_bytes / scored[0].stat().st_size for run in found.runs)

@@ -4,7 +4,7 @@ from collections import Counter
 import pytest
 import transformers
 
-from quantmill.config.models import Corpus
+from quantmill.config.corpora import Corpus
 from quantmill.corpus import build, chat_text, overlap, sampler
 from quantmill.corpus.windows import Packer
 from quantmill.errors import QuantmillError

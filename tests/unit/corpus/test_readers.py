@@ -11,7 +11,7 @@ import pyarrow
 import pyarrow.parquet
 import pytest
 
-from quantmill.config.models import Corpus, CorpusSource
+from quantmill.config.corpora import Corpus, CorpusSource
 from quantmill.corpus import local, rows, sampler
 from quantmill.errors import QuantmillError
 from quantmill.evaluate.tasks import local as task_files

@@ -7,7 +7,7 @@ from typing import Any
 
 from quantmill.backends.llamacpp import open_gguf
 from quantmill.backends.transformers import open_folder
-from quantmill.config import models
+from quantmill.config.engine import EngineSettings
 from quantmill.config.gguf_types import CACHE_BITS
 from quantmill.errors import QuantmillError
 from quantmill.evaluate.tasks.model import RuntimeLM
@@ -42,7 +42,7 @@ class Standalone(RuntimeLM):
         if path.suffix.lower() == ".gguf" or path.is_file():
             if not path.is_file():
                 raise QuantmillError(f"model_args: {pretrained} does not exist; relative paths start from {Path.cwd()}")
-            config = models.EngineSettings.model_validate({"path": engine})
+            config = EngineSettings.model_validate({"path": engine})
             request = provision.decide_cuda(EngineRequest(config=config, identity=provision.local_identity(config)))
             backend = open_gguf(Engine(request, threads or devices.cores()), path, cache_type=cache_type)
         else:

@@ -10,7 +10,7 @@ import numpy as np
 
 from quantmill.backends import vllm
 from quantmill.backends.vllm import Loaded
-from quantmill.config.models import SpeedSettings
+from quantmill.config.evaluation import SpeedSettings
 from quantmill.errors import QuantmillError
 from quantmill.jobs.harness import Job
 from quantmill.records.jobs import Row

@@ -8,7 +8,7 @@ import sys
 from pathlib import Path
 
 from quantmill import files
-from quantmill.config import models
+from quantmill.config.engine import EngineSettings
 from quantmill.records.results import EngineRequest
 from quantmill.runtimes.llamacpp import cmake, conda, git, layout, toolchain
 from quantmill.schema import Strict, fingerprint
@@ -24,7 +24,7 @@ class Provenance(Strict):
     commit: str | None
 
 
-def local_identity(config: models.EngineSettings) -> str:
+def local_identity(config: EngineSettings) -> str:
     """Return a hash that changes when the engine does. An engine from git is identified by its commit instead."""
     if config.path:
         found = _own_build(config)
@@ -43,7 +43,7 @@ def local_identity(config: models.EngineSettings) -> str:
 
 def default_request() -> EngineRequest:
     """Return the request for the packaged CPU engine, which needs no build."""
-    config = models.EngineSettings.model_validate({"cuda": False})
+    config = EngineSettings.model_validate({"cuda": False})
     return EngineRequest(config=config, identity=local_identity(config))
 
 
@@ -137,7 +137,7 @@ def _install(request: EngineRequest, prefix: Path, threads: int) -> Provenance:
     return provenance
 
 
-def _own_build(config: models.EngineSettings) -> layout.BuildLayout:
+def _own_build(config: EngineSettings) -> layout.BuildLayout:
     return layout.discover(Path(config.path or ""), Path(config.converter) if config.converter else None)
 
 
