@@ -155,6 +155,7 @@ class CatalogSettings(Strict):
         DEFAULT_GPUS,
         description=f"The machines to give fit tables for; `[]` for none. Default: {', '.join(DEFAULT_GPUS)}.",
     )
+    ram: Size | None = Field(None, description="Their RAM, such as `64GB`, which holds what the GPUs do not.")
     contexts: Annotated[list[Tokens], listed(Tokens)] = Field(
         [], description="The contexts to give them at. Default: 8192, or the model's context if that is shorter."
     )
