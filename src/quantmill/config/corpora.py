@@ -3,7 +3,7 @@
 import re
 from typing import Annotated, Literal, Self
 
-from pydantic import Field, model_validator
+from pydantic import Field, ValidationInfo, field_validator, model_validator
 
 from quantmill.config.fields import (
     Count,
@@ -38,8 +38,10 @@ class CorpusSource(Strict):
     )
     subset: Text | None = Field(None, description="The configuration of a `dataset`.")
     revision: Text | None = Field(None, description="A branch, tag or commit of a `dataset`. Default: `main`.")
-    split: Text = Field(
-        "train", description="Of a `dataset`: `train`, `test[:512]`. Of a `builtin`: `train` or `test`."
+    split: Text | None = Field(
+        "train",
+        description="`train` or `test`, which share no document, or a `dataset`'s own, such as `test[:512]`. "
+        "Default: `train`, or all of a `path`.",
     )
     field: Text | None = Field(None, description="The column with the text or conversation. Default: a usual name.")
     encoding: Encoding | None = Field(None, description="The encoding of a `path`, such as `cp1250`. Default: UTF-8.")
@@ -54,19 +56,31 @@ class CorpusSource(Strict):
         kinds = [kind for kind in ("path", "dataset", "builtin") if getattr(self, kind)]
         if len(kinds) != 1:
             raise ValueError("give exactly one of path, dataset and builtin")
-        unused = {"path": ["subset", "revision", "split"], "dataset": ["encoding", "quotes"]}
+        unused = {"path": ["subset", "revision"], "dataset": ["encoding", "quotes"]}
         unused["builtin"] = ["subset", "revision", "field", *unused["dataset"]]
         for key in unused[kinds[0]]:
             if getattr(self, key) != CorpusSource.model_fields[key].default:
                 raise ValueError(f"{key} does not apply to a {kinds[0]} source; remove it")
-        if self.builtin and self.split not in ("train", "test"):
-            raise ValueError(f'a builtin source has the splits train and test, not "{self.split}"')
-        parse_split(self.split)
+        if not self.dataset and self.split not in (None, "train", "test"):
+            raise ValueError(f'a {kinds[0]} source has the splits train and test, not "{self.split}"')
+        parse_split(self.split_name)
         return self
+
+    @field_validator("split")
+    @classmethod
+    def _without_default(cls, split: str | None, info: ValidationInfo) -> str | None:
+        """Give `train` one spelling where it is the default, so that writing it out redoes nothing."""
+        is_default = split == "train" and not info.data.get("path")
+        return cls.model_fields["split"].default if is_default else split
+
+    @property
+    def split_name(self) -> str:
+        """Return the split of a dataset or of built-in text. A `path` whose `split` is None is read whole."""
+        return self.split or "train"
 
     @property
     def label(self) -> str:
-        return self.path or self.dataset or f"builtin {self.builtin} ({self.split})"
+        return self.path or self.dataset or f"builtin {self.builtin} ({self.split_name})"
 
 
 class Corpus(Strict):
@@ -76,6 +90,9 @@ class Corpus(Strict):
         None, description="Tokens in a window. Default: 512, or the model's context if that is shorter."
     )
     seed: int = Field(0, ge=0, description="Decides which text is drawn and what is generated.")
+    score: Literal["all", "replies"] = Field(
+        "all", description="With `replies`, conversations stay whole and only the assistant's tokens are scored."
+    )
 
     @model_validator(mode="after")
     def _not_endless(self) -> Self:

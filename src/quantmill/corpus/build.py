@@ -60,11 +60,11 @@ def build(
                 f"{rejected and ', and ' + rejected}; add text, or lower `samples`, `length` or this source's `weight`"
             )
     skip = int(tokenizer.bos is not None)
-    built = [
-        Window(source=index, text=tokenizer.decode(tokens[skip:]), tokens=list(tokens))
-        for tokens, (index, _) in origins.items()
-    ]
     numbers = {origin: number for number, origin in enumerate(dict.fromkeys(origins.values()))}
+    built = [
+        Window(source=origin[0], text=tokenizer.decode(tokens[skip:]), tokens=list(tokens), document=numbers[origin])
+        for tokens, origin in origins.items()
+    ]
     return BuiltCorpus(
         built, warnings, [numbers[origin] for origin in origins.values()] if len(numbers) < len(built) else None
     )

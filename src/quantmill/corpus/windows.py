@@ -1,9 +1,12 @@
-"""A built corpus consists of windows, which are token sequences of one length."""
+"""A built corpus consists of windows of tokens. Those of a calibration set have one length."""
 
 import json
 from collections import Counter
 from collections.abc import Hashable, Iterable, Iterator
 from pathlib import Path
+
+import numpy as np
+from numpy.typing import NDArray
 
 from quantmill.corpus import chat_text
 from quantmill.corpus.documents import Document
@@ -12,7 +15,9 @@ from quantmill.model.tokenizer import RejectedConversationError, Tokenizer
 from quantmill.schema import Strict
 
 Cut = tuple[list[int], Hashable]  # These are a window's tokens, and the document that gives most of them.
+Span = tuple[int, int]  # This is a half-open range of a window's token indices.
 
+UNSCORED_START = 16  # With so little context a model can only guess, and no user reads those predictions.
 _HELD_OUT_EVERY, MOST_HELD_OUT_TOKENS = 4, 32768
 
 
@@ -20,6 +25,18 @@ class Window(Strict):
     source: int
     text: str  # This lacks the BOS that `tokens` may start with.
     tokens: list[int]
+    document: int = 0  # The windows of one document have the same number.
+    scored: list[Span] | None = None  # The predictions of these tokens are scored. None means all but the first few.
+
+
+def scored_mask(window: Window) -> NDArray[np.bool_]:
+    """Say of each token whether its prediction is scored. The logits of token i - 1 predict token i."""
+    count = len(window.tokens)
+    spans = [(min(UNSCORED_START, count // 4), count)] if window.scored is None else window.scored
+    mask = np.zeros(count, dtype=np.bool_)
+    for start, stop in spans:
+        mask[max(1, start) : stop] = True
+    return mask
 
 
 class Packer:
@@ -113,4 +130,4 @@ def save(windows: Iterable[Window], path: Path) -> None:
 
 def load(path: Path) -> list[Window]:
     with path.open("rb") as file:
-        return [Window.model_validate(json.loads(line)) for line in file]
+        return [Window.model_validate({"document": number} | json.loads(line)) for number, line in enumerate(file)]

@@ -83,7 +83,7 @@ def _build(job: Job, encoder: tokenizer.Tokenizer) -> CorpusResult:
     corpus, length = Corpus.model_validate(job.spec.settings["corpus"]), job.spec.settings["length"]
 
     def generated(index: int, count: int) -> list[list[int]]:
-        split, random = corpus.sources[index].split, np.random.default_rng([corpus.seed, index])
+        split, random = corpus.sources[index].split_name, np.random.default_rng([corpus.seed, index])
         size = generate.batch_size(count, length)
         is_gguf = not transformers.is_unconverted(job.spec)
         padded = generate.padded_size(size, length) if is_gguf and _gains_from_blas(job) else 0
