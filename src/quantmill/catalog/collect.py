@@ -97,11 +97,7 @@ def collect(manifest: Manifest, *, with_files: bool = True) -> Catalog:
             entry = entry.model_copy(update={"flags": [*raised, rejection], "rejected": True})
         by_model[row.model].append(entry.model_copy(update={"published": publish and hub_names.place(entry, publish)}))
 
-    entries = [
-        entry.model_copy(update={"against_stock": against_stock.of(entry, own)})
-        for own in by_model.values()
-        for entry in own
-    ]
+    entries = [entry for own in by_model.values() for entry in against_stock.compared(own)]
     models, warnings = _models(manifest)
     return Catalog(quantmill=version("quantmill"), models=models, variants=entries, warnings=warnings)
 

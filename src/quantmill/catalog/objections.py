@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from statistics import fmean
 
 from quantmill.corpus import overlap
-from quantmill.evaluate.against_stock import unseen_corpora
+from quantmill.evaluate.comparison import unseen_corpora
 from quantmill.records.catalog import Entry, Flag
 from quantmill.records.jobs import Manifest, Row
 from quantmill.records.results import OverlapResult

@@ -6,11 +6,12 @@ file's KLD here is the geometric mean over the evaluation sets that its calibrat
 
 import math
 from collections.abc import Sequence
-from statistics import fmean
 from typing import Any
 
 from quantmill import text
 from quantmill.config.methods import STOCK
+from quantmill.evaluate import comparison
+from quantmill.evaluate.comparison import unseen_corpora as unseen_corpora
 from quantmill.jobs.graph import PlannedFile
 from quantmill.jobs.measurement import Measurement
 from quantmill.records.catalog import AgainstStock, Entry
@@ -40,26 +41,53 @@ def _lowest(x: float, points: Sequence[Point]) -> float:
     return min([*(y for _, y in before), *lines])
 
 
-def unseen_corpora(entries: Sequence[Entry]) -> list[str]:
-    """List the evaluation sets that can compare these files: all were measured on them, and none was calibrated."""
-    return [
-        corpus
-        for corpus in (entries[0].divergence if entries else ())
-        if all(corpus in entry.divergence and corpus not in entry.seen_corpora for entry in entries)
-    ]
+def _line(x: float, points: Sequence[Point]) -> dict[int, float]:
+    """Return the weights of the one or two points, by their indices, that give the lowest line at x."""
+    before = [index for index, point in enumerate(points) if point[0] <= x]
+    lines = [{index: 1.0} for index in before]
+    for left in before:
+        for right, (after, _) in enumerate(points):
+            if points[left][0] < x < after:
+                share = (x - points[left][0]) / (after - points[left][0])
+                lines.append({left: 1 - share, right: share})
+    return min(lines, key=lambda line: sum(weight * points[index][1] for index, weight in line.items()))
+
+
+def is_baseline(entry: Entry) -> bool:
+    """Say whether a row is one that users could have without quantmill's own methods."""
+    return entry.method in (STOCK, "existing") and not entry.pruned_experts
+
+
+def compared(entries: Sequence[Entry]) -> list[Entry]:
+    """Return one model's rows, each set against the baseline and against every `existing` row."""
+    rivals, rows = [entry for entry in entries if entry.method == "existing"], []
+    for entry in entries:
+        against = (comparison.between(entry, rival) for rival in rivals if rival is not entry)
+        rows.append(entry.model_copy(update={"against_stock": of(entry, entries), "against": [*filter(None, against)]}))
+    return rows
 
 
 def of(entry: Entry, entries: Sequence[Entry]) -> AgainstStock | None:
-    """Set a row against the stock files among its model's rows, on the sets that its calibration did not see."""
+    """Set a row against the baseline of its model's rows, on the sets that its calibration did not see."""
     corpora = unseen_corpora([entry])
-    stock = [other for other in entries if other.method == STOCK and not other.pruned_experts]
-    point, curve = _point(entry, corpora), (_point(other, corpora) for other in stock)
-    return compare(point, [each for each in curve if each]) if point else None
+    others = [other for other in entries if is_baseline(other) and (other is not entry or other.method == STOCK)]
+    others = [other for other in others if _point(other, corpora)]
+    point, curve = _point(entry, corpora), [found for other in others if (found := _point(other, corpora))]
+    found = compare(point, curve) if point else None
+    if not (point and found and found.kld_ratio):
+        return found
+    line = [(others[index], weight) for index, weight in _line(max(point[0], min(curve)[0]), curve).items()]
+    return AgainstStock(
+        **dict(comparison.ratio(entry, line, corpora)),
+        by_corpus={corpus: comparison.ratio(entry, line, [corpus]) for corpus in corpora},
+        bytes_saved=found.bytes_saved,
+        baseline={row.name: weight for row, weight in line},
+    )
 
 
 def _point(entry: Entry, corpora: Sequence[str]) -> Point | None:
-    klds = [entry.divergence[corpus].kld if corpus in entry.divergence else 0 for corpus in corpora]
-    return (entry.bytes, fmean(map(math.log, klds))) if entry.bytes and klds and min(klds) > 0 else None
+    loss = comparison.log_kld(entry, corpora)
+    return (entry.bytes, loss) if entry.bytes and loss is not None else None
 
 
 class AgainstStockMeasurement(Measurement):
@@ -72,7 +100,11 @@ class AgainstStockMeasurement(Measurement):
         return [{} for _ in rows]  # The catalog calls `of` once it has all the rows.
 
     def columns(self, entry: Entry) -> dict[str, Any]:
-        return {f"{self.name}.{name}": value for name, value in entry.against_stock or ()}
+        return {
+            f"{self.name}.{name}": value
+            for name, value in entry.against_stock or ()
+            if name in ("kld_ratio", "bytes_saved")
+        }
 
     def tables(self, entries: Sequence[Entry]) -> list[text.Table]:
         compared = [(entry, entry.against_stock) for entry in entries if entry.against_stock]

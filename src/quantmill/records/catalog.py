@@ -23,6 +23,8 @@ SCHEMA_VERSION = 1
 NO_VLLM = "no-vllm"  # A row with this flag is never offered for vLLM.
 FOLDED = "folded"  # The original's adapters do not fit a row with this flag.
 
+Verdict = Literal["better", "same", "worse"]
+
 
 class Flag(Strict):
     code: str  # docs/catalog.md lists the codes.
@@ -45,9 +47,33 @@ class Given(Strict):
     sha256: str  # This is the hash of the copy that quantmill uses, and that a release carries.
 
 
-class AgainstStock(Strict):
-    kld_ratio: float | None  # This is the KLD over that of the best stock file of the same size.
-    bytes_saved: int | None  # A stock file with the same KLD is larger by this much.
+class Ratio(Strict):
+    """This is one file's KLD over another's, on the same tokens."""
+
+    kld_ratio: float | None
+    kld_ratio_interval: list[float] | None = None  # This is [low, high] at 95%. A single document gives none.
+    verdict: Verdict = "same"  # It is "same" unless there is an interval that lies on one side of 1.
+
+
+class Comparison(Ratio):
+    """The overall ratio is the geometric mean of those on the evaluation sets that calibration did not see."""
+
+    by_corpus: dict[str, Ratio] = {}
+
+
+class AgainstStock(Comparison):
+    """This sets a file against the baseline, which is the lowest line through the stock and existing files."""
+
+    bytes_saved: int | None  # The baseline needs this much more for the same KLD.
+    baseline: dict[str, float] = {}  # The line at this size mixes the log KLDs of these rows, by these weights.
+
+
+class Against(Comparison):
+    """This sets a file against one other row. The verdict is on KLD alone."""
+
+    name: str
+    size_ratio: float
+    trade_off: bool = False  # The file with the lower KLD is also the larger, so neither wins.
 
 
 class Published(Strict):
@@ -87,6 +113,7 @@ class Entry(Strict):
     divergence: dict[str, Divergence]
     seen_corpora: list[str] = []  # Its calibration saw text of these evaluation sets, so no claim rests on them.
     against_stock: AgainstStock | None = None
+    against: list[Against] = []  # It is set against each `existing` row of its model.
     tasks: dict[str, TaskEntry] = {}
     long_context: list[LongContextResult] = []
     chat: ChatResult | None = None
@@ -163,6 +190,7 @@ class ModelEntry(Strict):
     parameters: int | None
     parity: ParityResult | None
     corpora: dict[str, CorpusEntry]
+    smallest_passing: str | None = None  # If the config has gates, this is the smallest variant that passes them.
 
 
 class Catalog(Strict):

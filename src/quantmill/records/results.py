@@ -133,13 +133,27 @@ class AllocateResult(Strict):
     candidates: list[Candidate] = []
 
 
+class DocumentSums(Strict):
+    """Two files that were scored on one corpus are compared by these, which are in the same order for both.
+
+    Each item is one document. In a corpus of very many, it is several whole documents.
+    """
+
+    tokens: list[int]  # This many positions were scored.
+    kld: list[float]  # This is the sum of their KLDs.
+
+
 class Divergence(Strict):
     kld: float
-    kld_stderr: float | None  # It is None if there is only one window.
+    kld_stderr: float | None  # It is None if there is only one document.
+    kld_median: float | None = None
     kld_p99: float
+    kld_p999: float | None = None
     top1: float
     perplexity: float
-    tokens: int
+    tokens: int  # This many positions were scored.
+    documents: int | None = None
+    by_document: DocumentSums | None = None
     corpus_sha256: str
     engine: EngineInfo
 
