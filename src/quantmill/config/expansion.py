@@ -3,36 +3,42 @@
 import itertools
 import re
 import unicodedata
+from collections import defaultdict
 from collections.abc import Iterator
 from typing import Any
 
 from pydantic import ConfigDict
 
 from quantmill.config.methods import GGUF, SAFETENSORS, MethodSyntax, known_methods
-from quantmill.config.models import Config
+from quantmill.config.models import DEFAULT_TYPES, Config
 from quantmill.config.sizes import parse_bytes
 from quantmill.config.type_lists import TypeRule
 from quantmill.config.variants import MEASURED_MATRICES, MOST_VARIANTS, FitTarget, VariantEntry
-from quantmill.errors import QuantmillError
+from quantmill.errors import QuantmillError, suggestion
 from quantmill.schema import Strict
 
 _SAYS_FOLDED = re.compile(r"(^|[-_.])folded", re.IGNORECASE)
 
 
 class Target(Strict):
-    """This is the size that a tuned variant aims at. Exactly one field is set."""
+    """This is what a tuned variant aims at. Exactly one field is set."""
 
-    match: str | None = None
+    match: str | None = None  # This is a type of llama-quantize.
+    row: str | None = None  # This is the name of another variant of the model.
     bpw: float | None = None
     size_bytes: int | None = None
     fit: FitTarget | None = None
+    kld: float | None = None
 
     @property
     def label(self) -> str:
-        if self.match:
-            return f"the size of {self.match}"
+        if self.match or self.row:
+            return f"the size of {self.match or self.row}"
         if self.fit:
-            return f"the room on {self.fit.gpu} at {self.fit.context} tokens"
+            host = f" with {self.fit.ram:g} GB of RAM" if self.fit.ram else ""
+            return f"the room on {self.fit.gpu}{host} at {self.fit.context} tokens"
+        if self.kld:
+            return f"a KLD of {self.kld:g}"
         return f"{self.bpw:g} bpw" if self.bpw else f"{self.size_bytes} bytes"
 
 
@@ -90,8 +96,9 @@ class Variant(Strict):
     source: str | None = None  # This names an existing file.
     model: str | None = None  # If this is set, the variant is of that model alone.
     effort: str = "normal"
+    tokens: int | None = None  # With a high effort, the training sees so many. None leaves that to the method.
     imatrix: str = "own"
-    tensor_types: str | None = None  # This is a path.
+    tensor_types: str | None = None  # This names a list of rules, or a GGUF.
     # These two are filled in from those files when the config is pinned.
     imatrix_sha256: str | None = None
     type_rules: list[TypeRule] = []
@@ -134,7 +141,41 @@ def variants(config: Config) -> list[Variant]:
             if variant.model not in (None, model.catalog_name):
                 raise QuantmillError(f"{variant.key}.model: the entry belongs to {model.catalog_name}; remove the key")
             found.append(variant.model_copy(update={"model": model.catalog_name}))
-    return found
+    return _with_rows(found, config)
+
+
+def _with_rows(every: list[Variant], config: Config) -> list[Variant]:
+    """Point each `match` that names a row at that row. If only some models have the row, the variant is theirs."""
+    has_own = {model.catalog_name for model in config.models if model.variants is not None}
+    named = defaultdict[str, list[Variant]](list)
+    for variant in every:
+        named[variant.name.casefold()].append(variant)
+
+    def share_a_model(variant: Variant, other: Variant) -> bool:
+        if variant.model is None:
+            return other.owner is None
+        return other.model == variant.model or (other.model is None and variant.model not in has_own)
+
+    def resolved(variant: Variant, chain: tuple[str, ...]) -> list[Variant]:
+        if not (variant.target and (word := variant.target.row or variant.target.match)):
+            return [variant]
+        if variant.name in chain:
+            raise QuantmillError(f"{variant.key}.match: {variant.name} has to match itself in the end; give it a size")
+        # A stock file that is named after its type has that type's size, so nothing need wait for it.
+        others = [other for other in named[word.casefold()] if other.recipe != word and share_a_model(variant, other)]
+        rows = [row for other in others for row in resolved(other, (*chain, variant.name))]
+        rows = [row for row in rows if share_a_model(variant, row)]
+        if not rows and variant.target.row:
+            names = [other.name for other in every if other is not variant and other.name != word]
+            choices = list(dict.fromkeys([*names, *DEFAULT_TYPES]))
+            raise QuantmillError(
+                f'{variant.key}.match: "{word}" is not a GGUF type, nor another variant of the model; '
+                + suggestion(word, choices)
+            )
+        updates = [{"target": Target(row=row.name), "model": variant.model or row.model} for row in rows]
+        return [variant.model_copy(update=update) for update in updates] or [variant]
+
+    return [found for variant in every for found in resolved(variant, ())]
 
 
 def variants_of(config: Config) -> dict[str, list[Variant]]:

@@ -1,5 +1,6 @@
 """This module defines the keys of an entry in `variants`. Each method says which of them it takes."""
 
+import re
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import AfterValidator, BeforeValidator, Field, WrapValidator, model_validator
@@ -7,11 +8,12 @@ from pydantic import AfterValidator, BeforeValidator, Field, WrapValidator, mode
 from quantmill.config import gguf_types
 from quantmill.config.fields import CacheType, Count, Location, Text, Texts, Tokens, as_list, corpus_or_false, listed
 from quantmill.config.methods import GGUF, MLX, MethodSyntax, known_methods
-from quantmill.config.sizes import parse_bytes
+from quantmill.config.sizes import parse_bytes, parse_gib
 from quantmill.errors import suggestion
 from quantmill.schema import Strict
 
 MOST_VARIANTS = 1000
+TYPE_SHAPE = re.compile(r"[A-Z]+\d+(_[A-Z0-9]+)*")  # An engine's types have names like this.
 MEASURED_MATRICES = ("own", "shared")  # Any other value of `imatrix` is a path.
 
 
@@ -64,6 +66,7 @@ def _as_group(value: Any) -> Any:
 
 Bits = Annotated[float, Field(gt=0, le=32)]
 Size = Annotated[str, BeforeValidator(_as_size, json_schema_input_type=str | int)]
+Ram = Annotated[float, BeforeValidator(parse_gib, json_schema_input_type=str | float)]
 Devices = Annotated[Text, BeforeValidator(_as_devices, json_schema_input_type=str | int)]
 PrunedShare = Annotated[float, Field(ge=0, lt=1)]
 Nats = Annotated[float, Field(gt=0)]
@@ -83,6 +86,7 @@ Kept = Annotated[
 
 class FitTarget(Strict):
     gpu: Devices = Field(description="A device, or several, as in `2x RTX 3090` or `RTX 5090 + RTX 4090`.")
+    ram: Ram | None = Field(None, description="The host's RAM, such as `256GB`, which may then hold experts.")
     context: Tokens = Field(description="Tokens of each sequence, such as `8192` or `32k`.")
     sequences: Count = Field(1, description="Sequences that are served at once.")
     cache_type: CacheType = Field("f16", description="The type of the KV cache, such as `q8_0`.")
@@ -97,7 +101,9 @@ class VariantEntry(Strict):
         [],
         description="For `stock` and `format: gguf`: any type of llama-quantize, or a recipe such as `Q4_K_L`.",
     )
-    match: Texts = Field([], description="For `tuned`: be no larger than the stock file of this type.")
+    match: Texts = Field(
+        [], description="For `tuned`: be no larger than the row of this name, or the stock file of this type."
+    )
     bpw: Annotated[list[Bits], listed(Bits)] = Field(
         [], description="For `tuned` and `adaptive`: at most this many bits per weight."
     )
@@ -105,10 +111,10 @@ class VariantEntry(Strict):
         [], description="For `tuned` and `adaptive`: at most this size, such as `200MB` or `22.5GiB`."
     )
     fit: Annotated[list[FitTarget], listed(FitTarget)] = Field(
-        [], description="For `tuned`: the best file that fits a card with a context."
+        [], description="For `tuned`: the best file that a machine runs with a context."
     )
     kld: Annotated[list[Nats], listed(Nats)] = Field(
-        [], description="For `adaptive`: the smallest variant whose predicted KLD is at most this."
+        [], description="The smallest variant within this KLD, as measured for `tuned` and predicted for `adaptive`."
     )
     bits: Annotated[list[Count], listed(Count)] = Field(
         [], description="For `rtn`, `gptq`, `awq`, `sinq` and `asinq`: the bits of each weight. Default: 4."
@@ -153,15 +159,19 @@ class VariantEntry(Strict):
     )
     pad: bool = Field(False, description="For `tuned`: pad feed-forward widths to multiples of 256 with zeros.")
     effort: Annotated[list[Effort], listed(Effort)] = Field(
-        [], description="For `tuned`: `high` refits each matrix in turn, then distils the scales. Default: `normal`."
+        [],
+        description="For `tuned`: `high` trains the file's scales against the model's own output. Default: `normal`.",
+    )
+    tokens: Annotated[list[Tokens], listed(Tokens)] = Field(
+        [], description="For `effort: high`: how much text the training sees, such as `500k` or `2M`."
     )
     imatrix: Imatrix = Field(
         "own",
         description="For `stock`: the importance matrix. llama-imatrix makes its `own`, `shared` takes it from the "
         "tuned calibration, and anything else is the path of one.",
     )
-    tensor_types: Text | None = Field(
-        None, description="For `stock`: a file of `PATTERN=TYPE` rules, which give tensors other types than the recipe."
+    tensor_types: Location | None = Field(
+        None, description="For `stock`: a file of `PATTERN=TYPE` rules, or a GGUF whose types to copy, as in `source`."
     )
     raise_unreached: bool = Field(
         True, description="For `stock` and `format: gguf`: give 4 bits to tensors with experts that calibration missed."
@@ -170,7 +180,7 @@ class VariantEntry(Strict):
         None, description="For all but `stock`: the most memory to use, on the GPU if there is one."
     )
     source: Annotated[list[Location], listed(Location)] = Field(
-        [], description="For `existing`: a GGUF or its first shard, as a path, a Hub URL or `id/file.gguf`."
+        [], description="For `existing`: a GGUF or a model's folder, as a path, a Hub URL, an id or `id/file.gguf`."
     )
     model: Text | None = Field(
         None, description="For `existing`: the name of the model that it is a variant of. Default: the only one."

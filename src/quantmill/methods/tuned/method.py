@@ -2,6 +2,7 @@
 
 import itertools
 import re
+import unicodedata
 from collections.abc import Iterator
 from dataclasses import asdict
 from typing import TYPE_CHECKING
@@ -10,8 +11,8 @@ from quantmill.config import hardware
 from quantmill.config.expansion import Keep, Target, Variant
 from quantmill.config.gguf_types import FLOAT_TYPES, HIGHEST_TYPE, candidates
 from quantmill.config.methods import GGUF, Combination
-from quantmill.config.sizes import parse_bytes
-from quantmill.config.variants import FitTarget, VariantEntry
+from quantmill.config.sizes import parse_bytes, tokens_word
+from quantmill.config.variants import TYPE_SHAPE, FitTarget, VariantEntry
 from quantmill.evaluate.vision.measurement import add_projectors
 from quantmill.fit import anatomy, memory
 from quantmill.fit.setup import Setup
@@ -30,11 +31,13 @@ if TYPE_CHECKING:
 
 class Tuned(Method):
     name, format = "tuned", GGUF
-    targets, target_example = ("match", "bpw", "size", "fit"), "match: Q4_K_M"
-    keys = (*targets, "keep", "fold", "effort", "pad", "prune_if_better", "max_memory")
+    targets, target_example = ("match", "bpw", "size", "fit", "kld"), "match: Q4_K_M"
+    keys = (*targets, "keep", "fold", "effort", "tokens", "pad", "prune_if_better", "max_memory")
 
     def check_entry(self, entry: VariantEntry) -> None:
-        if entry.prune_if_better and (entry.match or entry.bpw):
+        if entry.tokens and "high" not in entry.effort:
+            raise ValueError("tokens is the text that `effort: high` trains on; add that, or remove the key")
+        if entry.prune_if_better and not (entry.size or entry.fit):
             raise ValueError("prune_if_better compares files of one size, which pruning changes here; use size or fit")
         if entry.prune_if_better and entry.prune_experts:
             raise ValueError("prune_if_better chooses the share for prune_experts; remove one of the two keys")
@@ -49,18 +52,26 @@ class Tuned(Method):
 
     def expand(self, entry: VariantEntry) -> Iterator[Combination]:
         targets = [
-            *((kind.upper(), Target(match=kind.upper())) for kind in entry.match),
+            *map(_matched, entry.match),
             *((f"{bits:g}bpw", Target(bpw=bits)) for bits in entry.bpw),
             *(("".join(size.split()), Target(size_bytes=parse_bytes(size))) for size in entry.size),
             *((_fit_word(fit), Target(fit=fit)) for fit in entry.fit),
+            *((f"kld{kld:g}", Target(kld=kld)) for kld in entry.kld),
         ]
         keep = [Keep(pattern=pattern, type=kind) for pattern, kind in entry.keep.items()]
         shares = sorted(set(entry.prune_if_better) - {0})
+        common = {"keep": keep, "fold": entry.fold, "pad": entry.pad, "prune_if_better": shares}
         for (word, target), effort in itertools.product(targets, entry.effort or ["normal"]):
-            fields = {"target": target, "keep": keep, "fold": entry.fold, "effort": effort, "pad": entry.pad}
-            marks = {"high": effort == "high", "padded": entry.pad, "best": shares}
-            name = "-".join([self.name, word, *(mark for mark, applies in marks.items() if applies)])
-            yield Combination(name, word, fields | {"prune_if_better": shares}, calibrated=True)
+            for tokens in entry.tokens if entry.tokens and effort == "high" else [None]:
+                marks = {
+                    "high": effort == "high",
+                    tokens_word(tokens or 0): tokens,
+                    "padded": entry.pad,
+                    "best": shares,
+                }
+                name = "-".join([self.name, word, *(mark for mark, applies in marks.items() if applies)])
+                fields = common | {"target": target, "effort": effort, "tokens": tokens}
+                yield Combination(name, word, fields, calibrated=True)
 
     def add_jobs(self, model: "PlannedModel", variant: Variant) -> dict[str, Link]:
         if variant.prune_if_better:
@@ -115,11 +126,18 @@ class Tuned(Method):
         return anatomy.gguf_sizes(outline, kinds).file_bytes
 
 
+def _matched(word: str) -> tuple[str, Target]:
+    """Read a word that looks like a type as one. Expansion corrects that if a row has the name."""
+    if TYPE_SHAPE.fullmatch(word.upper()):
+        return word.upper(), Target(match=word.upper())
+    return word, Target(row=unicodedata.normalize("NFC", word))
+
+
 def _fit_word(fit: FitTarget) -> str:
     context = f"{fit.context // 1024}k" if fit.context % 1024 == 0 else str(fit.context)
     if fit.sequences > 1:
         context += f"x{fit.sequences}"
-    parts = [re.sub(r"[^\w.+-]", "", fit.gpu.replace(",", "+")), context]
+    parts = [re.sub(r"[^\w.+-]", "", fit.gpu.replace(",", "+")), *([f"{fit.ram:g}GB"] if fit.ram else []), context]
     return "-".join(parts if fit.cache_type == "f16" else [*parts, fit.cache_type])
 
 
