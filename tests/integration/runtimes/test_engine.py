@@ -17,8 +17,10 @@ from quantmill.model import tokenizer
 from quantmill.plan import resolver
 from quantmill.records.results import EngineRequest
 from quantmill.runtimes.llamacpp import conda, git, layout, provision, toolchain, tools
+from quantmill.runtimes.llamacpp.c_headers import Headers
 from quantmill.runtimes.llamacpp.engine import Offload
 from quantmill.runtimes.llamacpp.runtime import open_runtime
+from quantmill.runtimes.runtime import TokenRun
 from quantmill.system import devices
 from support import tiny
 from support.project import engine_for, mirror_engine, replace, source_tree
@@ -191,7 +193,23 @@ def test_a_partial_offload_is_passed_on_in_each_tools_spelling():
 def test_an_abort_in_the_library_becomes_a_message(engine, llama_gguf):
     with pytest.raises(QuantmillError, match=r"libllama crashed.*GGML_ASSERT"):  # noqa: SIM117
         with open_runtime(engine, llama_gguf, length=1024) as runtime:
-            runtime.library.call("decode", [1] * 600, list(range(600)), [0] * 600, [False] * 600)  # too many
+            runtime.library.call("drop", 1000)  # There is no such sequence.
+
+
+def test_a_batch_goes_through_llama_process_where_the_engine_has_it(engine, llama_gguf, tmp_path):
+    def logits_without(function):
+        header = mirror_engine(engine, tmp_path / function) / "include/llama.h"
+        replace(header, header.read_text().replace(f" {function}(", " removed("))
+        with open_runtime(engine_for(path=str(tmp_path / function)), llama_gguf, length=64, sequences=2) as runtime:
+            return np.concatenate(list(runtime.feed([TokenRun(1, [1, 5, 9, 7], 2), TokenRun(0, [1, 8], 1)])))
+
+    if not Headers(engine.layout.headers).declares("llama_process"):
+        pytest.skip("this engine is older than llama_process")
+    assert np.array_equal(logits_without("llama_decode"), logits_without("llama_process"))
+
+
+def test_the_trial_computation_runs_on_a_real_backend(library):
+    assert library.call("compute", True) == [42.0]
 
 
 def test_a_damaged_file_does_not_pass_verification(engine, llama_gguf, tmp_path):

@@ -39,6 +39,9 @@ class Headers:
             self._structs[name] = type(name, (ctypes.Structure,), {"_fields_": fields})
         return self._structs[name]
 
+    def declares(self, function: str) -> bool:
+        return bool(re.search(rf"\b{function}\s*\(", self._text))
+
     def prototype(self, name: str) -> tuple[Any, list[Any]]:
         """Return the result type and the argument types of a C function."""
         found = re.search(rf"_API\s+([\w\s*]+?)\b{name}\s*\(([^()]*)\)", self._text)

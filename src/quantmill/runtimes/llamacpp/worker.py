@@ -13,6 +13,7 @@ import sys
 import threading
 import traceback
 from collections.abc import Sequence
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -20,6 +21,8 @@ from quantmill.errors import QuantmillError
 from quantmill.runtimes.llamacpp.blas import ActivationRounder
 from quantmill.runtimes.llamacpp.c_headers import Functions, Headers
 from quantmill.runtimes.llamacpp.mtmd import Mtmd
+
+_TRIAL_BYTES = 2**20
 
 
 def _array(kind: Any, values: Sequence[Any]) -> Any:
@@ -65,15 +68,38 @@ class Llama(Mtmd):
 
     def gpus(self) -> list[tuple[str, str]]:
         """Return the backend and the name of each GPU."""
-        hosts = [self.headers.constant(f"GGML_BACKEND_DEVICE_TYPE_{kind}") for kind in ("CPU", "ACCEL")]
         return [
             (
                 self.c.ggml_backend_reg_name(self.c.ggml_backend_dev_backend_reg(device)).decode(),
                 self.c.ggml_backend_dev_description(device).decode(),
             )
-            for device in self.devices
-            if self.c.ggml_backend_dev_type(device) not in hosts
+            for device in self._gpu_devices()
         ]
+
+    def _gpu_devices(self) -> list[int]:
+        hosts = [self.headers.constant(f"GGML_BACKEND_DEVICE_TYPE_{kind}") for kind in ("CPU", "ACCEL")]
+        return [device for device in self.devices if self.c.ggml_backend_dev_type(device) not in hosts]
+
+    def compute(self, host: bool = False) -> list[float]:
+        """Double 21 on each GPU, or on the CPU. A driver may list a card on which the build's kernels cannot run."""
+        results = []
+        for device in [self.c.ggml_backend_dev_by_name(b"CPU")] if host else self._gpu_devices():
+            backend = self.c.ggml_backend_dev_init(device, None)
+            buffer = backend and self.c.ggml_backend_alloc_buffer(backend, _TRIAL_BYTES)
+            if not buffer:
+                raise RuntimeError(f"cannot use the memory of {self.c.ggml_backend_dev_name(device).decode()}")
+            arena = self.c.ggml_init(self.headers.struct("ggml_init_params")(mem_size=_TRIAL_BYTES, no_alloc=True))
+            tensor = self.c.ggml_new_tensor_1d(arena, self.headers.constant("GGML_TYPE_F32"), 1)
+            doubled, graph = self.c.ggml_scale(arena, tensor, 2.0), self.c.ggml_new_graph(arena)
+            start, value = self.c.ggml_backend_buffer_get_base(buffer), ctypes.c_float(21.0)
+            self.c.ggml_backend_tensor_alloc(buffer, tensor, start)
+            self.c.ggml_backend_tensor_alloc(buffer, doubled, start + _TRIAL_BYTES // 2)
+            self.c.ggml_build_forward_expand(graph, doubled)
+            self.c.ggml_backend_tensor_set(tensor, ctypes.byref(value), 0, 4)
+            self.c.ggml_backend_graph_compute(backend, graph)
+            self.c.ggml_backend_tensor_get(doubled, ctypes.byref(value), 0, 4)
+            results.append(value.value)
+        return results
 
     def blas(self) -> int | None:
         """Return the BLAS device, if large batches go to it. A GPU would take them instead."""
@@ -151,6 +177,7 @@ class Llama(Mtmd):
         self.context = self.c.llama_init_from_model(self.model, params)
         if not self.context:
             raise RuntimeError(f"cannot allocate a context of {tokens} tokens")
+        self.batch = self.c.llama_batch_ext_init(self.context) if self.headers.declares("llama_process") else None
 
     def tokenize(self, text: str, add_special: bool, parse_special: bool = True) -> list[int]:
         data = text.encode()
@@ -188,6 +215,30 @@ class Llama(Mtmd):
     def decode(
         self, tokens: Sequence[int], positions: Sequence[int], sequences: Sequence[int], wanted: Sequence[bool]
     ) -> None:
+        evaluate = self._process if self.batch else self._decode
+        if status := evaluate(tokens, positions, sequences, wanted):
+            raise RuntimeError(f"cannot evaluate the model (status {status})")
+
+    def _process(
+        self, tokens: Sequence[int], positions: Sequence[int], sequences: Sequence[int], wanted: Sequence[bool]
+    ) -> int:
+        self.c.llama_batch_ext_clear(self.batch)
+        for token, position, sequence, output in zip(tokens, positions, sequences, wanted, strict=True):
+            index = self.c.llama_batch_ext_add_token(self.batch, sequence, token)
+            if index < 0:
+                raise RuntimeError(f"cannot add token {token} of sequence {sequence} to a batch (status {index})")
+            self.c.llama_batch_ext_set_pos(self.batch, index, ctypes.byref(ctypes.c_int32(position)))
+            self.c.llama_batch_ext_set_output_logits(self.batch, index, output)
+        return int(self.c.llama_process(self.context, self.process_type, self.batch))
+
+    @cached_property
+    def process_type(self) -> int:
+        return self.headers.constant("LLAMA_PROCESS_TYPE_DECODE")
+
+    def _decode(
+        self, tokens: Sequence[int], positions: Sequence[int], sequences: Sequence[int], wanted: Sequence[bool]
+    ) -> int:
+        """Evaluate a batch on an engine that is older than `llama_process`, as the packaged one is."""
         count, ids = len(tokens), _array(ctypes.c_int32, sequences)
         arrays = {
             "token": _array(ctypes.c_int32, tokens),
@@ -197,8 +248,7 @@ class Llama(Mtmd):
             "logits": _array(ctypes.c_int8, wanted),
         }
         pointers = {field: ctypes.addressof(array) for field, array in arrays.items()}
-        if status := self.c.llama_decode(self.context, self.headers.struct("llama_batch")(n_tokens=count, **pointers)):
-            raise RuntimeError(f"cannot evaluate the model (status {status})")
+        return int(self.c.llama_decode(self.context, self.headers.struct("llama_batch")(n_tokens=count, **pointers)))
 
     def logits(self, indices: Sequence[int]) -> list[memoryview]:
         """Return the logits of the tokens at these indices of the last batch."""
