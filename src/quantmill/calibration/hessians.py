@@ -10,6 +10,7 @@ from torch import Tensor
 from quantmill.errors import QuantmillError
 from quantmill.model.hooks import Watcher
 from quantmill.model.matrices import Matrix
+from quantmill.model.routing import Routing
 from quantmill.model.shapes import pools_experts
 from quantmill.quant.moments import Moments
 
@@ -21,10 +22,13 @@ class ActivationStatistics:
     owners: dict[str, str] = field(default_factory=dict)
     moments: dict[str, Moments] = field(default_factory=dict)
 
-    def watcher(self, matrices: Sequence[Matrix], *, hessians: bool = True, rough: bool = False) -> Watcher:
+    def watcher(
+        self, matrices: Sequence[Matrix], routing: Routing | None = None, *, hessians: bool = True, rough: bool = False
+    ) -> Watcher:
         """Return a watcher that adds the inputs of these matrices. Without `hessians` it keeps only the diagonals.
 
-        `rough` allows products in bfloat16.
+        `rough` allows products in bfloat16. With `routing`, an expert's token counts by its squared weight, as the
+        error that it meets in that expert does.
         """
         # The reference is weak because the input's graph holds this watcher, in a cycle that Python cannot collect.
         last: tuple[weakref.ref[Tensor], int, str] | None = None
@@ -43,7 +47,9 @@ class ActivationStatistics:
                 if name not in self.moments:
                     hessian_count = 1 if pools_experts(name, matrix.shape) else count
                     self.moments[name] = Moments.empty(count, columns, inputs.device, hessian_count if hessians else 0)
-                self.moments[name].add(inputs.detach().reshape(-1, columns)[:, matrix.columns], index, rough=rough)
+                vectors = inputs.detach().reshape(-1, columns)[:, matrix.columns]
+                weights = routing[parameter][index] if routing and parameter in routing else None
+                self.moments[name].add(vectors, index, weights, rough=rough)
                 last = (weakref.ref(inputs), index, name) if shares else None
 
         return watch

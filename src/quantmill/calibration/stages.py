@@ -26,6 +26,7 @@ from quantmill.calibration.store import SWEEP
 from quantmill.calibration.walk import GRADIENTS, HIDDEN, CalibrationWalk, batched
 from quantmill.corpus.windows import held_out as held_out_windows
 from quantmill.errors import QuantmillError
+from quantmill.model import routing
 from quantmill.model.hooks import Watcher
 from quantmill.model.tokenizer import Tokenizer
 from quantmill.quant import precision
@@ -195,8 +196,8 @@ class Calibration:
 
     def _forward(self, index: int) -> None:
         walk, inputs = self._walk, ActivationStatistics()
-        with walk.holding(index) as parameters:
-            watcher = inputs.watcher(self._layout.matrices(index, parameters), rough=True)
+        with walk.holding(index) as parameters, routing.watched(self._model.module) as routed:
+            watcher = inputs.watcher(self._layout.matrices(index, parameters), routed, rough=True)
             walk.forward(range(index, index + 1), watcher, unwatched=self._held_out)
             self._first_forward(index)
         inputs.check()

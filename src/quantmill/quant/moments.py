@@ -9,6 +9,7 @@ from quantmill.quant import precision
 from quantmill.quant.sinks import Sinks
 
 _STRIP = 256
+_LEAST_WEIGHT = 1e-4
 
 
 @dataclass
@@ -36,8 +37,12 @@ class Moments:
     def pooled(self) -> bool:
         return len(self.strips[0]) < len(self.counts)
 
-    def add(self, vectors: Tensor, matrix: int = 0, *, rough: bool = False) -> None:
-        unit = vectors / (lengths := vectors.norm(dim=1, keepdim=True).clamp_(min=1e-20))
+    def add(self, vectors: Tensor, matrix: int = 0, weights: Tensor | None = None, *, rough: bool = False) -> None:
+        """Add vectors [count, size]. With `weights`, each is scaled to that length in place of 1."""
+        lengths = vectors.norm(dim=1, keepdim=True).clamp_(min=1e-20)
+        if weights is not None:
+            lengths /= weights[:, None].abs().clamp(min=_LEAST_WEIGHT)
+        unit = vectors / lengths
         self.counts[matrix] += len(unit)
         halved = rough and self.strips and precision.halves(unit)
         # The contiguous layout is a third faster in bfloat16.
@@ -47,8 +52,9 @@ class Moments:
 
     def add_sinks(self, sinks: Sinks) -> None:
         """Give sinks their share. A Hessian that experts pool is left alone, as a sink says nothing of the others."""
+        scale = self.diagonal.sum().sqrt()
         for matrix in sinks.matrices.unique().tolist():
-            vectors = sinks.vectors[sinks.matrices == matrix] * sum(self.counts) ** 0.5
+            vectors = sinks.vectors[sinks.matrices == matrix] * scale
             if not self.pooled:
                 self._add_products(vectors.T, matrix)
             self.diagonal[matrix] += vectors.square().sum(0)
