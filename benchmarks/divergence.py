@@ -8,7 +8,7 @@ import json
 import os
 import re
 import tempfile
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -20,22 +20,8 @@ from quantmill.records.jobs import Manifest
 from quantmill.records.results import EngineResult
 from quantmill.runtimes.llamacpp.engine import Engine
 from quantmill.runtimes.llamacpp.runtime import open_runtime
-from quantmill.runtimes.runtime import Logits, Runtime
 
 Figures = dict[str, float]
-
-
-class SecondHalves:
-    """A runtime that, like llama-perplexity, reads the first half of each chunk without scoring it."""
-
-    walks, logits_of = False, Runtime.logits_of
-
-    def __init__(self, runtime: Runtime, first_halves: scorer.Windows) -> None:
-        self.runtime, self.first_halves, self.vocab_size = runtime, iter(first_halves), runtime.vocab_size
-
-    def logits(self, tokens: Sequence[int]) -> Iterator[Logits]:
-        context = next(self.first_halves)
-        yield np.concatenate(list(self.runtime.logits([*context, *tokens, 0])))[len(context) : -1]
 
 
 @dataclass
@@ -73,8 +59,12 @@ class Comparison:
         with open_runtime(self.engine, model, length=self.length) as runtime:
             if bos := runtime.tokenize("", add_special=True):
                 self.tokens[:, 0] = bos[0]
-            halves = SecondHalves(runtime, self.tokens[:, :half].tolist())
-            return score([halves], self.tokens[:, half:].tolist(), self.scratch / "ours", self.engine.threads)
+            # llama-perplexity reads the first half of each chunk without scoring it.
+            windows = [
+                window.model_copy(update={"scored": [(half + 1, self.length)]})
+                for window in scorer.whole(self.tokens.tolist())
+            ]
+            return score([runtime], windows, self.scratch / "ours", self.engine.threads)
 
 
 def main() -> None:

@@ -14,7 +14,7 @@ from quantmill.runtimes.llamacpp.runtime import open_scorers
 def by_corpus(engine: Engine, path: Path, jobs: Iterable[Spec]) -> Iterator[tuple[str, dict[str, Any]]]:
     """Yield the name of each evaluation set, with the file's figures on it."""
     for scores in (spec for spec in jobs if spec.step == "reference_scores"):
-        tokens = [window.tokens for window in windows.load(scores.parents["corpus"].artifact)]
-        with open_scorers(engine, path, len(tokens[0])) as runtimes:
-            found = scorer.score_variant(runtimes, tokens, scores.link.artifact, engine.threads)
+        scored = windows.load(scores.parents["corpus"].artifact)
+        with open_scorers(engine, path, max(len(window.tokens) for window in scored)) as runtimes:
+            found = scorer.score_variant(runtimes, scored, scores.link.artifact, engine.threads)
         yield scores.key["corpus"], found

@@ -36,7 +36,7 @@ def main() -> None:
     for length in LENGTHS:
         window = np.random.default_rng(0).integers(VOCABULARY, size=(1, length)).tolist()
         with open_scorers(engine, model, length) as runtimes:
-            scorer.score_reference(runtimes, window, work / "scores", engine.threads)
+            scorer.score_reference(runtimes, scorer.whole(window), work / "scores", engine.threads)
             children = [
                 pid for task in Path("/proc/self/task").iterdir() for pid in (task / "children").read_text().split()
             ]

@@ -9,6 +9,7 @@ from quantmill import paths
 from quantmill.backends import placement, transformers
 from quantmill.config.accuracy import Gates
 from quantmill.corpus import windows
+from quantmill.corpus.windows import Window
 from quantmill.errors import QuantmillError
 from quantmill.evaluate import scorer
 from quantmill.jobs.costs import Cost, Workload
@@ -16,7 +17,6 @@ from quantmill.jobs.graph import PlannedFile, PlannedModel
 from quantmill.jobs.harness import Job
 from quantmill.jobs.job_kind import GpuUse, HeaderUse, JobKind
 from quantmill.jobs.measurement import Measurement
-from quantmill.maths.divergence import Groups
 from quantmill.model import folder
 from quantmill.records.catalog import Entry
 from quantmill.records.jobs import Link, Row, Spec
@@ -25,7 +25,7 @@ from quantmill.records.results import CorpusResult, Divergence, EngineInfo, Weig
 from quantmill.runtimes.llamacpp.runtime import open_scorers
 from quantmill.runtimes.runtime import Runtime
 
-_COLUMNS = ("kld", "kld_stderr", "kld_p99", "top1", "perplexity", "tokens")
+_COLUMNS = ("kld", "kld_stderr", "kld_median", "kld_p99", "kld_p999", "top1", "perplexity", "tokens", "documents")
 _SKETCH_BYTES = 4100
 
 
@@ -77,13 +77,22 @@ def against_reference(model: PlannedModel, name: str, *, held_out: bool = False)
     }
 
 
-def _scored_windows(job: Job) -> tuple[scorer.Windows, Groups]:
-    tokens = [window.tokens for window in windows.load(job.file("corpus"))]
-    groups = job.result("corpus", CorpusResult).groups
-    if not job.spec.settings.get("held_out"):
-        return tokens, groups
-    chosen = windows.held_out(len(tokens), len(tokens[0]))
-    return [tokens[index] for index in chosen], groups and [groups[index] for index in chosen]
+def scored_windows(job: Job) -> Iterator[Window]:
+    """Read the windows that a job scores, one at a time."""
+    corpus, every = job.result("corpus", CorpusResult), windows.load(job.file("corpus"))
+    is_held_out = job.spec.settings.get("held_out")
+    chosen = windows.held_out(corpus.samples, corpus.length)
+    for index, window in enumerate(every):
+        if index in chosen or not is_held_out:
+            yield window.model_copy(update={"document": corpus.groups[index]}) if corpus.groups else window
+
+
+def _expected_tokens(job: Job) -> int:
+    """Estimate how many positions a job scores."""
+    corpus = job.result("corpus", CorpusResult)
+    if job.spec.settings.get("held_out"):
+        return len(windows.held_out(corpus.samples, corpus.length)) * corpus.length
+    return corpus.scored_tokens or corpus.samples * corpus.length
 
 
 def _walks(spec: Spec) -> bool:
@@ -113,9 +122,8 @@ def _open_reference(job: Job, length: int) -> Iterator[tuple[Sequence[Runtime], 
 def _sketch_reference(job: Job) -> Divergence:
     """Sketch the unquantized model's next-token distributions on an evaluation set."""
     corpus = job.result("corpus", CorpusResult)
-    tokens, _ = _scored_windows(job)
     with job.output() as path, _open_reference(job, corpus.length) as (runtimes, engine):
-        figures = scorer.score_reference(runtimes, tokens, path, job.threads)
+        figures = scorer.score_reference(runtimes, scored_windows(job), path, job.threads, _expected_tokens(job))
         return Divergence(**figures, corpus_sha256=corpus.sha256, engine=engine)
 
 
@@ -130,9 +138,8 @@ def reference_scores(job: Job) -> Path:
 def _compare(job: Job) -> Divergence:
     """Compare a variant's next-token distributions with the reference's."""
     corpus, reference = job.result("corpus", CorpusResult), reference_scores(job)
-    tokens, groups = _scored_windows(job)
     with job.backend.scorers(job, corpus.length) as runtimes:
-        figures = scorer.score_variant(runtimes, tokens, reference, job.threads, groups)
+        figures = scorer.score_variant(runtimes, scored_windows(job), reference, job.threads)
     return Divergence(**figures, corpus_sha256=corpus.sha256, engine=job.backend.info(job))
 
 

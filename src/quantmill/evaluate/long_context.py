@@ -1,6 +1,8 @@
 """This measurement shows what a long context and a quantized KV cache cost each file."""
 
-from collections.abc import Sequence
+import itertools
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
 from functools import partial
 from typing import Any
 
@@ -8,7 +10,7 @@ from quantmill import text
 from quantmill.config.gguf_types import CACHE_BITS
 from quantmill.corpus import windows
 from quantmill.evaluate import likelihood, retrieval, scorer
-from quantmill.evaluate.divergence import against_reference
+from quantmill.evaluate.divergence import against_reference, scored_windows
 from quantmill.fit.anatomy import anatomy
 from quantmill.jobs.backend import CACHE_TYPES
 from quantmill.jobs.costs import Cost
@@ -16,12 +18,11 @@ from quantmill.jobs.graph import PlannedFile
 from quantmill.jobs.harness import Job
 from quantmill.jobs.job_kind import GpuUse, HeaderUse, JobKind
 from quantmill.jobs.measurement import Measurement
-from quantmill.maths.divergence import mean_and_stderr
-from quantmill.records.accuracy import LongContextResult
+from quantmill.maths.tally import Scores, Tally
+from quantmill.records.accuracy import LongContextResult, Span
 from quantmill.records.catalog import Entry
 from quantmill.records.jobs import Row
 from quantmill.records.outline import Outline
-from quantmill.records.results import CorpusResult
 from quantmill.runtimes.llamacpp.runtime import open_runtime
 
 
@@ -90,10 +91,25 @@ def _measure(job: Job) -> LongContextResult:
     with open_runtime(job.engine, job.file("file"), **sizes, shared=True, check=False, cache_type=cache) as runtime:
         encode = partial(runtime.tokenize, add_special=False)
         found = retrieval.measure(runtime, texts, job.spec.settings["depths"], encode, size)
-        klds, agreed, _ = scorer.compare([runtime], texts, job.file("reference_scores"), job.threads)
-    groups = job.result("corpus", CorpusResult).groups
-    kld, stderr = mean_and_stderr(klds, groups)
-    return result(kld=kld, kld_stderr=stderr, positions=scorer.by_position(klds, agreed, groups), retrieval=found)
+        scored = scorer.compare([runtime], scored_windows(job), job.file("reference_scores"), job.threads)
+        overall, spans = _by_position(scored, len(texts[0]))
+    return result(kld=overall["kld"], kld_stderr=overall["kld_stderr"], positions=spans, retrieval=found)
+
+
+def _by_position(scored: Iterable[tuple[scorer.Passage, Scores]], length: int) -> tuple[dict[str, Any], list[Span]]:
+    """Sum up the scores of all positions, and of each of four spans that double in length."""
+    overall, tallies = Tally(), defaultdict[tuple[int, int], Tally](Tally)
+    for passage, scores in scored:
+        overall.add(passage.document, scores)
+        for start, end in itertools.pairwise([0, length // 8, length // 4, length // 2, length]):
+            inside = (start <= passage.positions) & (passage.positions < end)
+            if inside.any():
+                tallies[start, end].add(passage.document, Scores(*(values[inside] for values in scores)))
+    spans = []
+    for (start, end), tally in sorted(tallies.items()):
+        own = tally.figures()
+        spans.append(Span(start=start, end=end, kld=own["kld"], kld_stderr=own["kld_stderr"], top1=own["top1"]))
+    return overall.figures(), spans
 
 
 REGISTERED = (

@@ -1,131 +1,197 @@
-"""This module compares a model with the reference at every position of a text that has a next token."""
+"""This module compares a model with the reference at the scored positions of a corpus, one window at a time.
 
-import itertools
+The reference's file holds one sketch for each scored position, in the order of the corpus.
+"""
+
 import os
-from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
-from functools import partial
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from tqdm import tqdm
 
+from quantmill.corpus.windows import Window, scored_mask
 from quantmill.errors import QuantmillError
 from quantmill.maths import divergence as maths
-from quantmill.records.accuracy import Span
-from quantmill.runtimes.runtime import PASS_TOKENS, Runtime
-
-Windows = Sequence[Sequence[int]]
+from quantmill.maths.tally import Scores, Tally
+from quantmill.runtimes.runtime import PASS_TOKENS, Positions, Runtime
 
 _SLICE_POSITIONS = 8  # The logits of this many positions stay in the CPU's cache.
+_QUEUED_PER_LANE = 8  # With this many windows waiting, a long one in one lane does not leave the other idle.
 
 
-def score_reference(runtimes: Sequence[Runtime], windows: Windows, output: Path, threads: int) -> dict[str, Any]:
-    """Write the sketch of every position to `output`, and return the reference's own figures."""
-    shape = (len(windows), len(windows[0]) - 1)
-    dtype = maths.sketch_dtype(runtimes[0].vocab_size)
-    offsets = np.random.default_rng(0).random(shape)
+class Passage(NamedTuple):
+    """This is a window as it is scored."""
+
+    tokens: Sequence[int]
+    positions: Positions  # The logits after these tokens are scored.
+    document: int
+    first: int  # The corpus has this many scored positions before it.
+
+
+# It gets the number of its first position in the corpus, and returns each one's KLD and whether its top token agrees.
+Visitor = Callable[[int, maths.Distributions], tuple[Any, Any]]
+
+
+def whole(texts: Iterable[Sequence[int]]) -> list[Window]:
+    """Make each text a document that is scored at every position that has a next token."""
+    return [
+        Window(source=0, text="", tokens=list(tokens), document=number, scored=[(1, len(tokens))])
+        for number, tokens in enumerate(texts)
+    ]
+
+
+def passages(windows: Iterable[Window]) -> Iterator[Passage]:
+    first = 0
+    for window in windows:
+        positions = np.flatnonzero(scored_mask(window)) - 1
+        if len(positions):
+            yield Passage(window.tokens[: positions[-1] + 2], positions, window.document, first)
+            first += len(positions)
+    if not first:
+        raise QuantmillError("the corpus has no token to score; give it more text, or set its `score` to `all`")
+
+
+class Sketches:
+    """These are the reference's distributions, as `score_reference` stored them."""
+
+    def __init__(self, path: Path, vocab_size: int) -> None:
+        self._path, self._dtype = path, maths.sketch_dtype(vocab_size)
+        self.count, rest = divmod(path.stat().st_size, self._dtype.itemsize)
+        self._require(not rest)
+
+    def read(self, first: int, count: int) -> maths.Sketch:
+        self._require(first + count <= self.count)
+        return np.fromfile(self._path, self._dtype, count, offset=first * self._dtype.itemsize)
+
+    def check_count(self, scored: int) -> None:
+        self._require(scored == self.count)
+
+    def _require(self, fits: bool) -> None:
+        if not fits:
+            raise QuantmillError(f"{self._path} does not fit this corpus and vocabulary; delete it and run again")
+
+
+def score_reference(
+    runtimes: Sequence[Runtime], windows: Iterable[Window], output: Path, threads: int, total: int | None = None
+) -> dict[str, Any]:
+    """Write the sketch of every scored position to `output`, and return the reference's own figures.
+
+    `total` is the number of those positions, for the progress bar.
+    """
     with output.open("wb") as file:
 
-        def visit(window: int, positions: slice, found: maths.Distributions) -> None:
-            sketch = maths.sketch(found, offsets[window, positions])
-            os.pwrite(file.fileno(), sketch.tobytes(), (window * shape[1] + positions.start) * dtype.itemsize)
+        def visit(first: int, found: maths.Distributions) -> tuple[float, bool]:
+            sketch = maths.sketch(found, _offsets(first, len(found.probs)))
+            os.pwrite(file.fileno(), sketch.tobytes(), first * sketch.itemsize)
+            return 0.0, True
 
-        nll = _scan(runtimes, windows, visit, threads)
-    return summary(np.zeros(shape), np.ones(shape), nll)
+        return _figures(_scan(runtimes, windows, visit, threads, total))
+
+
+def _offsets(first: int, count: int) -> maths.Floats:
+    """Return a uniform random number for each position, which does not depend on how the positions are batched."""
+    return np.random.Generator(np.random.PCG64(0).advance(first)).random(count)
 
 
 def score_variant(
-    runtimes: Sequence[Runtime], windows: Windows, reference: Path, threads: int, groups: maths.Groups = None
+    runtimes: Sequence[Runtime], windows: Iterable[Window], reference: Path, threads: int
 ) -> dict[str, Any]:
-    return summary(*compare(runtimes, windows, reference, threads), groups)
+    return _figures(compare(runtimes, windows, reference, threads))
+
+
+def _figures(scored: Iterable[tuple[Passage, Scores]]) -> dict[str, Any]:
+    tally = Tally()
+    for passage, scores in scored:
+        tally.add(passage.document, scores)
+    return tally.figures()
 
 
 def compare(
-    runtimes: Sequence[Runtime], windows: Windows, reference: Path, threads: int
-) -> tuple[maths.Floats, maths.Floats, maths.Floats]:
-    """Return each position's KLD, whether its top token is the reference's, and its negative log-likelihood."""
-    shape = (len(windows), len(windows[0]) - 1)
-    dtype = stored_dtype(reference, shape, runtimes[0].vocab_size)
-    klds, agreed = np.zeros(shape), np.zeros(shape)
+    runtimes: Sequence[Runtime], windows: Iterable[Window], reference: Path, threads: int
+) -> Iterator[tuple[Passage, Scores]]:
+    """Yield each window with its scores against the reference."""
+    sketches, count = Sketches(reference, runtimes[0].vocab_size), 0
 
-    def visit(window: int, positions: slice, found: maths.Distributions) -> None:
-        offset = (window * shape[1] + positions.start) * dtype.itemsize
-        sketch = np.fromfile(reference, dtype, len(found.probs), offset=offset)
-        klds[window, positions] = maths.kld(sketch, found)
-        agreed[window, positions] = maths.same_top(sketch, found.log_probs)
+    def visit(first: int, found: maths.Distributions) -> tuple[Any, Any]:
+        sketch = sketches.read(first, len(found.probs))
+        return maths.kld(sketch, found), maths.same_top(sketch, found.log_probs)
 
-    nll = _scan(runtimes, windows, visit, threads)
-    return klds, agreed, nll
-
-
-def stored_dtype(reference: Path, shape: tuple[int, int], vocab_size: int) -> np.dtype[np.void]:
-    """Return the layout of the sketches in a file, once it is seen to hold one for each window and position."""
-    dtype = maths.sketch_dtype(vocab_size)
-    if reference.stat().st_size != shape[0] * shape[1] * dtype.itemsize:
-        raise QuantmillError(f"{reference} does not fit this corpus and vocabulary; delete it and run again")
-    return dtype
-
-
-def by_position(klds: maths.Floats, agreed: maths.Floats, groups: maths.Groups = None) -> list[Span]:
-    """Summarize the divergence over spans of positions that double in length."""
-    length, spans = klds.shape[1] + 1, []
-    for start, end in itertools.pairwise([0, length // 8, length // 4, length // 2, length]):
-        kld, stderr = maths.mean_and_stderr(klds[:, start:end], groups)
-        spans.append(Span(start=start, end=end, kld=kld, kld_stderr=stderr, top1=float(agreed[:, start:end].mean())))
-    return spans
+    for passage, scores in _scan(runtimes, windows, visit, threads, sketches.count):
+        count += len(passage.positions)
+        yield passage, scores
+    sketches.check_count(count)
 
 
 def _scan(
-    runtimes: Sequence[Runtime],
-    windows: Windows,
-    visit: Callable[[int, slice, maths.Distributions], None],
-    threads: int,
-) -> maths.Floats:
-    """Call `visit` with the distribution at every position, and return each next token's negative log-likelihood."""
-    nll, idle = np.zeros((len(windows), len(windows[0]) - 1)), list(runtimes)
-
-    def work(window: int, start: int, logits: maths.Floats) -> None:
-        if not (np.isfinite(logits.min()) and np.isfinite(logits.max())):
-            raise QuantmillError(f"the output is not finite in window {window}; this file is unusable, so drop it")
-        found, positions = maths.distributions(logits), slice(start, start + len(logits))
-        nll[window, positions] = -found.log_probs[np.arange(len(logits)), windows[window][1:][positions]]
-        visit(window, positions, found)
-
-    def score(chosen: range) -> int:
-        runtime, done = idle.pop(), 0
-        try:
-            for logits in runtime.logits_of([windows[window][:-1] for window in chosen]):
-                index, first = divmod(done, nll.shape[1])
-                starts = range(0, len(logits), _SLICE_POSITIONS)
-                list(spread(partial(work, chosen[index]), [first + at for at in starts], np.split(logits, starts[1:])))
-                done += len(logits)
-        finally:
-            idle.append(runtime)
-        return len(chosen)
-
+    runtimes: Sequence[Runtime], windows: Iterable[Window], visit: Visitor, threads: int, total: int | None
+) -> Iterator[tuple[Passage, Scores]]:
+    """Call `visit` with the distribution at every scored position, and yield the windows' scores in their order."""
+    idle = list(runtimes)
     pool, lanes = ThreadPoolExecutor(threads), ThreadPoolExecutor(len(runtimes))
     spread: Any = pool.map if threads > len(runtimes) else map
-    together, every = max(1, runtimes[0].walks * PASS_TOKENS // len(windows[0])), range(len(windows))
+
+    def score(group: Sequence[Passage]) -> list[tuple[Passage, Scores]]:
+        runtime = idle.pop()
+        try:
+            return _score_group(runtime, group, visit, spread)
+        finally:
+            idle.append(runtime)
+
+    def in_lanes(groups: Iterable[list[Passage]]) -> Iterator[list[tuple[Passage, Scores]]]:
+        queued = deque[Future[list[tuple[Passage, Scores]]]]()
+        for group in groups:
+            queued.append(lanes.submit(score, group))
+            if len(queued) >= _QUEUED_PER_LANE * len(runtimes):
+                yield queued.popleft().result()
+        yield from (future.result() for future in queued)
+
+    groups = _grouped(passages(windows), PASS_TOKENS if runtimes[0].walks else 0)
     try:
-        with tqdm(desc="Scoring", total=len(windows), unit="window") as progress:
-            groups = [every[first : first + together] for first in every[::together]]
-            for count in (lanes.map if len(runtimes) > 1 else map)(score, groups):
-                progress.update(count)
+        with tqdm(desc="Scoring", total=total, unit="token") as progress:
+            for scored in in_lanes(groups) if len(runtimes) > 1 else map(score, groups):
+                progress.update(sum(len(passage.positions) for passage, _ in scored))
+                yield from scored
     finally:  # After an interruption, a scoring thread ends when its runtime is closed.
         lanes.shutdown(wait=False, cancel_futures=True)
         pool.shutdown()
-    return nll
 
 
-def summary(klds: maths.Floats, agreed: maths.Floats, nll: maths.Floats, groups: maths.Groups = None) -> dict[str, Any]:
-    kld, stderr = maths.mean_and_stderr(klds, groups)
-    return {
-        "kld": kld,
-        "kld_stderr": stderr,
-        "kld_p99": float(np.quantile(klds, 0.99)),
-        "top1": float(agreed.mean()),
-        "perplexity": float(np.exp(min(nll.mean(), 700))),  # A larger exponent would overflow.
-        "tokens": klds.size,
-    }
+def _grouped(every: Iterable[Passage], most_tokens: int) -> Iterator[list[Passage]]:
+    """Gather the windows that go through the model together. A group has at least one."""
+    group: list[Passage] = []
+    tokens = 0
+    for passage in every:
+        if group and tokens + len(passage.tokens) > most_tokens:
+            yield group
+            group, tokens = [], 0
+        group.append(passage)
+        tokens += len(passage.tokens)
+    yield group
+
+
+def _score_group(
+    runtime: Runtime, group: Sequence[Passage], visit: Visitor, spread: Any
+) -> list[tuple[Passage, Scores]]:
+    following = np.concatenate([np.take(passage.tokens, passage.positions + 1) for passage in group])
+    klds, agreed, nll = np.zeros(len(following)), np.zeros(len(following), np.bool_), np.zeros(len(following))
+
+    def work(start: int, logits: maths.Floats) -> None:
+        if not (np.isfinite(logits.min()) and np.isfinite(logits.max())):
+            where = f"near scored token {group[0].first + start}"
+            raise QuantmillError(f"the output is not finite {where}; this file is unusable, so drop it")
+        found, span = maths.distributions(logits), slice(start, start + len(logits))
+        nll[span] = -found.log_probs[np.arange(len(logits)), following[span]]
+        klds[span], agreed[span] = visit(group[0].first + start, found)
+
+    done = 0
+    for logits in runtime.logits_at([(passage.tokens, passage.positions) for passage in group]):
+        starts = range(0, len(logits), _SLICE_POSITIONS)
+        list(spread(work, [done + at for at in starts], np.split(logits, starts[1:])))
+        done += len(logits)
+    ends = [passage.first - group[0].first for passage in group[1:]]
+    parts = zip(group, *(np.split(values, ends) for values in (klds, agreed, nll)), strict=True)
+    return [(passage, Scores(*own)) for passage, *own in parts]

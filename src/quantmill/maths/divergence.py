@@ -9,7 +9,6 @@ with P and Q the two tail masses. Only the last is estimated, from the sample. D
 understates the divergence, and by most where the reference is least sure.
 """
 
-from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -17,7 +16,6 @@ from numpy.typing import NDArray
 
 Floats = NDArray[np.floating[Any]]
 Sketch = NDArray[np.void]
-Groups = Sequence[int] | None  # These number the document of each window. With None, each is its own.
 
 _MOST_ENTRIES = 256
 _TINY = 1e-30
@@ -117,20 +115,6 @@ def same_listed_top(reference: Sketch, ids: NDArray[np.int32], log_probs: Floats
 
 def same_top(reference: Sketch, log_probs: Floats) -> NDArray[np.bool_]:
     return np.asarray(log_probs.argmax(axis=-1) == reference["ids"][:, 0, 0])
-
-
-def mean_and_stderr(values: Floats, groups: Groups = None) -> tuple[float, float | None]:
-    """Return the mean of [windows, positions] and its standard error.
-
-    The positions of one window correlate, and so do the windows of one document, which have one number in `groups`.
-    So the error is the cluster-robust one, and a single document gives none.
-    """
-    means = values.mean(axis=-1)
-    _, documents = np.unique(np.arange(len(means)) if groups is None else groups, return_inverse=True)
-    totals = np.bincount(documents, means - means.mean())
-    if len(totals) < 2:
-        return float(means.mean()), None
-    return float(means.mean()), float(np.sqrt((totals**2).sum() * len(totals) / (len(totals) - 1)) / len(means))
 
 
 def _tail(probs: Floats, head: NDArray[np.intp]) -> Floats:

@@ -174,6 +174,9 @@ class CorpusEntry(Strict):
     seed: int
     sources: list[SourceShare]
     template_sha256: str | None = None
+    tokens: int | None = None  # All windows have this many together. None means that each has `length`.
+    scored_tokens: int | None = None
+    score: str = "all"  # With "replies", only the assistant's tokens are scored.
 
 
 class AdapterEntry(Strict):

@@ -53,6 +53,8 @@ class CorpusResult(Strict):
     warnings: list[str]
     template_sha256: str | None = None  # This is the hash of the chat template that rendered its conversations.
     groups: list[int] | None = None  # Windows with one number come from one document. None means that no two do.
+    tokens: int | None = None  # All windows have this many together. None means that each has `length`.
+    scored_tokens: int | None = None
 
 
 class OverlapResult(Strict):

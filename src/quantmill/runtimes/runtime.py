@@ -9,6 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 Logits = NDArray[np.float32]  # The shape is [positions, vocabulary].
+Positions = NDArray[np.intp]  # These are rising indices into a text's tokens.
 
 PASS_TOKENS = 32768  # A runtime that walks takes this many tokens through the model at once.
 BATCH_TOKENS = 2048  # It takes this many through one block at once.
@@ -32,6 +33,7 @@ class CacheSize(NamedTuple):
 class Runtime(ABC):
     vocab_size: int
     walks = False  # It reads the weights from disk for each call, so it wants much in one, and cannot generate.
+    joins_pieces = False  # One call may give it several pieces of a sequence, which cost no more than a single one.
 
     @abstractmethod
     def feed(self, pieces: Sequence[TokenRun]) -> Iterator[Logits]:
@@ -58,14 +60,34 @@ class Runtime(ABC):
         self.reset()
         return self.feed([TokenRun(0, tokens, len(tokens))])
 
-    def logits_of(self, windows: Sequence[Sequence[int]]) -> Iterator[Logits]:
-        """Yield the logits after every token of these windows, in order. None of the arrays spans two windows."""
-        for window in windows:
-            yield from self.logits(window)
+    def logits_at(self, texts: Sequence[tuple[Sequence[int], Positions]]) -> Iterator[Logits]:
+        """Yield the logits after the tokens at these positions of each text, in order. Each text starts afresh.
+
+        A runtime that cannot skip the positions between two wanted ones computes them, and they are dropped here.
+        """
+        for together in [texts] if self.walks else ([text] for text in texts):
+            pieces, kept = [], []
+            for sequence, (tokens, positions) in enumerate(together):
+                gaps = np.flatnonzero(np.diff(positions) > 1) + 1
+                start = 0
+                for run in np.split(positions, gaps if self.joins_pieces else []):
+                    first, stop = int(run[0]), int(run[-1]) + 1
+                    pieces.append(TokenRun(sequence, tokens[start:stop], stop - first))
+                    kept.append(np.isin(np.arange(first, stop), run))
+                    start = stop
+            self.reset()
+            yield from _rows(self.feed(pieces), np.concatenate(kept))
 
     def advance(self, tokens: Sequence[int]) -> Logits:
         """Append token i to sequence i, and return one row of logits for each sequence."""
         return np.concatenate(list(self.feed([TokenRun(index, [token], 1) for index, token in enumerate(tokens)])))
+
+
+def _rows(batches: Iterator[Logits], kept: NDArray[np.bool_]) -> Iterator[Logits]:
+    for logits in batches:
+        own, kept = kept[: len(logits)], kept[len(logits) :]
+        if own.any():
+            yield logits if own.all() else logits[own]
 
 
 Opener = Callable[[CacheSize], AbstractContextManager[Runtime]]

@@ -30,7 +30,7 @@ KINDS = {
 
 
 def logits(runtime, windows=WINDOWS):
-    return np.concatenate(list(runtime.logits_of(windows)))
+    return np.concatenate(list(runtime.logits_at([(window, np.arange(len(window))) for window in windows])))
 
 
 def error(one, other):

@@ -111,7 +111,7 @@ def test_experts_that_calibration_missed_are_raised_and_reported(tmp_path, bpe):
 
 
 def test_two_lanes_give_the_scores_of_one(engine, llama_gguf, tmp_path):
-    windows = np.random.default_rng(0).integers(1024, size=(5, 600)).tolist()
+    windows = scorer.whole(np.random.default_rng(0).integers(1024, size=(5, 600)).tolist())
     with open_runtime(engine, llama_gguf, length=600) as runtime:
         alone = scorer.score_reference([runtime], windows, tmp_path / "scores", 2)
     with open_scorers(engine, llama_gguf, 600) as runtimes:
@@ -120,12 +120,21 @@ def test_two_lanes_give_the_scores_of_one(engine, llama_gguf, tmp_path):
     assert shared["kld"] < 1e-5 and shared["perplexity"] == pytest.approx(alone["perplexity"], rel=1e-4)
 
 
+def test_logits_between_unscored_spans_are_those_of_the_whole_window(engine, llama_gguf):
+    tokens = np.random.default_rng(0).integers(1024, size=1200).tolist()
+    positions = np.r_[40:45, 100, 1030:1100]  # A whole batch between them has none.
+    with open_runtime(engine, llama_gguf, length=1200) as runtime:
+        every = np.concatenate(list(runtime.logits(tokens)))
+        some = np.concatenate(list(runtime.logits_at([(tokens, positions)])))
+    assert np.abs(some - every[positions]).max() < 0.05 * every.std()
+
+
 def test_scoring_a_long_window_takes_no_more_memory_and_little_disk(engine, tmp_path, spm):
     vocabulary, peaks = 262_144, []
     narrow = {"hidden_size": 32, "head_dim": 16, "intermediate_size": 32, "max_position_embeddings": 32768}
     model = tiny.convert(engine, tiny.model(tmp_path / "m", spm, vocab_size=vocabulary, **narrow))
     for length in (520, 2100):
-        window = [np.random.default_rng(0).integers(vocabulary, size=length).tolist()]
+        window = scorer.whole([np.random.default_rng(0).integers(vocabulary, size=length).tolist()])
         with open_runtime(engine, model, length=32768) as runtime:
             assert runtime.vocab_size == vocabulary
             tracemalloc.start()

@@ -21,7 +21,7 @@ from support.project import engine_for, mirror_engine, replace
 
 DRIVERS = list(Path("/usr/share/vulkan/icd.d").glob("lvp_icd*.json"))
 CARDS = hardware.resolve("5090 + 4090", hardware.table())
-WINDOWS = [list(range(start, start + 24)) for start in (300, 400)]
+WINDOWS = scorer.whole(range(start, start + 24) for start in (300, 400))
 
 
 @pytest.fixture(scope="module")

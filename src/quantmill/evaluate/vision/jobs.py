@@ -20,7 +20,7 @@ from quantmill.records.vision import ImageCheck, ImageDivergence, ImageDivergenc
 from quantmill.runtimes.llamacpp import converter, gguf_files
 from quantmill.runtimes.llamacpp.projector import Viewer, open_viewer, require_library
 from quantmill.runtimes.llamacpp.runtime import LlamaRuntime
-from quantmill.runtimes.runtime import Logits
+from quantmill.runtimes.runtime import Logits, Positions
 
 _OFF = "To go on without images, set `projectors: []` on the model"
 _SKETCH = "reference.bin"
@@ -73,10 +73,12 @@ class _Captions(LlamaRuntime):
         self.vocab_size, self._viewer, self._encoded = viewer.runtime.vocab_size, viewer, encoded
         self._numbers = iter(range(len(prompts.captions)))  # One runtime is given the windows in their order.
 
-    def logits(self, tokens: Sequence[int]) -> Iterator[Logits]:
-        number = next(self._numbers)
-        embeddings = (self._encoded / str(number)).read_bytes()
-        return self._viewer.logits_after(pictures.draw(number).pixels, embeddings, tokens)
+    def logits_at(self, texts: Sequence[tuple[Sequence[int], Positions]]) -> Iterator[Logits]:
+        """A caption is scored at every position that has a next token."""
+        for tokens, _ in texts:
+            number = next(self._numbers)
+            embeddings = (self._encoded / str(number)).read_bytes()
+            yield from self._viewer.logits_after(pictures.draw(number).pixels, embeddings, tokens[:-1])
 
 
 def _score_reference(job: Job) -> ImagePrompts:
@@ -95,7 +97,7 @@ def _score_reference(job: Job) -> ImagePrompts:
             for number, picture in enumerate(tqdm(drawn, f"Encoding with {kind}", unit="image")):
                 (top / kind / str(number)).write_bytes(viewer.encode(picture.pixels))
         runtime = _Captions(viewer, prompts, top / next(iter(kinds)))
-        scorer.score_reference([runtime], captions, top / _SKETCH, job.threads)
+        scorer.score_reference([runtime], scorer.whole(captions), top / _SKETCH, job.threads)
     return prompts
 
 
@@ -106,7 +108,7 @@ def _compare(job: Job) -> ImageDivergences:
         viewer.use(next(iter(kinds.values())))  # It only cuts the images into tiles, as they are encoded already.
         for kind in kinds:
             runtime = _Captions(viewer, prompts, top / kind)
-            figures = scorer.score_variant([runtime], prompts.captions, top / _SKETCH, job.threads)
+            figures = scorer.score_variant([runtime], scorer.whole(prompts.captions), top / _SKETCH, job.threads)
             shown = {name: figure for name, figure in figures.items() if name in ImageDivergence.model_fields}
             runs.append(ImageDivergence(projector=kind, **shown))
     return ImageDivergences(runs=runs)

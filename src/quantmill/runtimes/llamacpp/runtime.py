@@ -19,6 +19,8 @@ _THREAD_LOGITS = 2**20  # Each thread fetches this many logits at a time, so the
 
 
 class LlamaRuntime(Runtime):
+    joins_pieces = True
+
     def __init__(self, library: Library, vocab_size: int, threads: int) -> None:
         self.vocab_size = vocab_size
         self.library = library
