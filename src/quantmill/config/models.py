@@ -196,6 +196,9 @@ class Config(Strict):
     calibration: Annotated[Text | Literal[False], WrapValidator(corpus_or_false)] = Field(
         BUILTIN_CALIBRATION, description="The corpus that variants are calibrated on, or `false` for none."
     )
+    text_budget: Literal["cpu", "gpu"] | None = Field(
+        None, description="The hardware to size built-in corpora for. Default: that of the first run, which is locked."
+    )
     variants: list[VariantEntry] = Field(
         description=f"What to make of every model; lists expand. Default: stock {', '.join(DEFAULT_TYPES)}.",
     )
