@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from quantmill.config.corpora import CorpusSource, parse_split
-from quantmill.corpus import documents, local
+from quantmill.corpus import conversations, documents, local
 from quantmill.corpus.documents import Document
 from quantmill.corpus.rows import Rows
 from quantmill.errors import QuantmillError, one_line
@@ -16,11 +16,16 @@ def read(
     source: CorpusSource, commit: str | None, passage_chars: int, enough_chars: int, left_out: Counter[str]
 ) -> Iterator[Document]:
     """Read all of a slice. Of a whole split, which may hold terabytes, read only the first `enough_chars`."""
-    sliced = parse_split(source.split)[2] is not None
-    for document in local.in_passages(local.from_rows(rows(source, commit), source), passage_chars, left_out):
+    found = local.in_passages(local.from_rows(rows(source, commit), source), passage_chars, left_out)
+    is_sliced = parse_split(source.split_name)[2] is not None
+    return conversations.merged(found if is_sliced else _first(found, enough_chars), None, left_out)
+
+
+def _first(found: Iterator[Document], enough_chars: int) -> Iterator[Document]:
+    for document in found:
         yield document
         enough_chars -= documents.size_chars(document)
-        if enough_chars < 0 and not sliced:
+        if enough_chars < 0:
             return
 
 
@@ -29,7 +34,7 @@ def rows(source: CorpusSource, commit: str | None) -> Rows:
 
     use_endpoint_alone()
     name = str(source.dataset).partition("@")[0] if commit else str(Path(str(source.dataset)).expanduser())
-    split, start, stop = parse_split(source.split)
+    split, start, stop = parse_split(source.split_name)
     try:
         stream = datasets.load_dataset(name, source.subset, split=split, revision=commit, streaming=True)
         for number, row in enumerate(itertools.islice(stream, start, stop), start):

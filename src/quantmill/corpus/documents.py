@@ -7,13 +7,14 @@ from collections.abc import Collection, Iterator, Mapping
 from typing import Any, NamedTuple, TextIO
 
 from quantmill.config.fields import as_list
-from quantmill.corpus import turns
-from quantmill.corpus.turns import Turn
-from quantmill.corpus.values import Fields, as_text, decoded, field_name, is_empty, unread
+from quantmill.corpus import api_logs, turns
+from quantmill.corpus.turns import Turn, is_conversation
+from quantmill.corpus.values import PROSE, Fields, as_text, decoded, field_name, is_empty, unread
 from quantmill.errors import QuantmillError, suggestion
 
 # A document is {"text": str}, or {"messages": list of turns, "tools": list or None}.
-# The passages of a long row have the same "row".
+# The passages of a long row have the same "row", and so do the branches of a conversation.
+# Until a log's rows are joined, one may have an "id", and name in "follows" the id of the row that it continues.
 Document = dict[str, Any]
 
 _CHAT_FIELDS = ("messages", "conversations", "conversation")
@@ -21,6 +22,8 @@ _USUAL_FIELDS = (*_CHAT_FIELDS, "text", "content", "contents")
 REQUESTS = ("instruction", "prompt", "question", "query", "problem", "user", "human", "input")
 REPLIES = ("output", "response", "completion", "answer", "reply", "assistant", "chosen", "completions", "solution")
 _SYSTEMS = ("system", "system_prompt", "system_message", "system_instruction", "systeminstruction", "instructions")
+_REQUEST_IDS = ("custom_id", "request_id", "requestid", "correlation_id", "trace_id", "id")
+_UNWANTED = (False, "false", "False", "FALSE")  # TRL's unpaired preferences label a bad completion so.
 _HISTORIES = ("history", "chat_history", "conversation_history")
 
 
@@ -56,7 +59,8 @@ def names_text(names: Collection[str], field: str | None) -> bool:
     """Say whether a row with these columns or keys is known to hold a document."""
     found = set(map(field_name, names))
     is_pair = found & {*REQUESTS} and found & {*REPLIES}
-    return bool(is_pair or found & {field and field_name(field), *_USUAL_FIELDS})
+    named = {field_name(field), field_name(field.partition(".")[0])} if field else set()
+    return bool(is_pair or found & {*named, *_USUAL_FIELDS, "request", "request_body"})
 
 
 def from_row(row: Any, field: str | None, where: str) -> Found:
@@ -78,17 +82,25 @@ class _Reader:
 
     def __init__(self, row: Mapping[str, Any], where: str) -> None:
         self.row, self.where, self.fields = row, where, Fields(row)
-        for envelope in ("request", "body"):  # Logs and batch files wrap what was sent.
-            if isinstance(sent := self.fields.get(envelope), Mapping) and "messages" in sent:
-                self.fields |= Fields(self.fields.pop(envelope))
+        self.is_logged = False  # The row is known to hold a request to an API.
         self.names: list[str] = []
         self.messages: list[Turn] = []
         self.left_out: set[str] = set()
 
     def document(self, field: str | None) -> Document | None:
-        name = self._named(field) if field else self._main()
+        request_id = as_text(self.fields.get(self.fields.first(*_REQUEST_IDS) or ""))
+        name = self._named(field) if field else None
+        response = self._unwrap(name)
+        if response is not None and not (name or self.fields.first(*_USUAL_FIELDS, *REQUESTS)):
+            return self._lone_reply(response, request_id)
+        if self.fields.get("label") in _UNWANTED and self.fields.keys() >= {"prompt", "completion"}:
+            self.fields.clear()
+            self.left_out.add("completions whose label is false")
+            return None
+        name = name or self._main()
         value = self._take(name)
-        if name in REQUESTS and not field and self._reply_name() and not isinstance(value, list):
+        is_asked = name in REQUESTS and not field and (self._reply_name() or self.is_logged)
+        if (is_asked or (response and response["output"])) and not isinstance(value, list):
             value = self._request(value)
         if is_empty(value):
             return None
@@ -100,18 +112,74 @@ class _Reader:
         self.messages = self._turns(value)
         if name in (*REPLIES, "rejected") and self.fields.first(*REQUESTS):
             self._prepend(self._said("user", self._take(self.fields.first(*REQUESTS))))
+        if response is not None:
+            self._add_response(response)
+        if not self.messages:
+            return None
         self._add_reply()
         self._prepend(self._history())
         if self.fields.first(*_SYSTEMS) and self.messages[0]["role"] != "system":
             self._prepend(self._said("system", self._take(self.fields.first(*_SYSTEMS))))
-        return {"messages": self.messages, "tools": self._tools()}
+        return {"messages": self.messages, "tools": self._tools(), **self._links(response, request_id)}
 
     def _named(self, field: str) -> str:
+        """Return the name of the field that the user chose. If it is nested, its neighbours join the row's fields."""
         if field in self.row:
             self.fields[field_name(field)] = self.row[field]
-        if field_name(field) not in self.fields:
-            raise QuantmillError(f'{self.where}: there is no field "{field}"; {suggestion(field, map(str, self.row))}')
-        return field_name(field)
+        if field_name(field) in self.fields:
+            return field_name(field)
+        *path, last = re.split(r"\]?\.|\]?\[", field.removesuffix("]"))
+        if not (path and api_logs.lift(self.fields, path) and field_name(last) in self.fields):
+            known = suggestion(last, self.fields) if path else suggestion(field, map(str, self.row))
+            raise QuantmillError(f'{self.where}: there is no field "{field}"; {known}')
+        return field_name(last)
+
+    def _unwrap(self, named: str | None) -> Mapping[str, Any] | None:
+        """Make a logged request's fields those of the row, and return its response if that has an API's form."""
+        fields = self.fields
+        places = api_logs.ENVELOPES if named or names_text(fields, None) else list(fields)
+        path = api_logs.find_request(fields, [name for name in places if name != named])
+        api_logs.lift(fields, path)
+        chosen = {named: fields.pop(named)} if named else {}
+        response = api_logs.take_response(fields)
+        fields |= chosen
+        self.is_logged = bool(path) or response is not None or api_logs.is_request(fields)
+        for name in {"user", "text"} - {named} if self.is_logged else ():  # An API takes an id and a format by these.
+            is_id = name == "user" and not PROSE.search(as_text(fields.get(name)))
+            if is_id or isinstance(fields.get(name), Mapping):
+                fields.pop(name, None)
+        return response
+
+    def _lone_reply(self, response: Mapping[str, Any], request_id: str) -> Document | None:
+        """Read a response whose request is in another row, as in the results of a batch."""
+        self._add_response(response)
+        if not self.messages:
+            return None
+        links = self._links(response, request_id) | {"follows": f"request {request_id}"}
+        return {"messages": self.messages, "tools": None, **links}
+
+    def _add_response(self, response: Mapping[str, Any]) -> None:
+        self.names.append("response")
+        said = self._turns(response["output"])
+        if not said:
+            self.left_out.add("responses that are errors or empty")
+        elif self.messages and self.messages[-1]["role"] == said[0]["role"] == "assistant":
+            begun = self.messages.pop()["content"]  # The request began the reply, or the log has it twice.
+            said[0]["content"] = begun + said[0]["content"].removeprefix(begun)
+        self.messages += said
+
+    def _links(self, response: Mapping[str, Any] | None, request_id: str) -> dict[str, str]:
+        """Return the id by which another row may continue this one, and that of the row which this one continues."""
+        links, logged = {}, {**self.fields, **(response or {})}
+        if request_id and self.messages[-1]["role"] != "assistant":
+            links["id"] = f"request {request_id}"
+        elif response and response.get("id"):
+            links["id"] = f"response {as_text(response['id'])}"
+        elif request_id and "previous_response_id" in logged:
+            links["id"] = f"response {request_id}"
+        if previous := as_text(logged.get("previous_response_id") or self.fields.get("previous_response_id")):
+            links["follows"] = f"response {previous}"
+        return links
 
     def _main(self) -> str | None:
         """Return the name of the field that holds the text, the conversation or the request."""
@@ -119,10 +187,12 @@ class _Reader:
         requests = [name for name in REQUESTS if name in fields]
         if usual := fields.first(*_USUAL_FIELDS):
             return usual
-        if requests and self._reply_name():
+        if requests and (self._reply_name() or self.is_logged):
             return fields.first(*requests) or requests[0]
-        if listed := [name for name in (*requests, "chosen") if _is_conversation(fields.get(name))]:
+        if listed := [name for name in (*requests, "chosen") if is_conversation(fields.get(name))]:
             return listed[0]
+        if fields.keys() >= {"chosen", "rejected"}:  # Each of the two holds the prompt too.
+            return "chosen"
         empty = [name for name in _USUAL_FIELDS if name in fields]
         if empty or len(fields) <= 1:
             return next(iter(empty or fields), None)
@@ -140,14 +210,15 @@ class _Reader:
             return value
         if name in _CHAT_FIELDS and not isinstance(decoded(value), list):
             raise QuantmillError(f'{self.where}: the conversation in "{name}" is not valid JSON; correct it')
-        return decoded(value) if name in _CHAT_FIELDS or _is_conversation(value) else value
+        return decoded(value) if name in _CHAT_FIELDS or is_conversation(value) else value
 
     def _reply_name(self) -> str | None:
         return self.fields.first(*REPLIES) or next((name for name in REPLIES if name in self.fields), None)
 
     def _request(self, request: Any) -> list[Turn] | None:
         """Join a request with its input or context. A row in which it or the reply is null gives nothing."""
-        reply = self.fields[str(self._reply_name())]
+        reply = self.fields.get(str(self._reply_name()), "")
+        reply = "" if self.is_logged and is_empty(reply) else reply
         if any(is_empty(value) and value != "" for value in (request, reply)):
             if not (is_empty(request) and is_empty(reply)):
                 self.left_out.add("a request without a reply, or a reply without a request")
@@ -156,7 +227,7 @@ class _Reader:
         for name in ("input", "context", "prompt", "question", "query"):
             value = self.fields.get(name)
             is_detail = name in ("input", "context")
-            if not isinstance(value, str | int | float) or _is_conversation(value):
+            if not isinstance(value, str | int | float) or is_conversation(value):
                 continue
             if is_detail or not (parts[0] in as_text(value) or as_text(value) in parts[0]):
                 parts += filter(None, [as_text(self._take(name))])
@@ -164,16 +235,14 @@ class _Reader:
 
     def _add_reply(self) -> None:
         name = self._reply_name()
-        continues = name and self.names[0] in REQUESTS and _is_conversation(self.fields[name])
+        continues = name and self.names[0] in REQUESTS and is_conversation(self.fields[name])
         if self.messages[-1]["role"] == "assistant" and not continues:
             return
-        if name is None and _first_choice(self.fields):
-            name = "choices"
         if name is None or (is_empty(self.fields[name]) and self.names[0] not in REQUESTS):
             return
-        reply = _first_choice(self.fields) if name == "choices" else None
-        value = self._take(name)
-        said = self._said("assistant", reply or _first_choice(value) or value)
+        said = self._said("assistant", self._take(name))
+        if not said:
+            return
         reasoning = self.fields.first(*turns.REASONING)
         if reasoning and isinstance(self.fields[reasoning], str) and "reasoning_content" not in said[-1]:
             said[-1]["reasoning_content"] = as_text(self._take(reasoning))
@@ -184,7 +253,7 @@ class _Reader:
         """Return the earlier turns, which are logged as turns, as pairs of texts, or as texts in alternation."""
         name = self.fields.first(*_HISTORIES) or "context"
         history = decoded(self.fields.get(name))
-        if not isinstance(history, list) or (name == "context" and not _is_conversation(history)):
+        if not isinstance(history, list) or (name == "context" and not is_conversation(history)):
             return []
         self._take(name)
         said: list[Any] = []
@@ -204,7 +273,7 @@ class _Reader:
             return None
         self.fields.pop(str(name))
         defined = (tool for tool in tools if isinstance(tool, dict))
-        return [_as_function(tool) if name == "functions" or "input_schema" in tool else tool for tool in defined]
+        return [_as_function(tool) if name == "functions" or _is_flat(tool) else tool for tool in defined]
 
     def _prepend(self, earlier: list[Turn]) -> None:
         """Put turns before the others and after their system prompt, unless they already start that way."""
@@ -223,19 +292,11 @@ class _Reader:
         return turns.read(items, self.where, self.left_out)
 
 
-def _is_conversation(value: Any) -> bool:
-    items = decoded(value)
-    return isinstance(items, list) and any(map(turns.is_turn, items[:1]))
-
-
-def _first_choice(response: Any) -> Any:
-    """Return the message in a response of OpenAI's API, if it is one."""
-    match response:
-        case {"choices": [{"message": message}, *_]}:
-            return message
-    return None
+def _is_flat(tool: dict[str, Any]) -> bool:
+    """Say whether a tool is defined as in Anthropic's API or the Responses API, and not as chat templates take it."""
+    return "input_schema" in tool or (tool.get("type") == "function" and "name" in tool)
 
 
 def _as_function(tool: dict[str, Any]) -> dict[str, Any]:
-    function = {"parameters" if key == "input_schema" else key: value for key, value in tool.items()}
+    function = {"parameters" if key == "input_schema" else key: value for key, value in tool.items() if key != "type"}
     return {"type": "function", "function": function}

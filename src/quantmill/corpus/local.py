@@ -4,16 +4,19 @@ import zlib
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from pathlib import Path
+from typing import TextIO
 
 from quantmill import files
 from quantmill.config.corpora import CorpusSource
-from quantmill.corpus import documents, rows
+from quantmill.corpus import conversations, documents, rows
 from quantmill.corpus.documents import Document, Found
 from quantmill.errors import QuantmillError
 
 _POINTERS = {b"version https://git-lfs": "git lfs pull", b"/annex/objects/": "git annex get"}
 _MOST_POINTER_BYTES = 1024
 _MOST_NAMED = 8
+# Plain text is split by whole files if there are this many, and otherwise by passages of this size.
+_MANY_FILES, _SPLIT_CHARS = 20, 2048
 
 
 def paths_of(location: str) -> list[Path]:
@@ -38,15 +41,19 @@ def _refuse_pointer(path: Path) -> None:
 
 
 def scan(source: CorpusSource, passage_chars: int) -> Iterator[Found]:
-    """Yield what each row or passage gives. A folder's binary files, such as a repository's pictures, are left out."""
+    """Yield what each row or passage gives. A folder's binary files, such as a repository's pictures, are left out.
+
+    Texts of the other split are passed over. Conversations are not, as their split is known only from all the rows.
+    """
     paths, binary_count = paths_of(str(source.path)), 0
     for path in paths:
         if files.suffix(path) in rows.SUFFIXES:
-            yield from from_rows(rows.read(path, source), source)
+            found = from_rows(rows.read(path, source), source)
+            yield from (row for row in found if not row.document or _may_be_in(source.split, row.document))
             continue
         try:
             with files.open_text(path, source.encoding) as file:
-                texts = documents.passages(file, passage_chars)
+                texts = _passages(file, source.split, passage_chars, by_file=len(paths) >= _MANY_FILES)
                 long_enough = len(file.read(source.min_chars)) >= source.min_chars
                 file.seek(0)
                 yield from (Found(None, passage if long_enough else None) for passage in texts)
@@ -55,6 +62,22 @@ def scan(source: CorpusSource, passage_chars: int) -> Iterator[Found]:
             if binary_count == len(paths):
                 raise
             yield Found(None, None, [f"binary {path.suffix.lower()} files".replace("  ", " ")])
+
+
+def _may_be_in(split: str | None, document: Document) -> bool:
+    if split is None or "text" not in document:
+        return True
+    return conversations.is_in(split, conversations.mark_of(conversations.words_of(document["text"])))
+
+
+def _passages(file: TextIO, split: str | None, passage_chars: int, *, by_file: bool) -> Iterator[Document]:
+    """Yield a split's passages. It is chosen before they are cut, so that corpora of any `length` agree on it."""
+    if split and not by_file:
+        for part in documents.passages(file, _SPLIT_CHARS):
+            yield from documents.split(part, passage_chars) if _may_be_in(split, part) else ()
+    elif _may_be_in(split, {"text": file.read(_SPLIT_CHARS * 8)}):
+        file.seek(0)
+        yield from documents.passages(file, passage_chars)
 
 
 def from_rows(found: rows.Rows, source: CorpusSource) -> Iterator[Found]:
@@ -76,7 +99,14 @@ def in_passages(found: Iterable[Found], passage_chars: int, left_out: Counter[st
 
 
 def read(source: CorpusSource, passage_chars: int) -> Iterator[Document]:
+    """Yield the documents in the order of their rows, with each request of a log on its own."""
     return in_passages(scan(source, passage_chars), passage_chars, Counter())
+
+
+def whole(source: CorpusSource, passage_chars: int, left_out: Counter[str]) -> Iterator[Document]:
+    """Yield the documents of the source's split, with a log's requests joined into conversations."""
+    found = in_passages(scan(source, passage_chars), passage_chars, left_out)
+    return conversations.merged(found, source.split, left_out)
 
 
 def listing(left_out: Counter[str]) -> str:

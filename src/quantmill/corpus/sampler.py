@@ -3,13 +3,12 @@
 import hashlib
 import heapq
 import json
-import unicodedata
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 
 from quantmill.config.corpora import DEFAULT_LENGTH, Corpus
-from quantmill.corpus import builtin, dataset, documents, local
+from quantmill.corpus import builtin, conversations, dataset, documents, local
 from quantmill.corpus.documents import Document
 
 _PASSAGE_CHARS_PER_TOKEN = 6  # With this many, a passage fills a window in nearly any tokenizer.
@@ -36,12 +35,12 @@ def draw(
             continue
         unread = left_out.setdefault(index, Counter())
         if source.builtin:
-            stream = builtin.read(source.builtin, source.split, passage_chars)
+            stream = builtin.read(source.builtin, source.split_name, passage_chars)
         elif source.dataset:
             enough_chars = budget_chars * _STREAMED_PER_KEPT
             stream = dataset.read(source, commits.get(str(index)), passage_chars, enough_chars, unread)
         else:
-            stream = local.in_passages(local.scan(source, passage_chars), passage_chars, unread)
+            stream = local.whole(source, passage_chars, unread)
         for rank, document in _lowest_ranked(stream, corpus.seed, budget_chars, max(quota, _LEAST_KEPT), taken):
             taken.add(rank)
             if "text" in document:
@@ -87,9 +86,10 @@ def _lowest_ranked(
 def _rank(document: Document, seed: int) -> bytes | None:
     """Hash a document's words, if it has any. Conversations with the same words may differ in reasoning or calls."""
     messages = document.get("messages", ())
-    words = " ".join(document.get("text", " ".join(f"{turn['role']}: {turn['content']}" for turn in messages)).split())
+    text = document.get("text", " ".join(f"{turn['role']}: {turn['content']}" for turn in messages))
+    words = conversations.words_of(text)
     others = [(turn.get("reasoning_content"), turn.get("tool_calls")) for turn in messages]
-    parts = f"{seed} {unicodedata.normalize('NFC', words)}", json.dumps(others, default=str)
+    parts = f"{seed} {words}", json.dumps(others, default=str)
     return b"".join(hashlib.sha256(part.encode()).digest() for part in parts) if words else None
 
 

@@ -26,6 +26,11 @@ def is_turn(item: Any) -> bool:
     return bool(keys & {"role", "from"} and keys & {"content", "value", "parts", "tool_calls"})
 
 
+def is_conversation(value: Any) -> bool:
+    items = decoded(value)
+    return isinstance(items, list) and any(map(is_turn, items[:1]))
+
+
 def texts(turns: Iterable[Turn]) -> Iterator[str]:
     return (turn[key] for turn in turns for key in ("content", "reasoning_content") if key in turn)
 
@@ -35,10 +40,17 @@ def read(items: Iterable[Any], where: str, left_out: set[str]) -> list[Turn]:
     turns: list[Turn] = []
     for item in items:
         for turn in _from_item(item, where, left_out):
+            if turns and turns[-1]["role"] == "assistant" and "tool_calls" in turn and _CALL.fullmatch(_kind(item)):
+                turns[-1].setdefault("tool_calls", []).extend(turn["tool_calls"])  # It is a part of that reply.
+                continue
             if turns and _is_only_reasoning(turns[-1]) and turn["role"] == "assistant":
                 _append(turn, "reasoning_content", turns.pop()["reasoning_content"])
             turns.append(turn)
     return turns
+
+
+def _kind(item: Mapping[str, Any]) -> str:
+    return str(item.get("type"))
 
 
 def _is_only_reasoning(turn: Turn) -> bool:
@@ -47,11 +59,15 @@ def _is_only_reasoning(turn: Turn) -> bool:
 
 def _from_item(item: Any, where: str, left_out: set[str]) -> list[Turn]:
     fields = Fields(item if isinstance(item, Mapping) else {})
-    kind = str(fields.get("type"))
+    kind = _kind(fields)
     role = fields.take("role", "from", "author", "speaker")
     role = role.get("role") if isinstance(role, Mapping) else role
     if not role and (kind == "reasoning" or _CALL.fullmatch(kind) or _RESULT.fullmatch(kind)):
-        return _from_content({"role": "assistant"}, item, left_out)  # The Responses API lists these beside the turns.
+        listed = _from_content({"role": "assistant"}, item, left_out)  # The Responses API lists these beside the turns.
+        return [turn for turn in listed if turn["role"] == "tool" or _holds_anything(turn)]  # Reasoning may be hidden.
+    if not role and "_" in kind:  # The server ran a tool of its own, as in a `web_search_call`.
+        left_out.add(f'items of the type "{kind}"')
+        return []
     if not role and kind not in ("human", "ai", "system", "tool"):  # LangChain gives the role as the type.
         raise QuantmillError(f'{where}: a turn needs "role" and "content", or "from" and "value"; correct it')
     role = str(role or kind).strip().lower()
