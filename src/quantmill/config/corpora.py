@@ -43,7 +43,9 @@ class CorpusSource(Strict):
         description="`train` or `test`, which share no document, or a `dataset`'s own, such as `test[:512]`. "
         "Default: `train`, or all of a `path`.",
     )
-    field: Text | None = Field(None, description="The column with the text, or a path such as `a.b`. Default: a usual name.")
+    field: Text | None = Field(
+        None, description="The column with the text, or a path such as `a.b`. Default: a usual name."
+    )
     encoding: Encoding | None = Field(None, description="The encoding of a `path`, such as `cp1250`. Default: UTF-8.")
     quotes: bool | None = Field(
         None, description="Whether quotes enclose cells of a CSV or TSV `path`. With `false` they are part of the text."
