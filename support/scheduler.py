@@ -21,9 +21,10 @@ from support import warm
 class _Snakemake:
     """This stands in for `snakemake_api.Snakemake`, on a workstation."""
 
-    on_node = submits_jobs = is_dry_run = overrides_resources = False
+    on_node = submits_jobs = is_dry_run = overrides_resources = moves_paths = False
     default_resources = overrides = {}
-    log_handler = None
+    log_handler = module_config = None
+    deployment = frozenset()
 
     def __init__(self, flags):
         self.configfiles, self.forced = [flags.configfile], set(flags.forcerun)
@@ -42,6 +43,15 @@ class _Snakemake:
 
     def spare(self, outputs):
         self.spared = outputs
+
+    def before_changes(self, prepare):
+        prepare()
+
+    def around_jobs(self, run):
+        self.run = run
+
+    def keep_local(self, kinds):
+        pass
 
     def set_cores(self, cores):
         pass
@@ -73,6 +83,22 @@ def _work(spec, request):
     harness.main()
 
 
+def _run_jobs(plan, due):
+    missing = set()
+    for spec in due:
+        if not missing.isdisjoint(parent.fingerprint for parent in plan.assessment.awaited(plan.manifest, spec)):
+            missing.add(spec.link.fingerprint)
+            continue
+        if not plan.snakemake.admits(spec.link):
+            missing.add(spec.link.fingerprint)
+            continue
+        _clear(spec.link, plan.snakemake.spared)
+        if warm.call(partial(_work, spec, plan.request(spec))) or not all(map(os.path.lexists, spec.link.outputs)):
+            _clear(spec.link, plan.snakemake.spared)
+            missing.add(spec.link.fingerprint)
+    return not missing
+
+
 def main():
     parser = argparse.ArgumentParser(description="For any other flag of Snakemake's, use a real Project.")
     parser.add_argument("--configfile")
@@ -87,23 +113,8 @@ def main():
     if not due:
         print("Nothing to be done")
         return
-    lifecycle.start(plan)
-    missing = set()
-    for spec in due:
-        if not missing.isdisjoint(parent.fingerprint for parent in plan.assessment.awaited(plan.manifest, spec)):
-            missing.add(spec.link.fingerprint)
-            continue
-        if not plan.snakemake.admits(spec.link):
-            missing.add(spec.link.fingerprint)
-            continue
-        _clear(spec.link, plan.snakemake.spared)
-        if warm.call(partial(_work, spec, plan.request(spec))) or not all(map(os.path.lexists, spec.link.outputs)):
-            _clear(spec.link, plan.snakemake.spared)
-            missing.add(spec.link.fingerprint)
-    if missing:
-        lifecycle.finish_failed(plan)
+    if not plan.snakemake.run(partial(_run_jobs, plan, due)):
         sys.exit(1)
-    lifecycle.finish()
 
 
 if __name__ == "__main__":

@@ -2,8 +2,11 @@
 
 from pathlib import Path
 
+PACKAGE = Path(__file__).resolve().parent
+
 RESULTS = "results"
 LOCKS = RESULTS + "/.locks"
+CODE = RESULTS + "/.code"
 
 # A job kind's `job_path` takes the place of `<job>`, which the rules set as a path variable.
 RECORDS = RESULTS + "/records"
@@ -79,5 +82,4 @@ def lock_for(configfile: Path) -> Path:
 
 def bundled(relative: str) -> Path:
     """Find a file that ships with quantmill, which is inside the package in a wheel and at the top of a clone."""
-    package = Path(__file__).parent
-    return (package / "bundle" if (package / "bundle").is_dir() else package.parents[1]) / relative
+    return (PACKAGE / "bundle" if (PACKAGE / "bundle").is_dir() else PACKAGE.parents[1]) / relative

@@ -13,7 +13,6 @@ def test_the_manual_s_measurement_needs_its_module_and_one_line(tmp_path, llama)
     copy = tmp_path / "copy"
     for name in ("src", "workflow", "profiles", "envs"):
         shutil.copytree(ROOT / name, copy / name)
-    shutil.copy(ROOT / "Snakefile", copy)
     code = re.search(r"(?s)### Adding a measurement.*?```python\n(.*?)```", (ROOT / "docs/architecture.md").read_text())
     (copy / "src/quantmill/evaluate/variety.py").write_text(code[1])
     listing = copy / "src/quantmill/registry.py"

@@ -26,7 +26,7 @@ def test_a_wheel_works_in_any_directory(tmp_path, llama):
     assert status == 1 and "already exists" in output and str(llama) in config.read_text()
 
     status, output = quantmill("run", "--until", "weights", "--verbose")
-    assert status == 0 and str(site / "quantmill/bundle/Snakefile") in output, output
+    assert status == 0 and str(site / "quantmill/bundle/workflow/Snakefile") in output, output
     assert (folder / "results/records/weights/tiny llama.json").exists()
     assert (site / "snakemake_logger_plugin_quantmill").is_dir()
     status, output = quantmill("run", "--until", "weights")

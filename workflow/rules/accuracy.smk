@@ -1,7 +1,7 @@
 use rule light_job as task_data with:
     """Fetch a task's datasets where the network is, and check its prompts."""
     input:
-        named_inputs("task_data", []),
+        plan.inputs("task_data", []),
     output:
         record=paths.RECORD,
         data=directory(paths.TASK_DATA),
@@ -12,7 +12,7 @@ use rule light_job as task_data with:
 use rule job as task with:
     """Score a file on an lm-eval task."""
     input:
-        named_inputs("task", ["engine", "weights", "file", "reload", "parity", "data", "vllm", "vllm_load"]),
+        plan.inputs("task", ["engine", "weights", "file", "reload", "parity", "data", "vllm", "vllm_load"]),
     output:
         record=paths.RECORD,
         scores=paths.TASK_ITEMS,
@@ -23,7 +23,7 @@ use rule job as task with:
 use rule job as solve with:
     """Let a file write its solutions to a code task."""
     input:
-        named_inputs("solve", ["engine", "weights", "file", "reload", "parity", "data", "vllm", "vllm_load"]),
+        plan.inputs("solve", ["engine", "weights", "file", "reload", "parity", "data", "vllm", "vllm_load"]),
     output:
         record=paths.RECORD,
         solutions=paths.SOLUTIONS,
@@ -34,7 +34,7 @@ use rule job as solve with:
 use rule job as execute with:
     """Test those solutions in the sandbox."""
     input:
-        named_inputs("execute", ["solutions"]),
+        plan.inputs("execute", ["solutions"]),
     output:
         record=paths.RECORD,
         outcomes=paths.OUTCOMES,
@@ -45,7 +45,7 @@ use rule job as execute with:
 use rule job as long_context with:
     """Measure divergence by position and retrieval by depth, with one type of cache."""
     input:
-        named_inputs("long_context", ["engine", "file", "outline", "corpus", "reference_scores"]),
+        plan.inputs("long_context", ["engine", "file", "outline", "corpus", "reference_scores"]),
     pathvars:
         job=plan.job("long_context"),
 
@@ -53,9 +53,10 @@ use rule job as long_context with:
 use rule job as chat with:
     """Check that a file is prompted as its source is, and stops at the end of its turn."""
     input:
-        named_inputs("chat", ["engine", "weights", "file", "reload", "parity"]),
+        plan.inputs("chat", ["engine", "weights", "file", "reload", "parity"]),
     pathvars:
         job=plan.job("chat"),
+    priority: 0
     group:
         plan.group
 
@@ -63,6 +64,6 @@ use rule job as chat with:
 use rule job as assistant with:
     """Have a file answer chat and tool prompts, for comparison with the reference."""
     input:
-        named_inputs("assistant", ["engine", "weights", "file", "reload", "parity"]),
+        plan.inputs("assistant", ["engine", "weights", "file", "reload", "parity"]),
     pathvars:
         job=plan.job("assistant"),

@@ -1,7 +1,7 @@
 use rule light_job as documents with:
     """Draw a corpus's documents from its files and datasets."""
     input:
-        named_inputs("documents", []),
+        plan.inputs("documents", []),
     output:
         record=paths.RECORD,
         documents=paths.DOCUMENTS,
@@ -12,31 +12,31 @@ use rule light_job as documents with:
 use rule job as corpus with:
     """Cut the documents into windows of a model's tokens, and generate the rest."""
     input:
-        named_inputs("corpus", ["documents", "weights", "engine", "reference", "parity"]),
+        plan.inputs("corpus", ["documents", "weights", "engine", "reference", "parity"]),
     output:
         record=paths.RECORD,
         corpus=paths.CORPUS,
     pathvars:
         job=plan.job("corpus"),
-    priority: 1
+    priority: 2
 
 
 use rule job as imatrix with:
     """Measure the importance matrix on a calibration set."""
     input:
-        named_inputs("imatrix", ["engine", "reference", "parity", "corpus"]),
+        plan.inputs("imatrix", ["engine", "reference", "parity", "corpus"]),
     output:
         record=paths.RECORD,
         imatrix=paths.IMATRIX,
     pathvars:
         job=plan.job("imatrix"),
-    priority: 1
+    priority: 2
 
 
 use rule job as calibrate with:
     """Walk the model's layers, for the Hessians and sensitivities that all its calibrated variants share."""
     input:
-        named_inputs(
+        plan.inputs(
             "calibrate", ["engine", "weights", "reference", "parity", "corpus", "hidden", "gradients", "blocks"]
         ),
     output:
@@ -49,7 +49,7 @@ use rule job as calibrate with:
 use rule job as shared_imatrix with:
     """Take an importance matrix from the statistics of a tuned calibration."""
     input:
-        named_inputs("shared_imatrix", ["engine", "reference", "parity", "corpus", "statistics"]),
+        plan.inputs("shared_imatrix", ["engine", "reference", "parity", "corpus", "statistics"]),
     output:
         record=paths.RECORD,
         imatrix=paths.SHARED_IMATRIX,

@@ -1,10 +1,13 @@
 use rule light_job as catalog with:
     """Compile all records into JSON, CSV, Markdown and the site."""
     input:
-        named_inputs("catalog", ["results"]),
+        plan.inputs("catalog", ["results"]),
     output:
         record=paths.RECORD,
-        catalog=paths.CATALOG_FILES,
+        json=report(paths.CATALOG_JSON, category="Catalog", labels={"content": "All figures, as JSON"}),
+        csv=report(paths.CATALOG_CSV, category="Catalog", labels={"content": "One row for each file"}),
+        table=report(paths.CATALOG_TABLE, category="Catalog", labels={"content": "Tables, as Markdown"}),
+        site=report(paths.CATALOG_SITE, category="Catalog", labels={"content": "The interactive page"}),
     pathvars:
         job=plan.job("catalog"),
 
@@ -13,7 +16,7 @@ use rule light_job as catalog with:
 use rule light_job as release with:
     """Lay out the folders to publish: the files with their cards, and the catalog with its records."""
     input:
-        named_inputs("release", ["engine", "catalog"]),
+        plan.inputs("release", ["engine", "catalog"]),
     pathvars:
         job=plan.job("release"),
 
@@ -21,6 +24,6 @@ use rule light_job as release with:
 use rule light_job as publish with:
     """Upload the cards and the catalog to the Hub."""
     input:
-        named_inputs("publish", ["release"]),
+        plan.inputs("publish", ["release"]),
     pathvars:
         job=plan.job("publish"),

@@ -2,11 +2,6 @@
 # record, log and benchmark. A rule that declares no output writes only its record.
 
 
-def named_inputs(kind, roles):
-    """Give a job one input for each role of its parents. A job without parents needs this too, to run when it is due."""
-    return unpack(plan.inputs(kind, roles))
-
-
 rule light_job:
     """Other rules inherit from this one if their jobs need one core and little memory."""
     output:
@@ -15,18 +10,24 @@ rule light_job:
         paths.LOG,
     pathvars:
         job="light_job",
+    priority: 1
+    conda:
+        "../envs/quantmill.yaml"
+    container:
+        IMAGE
     resources:
         gpu=0,
     params:
         spec=plan.spec,
     shell:
-        COMMAND
+        plan.command
 
 
 use rule light_job as timed_job with:
     """Other rules inherit from this one if their jobs measure speed, which Snakemake's sampling would disturb."""
     pathvars:
         job="timed_job",
+    priority: 0  # Timing and the chat check go last, so that `make` can name its file first.
     threads: plan.threads
     resources:
         **plan.resources,
@@ -38,3 +39,4 @@ use rule timed_job as job with:
         paths.BENCHMARK
     pathvars:
         job="job",
+    priority: 1

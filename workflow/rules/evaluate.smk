@@ -1,7 +1,7 @@
 use rule light_job as overlap with:
     """Warn if an evaluation set shares text with a calibration set."""
     input:
-        named_inputs("overlap", ["corpus", "calibration"]),
+        plan.inputs("overlap", ["corpus", "calibration"]),
     pathvars:
         job=plan.job("overlap"),
 
@@ -9,22 +9,22 @@ use rule light_job as overlap with:
 use rule job as reference_scores with:
     """Sketch the reference's next-token distributions on an evaluation set."""
     input:
-        named_inputs("reference_scores", ["engine", "reference", "parity", "weights", "outline", "corpus"]),
+        plan.inputs("reference_scores", ["engine", "reference", "parity", "weights", "outline", "corpus"]),
     output:
         record=paths.RECORD,
         scores=paths.REFERENCE_SCORES,
     pathvars:
         job=plan.job("reference_scores"),
-    priority: 2
+    priority: 3
 
 
 use rule job as divergence with:
     """Compare a variant's next-token distributions with the reference's."""
     input:
-        named_inputs("divergence", ["engine", "weights", "file", "reload", "corpus", "reference_scores"]),
+        plan.inputs("divergence", ["engine", "weights", "file", "reload", "corpus", "reference_scores"]),
     pathvars:
         job=plan.job("divergence"),
-    priority: 3  # This and the jobs that lead to it go before calibration and timing, so that figures appear early.
+    priority: 4  # This and the jobs that lead to it go before calibration and timing, so that figures appear early.
     group:
         plan.group
 
@@ -32,7 +32,7 @@ use rule job as divergence with:
 use rule timed_job as speed with:
     """Time prefill and decode while no other job runs."""
     input:
-        named_inputs("speed", ["engine", "file", "parity"]),
+        plan.inputs("speed", ["engine", "file", "parity"]),
     pathvars:
         job=plan.job("speed"),
 
@@ -40,6 +40,6 @@ use rule timed_job as speed with:
 use rule timed_job as speculative with:
     """Time llama-server with and without a draft while no other job runs."""
     input:
-        named_inputs("speculative", ["engine", "file", "draft", "parity"]),
+        plan.inputs("speculative", ["engine", "file", "draft", "parity"]),
     pathvars:
         job=plan.job("speculative"),

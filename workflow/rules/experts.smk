@@ -1,7 +1,7 @@
 use rule job as saliency with:
     """Rank each layer's experts on a calibration set."""
     input:
-        named_inputs("saliency", ["weights", "corpus"]),
+        plan.inputs("saliency", ["weights", "corpus"]),
     pathvars:
         job=plan.job("saliency"),
 
@@ -9,7 +9,7 @@ use rule job as saliency with:
 use rule job as prune_experts with:
     """Write the model without its least salient experts."""
     input:
-        named_inputs("prune_experts", ["weights", "saliency"]),
+        plan.inputs("prune_experts", ["weights", "saliency"]),
     output:
         record=paths.RECORD,
         folder=directory(paths.PRUNED),
@@ -20,7 +20,7 @@ use rule job as prune_experts with:
 use rule job as convert_pruned with:
     """Convert the pruned model to an unquantized GGUF, and prove it against transformers."""
     input:
-        named_inputs("convert_pruned", ["engine", "weights", "parity"]),
+        plan.inputs("convert_pruned", ["engine", "weights", "parity"]),
     output:
         record=paths.RECORD,
         gguf=paths.PRUNED_GGUF,

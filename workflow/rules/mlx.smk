@@ -1,7 +1,7 @@
 use rule job as mlx with:
     """Quantize a model into a folder for mlx-lm, a block at a time."""
     input:
-        named_inputs("mlx", ["weights", "corpus", "statistics", "sensitivity", "blocks"]),
+        plan.inputs("mlx", ["weights", "corpus", "statistics", "sensitivity", "blocks"]),
     output:
         record=paths.RECORD,
         folder=directory(paths.MLX),
@@ -12,6 +12,6 @@ use rule job as mlx with:
 use rule job as mlx_check with:
     """Load an MLX variant in mlx-lm, and check it against the model that was saved."""
     input:
-        named_inputs("mlx_check", ["file"]),
+        plan.inputs("mlx_check", ["file"]),
     pathvars:
         job=plan.job("mlx_check"),

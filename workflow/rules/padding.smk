@@ -1,7 +1,7 @@
 use rule job as pad with:
     """Write the model with zeros after the channels of its feed-forward layers."""
     input:
-        named_inputs("pad", ["weights"]),
+        plan.inputs("pad", ["weights"]),
     output:
         record=paths.RECORD,
         folder=directory(paths.PADDED),
@@ -12,7 +12,7 @@ use rule job as pad with:
 use rule job as convert_padded with:
     """Convert the padded model to an unquantized GGUF, and prove it against the model without padding."""
     input:
-        named_inputs("convert_padded", ["engine", "weights", "unpadded", "parity"]),
+        plan.inputs("convert_padded", ["engine", "weights", "unpadded", "parity"]),
     output:
         record=paths.RECORD,
         gguf=paths.PADDED_GGUF,

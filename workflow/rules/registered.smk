@@ -15,11 +15,16 @@ for kind in plan.kinds_without_rule():
         benchmark:
             paths.BENCHMARK
         pathvars:
-            job=plan.job(kind.name),
+            job=kind.job_path,
+        priority: 1
+        conda:
+            "../envs/quantmill.yaml"
+        container:
+            IMAGE
         threads: plan.threads
         resources:
             **plan.resources,
         params:
             spec=plan.spec,
         shell:
-            COMMAND
+            plan.command

@@ -1,7 +1,7 @@
 use rule job as sensitivity with:
     """Predict what each layer loses with each type, for the adaptive and MLX variants."""
     input:
-        named_inputs("sensitivity", ["weights", "statistics"]),
+        plan.inputs("sensitivity", ["weights", "statistics"]),
     pathvars:
         job=plan.job("sensitivity"),
 
@@ -9,7 +9,7 @@ use rule job as sensitivity with:
 use rule job as checkpoint with:
     """Quantize a model into a safetensors folder, a block at a time."""
     input:
-        named_inputs("checkpoint", ["weights", "corpus", "statistics", "sensitivity", "blocks"]),
+        plan.inputs("checkpoint", ["weights", "corpus", "statistics", "sensitivity", "blocks"]),
     output:
         record=paths.RECORD,
         folder=directory(paths.CHECKPOINT),
@@ -20,7 +20,7 @@ use rule job as checkpoint with:
 use rule job as reload with:
     """Load a safetensors variant in a fresh process, and check it against the model that was saved."""
     input:
-        named_inputs("reload", ["weights", "file"]),
+        plan.inputs("reload", ["weights", "file"]),
     pathvars:
         job=plan.job("reload"),
 
@@ -28,7 +28,7 @@ use rule job as reload with:
 use rule job as fold with:
     """Fold a method's scales into the model, and convert that to an unquantized GGUF."""
     input:
-        named_inputs("fold", ["engine", "weights", "reference", "parity", "corpus", "statistics"]),
+        plan.inputs("fold", ["engine", "weights", "reference", "parity", "corpus", "statistics"]),
     output:
         record=paths.RECORD,
         gguf=paths.FOLDED_GGUF,
@@ -39,7 +39,7 @@ use rule job as fold with:
 use rule job as unpack_gguf with:
     """Turn a GGUF source into a transformers folder, for the methods that walk a model's layers."""
     input:
-        named_inputs("unpack", ["engine", "reference"]),
+        plan.inputs("unpack", ["engine", "reference"]),
     output:
         record=paths.RECORD,
         folder=directory(paths.UNPACKED),

@@ -4,7 +4,7 @@
 use rule job as forwards with:
     """Pass the calibration windows through a range of blocks."""
     input:
-        named_inputs("forwards", ["engine", "weights", "reference", "parity", "corpus", "hidden"]),
+        plan.inputs("forwards", ["engine", "weights", "reference", "parity", "corpus", "hidden"]),
     output:
         record=paths.RECORD,
         hidden=paths.HIDDEN_STATES,
@@ -15,7 +15,7 @@ use rule job as forwards with:
 use rule job as backwards with:
     """Pass the gradients of the held-out windows back through a range of blocks, or start them at the head."""
     input:
-        named_inputs("backwards", ["engine", "weights", "reference", "parity", "corpus", "hidden", "gradients"]),
+        plan.inputs("backwards", ["engine", "weights", "reference", "parity", "corpus", "hidden", "gradients"]),
     output:
         record=paths.RECORD,
         gradients=paths.GRADIENTS,
@@ -26,7 +26,7 @@ use rule job as backwards with:
 use rule job as calibrate_blocks with:
     """Measure the Hessians and sensitivities of a range of blocks."""
     input:
-        named_inputs("calibrate_blocks", ["engine", "weights", "reference", "parity", "corpus", "hidden", "gradients"]),
+        plan.inputs("calibrate_blocks", ["engine", "weights", "reference", "parity", "corpus", "hidden", "gradients"]),
     output:
         record=paths.RECORD,
         statistics=directory(paths.STATISTICS_SHARE),
@@ -37,7 +37,7 @@ use rule job as calibrate_blocks with:
 use rule job as round_blocks with:
     """Round the tensors of a range of blocks as allocated."""
     input:
-        named_inputs("round_blocks", ["engine", "reference", "parity", "statistics", "allocation"]),
+        plan.inputs("round_blocks", ["engine", "reference", "parity", "statistics", "allocation"]),
     output:
         record=paths.RECORD,
         tensors=paths.TUNED_SHARE,
@@ -48,7 +48,7 @@ use rule job as round_blocks with:
 use rule job as round_layers with:
     """Round the layers of a range of blocks for a safetensors or MLX variant."""
     input:
-        named_inputs("round_layers", ["weights", "statistics", "sensitivity"]),
+        plan.inputs("round_layers", ["weights", "statistics", "sensitivity"]),
     output:
         record=paths.RECORD,
         layers=directory(paths.LAYERS_SHARE),

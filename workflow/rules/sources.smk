@@ -1,7 +1,7 @@
 use rule light_job as engine with:
     """Install llama.cpp or build it, unless the cache has it."""
     input:
-        named_inputs("engine", []),
+        plan.inputs("engine", []),
     pathvars:
         job=plan.job("engine"),
     threads: plan.all_cores
@@ -10,7 +10,7 @@ use rule light_job as engine with:
 use rule light_job as weights with:
     """Check the model against the engine, then fetch its weights."""
     input:
-        named_inputs("weights", ["engine"]),
+        plan.inputs("weights", ["engine"]),
     pathvars:
         job=plan.job("weights"),
 
@@ -18,7 +18,7 @@ use rule light_job as weights with:
 use rule job as merge with:
     """Merge an adapter into its base model."""
     input:
-        named_inputs("merge", ["weights", "download"]),
+        plan.inputs("merge", ["weights", "download"]),
     output:
         record=paths.RECORD,
         folder=directory(paths.MERGED),
@@ -29,7 +29,7 @@ use rule job as merge with:
 use rule job as convert with:
     """Convert the weights to an unquantized GGUF, and read it back."""
     input:
-        named_inputs("convert", ["engine", "weights"]),
+        plan.inputs("convert", ["engine", "weights"]),
     output:
         record=paths.RECORD,
         gguf=paths.REFERENCE_GGUF,
@@ -40,7 +40,7 @@ use rule job as convert with:
 use rule job as link with:
     """Make the source's own safetensors the reference, in a folder of links."""
     input:
-        named_inputs("link", ["weights"]),
+        plan.inputs("link", ["weights"]),
     output:
         record=paths.RECORD,
         folder=directory(paths.REFERENCE_FOLDER),
@@ -51,7 +51,7 @@ use rule job as link with:
 use rule light_job as outline with:
     """Keep the reference's header, which the catalog's fit tables are computed from."""
     input:
-        named_inputs("outline", ["engine", "reference"]),
+        plan.inputs("outline", ["engine", "reference"]),
     pathvars:
         job=plan.job("outline"),
 
@@ -59,7 +59,7 @@ use rule light_job as outline with:
 use rule light_job as config_outline with:
     """Keep the outline of an unconverted model's config, for the fit tables."""
     input:
-        named_inputs("config_outline", ["reference"]),
+        plan.inputs("config_outline", ["reference"]),
     pathvars:
         job=plan.job("config_outline"),
 
@@ -67,7 +67,7 @@ use rule light_job as config_outline with:
 use rule job as parity with:
     """Prove that the GGUF has the token ids and logits that transformers gives."""
     input:
-        named_inputs("parity", ["engine", "weights", "reference"]),
+        plan.inputs("parity", ["engine", "weights", "reference"]),
     pathvars:
         job=plan.job("parity"),
 
@@ -75,7 +75,7 @@ use rule job as parity with:
 use rule job as build with:
     """Build llama.cpp on one kind of a cluster's nodes, before the jobs that need it there."""
     input:
-        named_inputs("build", ["engine"]),
+        plan.inputs("build", ["engine"]),
     pathvars:
         job=plan.job("build"),
 
@@ -83,6 +83,6 @@ use rule job as build with:
 use rule light_job as download with:
     """Fetch an adapter, or someone else's GGUF."""
     input:
-        named_inputs("download", []),
+        plan.inputs("download", []),
     pathvars:
         job=plan.job("download"),

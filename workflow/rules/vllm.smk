@@ -1,7 +1,7 @@
 use rule light_job as vllm with:
     """Install vLLM, or look at the environment that the config names."""
     input:
-        named_inputs("vllm", []),
+        plan.inputs("vllm", []),
     pathvars:
         job=plan.job("vllm"),
 
@@ -9,7 +9,7 @@ use rule light_job as vllm with:
 use rule job as vllm_load with:
     """Load a file in vLLM, or else put it through vLLM's selection of schemes and kernels."""
     input:
-        named_inputs("vllm_load", ["vllm", "weights", "file"]),
+        plan.inputs("vllm_load", ["vllm", "weights", "file"]),
     pathvars:
         job=plan.job("vllm_load"),
 
@@ -17,7 +17,7 @@ use rule job as vllm_load with:
 use rule job as vllm_divergence with:
     """Compare the likeliest tokens that vLLM reports with the reference's."""
     input:
-        named_inputs("vllm_divergence", ["vllm", "vllm_load", "weights", "file", "corpus", "reference_scores"]),
+        plan.inputs("vllm_divergence", ["vllm", "vllm_load", "weights", "file", "corpus", "reference_scores"]),
     pathvars:
         job=plan.job("vllm_divergence"),
 
@@ -25,6 +25,6 @@ use rule job as vllm_divergence with:
 use rule timed_job as serving with:
     """Time vLLM on several requests at once while no other job runs."""
     input:
-        named_inputs("serving", ["vllm", "vllm_load", "weights", "file"]),
+        plan.inputs("serving", ["vllm", "vllm_load", "weights", "file"]),
     pathvars:
         job=plan.job("serving"),

@@ -13,6 +13,8 @@ from quantmill.runtimes.llamacpp import cmake, git, layout
 PACKAGED = "packaged"
 
 _COMPANIONS = ("config/schema.json", "profiles/slurm/config.yaml")
+_WORKFLOW = ("Snakefile", "profiles/default/config.yaml")
+_SNAKEFILES = ("Snakefile", "snakefile", "workflow/Snakefile", "workflow/snakefile")  # Snakemake looks for these.
 
 
 def add_engine_flag(parser: argparse.ArgumentParser) -> None:
@@ -59,9 +61,14 @@ def _folder(word: str) -> Path | None:
 
 
 def write(folder: Path, config: str) -> list[Path]:
-    """Write a project's config, and its schema and SLURM profile unless it has them. Return the files written."""
+    """Write a project's config, and its other files unless it has them. Return the files written.
+
+    A folder that has a workflow gets no Snakefile or default profile, which would take that workflow over.
+    """
+    has_workflow = any((folder / name).exists() for name in _SNAKEFILES)
+    wanted = _COMPANIONS if has_workflow else _COMPANIONS + _WORKFLOW
     texts = {folder / paths.DEFAULT_CONFIG: config}
-    for name in (name for name in _COMPANIONS if not (folder / name).exists()):
+    for name in (name for name in wanted if not (folder / name).exists()):
         texts[folder / name] = paths.bundled(name).read_text(encoding="utf-8")
     for path, text in texts.items():
         files.write_text(path, text)

@@ -54,7 +54,7 @@ class Reporter:
         Event(kind="idle").send()
 
     def started(self, number: int, rule: str, wildcards: Mapping[str, str], *, local: bool) -> None:
-        if rule == "all":
+        if not self._plan.snakemake.kind_of(rule):
             return
         self._jobs[number] = self._plan.job_of_rule(rule, wildcards)
         link = self._jobs[number].link

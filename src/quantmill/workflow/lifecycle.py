@@ -1,16 +1,18 @@
-"""The Snakefile calls these functions to load the plan, and at the start and the end of a run."""
+"""The Snakefile loads its plan here, which also arranges what happens at the start and the end of a run."""
 
 import os
-import shlex
 import sys
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Any
 
-from quantmill import files, paths
+from quantmill import SNAKEFILE, files, paths, text
 from quantmill.catalog import exports
 from quantmill.config import config_file
+from quantmill.config.models import Config
 from quantmill.errors import QuantmillError
 from quantmill.jobs import progress
 from quantmill.plan import changes, kept_models, resolver, staleness
@@ -20,20 +22,21 @@ from quantmill.records.lock import EngineRequest
 from quantmill.records.steps import job_kinds
 from quantmill.release import audience, claims, transfer
 from quantmill.resources import forecast
+from quantmill.resources.budget import Budget
 from quantmill.resources.requests import Cluster, uses_gpu
 from quantmill.resources.workloads import Workloads
 from quantmill.runtimes.llamacpp import provision
 from quantmill.system import devices, locks, slurm
-from quantmill.workflow import events, migration
+from quantmill.workflow import deployment, events, migration
 from quantmill.workflow.disk_stages import Pacer
-from quantmill.workflow.rules import Rules
+from quantmill.workflow.rules import Rules, is_download
 from quantmill.workflow.snakemake_api import Snakemake, refuse
 
 # `quantmill run` names its config here, because Snakemake's own reader answers a bad file with a traceback.
 CONFIG_VARIABLE = "_QUANTMILL_CONFIGFILES"
 
-PYTHON = shlex.quote(sys.executable)
-COMMAND = "{PYTHON} -P -m quantmill.jobs --threads {threads} --gpus {resources.gpu} {params.spec:q}"
+# Snakemake reads a module's Snakefile anew for each `use rule`, so a workflow's plan is kept here with its `config`.
+_loaded: dict[int, tuple[Mapping[str, Any] | None, Rules]] = {}
 
 
 def configfiles(named: Sequence[str | Path], overrides: Mapping[str, Any] | None = None) -> list[Path]:
@@ -51,7 +54,7 @@ def command(named: Sequence[str], flags: Sequence[str], *, for_display: bool = F
     """Return the command line that starts Snakemake with these config files."""
     os.environ[CONFIG_VARIABLE] = "\n".join(str(Path(name).expanduser().absolute()) for name in named)
     logger = ["--logger", "quantmill"] if for_display else []
-    words = [sys.executable, "-P", "-m", "snakemake", *logger, "--snakefile", str(paths.bundled("Snakefile"))]
+    words = [sys.executable, "-P", "-m", "snakemake", *logger, "--snakefile", str(SNAKEFILE)]
     if not any(flag.startswith("--workflow-profile") for flag in flags) and not Path("profiles/default").exists():
         words += ["--workflow-profile", str(paths.bundled("profiles/default"))]
     return [*words, *flags]
@@ -60,6 +63,10 @@ def command(named: Sequence[str], flags: Sequence[str], *, for_display: bool = F
 def make_plan(configs: Sequence[Path], overrides: Mapping[str, Any] | None = None, **how: Any) -> Manifest:
     config = config_file.load(configs, overrides)
     lock_path = paths.lock_for(configs[-1] if configs else Path(paths.DEFAULT_CONFIG))
+    return _plan(config, lock_path, **how)
+
+
+def _plan(config: Config, lock_path: Path, **how: Any) -> Manifest:
     pins = resolver.resolve(config, lock_path, **how)
     manifest = Plan(config, pins).manifest
     while migration.migrate(manifest):  # The plan depends on the notes on edited headers, which a migration moves.
@@ -71,32 +78,67 @@ def make_plan(configs: Sequence[Path], overrides: Mapping[str, Any] | None = Non
 def load_plan(workflow: Any) -> Rules:
     """Return the plan for a Snakefile's `workflow` object. Bad input ends the run with one message."""
     snakemake = Snakemake(workflow)
-    if not (sys.stderr.isatty() or progress.is_shown()):
-        os.environ |= progress.FOR_FILE
-    named = snakemake.configfiles or [name for name in os.environ.get(CONFIG_VARIABLE, "").split("\n") if name]
+    with _refusing():
+        if snakemake.moves_paths:
+            raise QuantmillError(
+                f"the module's results must stay in {paths.RESULTS}/; remove its `prefix` or `replace_prefix`, "
+                "and move the whole run with --directory"
+            )
+        if id(workflow) not in _loaded:
+            _loaded[id(workflow)] = (snakemake.module_config, _load(snakemake))
+        config, plan = _loaded[id(workflow)]
+        if config != snakemake.module_config:
+            raise QuantmillError("a directory has one catalog; import quantmill once, with all models in one `config`")
+    return plan
+
+
+@contextmanager
+def _refusing() -> Iterator[None]:
     try:
-        if snakemake.on_node:  # A node has no network, and the config may have been edited while the job waited.
-            os.environ[locks.NODE_VARIABLE] = "1"
-            manifest = Manifest.load()
-        else:
-            manifest = make_plan(configfiles(named, snakemake.overrides), snakemake.overrides)
-        snakemake.spare({str(spec.link.artifact) for spec in manifest.jobs if spec.link.is_variant})
-        plan = Rules(manifest, snakemake)
-        if snakemake.on_node:
-            return plan
-        gpu_types = plan.manifest.parsed_config().evaluate.gpu_types
-        if "slurm_partition" in snakemake.default_resources:
-            _check_cluster(plan, gpu_types)
-        else:
-            _limit_to_workstation(snakemake, gpu_types)
-        if not snakemake.is_dry_run:
-            locks.claim_directory()
-        handler = snakemake.log_handler
-        if handler and not handler.must_list_jobs:
-            handler.listener = events.Reporter(plan)
+        yield
     except (QuantmillError, OSError) as error:
         refuse(error)
+
+
+def _manifest(snakemake: Snakemake) -> Manifest:
+    if snakemake.on_node:  # A node has no network, and the config may have been edited while the job waited.
+        return Manifest.load()
+    if snakemake.module_config is not None:
+        try:
+            config = config_file.parse(snakemake.module_config)
+        except QuantmillError as error:
+            raise QuantmillError(f"the module's config: {error}") from error
+        return _plan(config, paths.lock_for(Path(paths.DEFAULT_CONFIG)))
+    named = snakemake.configfiles or [name for name in os.environ.get(CONFIG_VARIABLE, "").split("\n") if name]
+    return make_plan(configfiles(named, snakemake.overrides), snakemake.overrides)
+
+
+def _load(snakemake: Snakemake) -> Rules:
+    if not (sys.stderr.isatty() or progress.is_shown()):
+        os.environ |= progress.FOR_FILE
+    plan = Rules(_manifest(snakemake), snakemake)
+    snakemake.spare({str(spec.link.artifact) for spec in plan.manifest.jobs if spec.link.is_variant})
+    snakemake.keep_local({name for name, kind in job_kinds().items() if kind.local})
+    if snakemake.on_node:
+        os.environ[locks.NODE_VARIABLE] = "1"
+        return plan
+    gpu_types = plan.manifest.parsed_config().evaluate.gpu_types
+    if "slurm_partition" in snakemake.default_resources:
+        _check_cluster(plan, gpu_types)
+    else:
+        _limit_to_workstation(snakemake, gpu_types)
+    if not snakemake.is_dry_run:
+        snakemake.before_changes(_claim_directory)
+        snakemake.around_jobs(partial(_run, plan))
+    handler = snakemake.log_handler
+    if handler and not handler.must_list_jobs:
+        handler.listener = events.Reporter(plan)
     return plan
+
+
+def _claim_directory() -> None:
+    with _refusing():
+        locks.claim_directory()
 
 
 def _check_cluster(plan: Rules, gpu_types: list[str]) -> None:
@@ -125,13 +167,32 @@ def _limit_to_workstation(snakemake: Snakemake, gpu_types: list[str]) -> None:
             snakemake.set_limit("gpu", min(snakemake.limit("gpu") or gpus, gpus))
 
 
-def start(plan: Rules) -> None:
-    """Prepare a real run, which is the only kind that deletes anything. One that cannot fit on the disk ends here."""
-    manifest, machine, outputs = plan.manifest, plan.machine, plan.snakemake.outputs_to_make()
+def _run(plan: Rules, run_jobs: Callable[[], bool]) -> bool:
+    """Run the jobs, and end with the catalog unless the run only downloads, or has only another workflow's jobs."""
+    outputs = plan.snakemake.outputs_to_make()
     due = [spec for spec in plan.assessment.due if spec.link.record in outputs]
+    _start(plan, due)
+    succeeded = run_jobs()
+    if all(map(is_download, due)):
+        return succeeded
+    if succeeded or all(spec.link.is_done() for spec in due):
+        _finish()
+    else:
+        _finish_failed(plan)
+    return succeeded
+
+
+def _start(plan: Rules, due: Sequence[Spec]) -> None:
+    """Prepare a real run, which is the only kind that deletes anything. One that cannot fit on the disk ends here."""
+    manifest, machine = plan.manifest, plan.machine
     try:
-        if budget := forecast.check_disk(manifest, due):
+        budget = forecast.check_disk(manifest, due)
+        if budget and all(map(is_download, due)):
+            _check_room_for_all(budget)
+        elif budget:
             plan.snakemake.pace(Pacer(budget))
+        if plan.is_deployed:
+            _deploy(plan.snakemake)
         if any(spec.step in ("upload", "release", "publish") for spec in due):
             print(*audience.notice(manifest), sep="\n", file=sys.stderr)
         if any(spec.step in ("upload", "publish") for spec in due):
@@ -158,6 +219,24 @@ def start(plan: Rules) -> None:
         refuse(error)
 
 
+def _check_room_for_all(budget: Budget) -> None:
+    """Refuse downloads that fit within `max_disk` only if one is deleted for the next."""
+    added_bytes = sum(stage.needed_bytes for stage in budget.stages)
+    if added_bytes and (needed_bytes := budget.used_bytes() + added_bytes) > budget.limit_bytes:
+        raise QuantmillError(
+            f"max_disk: all downloads at once need {text.size(needed_bytes)}, and {text.size(budget.limit_bytes)} is "
+            "allowed; allow more, or use `quantmill run`, which fetches each model in its turn"
+        )
+
+
+def _deploy(snakemake: Snakemake) -> None:
+    deployment.link_code()
+    if "apptainer" in snakemake.deployment:
+        if deployment.IMAGE in snakemake.images:
+            deployment.check_image()
+        deployment.open_container()
+
+
 def _check_hub(manifest: Manifest) -> None:
     """Refuse a run that could not upload its files, before it makes them."""
     transfer.require_token()
@@ -177,7 +256,7 @@ def _warn_of_memory(plan: Rules, due: Sequence[Spec]) -> None:
         )
 
 
-def finish() -> None:
+def _finish() -> None:
     """Show the catalog, or have the display show it once its bars are gone."""
     if progress.is_shown():
         events.Event(kind="catalog").send()
@@ -192,7 +271,7 @@ def show_catalog() -> None:
         print(f"The catalog is in {Path(paths.CATALOG_TABLE).parent.absolute()}; open index.html there", flush=True)
 
 
-def finish_failed(plan: Rules) -> None:
+def _finish_failed(plan: Rules) -> None:
     """Write the catalog of what there is. Without its record, the next run writes it again."""
     try:
         Path(job_kinds()["catalog"].record).unlink(missing_ok=True)
@@ -200,7 +279,7 @@ def finish_failed(plan: Rules) -> None:
     except (QuantmillError, OSError) as error:
         print(f"error: cannot write the catalog: {error}", file=sys.stderr)
     else:
-        finish()
+        _finish()
         _publish_the_rest(plan.manifest)
 
 

@@ -18,6 +18,7 @@ from quantmill.resources.requests import Cluster, Request, Workstation, total_mi
 from quantmill.resources.workloads import Workloads
 from quantmill.sources.engines import BUILD
 from quantmill.system import devices, slurm
+from quantmill.workflow import deployment
 from quantmill.workflow.snakemake_api import Snakemake, refuse
 
 _RESOURCES = (
@@ -34,8 +35,11 @@ _RESOURCES = (
 )
 _GROUPED = ("divergence", "chat")  # The rules of these kinds ask for a `group`.
 _GROUP_SIZE = 16
-_RULE_NAMES = {"unpack": "unpack_gguf"}  # In a Snakefile, `unpack` is a function of Snakemake's.
-_KIND_NAMES = {rule: kind for kind, rule in _RULE_NAMES.items()}
+_READERS = ("documents", "task_data")  # These kinds download the datasets that they read.
+
+
+def is_download(spec: Spec) -> bool:
+    return spec.kind.downloads or spec.kind.installs or spec.step in _READERS
 
 
 class Rules:
@@ -46,6 +50,15 @@ class Rules:
         jobs = [*manifest.jobs, *(staleness.restoring(row.file) for row in manifest.rows if row.variant)]
         self._jobs = {(spec.step, *(spec.key[name] for name in spec.kind.wildcards)): spec for spec in jobs}
         self._requests: dict[tuple[str, int], Request] = {}
+        self._kinds_with_rule: set[str] = set()
+
+    @property
+    def is_deployed(self) -> bool:
+        return not self.snakemake.deployment.isdisjoint({"conda", "apptainer"})
+
+    @property
+    def command(self) -> str:
+        return deployment.job_command(deployed=self.is_deployed)
 
     @cached_property
     def machine(self) -> Workstation | Cluster:
@@ -60,7 +73,7 @@ class Rules:
         forced = self.snakemake.forced
 
         def is_forced(job: Link) -> bool:
-            names = [_RULE_NAMES.get(job.step, job.step), *job.outputs] if forced else []
+            names = [job.step, *job.outputs] if forced else []
             return forced is None or not forced.isdisjoint(names)
 
         try:
@@ -81,6 +94,9 @@ class Rules:
     def results(self, _wildcards: Any) -> list[str]:
         return [name for spec in self.manifest.jobs if not spec.kind.share for name in self._outputs(spec.link)]
 
+    def downloads(self, _wildcards: Any) -> list[str]:
+        return [spec.link.record for spec in self.manifest.jobs if is_download(spec)]
+
     def _outputs(self, job: Link) -> list[str]:
         """Return what the run's last jobs wait for. Files may be gone by then if the config asks to save disk."""
         publish = self.manifest.publish
@@ -88,14 +104,11 @@ class Rules:
         return job.outputs if job.fingerprint in self._due and not saves_disk else [job.record]
 
     def kinds_without_rule(self) -> list[AnyStep]:
-        written = self.snakemake.rule_names()
-        kinds = (kind for kind in job_kinds().values() if not kind.retired)
-        return [kind for kind in kinds if _RULE_NAMES.get(kind.name, kind.name) not in written]
-
-    def local_rules(self) -> list[str]:
-        return [_RULE_NAMES.get(name, name) for name, kind in job_kinds().items() if kind.local]
+        return [kind for kind in job_kinds().values() if not kind.retired and kind.name not in self._kinds_with_rule]
 
     def job(self, kind: str) -> str:
+        """Return the `job` path variable for the rule of a kind, and note that the kind has a rule."""
+        self._kinds_with_rule.add(kind)
         return job_kinds()[kind].job_path
 
     def spec(self, wildcards: Any, output: Any) -> str:
@@ -103,8 +116,8 @@ class Rules:
         kind = Path(output.record).relative_to(paths.RECORDS).with_suffix("").parts[0]
         return self._job(kind, wildcards).to_json()
 
-    def inputs(self, kind: str, roles: Sequence[str]) -> Callable[[Any], dict[str, list[str]]]:
-        """Return a rule's named inputs, each of which has the outputs of the job's parents in that role."""
+    def inputs(self, kind: str, roles: Sequence[str]) -> Any:
+        """Give a rule one input for each role of a job's parents. A job without any needs this too, to run when due."""
 
         def outputs(wildcards: Any) -> dict[str, list[str]]:
             by_role = self._inputs_by_role(self._job(kind, wildcards))
@@ -112,7 +125,7 @@ class Rules:
                 print(f"warning: the rule of {kind} does not name its input {role}; add it there", file=sys.stderr)
             return by_role
 
-        return outputs
+        return self.snakemake.named_inputs(outputs)
 
     def parents(self, kind: str) -> Callable[[Any], list[str]]:
         """Return the outputs of all of a job's parents as one input."""
@@ -151,7 +164,7 @@ class Rules:
         return {"engine_1": self._job(BUILD.name, {"place": place}).link}
 
     def job_of_rule(self, rule: str, wildcards: Any) -> Spec:
-        return self._job(_KIND_NAMES.get(rule, rule), wildcards)
+        return self._job(self.snakemake.kind_of(rule) or rule, wildcards)
 
     def _job(self, kind: str, wildcards: Any) -> Spec:
         if kind not in job_kinds():

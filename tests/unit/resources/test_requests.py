@@ -95,6 +95,7 @@ def test_a_group_of_jobs_never_asks_for_more_time_than_the_partition_allows(here
     def submitted(limit, attempt):
         """Return the minutes of each job that SLURM gets."""
         snakemake = SimpleNamespace(on_node=False, default_resources=PROFILE, set_group_size=lambda *_: None)
+        snakemake.kind_of = str
         rules, minutes = Rules(manifest, snakemake), Counter()
         rules.machine = Cluster(Workloads(manifest), PROFILE, [slurm.parse(f"gpu|32|256000|{limit}:00|gpu:4")])
         for spec in members:

@@ -1,0 +1,32 @@
+# The libraries of quantmill's jobs, for `--sdm conda`. quantmill's own code comes from the run that starts them.
+channels:
+  - conda-forge
+dependencies:
+  - python 3.11.*
+  - pip
+  - pip:
+      - accelerate==1.16.0
+      - compressed-tensors==0.21.0
+      - datasets==5.2.0
+      - filelock==4.7.0
+      - gguf==0.19.0
+      - huggingface-hub==2.8.0
+      - human-eval==1.0.3
+      - ijson==3.6.0
+      - jinja2==3.1.6
+      - lm-eval==0.4.13
+      - numpy==2.4.6
+      - packaging==25.0
+      - pillow==13.0.0
+      - protobuf==7.37.1
+      - py-rattler==0.30.0
+      - pyarrow==27.0.0
+      - pydantic==2.14.4
+      - pyyaml==6.0.5
+      - rich==15.0.0
+      - safetensors==0.8.0
+      - scipy==1.17.1
+      - sentencepiece==0.2.3
+      - torch==2.13.0
+      - tqdm==4.70.2
+      - transformers==5.27.1
