@@ -13,7 +13,7 @@ use rule job as stock with:
 use rule light_job as budget with:
     """Turn a tuned variant's target into bytes. It goes first, so that a bad one is refused before hours of work."""
     input:
-        plan.inputs("budget", ["engine", "reference", "projector", "unpadded"]),
+        plan.inputs("budget", ["engine", "reference", "projector", "unpadded", "matched"]),
     pathvars:
         job=plan.job("budget"),
     priority: 5
