@@ -26,7 +26,7 @@ from quantmill.config.fields import (
 )
 from quantmill.config.metadata import Metadata
 from quantmill.config.methods import GGUF, MLX, SAFETENSORS, MeasurementSyntax, MethodSyntax, known_methods
-from quantmill.config.variants import Devices, Size, VariantEntry
+from quantmill.config.variants import Devices, Ram, Size, VariantEntry
 from quantmill.config.vllm import Vllm
 from quantmill.errors import suggestion
 from quantmill.schema import Strict
@@ -155,7 +155,7 @@ class CatalogSettings(Strict):
         DEFAULT_GPUS,
         description=f"The machines to give fit tables for; `[]` for none. Default: {', '.join(DEFAULT_GPUS)}.",
     )
-    ram: Size | None = Field(None, description="Their RAM, such as `64GB`, which holds what the GPUs do not.")
+    ram: Ram | None = Field(None, description="Their RAM, such as `64GB`, which holds what the GPUs do not.")
     contexts: Annotated[list[Tokens], listed(Tokens)] = Field(
         [], description="The contexts to give them at. Default: 8192, or the model's context if that is shorter."
     )

@@ -82,6 +82,7 @@ class SizedModel:
         devices: Sequence[hardware.Device],
     ) -> None:
         self._pin, self.downloads, self.devices = pin, downloads, devices
+        self.variants = {variant.name: variant for variant in variants}
         self._sizer, self._listed = sizer, dict[str, int]()
         self.stock: dict[str, anatomy.Sizes] = {}
         self.outline: Outline | None = None
