@@ -1,15 +1,16 @@
 """This module fits each file to the config's hardware, and recommends the file to run there."""
 
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from statistics import fmean
 
 from quantmill import paths
 from quantmill.catalog import drafts
 from quantmill.config import hardware, models
 from quantmill.config.methods import GGUF, MLX
-from quantmill.evaluate.against_stock import unseen_corpora
-from quantmill.fit import advice, alternatives, anatomy, projector
+from quantmill.config.sizes import parse_gib
+from quantmill.evaluate.comparison import log_kld, unseen_corpora
+from quantmill.fit import advice, alternatives, anatomy, choice, constants, projector
 from quantmill.fit.advice import CandidateFile, Offer
 from quantmill.fit.servers import LLAMA_CPP, SERVERS, VLLM
 from quantmill.fit.setup import Setup
@@ -22,7 +23,7 @@ from quantmill.records.results import FileResult
 from quantmill.records.vllm import shallowest
 
 _USUAL_CONTEXT = 8192
-_CLOSE_KLD = 0.01  # A variant nearer than this is preferred to the reference, which is slower.
+_CLOSE_KLD = 0.01  # A variant nearer than this is hard to tell from the reference, and preferred for its speed.
 
 
 def layout(entry: Entry) -> str:
@@ -60,7 +61,8 @@ def offer(
             sized.append((layout(entry), CandidateFile(entry.name, str(entry.path), sizes, timings)))
         elif entry.format == GGUF and matrices <= types[entry.name].keys():  # Otherwise another converter made it.
             sizes = anatomy.gguf_sizes(own, types[entry.name], entry.bytes)
-            candidate = CandidateFile(entry.name, str(entry.path), sizes, advice.timings(entry.speed, table))
+            timings = advice.timings(entry.speed, table)
+            candidate = CandidateFile(entry.name, str(entry.path), sizes, timings, near_lossless=_is_close(entry))
             eyes = (projector.companion(each.path, each.bytes, each.working_bytes) for each in entry.projectors)
             sized.append((GGUF, candidate.beside(next(eyes, None))))
     files = {
@@ -77,24 +79,53 @@ def ranking(entries: Sequence[Entry]) -> list[str]:
     """
     usable = [entry for entry in entries if entry.status == "ok" and not entry.rejected]
     fair = unseen_corpora(usable)
+    return [entry.name for entry in sorted(usable, key=lambda entry: (_loss(entry, fair), entry.bytes or 0))]
 
-    def loss(entry: Entry) -> tuple[float, int]:
-        klds = [entry.divergence[corpus].kld for corpus in fair or entry.divergence] or [4 ** (4 - (entry.bpw or 0))]
-        return _CLOSE_KLD if entry.method == paths.REFERENCE_NAME else fmean(klds), entry.bytes or 0
 
-    return [entry.name for entry in sorted(usable, key=loss)]
+def _loss(entry: Entry, corpora: Sequence[str]) -> float:
+    if entry.method == paths.REFERENCE_NAME:
+        return _CLOSE_KLD
+    if not entry.divergence:
+        return float(_CLOSE_KLD * 4 ** (constants.NEAR_LOSSLESS_BPW - (entry.bpw or 0)))
+    found = log_kld(entry, corpora or list(entry.divergence))
+    return 0 if found is None else math.exp(found)
+
+
+def _is_close(entry: Entry) -> bool:
+    return _loss(entry, unseen_corpora([entry])) <= _CLOSE_KLD
+
+
+def chosen(fitted: Sequence[tuple[Entry, Fit]]) -> tuple[Entry, Fit] | None:
+    """Choose the row to run, given each one's fit on the same machine."""
+    by_name = {entry.name: (entry, fit) for entry, fit in fitted if fit.verdict in ("headroom", "fits")}
+    options = []
+    for entry, fit in map(by_name.__getitem__, ranking([entry for entry, _ in by_name.values()])):
+        is_usable = not fit.offload or fit.decode_tps >= constants.USABLE_TPS
+        options.append(choice.Option(entry.name, _is_close(entry), bool(fit.offload), fit.decode_tps, is_usable))
+    best = choice.best(options)
+    return by_name[best.name] if best else None
 
 
 def contexts(shown: models.CatalogSettings, offer: Offer | None) -> list[int]:
     native = offer.anatomy.native_context if offer else 0
-    return list(dict.fromkeys(shown.contexts)) or [min(_USUAL_CONTEXT, native or _USUAL_CONTEXT)]
+    return shown.contexts or [min(_USUAL_CONTEXT, native or _USUAL_CONTEXT)]
+
+
+def _asked(manifest: Manifest, model: str, offer: Offer, table: Sequence[hardware.Device]) -> list[Setup]:
+    """List the setups of the config's `catalog`, and then those that a model's files were made for."""
+    shown = manifest.catalog
+    ram_gib = parse_gib(shown.ram) if shown.ram else None
+    machines = [hardware.resolve(names, table) for names in shown.gpus]
+    setups = [Setup(devices, context, ram_gib=ram_gib) for devices in machines for context in contexts(shown, offer)]
+    targets = (row.variant.target for row in manifest.rows if row.model == model and row.variant)
+    return setups + [Setup.of(each.fit, hardware.resolve(each.fit.gpu, table)) for each in targets if each and each.fit]
 
 
 def annotate(catalog: Catalog, manifest: Manifest, offered: Mapping[str, Offer]) -> Catalog:
     table = hardware.table(manifest.devices)
-    machines = dict.fromkeys(hardware.resolve(names, table) for names in manifest.catalog.gpus)
+    asked = {model: _asked(manifest, model, offer, table) for model, offer in offered.items()}
     setups = {
-        model: [Setup(devices, context) for devices in machines for context in contexts(manifest.catalog, offer)]
+        model: list(dict.fromkeys(setup.within(offer.anatomy) for setup in asked[model]))
         for model, offer in offered.items()
     }
     entries = [
@@ -129,7 +160,7 @@ def annotate(catalog: Catalog, manifest: Manifest, offered: Mapping[str, Offer])
     warnings = [
         f"{model}: {warning}"
         for model, offer in offered.items()
-        for setup in setups[model]
+        for setup in asked[model]
         for warning in advice.warnings(offer.anatomy, setup)
     ]
     warnings = list(dict.fromkeys(catalog.warnings + warnings))
@@ -154,14 +185,25 @@ def recommend(model: str, offer: Offer, setup: Setup, table: Sequence[hardware.D
 
 
 def _recommend(model: str, offer: Offer, setup: Setup, table: Sequence[hardware.Device]) -> Recommendation:
-    ranked, others = offer.ranked(setup.engine), []
-    if best := alternatives.best(offer.anatomy, ranked, setup):
-        answer = {"variant": best.name, "change": None, "command": advice.assess(offer.anatomy, best, setup).command}
+    shape, files, ranked = offer.anatomy, offer.files[setup.engine], offer.ranked(setup.engine)
+
+    def alternative(change: str | None, candidate: CandidateFile, changed: Setup) -> Alternative:
+        fit = advice.assess(shape, candidate, changed)
+        needs = fit.model_dump(include={"ram_needed_bytes", "command", "decode_tps"})
+        return Alternative(change=change or fit.offload or "nothing on the CPU", variant=candidate.name, **needs)
+
+    options = choice.options(shape, ranked, setup)
+    answer: dict[str, object]
+    if best := choice.best(options):
+        trades = [alternative(None, files[option.name], setup) for option in choice.trades(options, best)]
+        if more := alternatives.with_ram(shape, ranked, setup):
+            trades.append(alternative(more.change, more.candidate, more.setup))
+        answer = advice.assess(shape, files[best.name], setup).model_dump(include={"command", "offload", "decode_tps"})
+        answer |= {"variant": best.name, "change": None, "trades": trades}
     else:
-        for _, change, candidate, changed in alternatives.find(offer.anatomy, ranked, setup, table):
-            fit = advice.assess(offer.anatomy, candidate, changed)
-            needs = fit.model_dump(include={"ram_needed_bytes", "command"})
-            others.append(Alternative(change=change, variant=candidate.name, **needs))
+        others = [alternative(*remedy[1:]) for remedy in alternatives.find(shape, ranked, setup, table)]
         answer = {key: getattr(others[0], key) if others else None for key in ("variant", "change", "command")}
-    where = {"model": model, "gpus": hardware.describe(setup.devices), "context": setup.context, "engine": setup.engine}
-    return Recommendation.model_validate(where | answer | {"alternatives": others})
+        answer["alternatives"] = others
+    where = {key: getattr(setup, key) for key in ("context", "engine", "sequences", "cache_type")}
+    where |= {"gpus": hardware.describe(setup.devices), "ram_gib": setup.ram_gib if setup.can_offload else None}
+    return Recommendation.model_validate({"model": model} | where | answer)

@@ -4,9 +4,9 @@ from collections import Counter
 from collections.abc import Iterable, Sequence
 
 from quantmill import text
-from quantmill.fit.servers import SERVERS
+from quantmill.catalog import fit_table
 from quantmill.jobs.measurement import shown_measurements
-from quantmill.records.catalog import Catalog, Entry, ModelEntry, Recommendation
+from quantmill.records.catalog import Catalog, Entry, ModelEntry
 from quantmill.records.results import Divergence, Speed
 
 _SLOW_MARK = "†"
@@ -22,7 +22,8 @@ def render(catalog: Catalog) -> str:
         if adapter := model.adapter:
             source += f", merged with {adapter.source}" + (f" at {adapter.commit[:12]}" if adapter.commit else "")
         blocks += [f"## {text.escape(model.name)}", text.escape(source), *measurements(model, entries)]
-        blocks += _fit(entries, [found for found in catalog.recommendations if found.model == model.name])
+        if fit := fit_table.table(entries, [found for found in catalog.recommendations if found.model == model.name]):
+            blocks += [f"### {fit.title}", text.table(fit.rows, fit.left), _bullets(fit.notes)]
     if catalog.warnings:
         blocks += ["## Warnings", _bullets(catalog.warnings)]
     return "\n\n".join(filter(None, blocks)) + "\n"
@@ -90,53 +91,6 @@ def _sweeps(entries: Sequence[Entry]) -> list[str]:
         f"Skipped {skip.settings.describe()}: {skip.reason}." for entry in entries for skip in entry.skipped_speed
     )
     return ["### Measured speed", text.table(rows, left=(0, 2)), _bullets(dict.fromkeys(notes))]
-
-
-def _fit(entries: Sequence[Entry], recommendations: Sequence[Recommendation]) -> list[str]:
-    if not (fitted := [entry for entry in entries if entry.fit]):
-        return []
-    rows = [["Variant", *(f"{fit.gpus}, {fit.context} tokens" for fit in fitted[0].fit)]]
-    for entry in fitted:
-        cells = dict.fromkeys(((fit.gpus, fit.context) for fit in fitted[0].fit), "")
-        for fit in entry.fit:
-            decode = text.rate(fit.decode_tps, measured=fit.speed_source == "measured")
-            cells[fit.gpus, fit.context] = (
-                fit.verdict if fit.verdict == "does not fit" else f"{fit.verdict}, {decode} t/s"
-            )
-        name = f"{entry.name} ({SERVERS[entry.fit[0].engine].title})" if entry.quantization else entry.name
-        rows.append([name, *cells.values()])
-    notes = ["Memory is estimated, and so is a decode speed that is marked ~."]
-    servers = (SERVERS[engine] for engine in dict.fromkeys(fit.engine for entry in fitted for fit in entry.fit))
-    notes += [f"{server.caveat[0].upper()}{server.caveat[1:]}." for server in servers if server.caveat]
-    notes += [recommendation(one) for found in recommendations for one in (found, *found.other_engines)]
-    return ["### Fit", text.table(rows, left=range(len(rows[0]))), _bullets(notes)]
-
-
-def recommendation(found: Recommendation) -> str:
-    """Say which file to run on a machine, or that none fits and what would."""
-    where = f"With {SERVERS[found.engine].title} on {found.gpus} at {found.context} tokens"
-    if found.variant and not found.change:
-        if not (pair := found.speculative):
-            return f"{where}, run {found.variant}.{_served(found)}"
-        draft = f"{pair.draft} {pair.draft_variant}" if pair.draft_variant else "its prediction layers"
-        gain = f"which made it {pair.speedup:.2f} times as fast where it was measured"
-        return f"{where}, run {found.variant} with {draft} as a draft, {gain}."
-    ways = [
-        f"{other.variant} with {other.change}"
-        + (f", which takes {text.memory(other.ram_needed_bytes)} of RAM" if other.ram_needed_bytes else "")
-        for other in found.alternatives
-    ]
-    if not ways:
-        return f"{where}, nothing fits."
-    return f"{where}, nothing fits. Any one of these does: {'; '.join(ways)}."
-
-
-def _served(found: Recommendation) -> str:
-    """Say how fast vLLM served the recommended file, or that it has never run it."""
-    if not found.serving:
-        return " It has not been run in vLLM." * (found.vllm_status not in (None, "loaded"))
-    rates = ", ".join(f"{run.throughput_tps:.1f} t/s for {run.concurrency}" for run in found.serving)
-    return f" On {found.serving[0].hardware.describe()}, vLLM was measured to write {rates} requests at once."
 
 
 def _quality(found: Divergence | None) -> list[str]:

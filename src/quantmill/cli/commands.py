@@ -12,9 +12,9 @@ from quantmill import paths
 from quantmill.cli import fit_command, make_command, projects, prune_command, reports, reproduce_command, run_command
 from quantmill.config import hardware
 from quantmill.config.fields import hub_id
+from quantmill.config.sizes import parse_gib
 from quantmill.corpus import preview
 from quantmill.errors import QuantmillError
-from quantmill.fit import host
 from quantmill.plan import changes, kept_models, staleness
 from quantmill.records import lock
 from quantmill.release import audience, config_subset, hub_sync
@@ -112,7 +112,7 @@ def _parser() -> argparse.ArgumentParser:
     planner.add_argument("--json", action="store_true", help="print the plan as JSON")
     planner.add_argument("--gpu", action="append", default=[], help='of another machine, such as "8x H100 SXM"')
     planner.add_argument(
-        "--ram", type=fit_command.checked(host.parse_gib), metavar="SIZE", help="of another machine, such as 64GB"
+        "--ram", type=fit_command.checked(parse_gib), metavar="SIZE", help="of another machine, such as 64GB"
     )
     fit_command.add_flags(
         fitter := commands.add_parser("fit", help="say whether a model fits some hardware, and how fast it runs")

@@ -8,7 +8,7 @@ from pathlib import Path
 from quantmill import files, paths, text
 from quantmill.config import hardware
 from quantmill.errors import QuantmillError, suggestion
-from quantmill.fit import advice, alternatives, anatomy, memory, projector
+from quantmill.fit import advice, alternatives, anatomy, choice, constants, memory, offload, projector
 from quantmill.fit.advice import CandidateFile, Companion
 from quantmill.fit.servers import MLX_LM, VLLM
 from quantmill.fit.setup import Setup
@@ -65,6 +65,7 @@ def answer(question: Question, table: Sequence[hardware.Device], engine: EngineR
             eyes = projector.companion(f"mmproj-{name}-F16.gguf", 2 * encoder.parameters, encoder.working_bytes)
             notes.append(f"the working memory has {text.memory(*eyes.memory_bytes)} for images; --text-only saves it")
     model = anatomy.anatomy(outline)
+    setup = setup.within(model)
     setup.check(model)
 
     build = _builder(outline, name, question, sizer, eyes, encoder_bytes)
@@ -78,21 +79,26 @@ def answer(question: Question, table: Sequence[hardware.Device], engine: EngineR
         setup.check(model, asked[0].sizes)
     notes += [f"{kind} is left out, as {why}" for kind, why in refused.items()]
     asked = [candidate for candidate in asked if candidate.name not in refused]
-    others = []
-    if not (best := alternatives.best(model, ranked := _largest_first(asked), setup)):
+    if alternatives.best(model, ranked := _largest_first(asked), setup):
+        others = list(filter(None, [alternatives.with_ram(model, ranked, setup)]))
+    else:
         others = alternatives.find(model, ranked, setup, table)
         if own or question.quants or folders:
             smaller = _largest_first(build(folders or _SMALLER))
-            if found := alternatives.best(model, smaller, setup):
-                others.insert(0, alternatives.Remedy("variant", "a smaller variant", found, setup))
+            if found := alternatives.after(model, smaller, "variant", "a smaller variant", setup):
+                others.insert(0, found)
         else:
             # The smallest types lose much, so they are offered with a change only where no usual type is.
-            best = alternatives.best(model, smallest := build(_SMALLEST), setup)
-            asked += smallest[: smallest.index(best) + 1] if best else smallest
+            smallest = build(_SMALLEST)
+            enough = next((each for each in smallest if offload.runs(model, each.sizes, setup)), None)
+            asked += smallest[: smallest.index(enough) + 1] if enough else smallest
             kinds = {other.kind for other in others}
-            if not best:
+            if not enough:
                 others += [one for one in alternatives.find(model, smallest, setup, table) if one.kind not in kinds]
-    chosen: list[tuple[str | None, CandidateFile, Setup]] = [(None, candidate, setup) for candidate in asked]
+    options = choice.options(model, _largest_first(asked), setup)
+    best = choice.best(options)
+    chosen: list[tuple[str | None, CandidateFile, Setup]]
+    chosen = [(None, candidate, offload.settle(model, candidate.sizes, setup)) for candidate in asked]
     chosen += [(other.change, other.candidate, other.setup) for other in others]
 
     reader = None
@@ -134,9 +140,11 @@ def answer(question: Question, table: Sequence[hardware.Device], engine: EngineR
         prefill_gpus=hardware.describe(reader.devices) if reader else None,
         ram_gib=setup.ram_gib,
         ram_bandwidth_gbs=setup.ram_bandwidth_gbs,
+        min_decode_tps=setup.min_tps,
         best=best.name if best else None,
+        trades=[option.name for option in choice.trades(options, best)] if best else [],
         variants=answers,
-        warnings=advice.warnings(model, setup) + notes,
+        warnings=advice.warnings(model, question.setup) + notes,
     )
 
 
@@ -150,8 +158,11 @@ def _builder(
     """Return a function that sizes the files of some types. Their commands name files that are yet to be made."""
 
     def gguf(kinds: Sequence[str]) -> list[CandidateFile]:
+        least_bytes = constants.NEAR_LOSSLESS_BPW * outline.parameters / 8
         return [
-            CandidateFile(kind, f"{name}-{kind}.gguf", sizes).beside(eyes)
+            CandidateFile(kind, f"{name}-{kind}.gguf", sizes, near_lossless=sizes.file_bytes >= least_bytes).beside(
+                eyes
+            )
             for kind, sizes in sizer.stock(outline, kinds, imatrix=question.imatrix).items()
         ]
 

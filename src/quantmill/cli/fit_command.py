@@ -1,6 +1,7 @@
 """This module defines the flags of `quantmill fit`, and runs it."""
 
 import argparse
+import re
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -10,9 +11,9 @@ from quantmill import paths
 from quantmill.cli import fit_answers, fit_report
 from quantmill.config import config_file, hardware
 from quantmill.config.fields import hub_id
-from quantmill.config.sizes import parse_bytes, parse_tokens
+from quantmill.config.sizes import parse_bytes, parse_gib, parse_tokens
 from quantmill.errors import QuantmillError
-from quantmill.fit import host
+from quantmill.fit import constants, host
 from quantmill.fit.servers import LLAMA_CPP, SERVERS
 from quantmill.fit.setup import Setup
 from quantmill.plan import resolver
@@ -34,9 +35,8 @@ def run(arguments: argparse.Namespace) -> None:
     devices, readers = (hardware.resolve(name, table, arguments.reserve) if name else () for name in names.values())
     if not devices:
         raise QuantmillError('--gpu is empty; name a device, such as "RTX 4090"')
-    options = {
-        key: getattr(arguments, key) for key in ("sequences", "cache_type", "engine", "gpu_layers", "cpu_experts")
-    }
+    keys = ("sequences", "cache_type", "engine", "gpu_layers", "cpu_experts", "min_tps")
+    options = {key: getattr(arguments, key) for key in keys}
     quants = [kind for word in arguments.quant for kind in word.replace(",", " ").split()]
     setup = _with_ram(Setup(devices, arguments.context, **options), names["gpu"], table, arguments)
     kinds = {"imatrix": not arguments.no_imatrix, "text_only": arguments.text_only}
@@ -71,6 +71,13 @@ def checked(parse: Callable[[str], Any]) -> Callable[[str], Any]:
     return parsed
 
 
+def _parse_tps(word: str) -> float:
+    found = re.fullmatch(r"(\d{1,5}(?:\.\d+)?)\s*(?:t(?:okens)?/s|tps)?", word.strip().lower())
+    if not found:
+        raise ValueError(f'"{word}" is not a speed; write tokens per second, such as 10 or 2.5')
+    return float(found[1])
+
+
 def at_least(least: int) -> Callable[[str], int]:
     def parse(word: str) -> int:
         if not word.isdecimal() or not least <= int(word) <= 4096:
@@ -87,9 +94,23 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
     add("model", type=hub_id, metavar="MODEL", help="a Hub id or URL, a folder, a config.json or a GGUF")
     add("--quant", **several, metavar="TYPE", help="such as Q4_K_M or Q8_0,Q6_K; default: the GGUF, or the usual types")
     add("--gpu", **several, required=True, help='such as "RTX 4090", "2x 3090", "5090 + 4090" or "M4 Max 64GB"')
-    add("--ram", type=checked(host.parse_gib), metavar="SIZE", help="of the host, such as 64GB; default: say the need")
+    add(
+        "--ram",
+        type=checked(parse_gib),
+        metavar="SIZE",
+        help="of the host, such as 64GB, for what the GPUs do not hold",
+    )
     usual = f"of the host's RAM, in GB/s; default: {hardware.HOST.bandwidth_gbs:g}"
     add("--ram-bandwidth", type=checked(host.parse_bandwidth), metavar="RATE", help=usual)
+    slowest = f"the least tokens/s for which a larger file goes partly into RAM; default: {constants.USABLE_TPS}"
+    add(
+        "--min-speed",
+        dest="min_tps",
+        type=checked(_parse_tps),
+        default=constants.USABLE_TPS,
+        metavar="TPS",
+        help=slowest,
+    )
     add("--context", **tokens, default=8192, help="of each sequence, such as 32k; default: 8192")
     add("--sequences", type=at_least(1), default=1, metavar="N", help="users served at once; default: 1")
     add("--cache-type", type=str.lower, default="f16", metavar="TYPE", help="such as q8_0; default: f16")

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from quantmill.config import hardware
 from quantmill.config.hardware import Device
 from quantmill.errors import QuantmillError
-from quantmill.fit import constants, memory, speed
+from quantmill.fit import constants, memory, offload, speed
 from quantmill.fit.anatomy import Anatomy, Sizes
 from quantmill.fit.servers import LLAMA_CPP, MLX_LM, VLLM
 from quantmill.fit.setup import Setup
@@ -43,6 +43,7 @@ class CandidateFile:
     sizes: Sizes
     timings: Sequence[Timing] = ()
     flags: tuple[str, ...] = ()  # These name its companions in a launch command.
+    near_lossless: bool = False  # It is hard to tell from the original.
 
     def beside(self, companion: Companion | None) -> "CandidateFile":
         if companion is None:
@@ -81,6 +82,7 @@ def timings(runs: Iterable[Speed], table: Sequence[Device]) -> list[Timing]:
 
 def assess(model: Anatomy, candidate: CandidateFile, setup: Setup) -> Fit:
     setup.check(model, candidate.sizes)
+    setup = offload.settle(model, candidate.sizes, setup)
     sizes, shares = candidate.sizes, memory.place(model, candidate.sizes, setup)
     kv_bytes, recurrent_bytes = sum(memory.kv_bytes(model, setup)), memory.recurrent_bytes(model, setup)
     estimator = speed.Estimator(model, sizes, setup, shares)
@@ -119,7 +121,9 @@ def assess(model: Anatomy, candidate: CandidateFile, setup: Setup) -> Fit:
         speed_source=source,
         empty_decode_tps=None if verdict == "does not fit" else empty_scale * estimator.decode_tps(0),
         empty_speed_source=None if verdict == "does not fit" else empty_source,
-        command=command(candidate.path, setup, shares, candidate.flags),
+        ram_gib=setup.ram_gib if setup.can_offload else None,
+        offload=offload.describe(model, setup) or None,
+        command=command(model, candidate, setup, shares),
     )
 
 
@@ -154,9 +158,9 @@ def latency(
     return first, first + seconds[1][1]
 
 
-def command(path: str, setup: Setup, shares: Sequence[memory.DeviceShare], flags: Sequence[str] = ()) -> str:
+def command(model: Anatomy, candidate: CandidateFile, setup: Setup, shares: Sequence[memory.DeviceShare]) -> str:
     """Return the launch command. It sets all that the estimate assumes, as llama-server would choose some anew."""
-    several, quantized = len(setup.devices) > 1, setup.cache_type != "f16"
+    path, several, quantized = candidate.path, len(setup.devices) > 1, setup.cache_type != "f16"
     words: list[object]
     if setup.engine == VLLM:
         words = ["vllm", "serve", path, "--max-model-len", setup.context, "--max-num-seqs", setup.sequences]
@@ -170,23 +174,44 @@ def command(path: str, setup: Setup, shares: Sequence[memory.DeviceShare], flags
     else:
         layers = 0 if setup.devices[0].backend == "CPU" else 999 if setup.gpu_layers is None else setup.gpu_layers
         context = -(-setup.context // constants.CONTEXT_STEP) * constants.CONTEXT_STEP * setup.sequences
-        words = ["llama-server", "-m", path, *flags, "-c", context, "-np", setup.sequences]
+        words = ["llama-server", "-m", path, *candidate.flags, "-c", context, "-np", setup.sequences]
         words += ["-ngl", layers, "-fa", "on"]
         words += ["-ts", ",".join(str(len(share.layers)) for share in shares[:-1])] * several
         words += ["-ctk", setup.cache_type, "-ctv", setup.cache_type] * quantized
         words += ["--n-cpu-moe", setup.cpu_experts] * bool(setup.cpu_experts)
-        if ram_bytes := shares[-1].capacity_bytes:  # The prompt cache gets the RAM that the model leaves.
-            spare_mib = (ram_bytes - shares[-1].total_bytes[1]) // 2**20
-            words += ["--cache-ram", max(0, min(spare_mib, constants.PROMPT_CACHE_MIB))]
+        words += _spare_ram_flags(model, setup, shares[-1])
     return shlex.join(map(str, [*words, *setup.server.address]))
 
 
+def _spare_ram_flags(model: Anatomy, setup: Setup, ram: memory.DeviceShare) -> list[object]:
+    """Limit what llama-server keeps of earlier turns to the RAM that the model leaves. Checkpoints get up to half."""
+    usual_bytes = constants.PROMPT_CACHE_MIB * constants.MIB
+    spare_bytes = max(0, ram.capacity_bytes - ram.total_bytes[1]) if ram.capacity_bytes else 2 * usual_bytes
+    words: list[object] = []
+    if each_bytes := memory.checkpoint_bytes(model, setup):
+        count = min(spare_bytes // 2 // each_bytes, constants.MOST_CHECKPOINTS)
+        spare_bytes -= count * each_bytes
+        words += ["--ctx-checkpoints", count]
+    if ram.capacity_bytes:
+        words += ["--cache-ram", min(spare_bytes, usual_bytes) // constants.MIB]
+    return words
+
+
 def warnings(model: Anatomy, setup: Setup) -> list[str]:
+    """List what the answers for a setup leave open. It is the setup as asked, with a context that may be too long."""
     found = []
     if not model.vouched:
         found.append("quantmill cannot vouch for this architecture, so its memory and speed are guesses")
     if 0 < model.native_context < setup.context:
-        found.append(f"{setup.context} tokens is beyond the model's native context of {model.native_context}")
+        found.append(
+            f"{setup.context} tokens is beyond the model's native context of {model.native_context}, "
+            "so the answers are for that limit"
+        )
+    if setup.engine == LLAMA_CPP and len(set(setup.devices)) > 1:
+        found.append(
+            f"-ts takes the GPUs in the order {', '.join(device.name for device in setup.devices)}; if "
+            "`llama-server --list-devices` shows another, add --device with their ids in this order, as in CUDA1,CUDA0"
+        )
     if setup.server.caveat:
         found.append(setup.server.caveat)
     return found

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from quantmill.config import hardware
 from quantmill.config.hardware import Device
-from quantmill.fit import constants, host, memory
+from quantmill.fit import choice, constants, host, memory, offload
 from quantmill.fit.advice import CandidateFile
 from quantmill.fit.anatomy import Anatomy
 from quantmill.fit.setup import Setup
@@ -20,73 +20,95 @@ class Remedy(NamedTuple):
 
 
 def best(model: Anatomy, ranked: Sequence[CandidateFile], setup: Setup) -> CandidateFile | None:
-    """Return the first of these files that surely fits."""
-    return next((candidate for candidate in ranked if memory.fits(model, candidate.sizes, setup)), None)
+    """Return the file to run, if the machine surely holds any of these."""
+    chosen = choice.best(choice.options(model, ranked, setup))
+    return next(candidate for candidate in ranked if candidate.name == chosen.name) if chosen else None
 
 
 def find(model: Anatomy, ranked: Sequence[CandidateFile], setup: Setup, table: Sequence[Device]) -> list[Remedy]:
     """For each thing that can be changed, return the least change after which a file fits, and the best such file."""
     found: dict[str, Remedy] = {}
     for kind, change, changed in _changes(model, ranked, setup, table):
-        if kind not in found and (candidate := best(model, ranked, changed)):
-            found[kind] = Remedy(kind, change, candidate, changed)
+        if kind not in found and (remedy := after(model, ranked, kind, change, changed)):
+            found[kind] = remedy if setup.ram_gib else _without_ram(remedy)
     return list(found.values())
+
+
+def with_ram(model: Anatomy, ranked: Sequence[CandidateFile], setup: Setup) -> Remedy | None:
+    """For a machine whose RAM is not given, return the better file that enough of it would run at a usable speed."""
+    if setup.ram_gib or setup.offloads or not setup.can_offload:
+        return None
+    found = after(model, ranked, "offload", "", replace(setup, ram_gib=host.USUAL_GIB[-1]))
+    if not (found and found.setup.offloads):
+        return None
+    is_usable = offload.decode_tps(model, found.candidate.sizes, found.setup) >= setup.min_tps
+    return _without_ram(found) if is_usable else None
+
+
+def _without_ram(remedy: Remedy) -> Remedy:
+    """Take back the RAM that was assumed, so that the verdict says how much is needed."""
+    return remedy._replace(setup=replace(remedy.setup, ram_gib=None))
+
+
+def after(model: Anatomy, ranked: Sequence[CandidateFile], kind: str, change: str, changed: Setup) -> Remedy | None:
+    """Return the file to run after a change, with the offload that it needs."""
+    candidate = best(model, ranked, changed)
+    if candidate is None:
+        return None
+    settled = offload.settle(model, candidate.sizes, changed)
+    words = [offload.describe(model, settled) if settled != changed else "", change]
+    return Remedy(kind, " and ".join(filter(None, words)) or "nothing on the CPU", candidate, settled)
 
 
 def _changes(
     model: Anatomy, ranked: Sequence[CandidateFile], setup: Setup, table: Sequence[Device]
 ) -> Iterator[tuple[str, str, Setup]]:
     """Yield the changes to try. Of those of one kind, the preferred comes first."""
+    # Only a file's groups can keep it from running where a larger file does.
+    by_size = sorted(ranked, key=lambda candidate: -candidate.sizes.file_bytes)
+    smallest = list({candidate.sizes.group_size: candidate for candidate in by_size}.values())
+
+    def runs(changed: Setup) -> bool:
+        return any(offload.runs(model, candidate.sizes, changed) for candidate in smallest)
+
     for cache in setup.server.small_caches:
         yield "cache", f"a {cache} cache", replace(setup, cache_type=cache)
-    if context := max(memory.longest_context(model, candidate.sizes, setup) for candidate in ranked):
-        yield "context", f"a context of {context} tokens", replace(setup, context=context)
-    if count := memory.most(setup.sequences - 1, lambda n: bool(best(model, ranked, replace(setup, sequences=n)))):
+    step = constants.CONTEXT_STEP
+    if steps := memory.most((setup.context - 1) // step, lambda count: runs(replace(setup, context=count * step))):
+        yield "context", f"a context of {steps * step} tokens", replace(setup, context=steps * step)
+    if count := memory.most(setup.sequences - 1, lambda count: runs(replace(setup, sequences=count))):
         yield "sequences", f"{count} sequence{'s' * (count > 1)} at once", replace(setup, sequences=count)
-    yield from _offloads(model, ranked, setup)
+    if setup.can_offload:
+        yield from _offloads(model, ranked, setup)
 
     own = setup.devices[0]
     alike = [device for device in table if (device.backend, device.unified) == (own.backend, own.unified)]
     cards: list[tuple[Device, ...]]
     cards = [(device,) for device in sorted(alike, key=lambda device: (device.memory_gib, -device.bandwidth_gbs))]
     largest = [own, cards[-1][0]] if cards and not own.unified else []
-    for devices in cards + [(device,) * count for device in largest for count in range(2, constants.MOST_CARDS + 1)]:
-        yield "devices", hardware.describe(devices), replace(setup, devices=devices)
+    cards += [(device,) * count for device in largest for count in range(2, constants.MOST_CARDS + 1)]
+    if enough := next((devices for devices in cards if runs(replace(setup, devices=devices))), None):
+        yield "devices", hardware.describe(enough), replace(setup, devices=enough)
 
 
 def _offloads(model: Anatomy, ranked: Sequence[CandidateFile], setup: Setup) -> Iterator[tuple[str, str, Setup]]:
-    """Yield ways to keep a part in the host's RAM, and then the same with more RAM.
-
-    A token reads few experts, so they go there for the best file that the RAM is known to hold. Otherwise the smallest
-    file is taken, which needs the least RAM and is slowed the least.
-    """
+    """Yield the setup with another offload than the one that was asked for, and then with more RAM."""
+    free = replace(setup, gpu_layers=None, cpu_experts=0)
     smallest = min(ranked, key=lambda candidate: candidate.sizes.file_bytes)
-    for candidate in ranked if setup.ram_gib and model.experts else ():
-        found = _least_offload(model, candidate, setup)
-        if found and found[1].gpu_layers == setup.gpu_layers and memory.fits(model, candidate.sizes, found[1]):
-            yield "offload", *found
-            return
-    if not (found := _least_offload(model, smallest, setup)):
+    if not setup.ram_gib:
+        wanted = with_ram(model, ranked, free)
+        if gib := _usual_ram(model, wanted.candidate if wanted else smallest, free):
+            yield "offload", "", replace(free, ram_gib=gib)
         return
-    change, changed = found
-    if memory.fits(model, smallest.sizes, changed):
-        yield "offload", change, changed
-        return
-    for gib in host.USUAL_GIB:
-        yield "ram", " and ".join(filter(None, [change, f"{gib} GB of RAM"])), replace(changed, ram_gib=gib)
+    if setup.offloads:
+        yield "offload", "", free
+    for own in (setup, free):
+        if (gib := _usual_ram(model, smallest, own)) > setup.ram_gib:
+            yield "ram", f"{gib} GB of RAM", replace(own, ram_gib=gib)
 
 
-def _least_offload(model: Anatomy, candidate: CandidateFile, setup: Setup) -> tuple[str, Setup] | None:
-    """Return the setup that moves the least to the host for the GPUs to hold the rest, whatever RAM that takes."""
-
-    def fits(changed: Setup) -> bool:
-        return memory.fits(model, candidate.sizes, replace(changed, ram_gib=None))
-
-    depth = len(model.layers) - 1
-    if fits(setup):
-        return "", setup
-    if spare := memory.most(depth, lambda count: fits(replace(setup, cpu_experts=depth + 1 - count))):
-        return f"the experts of {depth + 1 - spare} layers on the CPU", replace(setup, cpu_experts=depth + 1 - spare)
-    if layers := memory.most(depth, lambda count: fits(replace(setup, gpu_layers=count))):
-        return f"{layers} of {depth + 1} layers on the GPU", replace(setup, gpu_layers=layers)
-    return None
+def _usual_ram(model: Anatomy, candidate: CandidateFile, setup: Setup) -> int:
+    """Return the least usual size of RAM with which a file runs, or 0 if there is none."""
+    settled = offload.settle(model, candidate.sizes, replace(setup, ram_gib=host.USUAL_GIB[-1]))
+    enough = (gib for gib in host.USUAL_GIB if memory.fits(model, candidate.sizes, replace(settled, ram_gib=gib)))
+    return next(enough, 0)

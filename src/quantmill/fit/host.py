@@ -22,15 +22,6 @@ def device(bandwidth_gbs: float) -> Device:
     return replace(HOST, bandwidth_gbs=bandwidth_gbs, tflops=HOST.tflops * bandwidth_gbs / HOST.bandwidth_gbs)
 
 
-def parse_gib(word: str) -> float:
-    """Return a size of memory in GiB. Memory is sold in those, so `64GB` is 64 of them."""
-    found = re.fullmatch(_NUMBER + r"(?:([gt])(?:i?b)?)?", word.strip().lower())
-    gib = float(found[1]) * (1024 if found[2] == "t" else 1) if found else 0
-    if not 1 <= gib <= _MOST:
-        raise ValueError(f'"{word}" is not a size of memory; write one from 1 to {_MOST} GB, such as 64GB or 1.5TB')
-    return gib
-
-
 def parse_bandwidth(word: str) -> float:
     found = re.fullmatch(_NUMBER + r"(?:gb(?:/s|ps)?)?", word.strip().lower())
     if not found or not 1 <= float(found[1]) <= _MOST:

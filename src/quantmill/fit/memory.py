@@ -58,6 +58,12 @@ def recurrent_bytes(model: Anatomy, setup: Setup) -> int:
     return setup.sequences * sum(layer.state_bytes for layer in model.layers)
 
 
+def checkpoint_bytes(model: Anatomy, setup: Setup) -> int:
+    """Return the bytes of one copy of all that llama-server cannot roll back: sliding windows and recurrent state."""
+    windows = (kv for kv, layer in zip(kv_bytes(model, setup), model.layers, strict=True) if layer.window)
+    return sum(windows) + recurrent_bytes(model, setup)
+
+
 def _cache_bytes(model: Anatomy, setup: Setup) -> list[int]:
     """Return the bytes of each layer's KV cache and recurrent state."""
     pairs = zip(kv_bytes(model, setup), model.layers, strict=True)
@@ -197,8 +203,8 @@ def most(limit: int, works: Callable[[int], bool]) -> int:
 
 
 def longest_context(model: Anatomy, sizes: Sizes, setup: Setup) -> int:
-    """Return the longest context that fits, up to the model's own, or up to the one asked for if that is longer."""
-    limit = max(model.native_context, setup.context)
+    """Return the longest context that fits, up to the model's own, or if that is unknown the one asked for."""
+    limit = model.native_context or setup.context
     steps = most(
         -(-limit // constants.CONTEXT_STEP),
         lambda n: fits(model, sizes, replace(setup, context=n * constants.CONTEXT_STEP)),

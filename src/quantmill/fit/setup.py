@@ -3,7 +3,7 @@
 import math
 import re
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from quantmill.config.hardware import HOST, Device
 from quantmill.config.variants import FitTarget
@@ -33,10 +33,15 @@ class Setup:
     flash_attention: bool = True
     ram_gib: float | None = None  # This is the host's RAM. With None, the answer says how much is needed.
     ram_bandwidth_gbs: float = HOST.bandwidth_gbs
+    min_tps: float = constants.USABLE_TPS  # A better file is kept partly in RAM only if it decodes this fast.
 
     @staticmethod
     def of(target: FitTarget, devices: Iterable[Device]) -> "Setup":
-        return Setup(tuple(devices), target.context, target.sequences, target.cache_type)
+        return Setup(tuple(devices), target.context, target.sequences, target.cache_type, ram_gib=target.ram)
+
+    def within(self, model: Anatomy) -> "Setup":
+        """Return the setup with no more context than the model's own, as llama-server and vLLM give it no more."""
+        return replace(self, context=min(self.context, model.native_context or self.context))
 
     @property
     def server(self) -> Server:
@@ -50,6 +55,10 @@ class Setup:
     def offloads(self) -> bool:
         return self.gpu_layers is not None or self.cpu_experts > 0
 
+    @property
+    def can_offload(self) -> bool:
+        return self.server.offloads and not self.devices[0].unified
+
     def check(self, model: Anatomy, sizes: Sizes | None = None) -> None:
         if problem := self.problem(model, sizes):
             raise QuantmillError(problem)
@@ -62,9 +71,13 @@ class Setup:
             return f"this model's heads do not divide into the blocks of a {self.cache_type} cache; use f16"
         if self.cache_type == "iq4_nl" and self.devices[0].backend != "CPU":
             return "with an iq4_nl cache, llama.cpp computes attention on the CPU; use q4_0, which has the same size"
+        if self.cache_type in constants.SLOW_GPU_CACHES and self.devices[0].backend in ("CUDA", "ROCm"):
+            return f"default builds of llama.cpp are slow with a {self.cache_type} cache on this GPU; use q8_0 or q4_0"
+        if self.engine == LLAMA_CPP and self.sequences > constants.MOST_SEQUENCES:
+            return f"llama.cpp serves at most {constants.MOST_SEQUENCES} sequences at once; choose fewer, or vLLM"
         if self.cpu_experts and not model.experts:
             return "this model has no experts to keep on the CPU; keep whole layers there"
-        if self.offloads and (not self.server.offloads or self.devices[0].unified):
+        if self.offloads and not self.can_offload:
             return "only llama.cpp on a GPU with its own memory can keep a part on the CPU; put it all on the GPU"
         if self.engine == MLX_LM and self.devices[0].backend != "Metal":
             return f"mlx-lm is modelled only on Apple silicon, which {self.devices[0].name} is not; choose llama.cpp"

@@ -147,6 +147,7 @@ class Alternative(Strict):
     variant: str  # This is the best file after the change.
     ram_needed_bytes: int | None
     command: str
+    decode_tps: float | None = None
 
 
 class Recommendation(Strict):
@@ -157,6 +158,12 @@ class Recommendation(Strict):
     change: str | None  # This is the change that the variant needs, if nothing fits as asked.
     command: str | None
     engine: str = "llama.cpp"
+    ram_gib: float | None = None
+    sequences: int = 1
+    cache_type: str = "f16"
+    offload: str | None = None  # This says which part of the variant stays in the host's RAM.
+    decode_tps: float | None = None
+    trades: list[Alternative] = []  # These are better and slower than the variant, or worse and faster.
     alternatives: list[Alternative] = []  # If nothing fits as asked, these do, and the first is given above.
     speculative: Pair | None = None  # This is the fastest of the measured drafts that fit beside the variant.
     serving: list[

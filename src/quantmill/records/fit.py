@@ -39,6 +39,8 @@ class Fit(Strict):
     ram_needed_bytes: int | None = None  # The host needs this much if a part of the model is kept there.
     empty_decode_tps: float | None = None  # This is the speed with an empty context, if the file may fit.
     empty_speed_source: SpeedSource | None = None
+    ram_gib: float | None = None  # This is the host's RAM, if it was given and can hold a part of the model.
+    offload: str | None = None  # This says in words which part stays there.
 
 
 class Answer(Fit):
@@ -62,6 +64,8 @@ class Report(Strict):
     prefill_gpus: str | None
     ram_gib: float | None
     ram_bandwidth_gbs: float
-    best: str | None  # This is the largest variant that surely fits as asked.
+    min_decode_tps: float  # A larger variant is kept partly in RAM only if it is then this fast.
+    best: str | None  # This is the largest variant that the machine surely holds, and runs at a usable speed.
+    trades: list[str]  # These variants are larger and slower than that, or smaller and faster.
     variants: list[Answer]
     warnings: list[str]

@@ -13,7 +13,7 @@ import jinja2.sandbox
 import yaml
 
 from quantmill import files, paths, text
-from quantmill.catalog import fits, markdown, objections
+from quantmill.catalog import fit_table, fits, markdown, objections
 from quantmill.config.gguf_types import RECIPES
 from quantmill.config.methods import GGUF, MLX
 from quantmill.errors import QuantmillError, one_line
@@ -238,7 +238,7 @@ def _choices(own: Sequence[Entry], better: Mapping[str, Entry], recommendations:
         (f.engine, f.gpus, f.context) for e in own for f in e.fit if _NONE in chosen.get((f.gpus, f.context), ())
     }
     answers = (one for found in recommendations for one in (found, *found.other_engines))
-    others = [markdown.recommendation(one) for one in answers if (one.engine, one.gpus, one.context) in lacking]
+    others = [fit_table.recommendation(one) for one in answers if (one.engine, one.gpus, one.context) in lacking]
     bullets = "\n".join(f"- {text.escape(line)}" for line in others)
     return table + f"\n\nWhere none fits, these are the answers among all of the catalog's files:\n\n{bullets}" * bool(
         others

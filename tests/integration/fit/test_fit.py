@@ -9,14 +9,16 @@ import pytest
 
 from quantmill.cli import fit_answers, fit_report
 from quantmill.config import config_file, hardware
+from quantmill.config.sizes import parse_gib
 from quantmill.errors import QuantmillError
-from quantmill.fit import advice, host, memory
+from quantmill.fit import advice, memory, offload
 from quantmill.fit.anatomy import anatomy
 from quantmill.fit.setup import Setup
 from support.architectures import CONFIGS, DEEPSEEK_671B, LLAMA_8B, QWEN_30B, QWEN_72B
 from support.project import BIN
 
 TABLE = hardware.table()
+LONG_30B = QWEN_30B | {"max_position_embeddings": 262144}
 
 
 def on(names, context=8192, **options):
@@ -122,7 +124,10 @@ def test_a_config_adds_devices_and_a_gguf_is_taken_as_it_is(llama_gguf, tmp_path
     assert answer["devices"][0]["capacity_bytes"] == 1.5 * 2**30 and shlex.split(answer["command"])[2] == str(
         llama_gguf
     )
-    assert report["warnings"] == ["8192 tokens is beyond the model's native context of 1024"]
+    assert report["warnings"] == [
+        "8192 tokens is beyond the model's native context of 1024, so the answers are for that limit"
+    ]
+    assert answer["context"] == answer["longest_context"] == 1024 and " -c 1024 " in answer["command"]
 
 
 @pytest.mark.parametrize(
@@ -186,7 +191,7 @@ def test_unified_memory_holds_the_embeddings_too(large):
 
 
 def test_each_suggestion_fits_and_is_the_least_change(ask):
-    asked, *others = ask(QWEN_30B, ["Q4_K_M"], on("4090", 65536)).variants
+    asked, *others = ask(LONG_30B, ["Q4_K_M"], on("4090", 65536)).variants
     changes = {answer.suggestion: answer for answer in others}
     assert asked.verdict in ("tight", "does not fit") and {answer.verdict for answer in others} <= {"fits", "headroom"}
     experts = next(answer.cpu_experts for answer in others if answer.cpu_experts)
@@ -198,7 +203,7 @@ def test_each_suggestion_fits_and_is_the_least_change(ask):
         "RTX 5090 32GB",
     ]
     assert changes["a smaller variant"].name == "IQ4_XS" and f"--n-cpu-moe {experts}" in others[3].command
-    assert ask(QWEN_30B, ["Q4_K_M"], on("4090", 65536, cpu_experts=experts - 1)).variants[0].verdict != "fits"
+    assert ask(LONG_30B, ["Q4_K_M"], on("4090", 65536, cpu_experts=experts - 1)).variants[0].verdict != "fits"
 
 
 def test_the_files_are_ranked_again_after_each_change(ask):
@@ -223,6 +228,80 @@ def test_the_host_must_hold_what_is_kept_there(ask):
     assert 3 * enough.decode_tps < answer(ram_gib=384, ram_bandwidth_gbs=460)[0][0].decode_tps
 
 
+def test_with_ram_each_type_has_its_least_offload_and_the_best_at_a_usable_speed_is_run(ask):
+    report = ask(QWEN_30B, [], on("4080", 32768, ram_gib=64))
+    answers, printed = {answer.name: answer for answer in report.variants}, fit_report.render(report)
+    assert report.best == "Q8_0" and answers["Q8_0"].decode_tps == pytest.approx(29, rel=0.05)
+    assert {answer.verdict for answer in answers.values()} == {"fits"} and not answers["Q2_K"].offload
+    assert report.trades[-1] == "Q2_K" and "Smaller and faster: Q2_K, all on the GPU" in printed
+    experts = answers["Q8_0"].cpu_experts
+    assert f"--n-cpu-moe {experts} " in answers["Q8_0"].command
+    assert ask(QWEN_30B, ["Q8_0"], on("4080", 32768, ram_gib=64, cpu_experts=experts - 1)).best is None
+
+    hurried = ask(QWEN_30B, [], on("4080", 32768, ram_gib=64, min_tps=answers["Q5_K_M"].decode_tps))
+    assert hurried.best == "Q5_K_M" and hurried.trades[0] == "Q6_K"
+    alone = ask(QWEN_30B, [], on("4080", 32768))
+    hint = alone.variants[-1]
+    assert (alone.best, hint.name, hint.suggestion) == ("Q2_K", "Q8_0", answers["Q8_0"].offload)
+    assert hint.ram_gib is None and "GiB of RAM is free" in fit_report.render(alone)
+
+
+def test_where_no_file_is_fast_enough_a_fast_one_is_run_and_the_answer_says_so(ask):
+    report = ask(QWEN_72B, [], on("4090", ram_gib=64))
+    assert (report.best, report.trades) == ("Q2_K", ["Q3_K_M"])
+    assert "None of these writes 10 tokens/s" in fit_report.render(report)
+    assert ask(QWEN_72B, [], on("4090", ram_gib=64, min_tps=0)).best == "Q8_0"
+
+
+def test_a_file_as_good_as_the_original_stays_on_the_card(ask):
+    report = ask(LLAMA_8B, [], on("3080 10GB", 16384, ram_gib=64))
+    larger = report.variants[0]
+    assert (report.best, report.trades) == ("Q6_K", ["Q8_0"]) and larger.offload and larger.decode_tps > 10
+
+
+def test_layers_leave_the_card_only_after_all_experts(sizer, outline_of):
+    outline = outline_of(DEEPSEEK_671B)
+    model, sizes = anatomy(outline), sizer.stock(outline, ["Q2_K"])["Q2_K"]
+    found = offload.settle(model, sizes, on("3060", ram_gib=512))
+    assert found.cpu_experts == 61 and memory.fits(model, sizes, found)
+    assert not memory.fits(model, sizes, replace(found, gpu_layers=found.gpu_layers + 1))
+    assert offload.describe(model, found).endswith(f"{found.gpu_layers - 1} of 61 layers on the GPU")
+
+
+def test_no_answer_or_alternative_is_beyond_the_models_own_context(ask):
+    report = ask(QWEN_30B, ["Q8_0"], on("3060", 102400))
+    assert len(report.variants) > 2 and report.variants[0].context == 40960
+    assert max(max(answer.context, answer.longest_context) for answer in report.variants) == 40960
+
+
+def test_llama_cpp_serves_at_most_256_sequences(ask):
+    assert "-np 256" in ask(LLAMA_8B, ["Q8_0"], on("H100 SXM", 1024, sequences=256)).variants[0].command
+    with pytest.raises(QuantmillError, match="at most 256 sequences at once; choose fewer, or vLLM"):
+        ask(LLAMA_8B, ["Q8_0"], on("H100 SXM", 1024, sequences=300))
+
+
+def test_unlike_cards_come_with_the_order_that_the_split_assumes(ask):
+    (warning,) = ask(LLAMA_8B, ["Q8_0"], on("5090 + 4090")).warnings
+    assert "order RTX 5090 32GB, RTX 4090 24GB" in warning and "--list-devices" in warning
+    assert not ask(LLAMA_8B, ["Q8_0"], on("2x 4090")).warnings
+
+
+def test_checkpoints_and_the_prompt_cache_share_the_ram_that_is_left(ask):
+    gemma = CONFIGS["gemma3_text"] | {"num_hidden_layers": 62, "num_attention_heads": 32, "num_key_value_heads": 16}
+    gemma |= {"head_dim": 128, "sliding_window": 1024, "max_position_embeddings": 131072}
+    each_bytes, counts = 52 * 2 * 16 * 128 * 2 * (1024 + 512), []
+    for name in ("M4 8GB", "M4 16GB", "M3 Ultra"):
+        answer = ask(gemma, ["Q8_0"], on(name)).variants[0]
+        (use,), words = answer.devices, shlex.split(answer.command)
+        count, cache_mib = (int(words[words.index(flag) + 1]) for flag in ("--ctx-checkpoints", "--cache-ram"))
+        held_bytes = use.weight_bytes + use.cache_bytes + use.working_bytes[1]
+        assert held_bytes + count * each_bytes + cache_mib * 2**20 <= use.capacity_bytes
+        counts.append(count)
+    assert counts[0] < counts[1] < counts[2] == 32
+    assert f"--ctx-checkpoints {8 * 2**30 // each_bytes} " in ask(gemma, ["Q8_0"], on("4090")).variants[0].command
+    assert "--ctx-checkpoints" not in ask(LLAMA_8B, ["Q8_0"], on("M4")).variants[0].command
+
+
 def test_the_iq_types_are_offered_only_when_nothing_larger_fits(ask):
     assert ask(LLAMA_8B, [], on("4090")).variants[-1].name == "Q2_K"
     report = ask(DEEPSEEK_671B, [], on("3090", cpu_experts=61, ram_gib=192))
@@ -232,10 +311,10 @@ def test_the_iq_types_are_offered_only_when_nothing_larger_fits(ask):
 
 
 def test_ram_is_in_gib_and_is_the_memory_of_a_unified_device(tmp_path):
-    assert [host.parse_gib(word) for word in ("64", "64GB", " 64 gib ", "64G", "1.5TB")] == [64] * 4 + [1536]
+    assert [parse_gib(word) for word in ("64", "64GB", " 64 gib ", "64G", "1.5TB")] == [64] * 4 + [1536]
     for word in ("", "0", "-8", "64MB", "nan", "1e3", "64000000000"):
         with pytest.raises(ValueError, match="such as 64GB"):
-            host.parse_gib(word)
+            parse_gib(word)
     (tmp_path / "config.json").write_text(json.dumps(LLAMA_8B))
     words = ["config.json", "--quant", "Q8_0", "--ram", "64GB", "--json", "--gpu"]
     (card,), (mac,) = (json.loads(command(tmp_path, *words, name))["variants"] for name in ("4090", "M4 Max"))
@@ -380,6 +459,14 @@ def test_an_iq4_nl_cache_is_for_cpus_only(large):
     for name in ("H200", "MI300X", "M3 Ultra"):
         with pytest.raises(QuantmillError, match="attention on the CPU; use q4_0"):
             advice.assess(*large, on(name, cache_type="iq4_nl"))
+
+
+@pytest.mark.parametrize("cache", ["q4_1", "q5_0", "q5_1"])
+def test_caches_without_a_kernel_in_default_builds_are_refused_on_cuda_and_rocm(large, cache):
+    assert f"-ctk {cache}" in advice.assess(*large, on("M3 Ultra", cache_type=cache)).command
+    for name in ("H200", "MI300X"):
+        with pytest.raises(QuantmillError, match="use q8_0 or q4_0"):
+            advice.assess(*large, on(name, cache_type=cache))
 
 
 @pytest.mark.parametrize(
