@@ -1,6 +1,5 @@
 """`quantmill run` starts Snakemake, feeds its output to the display, and stops its jobs on a signal."""
 
-import ctypes
 import os
 import queue
 import signal
@@ -18,7 +17,6 @@ from quantmill.workflow import lifecycle
 
 _REFRESH_SECONDS = 0.25
 _GRACE_SECONDS, _CLUSTER_GRACE_SECONDS = 5, 60
-_PR_SET_PDEATHSIG = 1
 
 
 class RunOutcome(NamedTuple):
@@ -26,21 +24,20 @@ class RunOutcome(NamedTuple):
     has_catalog: bool  # The run wrote a catalog, and has left it to the caller to show it.
 
 
-def run(named: Sequence[str], flags: Sequence[str], *, verbose: bool = False) -> RunOutcome:
+def run(
+    named: Sequence[str], flags: Sequence[str], *, verbose: bool = False, display: Display | None = None
+) -> RunOutcome:
     """Run the workflow with these config files and Snakemake flags. A signal ends the program, after the jobs."""
     verbose = verbose or not {"-n", "--dry-run", "--dryrun"}.isdisjoint(flags)
     command = lifecycle.command(named, flags, for_display=not verbose)
-    display = Display(Console(stderr=True))
-    libc = ctypes.CDLL(None)
+    display = display or Display(Console(stderr=True))
     # Snakemake and its jobs get a process group of their own, so that each is signalled once, and by this process.
-    # The kernel kills Snakemake if this process is killed, and the jobs notice that by themselves.
     child = subprocess.Popen(
         command,
         stdin=subprocess.DEVNULL,
         stderr=None if verbose else subprocess.PIPE,
         errors="replace",
         process_group=0,
-        preexec_fn=lambda: libc.prctl(_PR_SET_PDEATHSIG, signal.SIGKILL),
     )
     lines = queue.SimpleQueue[str]()
 
@@ -50,7 +47,7 @@ def run(named: Sequence[str], flags: Sequence[str], *, verbose: bool = False) ->
 
     reader = threading.Thread(target=read, daemon=True)
     reader.start()
-    with _signals_noted(child.pid) as received:
+    with _killed_with_us(child.pid), _signals_noted(child.pid) as received:
         try:
             _show(child, reader, lines, display, received)
         finally:
@@ -63,6 +60,17 @@ def run(named: Sequence[str], flags: Sequence[str], *, verbose: bool = False) ->
     if received:
         raise SystemExit(128 + received[0])
     return RunOutcome(child.returncode if child.returncode >= 0 else 128 - child.returncode, display.has_catalog)
+
+
+@contextmanager
+def _killed_with_us(pid: int) -> Iterator[None]:
+    """Have Snakemake killed if this process is, which closes a shell's input. The jobs notice that by themselves."""
+    command = ["/bin/sh", "-c", f"read -r line; kill -KILL {pid}"]
+    with subprocess.Popen(command, stdin=subprocess.PIPE, stderr=subprocess.DEVNULL, process_group=0) as watchdog:
+        try:
+            yield
+        finally:
+            watchdog.kill()
 
 
 def _show(

@@ -3,6 +3,7 @@
 Any device but "cpu" is an accelerator. Nothing else names one, so the tests can put a stand-in in the place of CUDA.
 """
 
+import platform
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cache
@@ -15,8 +16,9 @@ _FEWEST_VECTORS = 32  # With fewer, setting up for a new shape takes longer than
 
 
 def usual_device() -> str:
+    """Return the device to compute on. A Mac's GPU is left to llama.cpp, as torch cannot tell its free memory."""
     accelerator = torch.accelerator.current_accelerator(check_available=True)
-    return accelerator.type if accelerator else "cpu"
+    return accelerator.type if accelerator and accelerator.type != "mps" else "cpu"
 
 
 def free_bytes(device: str, index: int | None = None) -> int:
@@ -45,11 +47,11 @@ def halved(vectors: Tensor) -> Tensor:
 def wide_products() -> Iterator[None]:
     """Have oneDNN compute a CPU's large float32 products, since torch's usual library leaves AMD's AVX-512 unused.
 
-    torch hands them to oneDNN only if it may round them to bfloat16, which it does on a CPU with AMX and on no other.
+    torch hands them to oneDNN only if it may round them to bfloat16, which it does with AMX and on ARM.
     """
     products = torch.backends.mkldnn.matmul  # type: ignore[attr-defined]
     before = products.fp32_precision
-    if _has_bfloat16("cpu") and not torch.cpu._is_amx_tile_supported():
+    if torch.cpu._is_avx512_bf16_supported() and not torch.cpu._is_amx_tile_supported():
         products.fp32_precision = "bf16"
     try:
         yield
@@ -61,7 +63,11 @@ def wide_products() -> Iterator[None]:
 def _has_bfloat16(device: str) -> bool:
     if device != "cpu":
         return bool(_module(device).is_bf16_supported(including_emulation=False))
-    return bool(torch.backends.mkldnn.is_available() and torch.cpu._is_avx512_bf16_supported())
+    if not torch.backends.mkldnn.is_available():
+        return False
+    if platform.machine() == "aarch64":  # On x86-64 this would also count CPUs that only emulate the type.
+        return bool(torch.ops.mkldnn._is_mkldnn_bf16_supported())
+    return bool(torch.cpu._is_avx512_bf16_supported())
 
 
 def _module(device: str) -> Any:

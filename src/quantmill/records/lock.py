@@ -1,12 +1,12 @@
 """The lock file pins the exact models, datasets and engine commit that a config stands for."""
 
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any, Literal
 
-from pydantic import model_validator
+from pydantic import Field, model_validator
 
 from quantmill import files
-from quantmill.config.engine import EngineSettings
+from quantmill.config.engine import TAG, EngineSettings
 from quantmill.errors import QuantmillError
 from quantmill.records import migrate, stored_json
 from quantmill.schema import Strict
@@ -14,6 +14,10 @@ from quantmill.schema import Strict
 FORMAT_VERSION = 2
 WEIGHT_SUFFIXES = (".safetensors", ".bin", ".gguf")
 ADAPTER_CONFIG = "adapter_config.json"
+ARCHIVE = (
+    r"(?:cudart-)?llama-[\w.]+-bin-(?P<system>ubuntu|macos)"
+    r"(?:-(?P<backend>cuda|rocm|vulkan)(?:-(?P<toolkit>[\d.]+))?)?-(?P<processor>x64|arm64)\.tar\.gz"
+)
 
 
 class PinnedFile(Strict):
@@ -62,9 +66,21 @@ class ModelPin(Strict):
         return sum(self.files[name].bytes for name in self.weight_files)
 
 
+_Tag = Annotated[str, Field(pattern=f"^(?:{TAG})$")]  # It becomes part of an address.
+
+
+class Release(Strict):
+    """This pins a release of llama.cpp for every platform, so that one lock serves them all."""
+
+    tag: _Tag
+    nightly: _Tag  # The archives hang on this release, which has the same commit.
+    archives: dict[str, Annotated[str, Field(pattern="^[0-9a-f]{64}$")]]  # This gives the SHA-256 of each.
+
+
 class EngineRequest(Strict):
     config: EngineSettings
     identity: str  # It is a commit, or a hash of the pins, the source tree or the binaries.
+    release: Release | None = None
 
 
 class RevisionHashes(Strict):
@@ -94,9 +110,12 @@ class Lock(Strict):
     models: dict[str, ModelPin] = {}
     datasets: dict[str, str] = {}
     engines: dict[str, str] = {}
+    releases: dict[str, Release] = {}  # These have the keys of their commits in `engines`.
     # These two are keyed by a model's name. The first has the models that stay on another engine than the config's.
     held_engines: dict[str, EngineRequest] = {}
     kept_sources: dict[str, Kept] = {}
+    # The built-in corpora are sized for this hardware. It is kept, so that a run on another machine redoes nothing.
+    text_budget: Literal["cpu", "gpu"] | None = None
 
     @model_validator(mode="before")
     @classmethod

@@ -11,6 +11,7 @@ from quantmill.runtimes.llamacpp.engine import Engine
 
 _ENGINE_BYTES = 1_500_000_000
 _BUILD_CORE_SECONDS = 1700
+_CUDA_SLOWDOWN = 10  # CUDA's kernels are assumed to take this many times as long to compile as the rest.
 
 
 def set_up(job: Job) -> EngineResult:
@@ -24,9 +25,13 @@ def set_up(job: Job) -> EngineResult:
 
 
 def _set_up_cost(work: Workload) -> Cost:
-    if provision.is_ready(provision.decide_cuda(EngineRequest.model_validate(work.spec.settings))):
+    request = provision.decide_cuda(EngineRequest.model_validate(work.spec.settings))
+    if provision.is_ready(request):
         return trivial(work)
-    return Cost(_ENGINE_BYTES, 10**9, _BUILD_CORE_SECONDS / work.cores if work.native else 20)
+    slowdown = _CUDA_SLOWDOWN if request.config.cuda else 1
+    return Cost(
+        _ENGINE_BYTES, 10**9, slowdown * _BUILD_CORE_SECONDS / work.cores if provision.compiles(request) else 20
+    )
 
 
 def _build_cost(work: Workload) -> Cost:

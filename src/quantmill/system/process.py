@@ -15,6 +15,7 @@ from typing import Any
 from tqdm import tqdm
 
 from quantmill.errors import QuantmillError
+from quantmill.system import devices
 
 _log = logging.getLogger(__name__)
 
@@ -100,4 +101,4 @@ def measure(
         raise QuantmillError(f"{name} wrote only a part of its file: {essence(tail)}")
     if check and child.returncode:
         raise failure(name, child.returncode, [*output.splitlines()[-50:], *tail])
-    return output, 1024 * usage.ru_maxrss
+    return output, usage.ru_maxrss * (1 if devices.is_mac() else 1024)  # Linux counts KiB, and macOS bytes.

@@ -18,6 +18,7 @@ from pathlib import Path
 
 from quantmill.errors import QuantmillError
 from quantmill.records.accuracy import PROGRAM_MEMORY_BYTES
+from quantmill.system import devices
 
 PASSED = "passed"
 CPU_SECONDS = 10
@@ -53,6 +54,11 @@ main()
 class Sandbox:
     def __init__(self, cpu_seconds: int = CPU_SECONDS) -> None:
         """Check that bubblewrap can contain code on this machine, and raise an error if it cannot."""
+        if devices.is_mac():
+            raise QuantmillError(
+                "generated code runs only in a sandbox, which needs Linux; copy the project to a Linux machine and "
+                "run it there, or drop the task. The model's answers are kept"
+            )
         if not (program := shutil.which("bwrap")):
             raise QuantmillError(
                 "generated code runs only in a sandbox, and bubblewrap is not installed; install it, such as with "

@@ -1,4 +1,4 @@
-"""This module builds llama.cpp for this machine with CMake."""
+"""This module builds llama.cpp with CMake."""
 
 import os
 import shutil
@@ -19,6 +19,9 @@ _OPTIONS = {
     **{f"LLAMA_{how}_{name}": "OFF" for how in ("BUILD", "USE_PREBUILT") for name in ("UI", "WEBUI")},
     **dict.fromkeys(("LLAMA_CURL", "LLAMA_OPENSSL"), "OFF"),
 }
+_PORTABLE = {"GGML_NATIVE": "OFF", "GGML_BACKEND_DL": "ON", "GGML_CPU_ALL_VARIANTS": "ON"}
+_FOR_MAC = {"CMAKE_BUILD_WITH_INSTALL_RPATH": "ON", "CMAKE_INSTALL_RPATH": "@loader_path"}  # It has no $ORIGIN.
+_CLUSTER_CARDS = ("70-virtual", "80-real", "80-virtual", "90-real")  # The code for 8.0 also runs on 8.6 and 8.9.
 _OPTIONAL_TOOLS = ("fit-params", "gguf-split", "perplexity", "server")
 
 
@@ -28,17 +31,20 @@ def check_source(source: Path) -> None:
             raise QuantmillError(f"engine.source: {source} has no {name}; point it at the top of a llama.cpp tree")
 
 
-def build(source: Path, work: Path, prefix: Path, *, cuda: bool, threads: int) -> None:
-    """Build in `work`, which a later call resumes, then copy all that the engine needs to `prefix`."""
+def build(source: Path, work: Path, prefix: Path, *, cuda: bool, portable: bool, threads: int) -> None:
+    """Build in `work`, which a later call resumes, then copy all that the engine needs to `prefix`.
+
+    A `portable` build serves all of a cluster's nodes: it picks its CPU code when it starts, and suits more cards.
+    """
     check_source(source)
-    tools = toolchain.provide(cuda=cuda)
+    tools = toolchain.provide(cuda=cuda, portable=portable)
     options = _OPTIONS | tools.options | {"GGML_CUDA": "ON" if cuda else "OFF"}
+    if portable:
+        options |= _PORTABLE
+    if devices.is_mac():
+        options |= _FOR_MAC
     if cuda:
-        if not devices.visible_gpus():
-            # There is no GPU to compile for, and perhaps no driver to link to. PTX runs on any newer card.
-            options |= {"CMAKE_CUDA_ARCHITECTURES": "75-virtual;80-virtual", "GGML_CUDA_NO_VMM": "ON"}
-        if chosen := os.environ.get("CUDAARCHS"):  # llama.cpp would override this variable of CMake's.
-            options["CMAKE_CUDA_ARCHITECTURES"] = chosen
+        options |= _cuda_options(portable=portable)
 
     (work / "CMakeCache.txt").unlink(missing_ok=True)  # It names the tree, which may have moved since a failed build.
     variables = [f"-D{name}={value}" for name, value in options.items()]
@@ -49,9 +55,17 @@ def build(source: Path, work: Path, prefix: Path, *, cuda: bool, threads: int) -
     process.run(command, env=tools.environment, name="the compiler", follow_output=True)
 
     shutil.copytree(work / "bin", prefix / "bin", symlinks=True)
-    shutil.copy(source / layout.CONVERTER, prefix)
-    for folder in ("include", "ggml/include", "models/templates", *layout.CONVERTER_PACKAGES):
-        if (source / folder).is_dir():
-            shutil.copytree(source / folder, prefix / folder)
-    for header in source.glob("tools/mtmd/mtmd*.h"):
-        shutil.copy(header, prefix / "include")
+    layout.copy_from_source(source, prefix)
+
+
+def _cuda_options(*, portable: bool) -> dict[str, str]:
+    """Choose the cards to compile for. PTX runs on any newer card, but only with a driver as new as the toolkit."""
+    cards = [f"{major}{minor}-real" for major, minor in sorted(devices.capabilities())]
+    options = {}
+    if not devices.visible_gpus():  # There is no GPU to compile for, and perhaps no driver to link to.
+        cards, options = ["75-virtual", "80-virtual"], {"GGML_CUDA_NO_VMM": "ON"}
+    elif portable:
+        cards = list(dict.fromkeys([*cards, *_CLUSTER_CARDS]))
+    if chosen := os.environ.get("CUDAARCHS") or ";".join(cards):  # llama.cpp would override CMake's own variable.
+        options["CMAKE_CUDA_ARCHITECTURES"] = chosen
+    return options

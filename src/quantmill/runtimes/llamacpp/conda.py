@@ -1,6 +1,7 @@
 """This module installs conda-forge's packages without conda. The packaged engine is one such pinned set."""
 
 import asyncio
+import platform
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -15,12 +16,17 @@ USE_PACKAGED = (
     "use the older, packaged llama.cpp: give `--engine packaged` to `quantmill make` or `init`, "
     "or remove `engine` from the config"
 )
-_CUDA = "12.9"
+CUDA = "12.9"
 
 
 def pins(cuda: bool) -> dict[str, Any]:
     """Return the channels and the dependencies of the packaged engine."""
-    return dict(yaml.safe_load(paths.bundled(f"envs/llama-{'cuda' if cuda else 'cpu'}.yaml").read_text()))
+    kind = "cuda" if cuda else "cpu"
+    listed = dict(yaml.safe_load(paths.bundled(f"envs/llama-{kind}.yaml").read_text()))
+    if devices.is_mac() or platform.machine() != "x86_64":  # The same version has other builds there, without MKL.
+        name, version, _ = listed["dependencies"][0].split()
+        listed["dependencies"] = [f"{name} {version}" if devices.is_mac() else f"{name} {version} {kind}*"]
+    return listed
 
 
 def install(prefix: Path, wanted: dict[str, Any], *, cuda: bool) -> None:
@@ -28,10 +34,10 @@ def install(prefix: Path, wanted: dict[str, Any], *, cuda: bool) -> None:
     try:
         create(prefix, wanted["channels"], wanted["dependencies"], cuda=cuda)
     except QuantmillError as error:
-        needs = f"a driver for CUDA {_CUDA} (or set `engine: {{cuda: false}}`), " if cuda else ""
+        needs = f"a driver for CUDA {CUDA} (or set `engine: {{cuda: false}}`) and " if cuda else ""
         raise QuantmillError(
-            f"engine: cannot install llama.cpp from conda-forge ({error}); it needs {needs}a network and "
-            "x86-64 Linux. Otherwise set engine.git, engine.source or engine.path"
+            f"engine: cannot install llama.cpp from conda-forge ({error}); it needs {needs}a network. "
+            "Otherwise set engine.release, engine.source or engine.path"
         ) from error
 
 
@@ -42,7 +48,7 @@ def create(prefix: Path, channels: Sequence[str], specs: Sequence[str], *, cuda:
     cache = files.cache_dir() / "conda"
     machine = rattler.VirtualPackageOverrides.from_env()
     if cuda and not devices.visible_gpus():  # The packages are for other nodes of a cluster.
-        machine.cuda = rattler.Override.string(_CUDA)
+        machine.cuda = rattler.Override.string(CUDA)
 
     async def solve_and_install() -> None:
         packages = await rattler.solve(

@@ -131,12 +131,17 @@ def _completed(source: Path) -> Iterator[Path]:
 
 def newer_engine(engine: Engine) -> str:
     """Advise on getting a llama.cpp that is newer than this engine."""
+    if engine.info.origin == "release":
+        return (
+            "move to the newest release of llama.cpp with `quantmill lock --update`, which also renews the models' "
+            f"pins; if that is too old too, name a nightly build as the engine's `release`, or write {_NEWEST}"
+        )
     if engine.info.origin == "git":
         return (
             f"move to a newer llama.cpp with `quantmill lock --update`, which also renews the models' pins; if the "
             f"engine's `ref` is a tag or a commit, first change it, as in {_NEWEST}"
         )
-    return f"build a newer llama.cpp by putting {_NEWEST} in the config, in place of any other `engine`"
+    return f"get a newer llama.cpp by putting `engine: {{release: latest}}` or {_NEWEST} in the config"
 
 
 def _run(engine: Engine, source: Path, output: Path, *options: str) -> None:

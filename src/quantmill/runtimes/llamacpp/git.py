@@ -6,7 +6,7 @@ import subprocess
 from pathlib import Path
 
 from quantmill.errors import QuantmillError
-from quantmill.runtimes.llamacpp import conda, toolchain
+from quantmill.runtimes.llamacpp import conda, github, toolchain
 from quantmill.system import process
 
 UPSTREAM = "https://github.com/ggml-org/llama.cpp"
@@ -67,6 +67,14 @@ def resolve(url: str, ref: str) -> str:
         return list(releases.values())[-1]
     what = "release tag, such as v1.0.0" if ref == LATEST else f'tag or branch "{ref}"'
     raise QuantmillError(f"engine.ref: {url} has no {what}; name a tag, a branch, or a commit in all 40 digits")
+
+
+def release_commit(tag: str) -> str:
+    """Return the commit of one of upstream's releases, from which its headers and its converter come."""
+    try:
+        return resolve(github.repository(), tag)
+    except QuantmillError as error:
+        raise github.UnreachableError(f"git cannot read the tag {tag} of {github.repository()}") from error
 
 
 def checkout(url: str, commit: str, folder: Path) -> None:

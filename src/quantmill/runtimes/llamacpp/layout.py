@@ -2,11 +2,15 @@
 
 import os
 import re
+import shutil
+import subprocess
+import sys
 from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 
 from quantmill.errors import QuantmillError
+from quantmill.system import devices, process
 
 TOOLS = ("llama-quantize", "llama-imatrix", "llama-bench")
 HEADERS = ("llama.h", "ggml.h", "ggml-backend.h", "gguf.h")
@@ -33,6 +37,19 @@ class BuildLayout:
             env.setdefault("GLIBC_TUNABLES", "glibc.malloc.hugetlb=1")
         return env | dict.fromkeys(("OMP_NUM_THREADS", "MKL_NUM_THREADS"), str(threads))
 
+    def loading_error(self, backend: str) -> str | None:
+        """Say why a backend's library does not load. llama.cpp itself passes over such a library in silence."""
+        for path in sorted(self.tools.glob(f"libggml-{backend}*.so"))[:1]:
+            command = [sys.executable, "-ISc", "import ctypes, sys; ctypes.CDLL(sys.argv[1])", str(path)]
+            done = subprocess.run(command, env=self.environment(), capture_output=True, text=True, errors="replace")
+            if done.returncode:
+                return process.essence(done.stderr.splitlines()).removeprefix("OSError: ")
+        return None
+
+
+def shared_library(name: str) -> str:
+    return f"lib{name}.{'dylib' if devices.is_mac() else 'so'}"
+
 
 def discover(folder: Path, converter: Path | None = None) -> BuildLayout:
     folder = folder.expanduser().absolute()
@@ -49,7 +66,8 @@ def discover(folder: Path, converter: Path | None = None) -> BuildLayout:
     for tool in TOOLS:
         find(tool, [tools], "build that target too")
     prefix = tools.parent
-    library = find("libllama.so", [tools, prefix / "lib", prefix / "lib64"], "build with -DBUILD_SHARED_LIBS=ON")
+    libraries = [tools, prefix / "lib", prefix / "lib64"]
+    library = find(shared_library("llama"), libraries, "build with -DBUILD_SHARED_LIBS=ON")
     roots = [*_configured_source(prefix), folder, prefix, prefix.parent]
     includes = [root / include for root in roots for include in ("include", "ggml/include")]
     headers = tuple(find(name, includes, "keep the build inside its source tree, or install it") for name in HEADERS)
@@ -57,9 +75,18 @@ def discover(folder: Path, converter: Path | None = None) -> BuildLayout:
         converter = find(CONVERTER, [tools, *roots], "name one with engine.converter")
     elif not (converter := converter.expanduser().absolute()).is_file():
         raise QuantmillError(f"engine.converter: {converter} is not a file; point it at a {CONVERTER}")
-    return BuildLayout(
-        tools, library.resolve(), headers, converter
-    )  # The library's dependencies are beside the real file.
+    # The library's dependencies are beside the real file.
+    return BuildLayout(tools, library.resolve(), headers, converter)
+
+
+def copy_from_source(source: Path, prefix: Path) -> None:
+    """Copy what an engine needs besides its programs: the headers, the converter and the chat templates."""
+    shutil.copy(source / CONVERTER, prefix)
+    for folder in ("include", "ggml/include", "models/templates", *CONVERTER_PACKAGES):
+        if (source / folder).is_dir():
+            shutil.copytree(source / folder, prefix / folder)
+    for header in source.glob("tools/mtmd/mtmd*.h"):
+        shutil.copy(header, prefix / "include")
 
 
 def _configured_source(build: Path) -> list[Path]:

@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 
 from quantmill.errors import QuantmillError
 from quantmill.runtimes.llamacpp.engine import BATCH_TOKENS, Engine
+from quantmill.runtimes.llamacpp.layout import shared_library
 from quantmill.runtimes.llamacpp.runtime import LlamaRuntime, open_runtime
 from quantmill.runtimes.runtime import Logits, TokenRun
 
@@ -54,7 +55,8 @@ def open_viewer(engine: Engine, model: Path, prompt: str, *, add_special: bool) 
 def require_library(engine: Engine) -> tuple[str, list[str]]:
     """Return the paths of libmtmd and of its headers."""
     layout, include = engine.layout, engine.layout.headers[0].parent
-    library = next((at for top in (layout.library.parent, layout.tools) if (at := top / "libmtmd.so").exists()), None)
+    places = (folder / shared_library("mtmd") for folder in (layout.library.parent, layout.tools))
+    library = next(filter(Path.exists, places), None)
     folder = next((at for at in (include, include.parent / "tools/mtmd") if (at / "mtmd-helper.h").exists()), None)
     if not (library and folder):
         is_cached = engine.info.origin in ("git", "source")
