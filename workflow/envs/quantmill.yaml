@@ -19,10 +19,12 @@ dependencies:
       - packaging==25.0
       - pillow==13.0.0
       - protobuf==7.37.1
+      - psutil==7.2.2
       - py-rattler==0.30.0
       - pyarrow==27.0.0
       - pydantic==2.14.4
       - pyyaml==6.0.5
+      - requests==2.34.2
       - rich==15.0.0
       - safetensors==0.8.0
       - scipy==1.17.1

@@ -48,6 +48,8 @@ def _pin_release(engine: EngineSettings, known: Lock, *, had_release: bool) -> s
 
 def request(engine: EngineSettings, identity: str, pins: Lock) -> EngineRequest:
     """Return the request for an engine. A release is named by its tag, so naming that in the config redoes nothing."""
+    if engine.path:  # `cuda: false` only says that the build may do without the GPUs, which changes no result.
+        engine = engine.model_copy(update={"cuda": None})
     if not (engine.release and identity):
         return EngineRequest(config=engine, identity=identity)
     if identity == PACKAGED:
