@@ -2,6 +2,7 @@
 
 import hashlib
 from collections import Counter, defaultdict
+from collections.abc import Mapping, Sequence
 from functools import cache
 from importlib.metadata import version
 from pathlib import Path
@@ -98,7 +99,7 @@ def collect(manifest: Manifest, *, with_files: bool = True) -> Catalog:
         by_model[row.model].append(entry.model_copy(update={"published": publish and hub_names.place(entry, publish)}))
 
     entries = [entry for own in by_model.values() for entry in against_stock.compared(own)]
-    models, warnings = _models(manifest)
+    models, warnings = _models(manifest, by_model)
     return Catalog(quantmill=version("quantmill"), models=models, variants=entries, warnings=warnings)
 
 
@@ -135,7 +136,7 @@ def _tuning(link: Link) -> Tuning | None:
     return Tuning(allocation=str(link.artifact), **found.model_dump(include=set(Tuning.model_fields)))
 
 
-def _models(manifest: Manifest) -> tuple[list[ModelEntry], list[str]]:
+def _models(manifest: Manifest, rows: Mapping[str, Sequence[Entry]]) -> tuple[list[ModelEntry], list[str]]:
     corpora: dict[str, dict[str, CorpusEntry]] = defaultdict(dict)
     warnings: list[str] = []
     for link in (spec.link for spec in manifest.jobs):
@@ -144,7 +145,7 @@ def _models(manifest: Manifest) -> tuple[list[ModelEntry], list[str]]:
             if isinstance(result, CorpusResult) and link.step == "corpus":
                 fields = {name: value for name, value in result if name in CorpusEntry.model_fields}
                 corpora[link.key["model"]][link.key["corpus"]] = CorpusEntry(path=str(link.artifact), **fields)
-    models = []
+    models, has_gates = [], bool(manifest.gates.model_dump(exclude_defaults=True))
     for row in manifest.rows:
         if row.variant is None:
             pin = manifest.edits[row.model].source if row.model in manifest.edits else manifest.pins[row.model]
@@ -160,6 +161,7 @@ def _models(manifest: Manifest) -> tuple[list[ModelEntry], list[str]]:
                     parameters=file.parameters if file else None,
                     parity=row.parity.find(ParityResult) if row.parity else None,
                     corpora=corpora[row.model],
+                    smallest_passing=objections.smallest_passing(rows[row.model]) if has_gates else None,
                 )
             )
     return models, list(dict.fromkeys(warnings))

@@ -4,10 +4,10 @@ from collections import Counter
 from collections.abc import Iterable, Sequence
 
 from quantmill import text
-from quantmill.catalog import fit_table
+from quantmill.catalog import fit_table, text_tables
 from quantmill.jobs.measurement import shown_measurements
 from quantmill.records.catalog import Catalog, Entry, ModelEntry
-from quantmill.records.results import Divergence, Speed
+from quantmill.records.results import Speed
 
 _SLOW_MARK = "†"
 _PARTIAL_MARK = "‡"
@@ -32,7 +32,7 @@ def render(catalog: Catalog) -> str:
 def measurements(model: ModelEntry, entries: Sequence[Entry]) -> list[str]:
     """As blocks of Markdown, of which some may be empty."""
     blocks = [_table(entries), _bullets(_notes(model, entries))]
-    for table in tables(entries):
+    for table in [*tables(entries), *text_tables.of(model, entries)]:
         blocks += [
             f"### {table.title}",
             text.table(table.rows, table.left) if table.rows else "",
@@ -51,19 +51,16 @@ def _bullets(lines: Iterable[str]) -> str:
 
 
 def _table(entries: Sequence[Entry]) -> str:
-    corpora = list(dict.fromkeys(corpus for entry in entries for corpus in entry.divergence))
+    titles, quality = text_tables.summary(entries)
     depths = list(dict.fromkeys(speed.depth for entry in entries for speed in entry.headline_speeds()))
-    header = ["Variant", "Size", "bpw"]
-    for corpus in corpora:
-        header += [f"{title} {corpus}" if len(corpora) > 1 else title for title in ("KLD", "KLD p99", "Top-1", "PPL")]
+    header = ["Variant", "Size", "bpw", *titles]
     for depth in depths:
         header += [f"{title} t/s" + (f" @{depth}" if depths != [0] else "") for title in ("Prefill", "Decode")]
     rows = [[*header, "Status"]]
     for entry in entries:
         name = f"{entry.name} ({entry.type})" if entry.method == "reference" and entry.type else entry.name
         cells = [name, text.size(entry.bytes), f"{entry.bpw:.2f}" if entry.bpw else ""]
-        for corpus in corpora:
-            cells += _quality(entry.divergence.get(corpus))
+        cells += quality[entry.name]
         for depth in depths:
             cells += _speed(next((speed for speed in entry.headline_speeds() if speed.depth == depth), None))
         rows.append([*cells, ", ".join([entry.status, *dict.fromkeys(flag.code for flag in entry.flags)])])
@@ -93,14 +90,6 @@ def _sweeps(entries: Sequence[Entry]) -> list[str]:
     return ["### Measured speed", text.table(rows, left=(0, 2)), _bullets(dict.fromkeys(notes))]
 
 
-def _quality(found: Divergence | None) -> list[str]:
-    if found is None:
-        return [""] * 4
-    kld = text.with_error(found.kld, found.kld_stderr)
-    perplexity = f"{found.perplexity:.2f}" if found.perplexity < 1e6 else f"{found.perplexity:.2e}"
-    return [kld, f"{found.kld_p99:.3g}", f"{found.top1:.1%}", perplexity]
-
-
 def _speed(found: Speed | None) -> list[str]:
     if found is None:
         return [""] * 2
@@ -113,11 +102,9 @@ def _speed(found: Speed | None) -> list[str]:
 
 
 def _notes(model: ModelEntry, entries: Sequence[Entry]) -> list[str]:
-    notes = []
-    scored = {corpus: found.tokens for entry in entries for corpus, found in entry.divergence.items()}
-    if scored:
-        sets = ", ".join(f"{tokens:,} tokens of {corpus}" for corpus, tokens in scored.items())
-        notes.append(f"KLD from the reference, in nats ± standard error, on {sets}.")
+    notes = text_tables.notes(model, entries)
+    if any(entry.name == model.smallest_passing for entry in entries):
+        notes.append(f"{model.smallest_passing} is the smallest file that passes the gates.")
     speeds = [speed for entry in entries for speed in entry.headline_speeds()]
     for speed in speeds:
         notes.append(

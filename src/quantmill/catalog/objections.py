@@ -3,8 +3,9 @@
 from collections.abc import Iterator, Sequence
 from statistics import fmean
 
+from quantmill import paths
 from quantmill.corpus import overlap
-from quantmill.evaluate.comparison import unseen_corpora
+from quantmill.evaluate import comparison
 from quantmill.records.catalog import Entry, Flag
 from quantmill.records.jobs import Manifest, Row
 from quantmill.records.results import OverlapResult
@@ -55,11 +56,20 @@ def mean_kld(entry: Entry, corpora: Sequence[str]) -> float:
 
 
 def better_file(entry: Entry, others: Sequence[Entry]) -> Entry | None:
-    """Return the closest to the original of the others that are no larger than this file, and closer than it."""
+    """Return the closest to the original of the others that are no larger than this file, and measurably closer."""
     better = []
     for other in others:
-        corpora = unseen_corpora([entry, other])
         is_no_larger = (other.bytes or 0) <= _SAME_SIZE * (entry.bytes or 0)
-        if corpora and is_no_larger and mean_kld(other, corpora) < mean_kld(entry, corpora):
-            better.append((mean_kld(other, corpora) / mean_kld(entry, corpora), other))
-    return min(better, key=lambda found: found[0])[1] if better else None
+        found = comparison.between(other, entry) if is_no_larger else None
+        if found and found.kld_ratio and found.verdict == "better":
+            better.append((found.kld_ratio, other))
+    return min(better, key=lambda pair: pair[0])[1] if better else None
+
+
+def smallest_passing(entries: Sequence[Entry]) -> str | None:
+    """Name the smallest of a model's variants that is fully measured and that nothing rejects."""
+    variants = [entry for entry in entries if entry.method != paths.REFERENCE_NAME]
+    passing = [entry for entry in variants if entry.status == "ok" and not entry.rejected]
+    if not passing:
+        return None
+    return min(passing, key=lambda entry: (entry.bytes, sum(found.kld for found in entry.divergence.values()))).name

@@ -21,7 +21,7 @@ _FIRST = (
     "bpw",
     "sha256",
 )
-_FIT = ("verdict", "decode_tps", "prefill_tps", "speed_source")
+_FIT = ("verdict", "decode_tps", "prefill_tps", "speed_source", "offload")
 
 
 def render(catalog: Catalog) -> str:
@@ -42,7 +42,8 @@ def _cells(entry: Entry) -> dict[str, Any]:
         cells |= measurement.columns(entry)
     for fit in entry.fit:
         own = {"verdict": fit.verdict} if fit.verdict == "does not fit" else dict(fit)
-        cells |= {f"fit.{fit.gpus}@{fit.context}.{column}": own.get(column) for column in _FIT}
+        for column in _FIT:  # The catalog's own machine comes first, and a target may repeat it with other RAM.
+            cells.setdefault(f"fit.{fit.gpus}@{fit.context}.{column}", own.get(column))
     return {column: _inert(cell) for column, cell in cells.items()}
 
 

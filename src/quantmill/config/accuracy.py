@@ -1,10 +1,12 @@
 """These keys of a config ask for task scores, long-context measurements and quality gates."""
 
+from collections.abc import Sequence
 from typing import Annotated, Any
 
 from pydantic import BeforeValidator, Field
 
 from quantmill.config.fields import CacheType, Count, Depth, Name, Text, Texts, Tokens, listed
+from quantmill.errors import QuantmillError
 from quantmill.schema import Strict
 
 BUILTIN_LONG = "builtin-long"
@@ -88,8 +90,21 @@ class Draft(Strict):
     generate: int = Field(128, ge=8, le=4096, description="The most tokens of each answer that is timed.")
 
 
+DIVERGENCE_GATES = ("max_kld", "max_kld_p99", "min_top1")
+
+
+def _is_unset(value: Any) -> bool:
+    """An upload's settings hold the gates, so a newer key is left out of them until it is used."""
+    return value is None or value is False
+
+
 class Gates(Strict):
     max_kld: Annotated[float, Field(gt=0)] | None = Field(None, description="The largest KLD on any corpus.")
+    max_kld_p99: Annotated[float, Field(gt=0)] | None = Field(
+        None, exclude_if=_is_unset, description="The largest `kld_p99`."
+    )
+    min_top1: Share | None = Field(None, exclude_if=_is_unset, description="The lowest `top1`.")
+    corpus: Text | None = Field(None, exclude_if=_is_unset, description="Apply those three to this corpus alone.")
     max_task_drop: Share | None = Field(
         None, description="The largest fall below the reference on any task: `0.02` is two points."
     )
@@ -99,3 +114,15 @@ class Gates(Strict):
     min_tool_calls: Share | None = Field(
         None, description="The lowest share of the reference's tool calls that are made too."
     )
+    require: bool = Field(False, exclude_if=_is_unset, description="Fail the run if no variant of a model passes.")
+
+    def check_corpus(self, measured: Sequence[str]) -> None:
+        """Refuse a `corpus` that would leave a gate with nothing to judge, or that no gate uses."""
+        if self.corpus is None:
+            return
+        if all(getattr(self, gate) is None for gate in DIVERGENCE_GATES):
+            raise QuantmillError(f"gates.corpus: no gate uses it; add one of {', '.join(DIVERGENCE_GATES)}")
+        if self.corpus not in measured:
+            raise QuantmillError(
+                f"gates.corpus: {self.corpus} is not in evaluate.divergence; choose one of {', '.join(measured)}"
+            )

@@ -10,12 +10,13 @@ from statistics import fmean
 import numpy as np
 
 from quantmill.maths import ratios
+from quantmill.maths.divergence import Floats
 from quantmill.records.catalog import Against, AgainstStock, Entry, Ratio, Verdict
 
 NO_DIFFERENCE = "no measurable difference"
 SAME_SIZE = 0.005  # Two files whose sizes differ by no more than this share count as equally large.
 
-_LARGEST_LOG = 30.0  # Two documents can give an interval so wide that its ends would overflow.
+_ROUNDING = 1e-9  # Files with the same weights can have a ratio that is this far from 1.
 
 Mixture = Sequence[tuple[Entry, float]]  # Its log KLD is the sum of these rows' log KLDs, each times its weight.
 
@@ -38,17 +39,21 @@ def log_kld(entry: Entry, corpora: Sequence[str]) -> float | None:
 def ratio(entry: Entry, other: Mixture, corpora: Sequence[str]) -> Ratio:
     """Return a file's KLD over a mixture's, as a geometric mean over these sets. No KLD may be 0."""
     rows, powers = [entry, *(row for row, _ in other)], [1.0, *(-weight for _, weight in other)]
-    logs = [np.log([row.divergence[corpus].kld for row in rows]) @ powers for corpus in corpora]
+    log_ratio = fmean(
+        sum(power * math.log(row.divergence[corpus].kld) for row, power in zip(rows, powers, strict=True))
+        for corpus in corpora
+    )
     sets = [sums for corpus in corpora if (sums := _paired_sums(rows, corpus)) is not None]
-    interval = ratios.log_interval(sets, powers) if len(sets) == len(corpora) else None
-    if interval is None:
-        return Ratio(kld_ratio=math.exp(fmean(logs)))
-    low, high = np.exp(np.clip(interval, -_LARGEST_LOG, _LARGEST_LOG)).tolist()
-    verdict: Verdict = "better" if high < 1 else "worse" if low > 1 else "same"
-    return Ratio(kld_ratio=math.exp(fmean(logs)), kld_ratio_interval=[low, high], verdict=verdict)
+    margins = ratios.log_margins(sets, powers) if len(sets) == len(corpora) else None
+    if margins is None:
+        return Ratio(kld_ratio=math.exp(log_ratio))
+    below, above = margins
+    low, high = math.exp(log_ratio - below), math.exp(log_ratio + above)
+    verdict: Verdict = "better" if high < 1 - _ROUNDING else "worse" if low > 1 + _ROUNDING else "same"
+    return Ratio(kld_ratio=math.exp(log_ratio), kld_ratio_interval=[low, high], verdict=verdict)
 
 
-def _paired_sums(rows: Sequence[Entry], corpus: str) -> ratios.Floats | None:
+def _paired_sums(rows: Sequence[Entry], corpus: str) -> Floats | None:
     """Return the sums of KLD as [documents, rows], if all the rows have them for the same documents."""
     first, columns = rows[0].divergence[corpus], []
     for found in (row.divergence[corpus] for row in rows):
@@ -67,7 +72,7 @@ def between(entry: Entry, other: Entry, corpora: Sequence[str] | None = None) ->
         return None
     by_corpus = {corpus: ratio(entry, [(other, 1.0)], [corpus]) for corpus in corpora}
     overall, size_ratio = ratio(entry, [(other, 1.0)], corpora), entry.bytes / other.bytes
-    trade_off = {"better": size_ratio > 1 + SAME_SIZE, "same": False, "worse": 1 / size_ratio > 1 + SAME_SIZE}
+    trade_off = {"better": size_ratio > 1 + SAME_SIZE, "same": False, "worse": size_ratio < 1 - SAME_SIZE}
     return Against(
         **dict(overall),
         by_corpus=by_corpus,

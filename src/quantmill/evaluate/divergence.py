@@ -1,6 +1,6 @@
 """This measurement gives each file's KL divergence from the reference on the evaluation sets."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -50,9 +50,7 @@ class DivergenceMeasurement(Measurement):
         ]
 
     def rejections(self, entry: Entry, gates: Gates) -> Iterator[str]:
-        for corpus, found in entry.divergence.items():
-            if gates.max_kld is not None and found.kld > gates.max_kld:
-                yield f"its KLD on {corpus} is {found.kld:.3g}, above gates.max_kld of {gates.max_kld:g}"
+        return beyond_gates(entry.divergence, gates)
 
     def columns(self, entry: Entry) -> dict[str, Any]:
         return {
@@ -61,6 +59,22 @@ class DivergenceMeasurement(Measurement):
 
     def figures(self, entry: Entry) -> dict[str, tuple[float, float | None]]:
         return {f"KLD on {corpus}": (found.kld, found.kld_stderr) for corpus, found in entry.divergence.items()}
+
+
+def beyond_gates(by_corpus: Mapping[str, Divergence], gates: Gates, where: str = "") -> Iterator[str]:
+    """Yield a reason for each gate that these figures miss, which names the corpus on which they miss it by most."""
+    judged = {f"{name}{where}": found for name, found in by_corpus.items() if gates.corpus in (None, name)}
+    if not judged:
+        return
+    kld, corpus = max((found.kld, name) for name, found in judged.items())
+    if gates.max_kld is not None and kld > gates.max_kld:
+        yield f"its KLD on {corpus} is {kld:.3g}, above gates.max_kld of {gates.max_kld:g}"
+    p99, corpus = max((found.kld_p99, name) for name, found in judged.items())
+    if gates.max_kld_p99 is not None and p99 > gates.max_kld_p99:
+        yield f"its KLD p99 on {corpus} is {p99:.3g}, above gates.max_kld_p99 of {gates.max_kld_p99:g}"
+    top1, corpus = min((found.top1, name) for name, found in judged.items())
+    if gates.min_top1 is not None and top1 < gates.min_top1:
+        yield f"its top-1 on {corpus} is {top1:.4g}, below gates.min_top1 of {gates.min_top1:g}"
 
 
 def against_reference(model: PlannedModel, name: str, *, held_out: bool = False) -> dict[str, Link]:

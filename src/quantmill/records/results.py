@@ -230,3 +230,7 @@ class CatalogResult(Strict):
     rows: int
     naming: str | None = None  # This is a hash of the keys that decide where the files are published.
     type_lists: str | None = None  # This is a hash of the tuned files' lists of types, which it wrote too.
+
+
+class GatesResult(Strict):
+    smallest_passing: dict[str, str]  # The keys are models.

@@ -1,16 +1,18 @@
-"""These jobs write what a run is for: the catalog, and the folders to publish."""
+"""These jobs write what a run is for: the catalog, the verdict of its gates, and the folders to publish."""
 
 from pathlib import Path
 
 from quantmill import files, paths
+from quantmill.errors import QuantmillError
 from quantmill.jobs.costs import LIBRARY_BYTES, PYTHON_BYTES, Cost, Workload, trivial
 from quantmill.jobs.harness import Job
 from quantmill.jobs.job_kind import JobKind
 from quantmill.jobs.tokenizers import hide_torch
 from quantmill.records import hub_names
+from quantmill.records.catalog import Catalog
 from quantmill.records.jobs import Manifest, Spec
 from quantmill.records.release import Release, Sent
-from quantmill.records.results import CatalogResult
+from quantmill.records.results import CatalogResult, GatesResult
 from quantmill.schema import fingerprint
 
 _SITE_BYTES = 500_000
@@ -38,6 +40,18 @@ def _holds(manifest: Manifest, spec: Spec) -> bool:
 
 def _naming(manifest: Manifest) -> str:
     return fingerprint(manifest.publish and manifest.publish.model_dump(include={*hub_names.KEYS}))
+
+
+def require_passing(_job: Job) -> GatesResult:
+    """Fail unless each model has a variant that passes the gates. A failure leaves no record, so a rerun fails too."""
+    catalog = Catalog.load(Path(paths.CATALOG_JSON))
+    smallest = {model.name: model.smallest_passing for model in catalog.models if model.smallest_passing}
+    if lacking := [model.name for model in catalog.models if model.name not in smallest]:
+        raise QuantmillError(
+            f"no variant of {' or '.join(lacking)} passes, and gates.require is set; {paths.CATALOG_TABLE} says why, "
+            "so add a larger variant or relax the gates"
+        )
+    return GatesResult(smallest_passing=smallest)
 
 
 def write_release(job: Job) -> Release:
@@ -78,6 +92,7 @@ REGISTERED = (
         after_all=True,
         holds=_holds,
     ),
+    JobKind("gates", (), require_passing, GatesResult, trivial, local=True, most_cores=1),
     RELEASE,
     JobKind("publish", (), publish, Sent, trivial, local=True, most_cores=1),
 )

@@ -6,7 +6,7 @@ from typing import Any
 from quantmill import text
 from quantmill.backends.vllm import PROCESS_BYTES
 from quantmill.config.accuracy import Gates
-from quantmill.evaluate.divergence import against_reference
+from quantmill.evaluate.divergence import against_reference, beyond_gates
 from quantmill.evaluate.vllm import divergence, load_check, prerequisites, tables, throughput
 from quantmill.jobs.costs import PYTHON_BYTES, Cost, Workload, trivial
 from quantmill.jobs.graph import PlannedFile
@@ -51,9 +51,7 @@ class VllmMeasurement(Measurement):
             yield Flag(code=NO_VLLM, message=f"vLLM does not run it, as {entry.vllm.reason}")
 
     def rejections(self, entry: Entry, gates: Gates) -> Iterator[str]:
-        for corpus, found in entry.vllm.divergence.items() if entry.vllm else ():
-            if gates.max_kld is not None and found.kld > gates.max_kld:
-                yield f"its KLD on {corpus} in vLLM is {found.kld:.3g}, above gates.max_kld of {gates.max_kld:g}"
+        return beyond_gates(entry.vllm.divergence if entry.vllm else {}, gates, " in vLLM")
 
     def columns(self, entry: Entry) -> dict[str, Any]:
         if not entry.vllm:
