@@ -36,7 +36,7 @@ def configs(here):
     later["variants"].append({"method": "stock", "type": "Q4_0", "prune_experts": 0.25})
     later["variants"].append({"method": "tuned", "size": "1GB", "prune_if_better": 0.25, "pad": True})
     later["variants"].append({"method": "tuned", "format": "mlx", "bpw": 4.5})
-    later["vllm"] = True
+    later |= {"vllm": True, "gates": {"require": True}}
     Path("later.yaml").write_text(json.dumps(later))
     return ["config.yaml", "gguf-source.yaml", "later.yaml"]
 

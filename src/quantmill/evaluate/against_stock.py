@@ -185,7 +185,7 @@ def _by_text(found: Comparison) -> str:
     for verdict, words in (("better", "better"), ("same", comparison.NO_DIFFERENCE), ("worse", "worse")):
         names = [name for name, own in found.by_corpus.items() if own.verdict == verdict and own.kld_ratio_interval]
         if len(names) == len(found.by_corpus) > 1:
-            return f"{words} on all {len(names)}"
+            return f"{words} on every text"
         if names:
             parts.append(f"{words} on {', '.join(names)}")
     return "; ".join(parts)

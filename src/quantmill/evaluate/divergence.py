@@ -101,6 +101,11 @@ def scored_windows(job: Job) -> Iterator[Window]:
             yield window.model_copy(update={"document": corpus.groups[index]}) if corpus.groups else window
 
 
+def longest_window(job: Job) -> int:
+    """Return the context that a job needs. A corpus's `length` may be far more, which would waste memory and time."""
+    return max(len(window.tokens) for window in scored_windows(job))
+
+
 def _expected_tokens(job: Job) -> int:
     """Estimate how many positions a job scores."""
     corpus = job.result("corpus", CorpusResult)
@@ -136,7 +141,7 @@ def _open_reference(job: Job, length: int) -> Iterator[tuple[Sequence[Runtime], 
 def _sketch_reference(job: Job) -> Divergence:
     """Sketch the unquantized model's next-token distributions on an evaluation set."""
     corpus = job.result("corpus", CorpusResult)
-    with job.output() as path, _open_reference(job, corpus.length) as (runtimes, engine):
+    with job.output() as path, _open_reference(job, longest_window(job)) as (runtimes, engine):
         figures = scorer.score_reference(runtimes, scored_windows(job), path, job.threads, _expected_tokens(job))
         return Divergence(**figures, corpus_sha256=corpus.sha256, engine=engine)
 
@@ -152,7 +157,7 @@ def reference_scores(job: Job) -> Path:
 def _compare(job: Job) -> Divergence:
     """Compare a variant's next-token distributions with the reference's."""
     corpus, reference = job.result("corpus", CorpusResult), reference_scores(job)
-    with job.backend.scorers(job, corpus.length) as runtimes:
+    with job.backend.scorers(job, longest_window(job)) as runtimes:
         figures = scorer.score_variant(runtimes, scored_windows(job), reference, job.threads)
     return Divergence(**figures, corpus_sha256=corpus.sha256, engine=job.backend.info(job))
 

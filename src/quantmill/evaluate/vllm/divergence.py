@@ -32,7 +32,7 @@ def compare(job: Job) -> DivergenceResult:
 
     tally, covered = Tally(), 0.0
     with (
-        vllm.load(job, corpus.length + 1, _WINDOWS_AT_ONCE, scores=True) as loaded,
+        vllm.load(job, divergence.longest_window(job) + 1, _WINDOWS_AT_ONCE, scores=True) as loaded,
         tqdm(desc="Scoring", total=sketches.count, unit="token") as progress,
     ):
         for output in loaded.client.run(requests(), _WINDOWS_AT_ONCE):
