@@ -8,7 +8,7 @@ import pytest
 
 from quantmill.jobs.sizes import Sizer
 from quantmill.runtimes.llamacpp.library import open_library
-from support import standin_vllm, strict_device, tiny, warm
+from support import standin_github, standin_vllm, strict_device, tiny, warm
 from support.project import engine_for, request_for
 
 os.environ["SLURM_CONF"] = os.devnull  # No test is to reach a cluster that this machine belongs to.
@@ -29,6 +29,14 @@ def pytest_addoption(parser):
 
 def pytest_collection_finish():
     gc.freeze()  # The garbage collector would otherwise visit all of torch and transformers again and again.
+
+
+@pytest.fixture(scope="session", autouse=True)
+def without_github():
+    """No test is to reach GitHub, so a new project gets the packaged engine."""
+    with standin_github.unreachable() as variables:
+        os.environ.update(variables)
+        yield
 
 
 @pytest.fixture(autouse=True)

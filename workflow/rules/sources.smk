@@ -73,11 +73,19 @@ use rule job as parity with:
 
 
 use rule job as build with:
-    """Build llama.cpp on one kind of a cluster's nodes, before the jobs that need it there."""
+    """Build llama.cpp for a cluster's CPU nodes or its GPU nodes, before the jobs that need it there."""
     input:
         plan.inputs("build", ["engine"]),
     pathvars:
         job=plan.job("build"),
+
+
+use rule job as gpu_check with:
+    """See that torch, llama.cpp and vLLM can compute on a cluster's GPU node, before any long job is submitted."""
+    input:
+        plan.inputs("gpu_check", ["engine"]),
+    pathvars:
+        job=plan.job("gpu_check"),
 
 
 use rule light_job as download with:

@@ -14,7 +14,7 @@ from quantmill.catalog import exports
 from quantmill.config import config_file
 from quantmill.config.models import Config
 from quantmill.errors import QuantmillError
-from quantmill.jobs import progress
+from quantmill.jobs import gpu_check, progress
 from quantmill.plan import changes, kept_models, resolver, staleness
 from quantmill.plan.graph import Plan
 from quantmill.records.jobs import Manifest, Spec
@@ -204,8 +204,8 @@ def _start(plan: Rules, due: Sequence[Spec]) -> None:
             used = {spec.parents["engine"].fingerprint for spec in due if "engine" in spec.parents}
             for spec in (spec for spec in manifest.jobs if spec.link.fingerprint in used):
                 provision.fetch_for_nodes(EngineRequest.model_validate(spec.settings), gpus=bool(machine.most_gpus()))
-        elif not machine.gpus and any(map(uses_gpu, due)):
-            print("No NVIDIA GPU is visible, so the work is done on the CPU", file=sys.stderr)
+        elif any(map(uses_gpu, due)):
+            _check_gpus(plan, due)
         _warn_of_memory(plan, due)
         for caution in forecast.cautions(manifest, due):
             print(f"warning: {caution}", file=sys.stderr)
@@ -235,6 +235,17 @@ def _deploy(snakemake: Snakemake) -> None:
         if deployment.IMAGE in snakemake.images:
             deployment.check_image()
         deployment.open_container()
+
+
+def _check_gpus(plan: Rules, due: Sequence[Spec]) -> None:
+    """Refuse a run on a workstation whose jobs would not reach its GPUs. A deployed job checks its own libraries."""
+    if devices.is_mac():
+        print("On a Mac, llama.cpp uses the GPU where it can, and torch uses the CPU", file=sys.stderr)
+    elif not devices.gpu_ids():
+        print("No NVIDIA GPU is visible, so the work is done on the CPU", file=sys.stderr)
+    elif not plan.is_deployed:
+        gpu_check.check(plan.manifest, due)
+        os.environ[gpu_check.DONE_VARIABLE] = "1"
 
 
 def _check_hub(manifest: Manifest) -> None:

@@ -14,9 +14,10 @@ from quantmill.plan import staleness
 from quantmill.records.jobs import Link, Manifest, Spec
 from quantmill.records.lock import EngineRequest
 from quantmill.records.steps import AnyStep, job_kinds
-from quantmill.resources.requests import Cluster, Request, Workstation, total_minutes, within_group
+from quantmill.resources.requests import Cluster, Request, Workstation, total_minutes, uses_gpu, within_group
 from quantmill.resources.workloads import Workloads
-from quantmill.sources.engines import BUILD
+from quantmill.runtimes.llamacpp import provision
+from quantmill.sources.engines import BUILD, GPU_CHECK
 from quantmill.system import devices, slurm
 from quantmill.workflow import deployment
 from quantmill.workflow.snakemake_api import Snakemake, refuse
@@ -33,6 +34,7 @@ _RESOURCES = (
     "tasks",
     "turn",
 )
+_SET_UP = (BUILD.name, GPU_CHECK.name)  # Only a cluster has these jobs, so they are in no plan.
 _GROUPED = ("divergence", "chat")  # The rules of these kinds ask for a `group`.
 _GROUP_SIZE = 16
 _READERS = ("documents", "task_data")  # These kinds download the datasets that they read.
@@ -49,6 +51,7 @@ class Rules:
         self.manifest, self.snakemake = manifest, snakemake
         jobs = [*manifest.jobs, *(staleness.restoring(row.file) for row in manifest.rows if row.variant)]
         self._jobs = {(spec.step, *(spec.key[name] for name in spec.kind.wildcards)): spec for spec in jobs}
+        self._builds: dict[tuple[str, bool], Link | None] = {}
         self._requests: dict[tuple[str, int], Request] = {}
         self._kinds_with_rule: set[str] = set()
 
@@ -138,12 +141,12 @@ class Rules:
 
     def _inputs_by_role(self, spec: Spec) -> dict[str, list[str]]:
         """Return the files that a job waits for, with `blocks_1` and the like under `blocks`. Only a due job waits."""
-        if spec.link.fingerprint not in self._due and spec.kind is not BUILD:
+        if spec.link.fingerprint not in self._due and spec.step not in _SET_UP:
             return {}
         if spec.kind.after_all:
             return {"results": [name for job in self.manifest.parents_of(spec) for name in self._outputs(job)]}
         waits = [] if self.snakemake.on_node else self.assessment.waits.get(spec.link.fingerprint, [])
-        parents = spec.parents | self._build_for(spec) | {f"file_{index}": job for index, job in enumerate(waits)}
+        parents = spec.parents | self._set_up_for(spec) | {f"file_{index}": job for index, job in enumerate(waits)}
         # A file that is on the Hub alone must not look like a missing output of the job that made it.
         is_away = bool(waits) or not spec.kind.reads_file
         by_role: dict[str, list[str]] = defaultdict(list)
@@ -151,17 +154,35 @@ class Rules:
             by_role[role.rstrip("_0123456789")] += [job.record] if role == "file" and is_away else job.outputs
         return by_role
 
-    def _build_for(self, spec: Spec) -> dict[str, Link]:
-        """On a cluster, a job that uses an engine built from source waits for the build on its kind of node."""
-        if self.snakemake.on_node or spec.kind.local or spec.kind is BUILD or "engine" not in spec.parents:
+    def _set_up_for(self, spec: Spec) -> dict[str, Link]:
+        """On a cluster, a job waits for the check of a GPU node, and for any build of its engine that is still due."""
+        if self.snakemake.on_node or spec.kind.local or spec.step in _SET_UP or "engine" not in spec.parents:
             return {}
-        parent, machine = self._job("engine", spec.parents["engine"].key), self.machine
-        engine = EngineRequest.model_validate(parent.settings).config
-        if isinstance(machine, Workstation) or not (engine.git or engine.source):
+        if isinstance(self.machine, Workstation):
             return {}
-        gpu, gpu_type = machine.place(spec)
-        place = "-".join([parent.key["build"], "gpu" if gpu else "cpu", gpu_type or ""])
-        return {"engine_1": self._job(BUILD.name, {"place": place}).link}
+        build, waits = spec.parents["engine"].key["build"], {}
+        gpu = self.machine.place(spec)[0] and bool(self.machine.most_gpus())
+        if (build, gpu) not in self._builds:
+            self._builds[build, gpu] = self._due_build(build, gpu=gpu)
+        if due_build := self._builds[build, gpu]:
+            waits["engine_1"] = due_build
+        if self._uses_gpu_nodes:
+            waits["engine_2"] = self._job(GPU_CHECK.name, {"place": f"{build}-gpu"}).link
+        return waits
+
+    def _due_build(self, build: str, *, gpu: bool) -> Link | None:
+        """Return the job that builds an engine for the CPU or GPU nodes. The cache decides that, not its record."""
+        request = EngineRequest.model_validate(self._jobs["engine", build].settings)
+        if not provision.nodes_must_build(request, gpu=gpu):
+            return None
+        link = self._job(BUILD.name, {"place": f"{build}-{'gpu' if gpu else 'cpu'}"}).link
+        self.snakemake.run_only([link.record])
+        return link
+
+    @cached_property
+    def _uses_gpu_nodes(self) -> bool:
+        cluster = self.machine
+        return isinstance(cluster, Cluster) and bool(cluster.most_gpus()) and any(map(uses_gpu, self.assessment.due))
 
     def job_of_rule(self, rule: str, wildcards: Any) -> Spec:
         return self._job(self.snakemake.kind_of(rule) or rule, wildcards)
@@ -170,9 +191,9 @@ class Rules:
         if kind not in job_kinds():
             raise QuantmillError(f"the rule {kind} only serves other rules to inherit from; name one of those")
         key = [wildcards[name] for name in job_kinds()[kind].wildcards]
-        if kind == BUILD.name:
-            build, node, gpu_type = key[0].split("-", 2)
-            settings, engine = {"gpu": node == "gpu", "gpu_type": gpu_type}, self._jobs["engine", build].link
+        if kind in _SET_UP:
+            build, node = key[0].split("-")
+            settings, engine = {"gpu": node == "gpu"}, self._jobs["engine", build].link
             return Spec(step=kind, version=1, key={"place": key[0]}, settings=settings, parents={"engine": engine})
         if (kind, *key) not in self._jobs:
             fix = "add it there first" if key else "add `publish: {owner: NAME}`"

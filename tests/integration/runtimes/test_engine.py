@@ -1,7 +1,6 @@
 import os
 import re
 import shutil
-import subprocess
 
 import gguf
 import numpy as np
@@ -24,6 +23,7 @@ from quantmill.runtimes.runtime import TokenRun
 from quantmill.system import devices
 from support import tiny
 from support.project import engine_for, mirror_engine, replace, source_tree
+from support.standin_github import git_in
 
 
 def test_the_default_engine_describes_itself(engine, pytestconfig):
@@ -101,11 +101,6 @@ def test_a_cuda_build_without_a_gpu_is_made_for_any_card(tree, monkeypatch):
     monkeypatch.setenv("CUDACXX", shutil.which("true"))
     engine_for(source=str(tree), cuda=True)
     assert (tree.parent / "builds").read_text() == "native=ON cuda=ON75-virtual;80-virtual\n"
-
-
-def git_in(tree, *words):
-    command = ["git", "-c", "user.name=test", "-c", "user.email=test@example.invalid", *words]
-    return subprocess.run(command, cwd=tree, check=True, capture_output=True, text=True).stdout.strip()
 
 
 def test_a_git_ref_is_built_at_its_commit(tree):

@@ -5,6 +5,8 @@ import os
 import subprocess
 import sys
 
+from quantmill.jobs import gpu_check
+
 
 def test_concurrent_jobs_get_distinct_gpus(here):
     """The jobs go through the real harness, with a stand-in for nvidia-smi."""
@@ -22,6 +24,7 @@ def test_concurrent_jobs_get_distinct_gpus(here):
         job_kinds()["parity"] = dataclasses.replace(job_kinds()["parity"], run=run)
         main()"""
     env = {name: value for name, value in os.environ.items() if name != "CUDA_VISIBLE_DEVICES"}
+    env[gpu_check.DONE_VARIABLE] = "1"
 
     def start(model, gpus):
         spec = json.dumps({"step": "parity", "version": 1, "key": {"model": model}, "settings": {}, "parents": {}})

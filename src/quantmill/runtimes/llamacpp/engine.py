@@ -56,7 +56,7 @@ class Offload:
 
 class Engine:
     def __init__(self, request: EngineRequest, threads: int) -> None:
-        self.threads = threads
+        self.request, self.threads = request, threads
         self.layout, self._provenance = provision.provide(request, threads)
         self._usages: dict[str, str] = {}
 
@@ -77,6 +77,10 @@ class Engine:
     @property
     def gpus(self) -> list[str]:
         return [name for _, name in self._probe["gpus"]]
+
+    def computes_on_gpus(self) -> bool:
+        with open_library(self.layout) as library:
+            return all(doubled == 2 * 21 for doubled in library.call("compute"))
 
     @property
     def uses_blas(self) -> bool:
@@ -112,7 +116,7 @@ class Engine:
         if lacking:
             raise QuantmillError(
                 f"engine: the {tool} of llama.cpp {self.version} has no {' or '.join(lacking)}; "
-                "use a newer llama.cpp, or remove `engine` for the default one"
+                "use a newer llama.cpp, such as `engine: {release: latest}`"
             )
 
     def usage(self, tool: str) -> str:

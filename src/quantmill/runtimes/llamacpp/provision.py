@@ -74,11 +74,10 @@ def decide_cuda(request: EngineRequest) -> EngineRequest:
 
 def for_node(request: EngineRequest) -> EngineRequest:
     """Choose CUDA or the CPU for this node of a cluster, since a CUDA engine may not load without a driver."""
-    return with_cuda(request, bool(devices.visible_gpus()))
+    return _with_cuda(request, bool(devices.visible_gpus()))
 
 
-def with_cuda(request: EngineRequest, cuda: bool) -> EngineRequest:
-    """Return the request for a machine with or without NVIDIA GPUs."""
+def _with_cuda(request: EngineRequest, cuda: bool) -> EngineRequest:
     if request.config.path or request.config.cuda is False:
         return request
     return _with(request, cuda=cuda and not request.config.backend)
@@ -90,12 +89,24 @@ def _with(request: EngineRequest, **settings: object) -> EngineRequest:
 
 def fetch_for_nodes(request: EngineRequest, *, gpus: bool) -> None:
     """Download all that a cluster's nodes need to set the engine up, since they may have no network."""
-    for wanted in (with_cuda(request, cuda) for cuda in {False, gpus}):
+    for gpu in sorted({False, gpus}):
+        wanted, was_planned = _with_cuda(request, gpu), nodes_must_build(request, gpu=gpu)
         if not compiles(wanted, fetch=True):
             provide(wanted, 1)
-        elif not (_built_prefix(wanted, portable=True) / _MARKER).exists():
+        elif nodes_must_build(request, gpu=gpu):
+            if not was_planned:
+                raise QuantmillError(
+                    f"engine.release: the archive does not run here ({_obstacle(wanted, fetch=False)}); cure that, "
+                    "or run the same command again, which has the nodes build llama.cpp"
+                )
             _source(wanted)
             toolchain.provide(cuda=bool(wanted.config.cuda), portable=True)
+
+
+def nodes_must_build(request: EngineRequest, *, gpu: bool) -> bool:
+    """Say whether a cluster's CPU or GPU nodes still lack a build, of which one serves every kind of such node."""
+    wanted = _with_cuda(request, gpu)
+    return compiles(wanted) and not (_built_prefix(wanted, portable=True) / _MARKER).exists()
 
 
 def compiles(request: EngineRequest, *, fetch: bool = False) -> bool:
@@ -111,6 +122,9 @@ def _archive(request: EngineRequest) -> archives.Archive | None:
 
 def _obstacle(request: EngineRequest, *, fetch: bool) -> str | None:
     """Say why a release's archive does not run on this machine, or return None."""
+    if locks.on_node() and _archive(request):  # The submit host has chosen, since a node may have no network.
+        prefix = _archive_prefix(request)
+        return archives.trial(prefix) if (prefix / _MARKER).exists() else "it does not suit the submit host"
     if reason := archives.obstacle(_archive(request)):
         return reason
     prefix = _archive_prefix(request)

@@ -2,6 +2,7 @@
 
 import json
 import os
+import shlex
 import subprocess
 import sys
 from pathlib import Path
@@ -11,7 +12,7 @@ from quantmill.config.vllm import check_version
 from quantmill.errors import QuantmillError
 from quantmill.records.results import EngineInfo
 from quantmill.records.vllm import VLLM, Environment
-from quantmill.system import disks, process
+from quantmill.system import devices, disks, process
 
 RELEASE = "0.32.0"  # A new lock pins this release.
 
@@ -19,7 +20,6 @@ _MARKER = "provenance.json"  # It is written last, so it says that the installat
 _SURVEY = Path(__file__).with_name("survey.py")
 # Left alone, vLLM reports its use to its makers, and has its processes meet on the machine's public address.
 _PRIVATE = {"VLLM_NO_USAGE_STATS": "1", "DO_NOT_TRACK": "1", "VLLM_HOST_IP": "127.0.0.1", "HF_HUB_OFFLINE": "1"}
-_PRIVATE |= {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"}
 
 
 def python(prefix: Path) -> Path:
@@ -35,7 +35,8 @@ def variables(prefix: Path) -> dict[str, str]:
     """Return the variables of a program in this environment. vLLM compiles kernels with the tools beside its Python."""
     kept = {name: value for name, value in os.environ.items() if name not in ("PYTHONPATH", "PYTHONHOME")}
     path = os.pathsep.join([str(python(prefix).parent), os.environ.get("PATH", os.defpath)])
-    return kept | _PRIVATE | {"PATH": path, "PYTHONSAFEPATH": "1"}
+    loopback = dict.fromkeys(("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"), "lo0" if devices.is_mac() else "lo")
+    return kept | _PRIVATE | loopback | {"PATH": path, "PYTHONSAFEPATH": "1"}
 
 
 def named(path: str) -> Environment:
@@ -79,6 +80,8 @@ def provide(wanted: Environment) -> Path:
 
 def _install(prefix: Path, version: str) -> None:
     """Install in place, because a virtual environment cannot be moved."""
+    if devices.is_mac():
+        raise QuantmillError("vLLM's package is for Linux only; name your own build as `vllm.path`, or remove `vllm`")
     print(f"Installing vLLM {version} with pip, once; this takes minutes and about 10 GB", file=sys.stderr)
     try:
         process.run([sys.executable, "-m", "venv", prefix], name="venv", follow_output=True)
@@ -89,7 +92,18 @@ def _install(prefix: Path, version: str) -> None:
         raise QuantmillError(
             f"cannot install vLLM {version} ({error}); correct `vllm.version`, or install it yourself as `vllm.path`"
         ) from error
+    _download_kernels(prefix)
     files.write_text(prefix / _MARKER, json.dumps(named(str(prefix)).packages))
+
+
+def _download_kernels(prefix: Path) -> None:
+    """Add FlashInfer's compiled kernels. Without them or nvcc, vLLM takes slower ones and says so only in its log."""
+    command = [str(prefix / "bin/vllm"), "download-kernels"]
+    try:
+        process.run(command, env=variables(prefix), name="vllm", follow_output=True)
+    except QuantmillError as error:
+        advice = f"its speeds may be lower than when served; run `{shlex.join(command)}` on a machine with a GPU"
+        print(f"warning: vLLM lacks FlashInfer's kernels ({error}), so {advice}", file=sys.stderr)
 
 
 def info(found: Environment, device: str) -> EngineInfo:
