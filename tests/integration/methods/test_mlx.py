@@ -14,15 +14,20 @@ from huggingface_hub import ModelCard
 
 from quantmill import loader
 from quantmill.calibration import allocation, rounding
-from quantmill.config import config_file, expansion
+from quantmill.config import config_file, expansion, hardware
 from quantmill.errors import QuantmillError
 from quantmill.evaluate import mlx_check
+from quantmill.fit import anatomy, architectures, memory
+from quantmill.fit.servers import MLX_LM
+from quantmill.fit.setup import Setup
 from quantmill.formats import mlx as packing
 from quantmill.formats import mlx_families
 from quantmill.jobs.method import method_of
 from quantmill.methods.mlx.method import BITS
 from quantmill.methods.mlx.writer import Contents, MlxWriter
 from quantmill.model.streamed import StreamedModel
+from quantmill.plan import resolver
+from quantmill.plan.graph import Plan
 from quantmill.quant.affine import Affine
 from quantmill.records.results import FileResult
 from quantmill.runtimes import mlx_runner
@@ -139,7 +144,7 @@ def test_a_size_holds_with_all_files_and_kept_tensors_stay_as_they_are(small, tm
 @pytest.mark.parametrize(
     ("keys", "message"),
     [
-        ({}, "exactly one of bpw and size"),
+        ({}, "exactly one of bpw, size and fit"),
         ({"bpw": 2}, "take 2.25 bits"),
         ({"match": "Q4_K_M"}, "match applies only to the tuned method in gguf"),
         ({"bpw": 4, "effort": "high"}, "effort applies only to the tuned method in gguf"),
@@ -168,6 +173,31 @@ def test_a_model_that_cannot_work_is_refused_by_the_plan(config, message, spm, t
     (variant,) = expansion.variants(config_file.parse({"models": ["a/b"], "variants": [ENTRY | {"bpw": 4}]}))
     with pytest.raises(QuantmillError, match=message):
         method_of(variant).check_model(variant, tiny.pinned(tmp_path / "source").pin)
+
+
+def test_a_fit_becomes_the_size_that_the_mac_holds(here):
+    def planned(gpu, **fit):
+        entry = ENTRY | {"fit": {"gpu": gpu, "context": "16k", **fit}}
+        config = config_file.parse({"models": [str(here / "config.json")], "variants": [entry]})
+        manifest = Plan(config, resolver.resolve(config, here / "lock.json", planning=True)).manifest
+        return next(spec for spec in manifest.jobs if spec.step == "mlx")
+
+    shape = {"hidden_size": 8192, "intermediate_size": 28672, "num_hidden_layers": 80, "num_attention_heads": 64}
+    shape |= {"num_key_value_heads": 8, "vocab_size": 128256, "max_position_embeddings": 131072}
+    config = {"model_type": "llama", "architectures": ["LlamaForCausalLM"], **shape}
+    (here / "config.json").write_text(json.dumps(config))
+    spec, outline = planned("M4 Max 64GB"), architectures.outline(config)
+    assert spec.key["variant"] == "tuned-mlx-M4Max64GB-16k"
+    setup = Setup(hardware.resolve("M4 Max 64GB", hardware.table([])), 16384, engine=MLX_LM)
+    for excess, fits in ((1, True), (1.01, False)):
+        sizes = anatomy.mlx_sizes(outline, 0, int(excess * spec.settings["size_bytes"]))
+        assert memory.fits(anatomy.anatomy(outline), sizes, setup) == fits
+    with pytest.raises(QuantmillError, match=r"variants\[0\]\.fit, for .* too little for even 2\.25 bits"):
+        planned("M4 Pro 24GB")
+    with pytest.raises(QuantmillError, match="only on Apple silicon"):
+        planned("RTX 4090")
+    with pytest.raises(QuantmillError, match="a Mac has one memory"):
+        planned("M4 Max 64GB", ram="64GB")
 
 
 @pytest.fixture(scope="module")

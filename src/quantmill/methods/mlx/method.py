@@ -1,26 +1,35 @@
 """`tuned` with `format: mlx` gives each matrix its own bits and group size, and rounds it as GPTQ does."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
 from typing import TYPE_CHECKING
 
-from quantmill.config.expansion import Scheme, Variant
+from quantmill.config import hardware
+from quantmill.config.expansion import Scheme, Target, Variant
 from quantmill.config.methods import MLX, Combination
 from quantmill.config.sizes import parse_bytes
-from quantmill.config.variants import VariantEntry
+from quantmill.config.variants import FitTarget, VariantEntry
 from quantmill.errors import QuantmillError
-from quantmill.fit import anatomy
+from quantmill.fit import anatomy, architectures, memory
+from quantmill.fit.servers import MLX_LM
+from quantmill.fit.setup import Setup
 from quantmill.formats import mlx_families
 from quantmill.formats.mlx_families import LEAST_BPW, MOST_BPW
 from quantmill.jobs.job_kind import retired
 from quantmill.methods.gptq import Gptq
 from quantmill.methods.safetensors.method import scheme_of
+from quantmill.methods.tuned.method import _fit_word
 from quantmill.model import folder, walkable
+from quantmill.records.jobs import Link
 from quantmill.records.lock import ModelPin
 from quantmill.records.mlx import MlxSensitivityResult
+from quantmill.records.outline import Outline
+from quantmill.text import size
 
 if TYPE_CHECKING:
     import torch
 
+    from quantmill.jobs.graph import PlannedModel
     from quantmill.jobs.sizes import SizedModel
     from quantmill.methods.safetensors.writers import FolderWriter
     from quantmill.model.matrices import Matrix
@@ -31,7 +40,7 @@ BITS = (2, 3, 4, 5, 6, 8)
 
 class TunedMlx(Gptq):
     name, format, for_vllm = "tuned", MLX, False
-    targets, target_example = ("bpw", "size"), "bpw: 4.5"
+    targets, target_example = ("bpw", "size", "fit"), "bpw: 4.5"
     keys = (*targets, "keep", "fold", "max_memory")
     bits, step, can_keep = (), "mlx", False
 
@@ -40,6 +49,8 @@ class TunedMlx(Gptq):
             raise ValueError("an MLX variant cannot keep a tensor at a GGUF type; give `keep` a list of patterns")
         if entry.bpw and min(entry.bpw) <= LEAST_BPW:
             raise ValueError(f"bpw: MLX's smallest matrices take {LEAST_BPW} bits for each weight; ask for more")
+        if any(fit.ram for fit in entry.fit):
+            raise ValueError('fit.ram: a Mac has one memory; remove the key, and name its size as in "M4 Max 64GB"')
 
     def check_model(self, variant: Variant, pin: ModelPin) -> None:
         if pin.is_gguf:
@@ -56,16 +67,41 @@ class TunedMlx(Gptq):
 
     def expand(self, entry: VariantEntry) -> Iterator[Combination]:
         common = {"method": self.name, "format": MLX, "keep": list(entry.keep), "fold": entry.fold}
-        targets = [(f"{bits:g}bpw", {"bpw": bits}) for bits in entry.bpw]
-        for word, target in targets + [
-            ("".join(size.split()), {"size_bytes": parse_bytes(size)}) for size in entry.size
-        ]:
-            fields = {"scheme": Scheme.model_validate(common | target), "fold": entry.fold}
+        targets = [
+            *((f"{bits:g}bpw", {"bpw": bits}, None) for bits in entry.bpw),
+            *(("".join(most.split()), {"size_bytes": parse_bytes(most)}, None) for most in entry.size),
+            *((_fit_word(fit), {}, Target(fit=fit)) for fit in entry.fit),
+        ]
+        for word, budget, target in targets:
+            fields = {"scheme": Scheme.model_validate(common | budget), "fold": entry.fold, "target": target}
             yield Combination(f"{self.name}-{MLX}-{word}", word, fields, calibrated=True)
+
+    def add_jobs(self, model: "PlannedModel", variant: Variant) -> dict[str, Link]:
+        """Turn a `fit` into a size. The model's config is enough for that, so a Mac too small is refused at once."""
+        if not (variant.target and variant.target.fit):
+            return super().add_jobs(model, variant)
+        config = folder.read_json(folder.locate(model.pin, ["config.json"]) / "config.json")
+        try:
+            outline = architectures.outline(folder.text_config(config))
+            room_bytes = room(outline, variant.target.fit, hardware.table(model.plan.config.devices))
+            least_bytes = 0 if variant.pruning else anatomy.mlx_sizes(outline, LEAST_BPW).file_bytes
+            if room_bytes <= least_bytes:
+                raise QuantmillError(
+                    f"{variant.target.label} is {size(max(room_bytes, 0))}, which is too little for even "
+                    f"{LEAST_BPW} bits a weight; choose fewer tokens or a Mac with more memory"
+                )
+        except QuantmillError as error:
+            raise QuantmillError(f"{variant.key}.fit, for {model.name}: {error}") from error
+        scheme = scheme_of(variant).model_copy(update={"size_bytes": room_bytes})
+        return super().add_jobs(model, variant.model_copy(update={"scheme": scheme}))
 
     def estimate_bytes(self, model: "SizedModel", variant: Variant) -> int:
         scheme = scheme_of(variant)
         asked_bytes = scheme.size_bytes or int((scheme.bpw or 0) * model.parameters / 8)
+        if variant.target and variant.target.fit:
+            asked_bytes = (
+                room(model.outline, variant.target.fit, model.devices) if model.outline else 2 * model.parameters
+            )
         return asked_bytes if scheme.keep else min(asked_bytes, int(MOST_BPW * model.parameters / 8))
 
     def smallest_bytes(self, model: "SizedModel", variant: Variant) -> int:
@@ -89,6 +125,14 @@ class TunedMlx(Gptq):
         from quantmill.methods.mlx.writer import MlxWriter
 
         return MlxWriter
+
+
+def room(outline: Outline, fit: FitTarget, table: Sequence[hardware.Device]) -> int:
+    """Return the size of the largest folder that mlx-lm surely runs on a Mac with this context."""
+    model = anatomy.anatomy(outline)
+    setup = replace(Setup.of(fit, hardware.resolve(fit.gpu, table)), engine=MLX_LM).within(model)
+    setup.check(model)
+    return memory.room_for_weights(model, setup, anatomy.mlx_sizes(outline, MOST_BPW))
 
 
 REGISTERED = (TunedMlx(), retired("mlx_sensitivity", ("model", "corpus"), MlxSensitivityResult))
