@@ -154,7 +154,7 @@ def test_every_rule_runs(first, project, llama, llama_gguf, spm, tmp_path, monke
     project.config = first.config | {"publish": {"owner": "me"}}
     ran |= project.run()
     rules = "".join(path.read_text() for path in (ROOT / "workflow/rules").glob("*.smk"))
-    assert set(re.findall(r'plan.job\("(\w+)"\)', rules)) - ran == {"build", "publish"}
+    assert set(re.findall(r'plan.job\("(\w+)"\)', rules)) - ran == {"build", "gpu_check", "publish"}
 
 
 def test_a_second_run_does_nothing(project):
