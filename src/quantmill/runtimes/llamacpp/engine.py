@@ -90,11 +90,12 @@ class Engine:
     def info(self) -> EngineInfo:
         system_info, gpus = self._probe["system_info"], self._probe["gpus"]
         features = re.findall(r"(\w+) = 1\b", system_info.partition("CPU :")[2])
+        unneeded = ["AVX_VNNI"] if "AVX512_VNNI" in features else []  # Upstream's builds have only the wider one.
         return EngineInfo(
             **self._provenance.model_dump(),
             backend=gpus[0][0] if gpus else "CPU",
             cpu_features=features,
-            missing_cpu_features=[feature for feature in devices.vector_features() if feature not in features],
+            missing_cpu_features=[name for name in devices.vector_features() if name not in features + unneeded],
         )
 
     def run(self, tool: str, *arguments: object, **options: Any) -> str:

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 
 from tqdm import tqdm
 
-from quantmill.config.engine import NEWEST
+from quantmill.config.engine import NEWEST, TAG
 from quantmill.errors import QuantmillError
 from quantmill.records.lock import ARCHIVE, Release
 
@@ -50,6 +50,8 @@ def release(name: str) -> Release:
     if not found:
         raise QuantmillError(f"engine.release: llama.cpp has no release {name}; name another, or `latest`")
     tag, assets = found
+    if not re.fullmatch(TAG, tag):
+        raise UnreachableError(f"its newest release has a tag of an unknown form, {tag}")
     nightly = tag
     if _POINTER in assets:
         nightly = _get(f"{repository()}/releases/download/{tag}/{_POINTER}").text.strip()
@@ -97,6 +99,8 @@ def _get(url: str, **options: Any) -> "requests.Response":
         raise _NotFoundError("HTTP status 404")
     if not answer.ok and answer.headers.get("x-ratelimit-remaining") == "0":
         raise UnreachableError("this address has used up its requests for the hour; GITHUB_TOKEN lifts that limit")
+    if answer.status_code == requests.codes.unauthorized and options.get("headers"):
+        raise UnreachableError("it refuses the token in GITHUB_TOKEN")
     if not answer.ok:
         raise UnreachableError(f"HTTP status {answer.status_code}")
     return answer
