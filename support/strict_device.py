@@ -23,6 +23,7 @@ from unittest import mock
 
 import pytest
 import torch
+from torch.utils._pytree import tree_leaves
 from torch.utils.backend_registration import _setup_privateuseone_for_python_backend
 
 NAME = "strict"
@@ -33,6 +34,9 @@ _DLPACK_CPU, _DLPACK_EXTENSION = 1, 12
 _ALSO_KERNELS = ("aten::copy_", "aten::convolution", "aten::convolution_backward")  # These choose by device inside.
 _ALLOCATIONS = {"empty", "empty_strided"}
 _INDEXING = {"index", "index_put", "_index_put_impl"}  # Their indices may be on the CPU.
+_LOOKUPS = {"index", "index_select", "gather", "embedding"}
+_SCATTERS = {"index_add", "index_put", "_index_put_impl", "scatter", "scatter_add"}
+_OVERWRITING = {"copy", "fill", "zero", *_SCATTERS}
 _PRODUCTS = {"mm": 0, "bmm": 0, "mv": 0, "dot": 0, "addmm": 1, "baddbmm": 1, "addbmm": 1, "addmv": 1}
 # The host waits for these, because it needs a value, or the size of the result.
 _WAITING = {"_local_scalar_dense", "equal", "nonzero", "masked_select", "bincount", "repeat_interleave"}
@@ -52,6 +56,8 @@ class Usage:
     kernels: Counter = field(default_factory=Counter)  # These are the launches by operation.
     waits: Counter = field(default_factory=Counter)  # These are the host syncs by "file:line operation".
     products: Counter = field(default_factory=Counter)  # These are the FLOPs of matrix products by dtype.
+    touched_bytes: int = 0  # The kernels have read and written this much of the device's memory.
+    moved_bytes: int = 0  # This much was copied between the host and the device.
     held_bytes: int = 0
     peak_bytes: int = 0
 
@@ -63,7 +69,7 @@ class Usage:
         """Start to count again, so that what was done to set up a measurement is left out."""
         for counter in (self.kernels, self.waits, self.products):
             counter.clear()
-        self.peak_bytes = self.held_bytes
+        self.peak_bytes, self.touched_bytes, self.moved_bytes = self.held_bytes, 0, 0
 
 
 _usages = []
@@ -227,12 +233,28 @@ def _run(operation, name, *arguments, **keywords):
     if name == "histc":  # Only CUDA's takes integers.
         return _to_device(operation(given[0].float(), *given[1:]).to(given[0].dtype))
     with torch._C._AutoDispatchBelowADInplaceOrView():
-        return _each(returned, operation(*given, **named))
+        found = operation(*given, **named)
+    if name not in _ALLOCATIONS:
+        _count_bytes(name, [*given, *named.values()], found)
+    with torch._C._AutoDispatchBelowADInplaceOrView():
+        return _each(returned, found)
+
+
+def _count_bytes(name, given, found):
+    """Count each operand and result once, as a kernel would without a cache. A lookup reads only what it returns."""
+
+    def size_bytes(values):
+        tensors = (leaf for leaf in tree_leaves(values) if isinstance(leaf, torch.Tensor))
+        return sum(min(tensor.nbytes, tensor.untyped_storage().nbytes()) for tensor in tensors)
+
+    read = found if name in _LOOKUPS else given[1:] if name in _OVERWRITING else given
+    _usage().touched_bytes += size_bytes(read) + size_bytes(given[1:] if name in _SCATTERS else found)
 
 
 def _count(name, arguments, keywords):
     usage = _usage()
     if name == "copy" and arguments[0].is_cpu != arguments[1].is_cpu:
+        usage.moved_bytes += arguments[1].nbytes
         if not any(arguments[2:]):  # This is `non_blocking`.
             _wait("copy to the host" if arguments[0].is_cpu else "copy from the host")
     elif name in _WAITING and keywords.get("output_size") is None:

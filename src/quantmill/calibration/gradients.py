@@ -31,7 +31,7 @@ class Gradients:
     def empty(matrix: Matrix, parameters: Mapping[str, Tensor], *, output_hessian: bool = False) -> "Gradients":
         weights, (count, rows, _) = matrix.weights(parameters), matrix.shape
         sizes = torch.stack([torch.cat([some.norm(dim=1) for some in own.split(4096)]) for own in weights])
-        sample = weights[:, Sketch.trial_rows(count, rows)]
+        sample = weights[:, Sketch.trial_rows(count, rows)].clone()  # Rows of paged experts come to the device.
         halves = [Moments.empty(1, rows, weights.device) for _ in range(2)] if output_hessian else []
         reordered = matrix.rows if isinstance(matrix.rows, Tensor) else None
         return Gradients(matrix.parameter, reordered, Sketch.empty(sample, sizes), halves, weights.new_zeros(()))

@@ -10,6 +10,7 @@ from quantmill.errors import QuantmillError
 from quantmill.jobs.costs import Workload, as_limit
 from quantmill.model import shapes
 from quantmill.model.shapes import ModelShapes, PartShapes, Shape, pools_experts
+from quantmill.system import devices
 
 if TYPE_CHECKING:
     from quantmill.model.matrices import Matrix
@@ -21,6 +22,7 @@ SLAB_ELEMENTS = 2**25  # A taller matrix is rounded in slabs of rows, unless its
 _MOST_FIRST_TOKENS = 8192
 _GATE_OR_UP = re.compile(r"\.(ffn_gate|ffn_up|gate_proj|up_proj|gate_up_proj|input_linear)")
 _BATCH_TOKENS = {"cpu": 1024, "gpu": 4096}
+_FORWARD_GROWTH = 4
 _BASE_BYTES = 10**9  # The libraries take this much, with the work that does not depend on the model's shape.
 
 
@@ -31,37 +33,62 @@ class Footprint(NamedTuple):
     block_bytes: int  # The largest block takes this much before any token enters it.
     token_bytes: int
     length: int  # A window has this many tokens.
+    host_bytes: int = 0  # Paged experts take this much more, which is on the host whatever the device.
+    paged: "Footprint | None" = None  # If the walk can page its experts, it then has this footprint.
 
     def peak_bytes(self, windows: int) -> int:
-        return _BASE_BYTES + max(self.fixed_bytes, self.block_bytes + windows * self.length * self.token_bytes)
+        device_bytes = max(self.fixed_bytes, self.block_bytes + windows * self.length * self.token_bytes)
+        return _BASE_BYTES + device_bytes + self.host_bytes
 
-    def batch_windows(self, device: str, limit_bytes: int | None) -> int:
-        """Return the most windows that a batch can have within the limit, and at least one."""
-        counts = range(_BATCH_TOKENS["cpu" if device == "cpu" else "gpu"] // self.length, 1, -1)
-        return next((count for count in counts if not limit_bytes or self.peak_bytes(count) <= limit_bytes), 1)
+    def arrange(self, room_bytes: int, limit_bytes: int | None, *, gpu: bool) -> "Arrangement":
+        """Return the fastest way to run within `max_memory` on a device with this room, or else the smallest."""
+        most_tokens = _BATCH_TOKENS["gpu" if gpu else "cpu"]
+        ways = [
+            Arrangement(windows, own.peak_bytes(windows), own.host_bytes)
+            for own in filter(None, (self, self.paged))
+            for windows in range(max(1, most_tokens // self.length), 0, -1)
+        ]
+        allowed = [way for way in ways if not limit_bytes or way.peak_bytes <= limit_bytes]
+        fitting = (way for way in allowed if (way.device_bytes if gpu else way.peak_bytes) <= room_bytes)
+        return next(fitting, min(reversed(ways), key=lambda way: way.peak_bytes))
+
+    def planned(self, work: Workload) -> "Arrangement":
+        """Return how the job will run. It is above the job's limit only if even one window at a time is too much."""
+        found = self.arrange(work.room_bytes, work.limit_bytes, gpu=work.gpu)
+        return found._replace(peak_bytes=work.bounded(found.peak_bytes))
 
     def planned_bytes(self, work: Workload) -> int:
-        """Return the peak of the job. It is above the job's limit only if even one window at a time is too much."""
-        return work.bounded(self.peak_bytes(self.batch_windows("gpu" if work.gpu else "cpu", work.limit_bytes)))
+        return self.planned(work).peak_bytes
 
     def fit(self, model: "StreamedModel", limit_bytes: int | None) -> int:
-        """Return the windows of a batch. A model whose largest block is too much for the GPU is moved to the CPU."""
+        """Return the windows of a batch, and have the model page its experts or move to the CPU if it must."""
         from quantmill.quant import precision
 
-        least_bytes = self.peak_bytes(1)
-        if limit_bytes and least_bytes > limit_bytes:
+        gpu = model.device != "cpu"
+        room_bytes = precision.free_bytes(model.device) if gpu else devices.ram_bytes()
+        found = self.arrange(room_bytes, limit_bytes, gpu=gpu)
+        if limit_bytes and found.peak_bytes > limit_bytes:
             raise QuantmillError(
-                f"max_memory: one block of this model needs about {as_limit(least_bytes)}, with windows of "
+                f"max_memory: one block of this model needs about {as_limit(found.peak_bytes)}, with windows of "
                 f"{self.length} tokens; allow that much"
             )
-        if model.device != "cpu":
-            if least_bytes <= (free_bytes := precision.free_bytes(model.device)):
-                limit_bytes = min(free_bytes, limit_bytes or free_bytes)
-            else:
-                sizes = f"needs about {as_limit(least_bytes)} and the GPU has {as_limit(free_bytes)} free"
-                print(f"warning: a block {sizes}, so it runs on the CPU", file=sys.stderr)
-                model.move_to("cpu")
-        return self.batch_windows(model.device, limit_bytes)
+        if gpu and found.device_bytes > room_bytes:
+            sizes = f"needs about {as_limit(found.device_bytes)} and the GPU has {as_limit(room_bytes)} free"
+            print(f"warning: a block {sizes}, so it runs on the CPU", file=sys.stderr)
+            model.move_to("cpu")
+            return self.fit(model, limit_bytes)
+        model.paged = bool(found.host_bytes)
+        return found.windows
+
+
+class Arrangement(NamedTuple):
+    windows: int  # A batch has this many.
+    peak_bytes: int
+    host_bytes: int  # This part of the peak is experts that are paged.
+
+    @property
+    def device_bytes(self) -> int:
+        return self.peak_bytes - self.host_bytes
 
 
 def token_bytes(model: ModelShapes, length: int, *, eager: bool) -> int:
@@ -95,24 +122,48 @@ def hessian_entries(matrices: Mapping[str, Shape], held_out_tokens: int) -> int:
 
 def calibration_footprint(model: ModelShapes, held_out_tokens: int, length: int) -> Footprint:
     """Count weights in float32 and bfloat16, two sets of moments and a factor, sketches, and copies of one Hessian."""
-    block_bytes = max(
-        block.held_bytes
-        + 6 * hessian_entries(block.matrices, held_out_tokens)
-        + 8 * sum(max(4096, 128 * count) * columns for count, _, columns in block.matrices.values())
-        + 12 * max((columns**2 for _, _, columns in block.matrices.values()), default=0)
-        for block in model.blocks
+
+    def passing_bytes(block: PartShapes) -> int:
+        """While tokens pass, a block has its sums and no factor."""
+        return 3 * hessian_entries(block.matrices, held_out_tokens) + 5 * _sketch_entries(block)
+
+    def finishing_bytes(block: PartShapes) -> int:
+        widest = max((columns for _, _, columns in block.matrices.values()), default=0)
+        return 6 * hessian_entries(block.matrices, held_out_tokens) + 8 * _sketch_entries(block) + 12 * widest**2
+
+    whole = forward_footprint(model, length)
+    logit_bytes = 24 * LOGIT_TOKENS * model.vocabulary
+    paged = whole.paged and whole.paged._replace(
+        fixed_bytes=max(whole.paged.fixed_bytes + logit_bytes, *map(finishing_bytes, model.blocks)),
+        block_bytes=max(block.resident_bytes + passing_bytes(block) for block in model.blocks),
     )
-    outer_bytes = model.outer.held_bytes + max(block.held_bytes for block in model.blocks)
-    outer_bytes += 24 * LOGIT_TOKENS * model.vocabulary
-    return Footprint(outer_bytes, block_bytes, token_bytes(model, length, eager=model.eager), length)
+    block_bytes = max(block.held_bytes + finishing_bytes(block) for block in model.blocks)
+    return whole._replace(fixed_bytes=whole.fixed_bytes + logit_bytes, block_bytes=block_bytes, paged=paged)
+
+
+def _sketch_entries(block: PartShapes) -> int:
+    return sum(max(4096, 128 * count) * columns for count, _, columns in block.matrices.values())
 
 
 def forward_footprint(model: ModelShapes, length: int) -> Footprint:
     """Estimate a walk that only runs the blocks."""
-    block_bytes = max(block.held_bytes for block in model.blocks)
-    return Footprint(
-        model.outer.held_bytes + block_bytes, block_bytes, token_bytes(model, length, eager=model.eager), length
-    )
+
+    def footprint(block_bytes: int) -> Footprint:
+        each_bytes = token_bytes(model, length, eager=model.eager)
+        return Footprint(model.outer.held_bytes + block_bytes, block_bytes, each_bytes, length)
+
+    paged = footprint(max(block.resident_bytes for block in model.blocks))._replace(host_bytes=model.paged_bytes)
+    whole = footprint(max(block.held_bytes for block in model.blocks))
+    return whole._replace(paged=paged) if model.paged_bytes else whole
+
+
+def forward_windows(model: ModelShapes, windows: int, *, paged: bool) -> int:
+    """Return the windows of a batch that needs no gradients, where one that does has this many.
+
+    Each batch fetches all paged experts, so it should be large, and without a graph its tokens take far less room.
+    That does not hold for the scores of eager attention.
+    """
+    return _FORWARD_GROWTH * windows if paged and not model.eager else windows
 
 
 def shapes_of(model: "StreamedModel", matrices: Sequence[Mapping[str, Shape]]) -> ModelShapes:

@@ -58,8 +58,10 @@ def prepare(
     model, length, scratch = layout.model, len(windows[0]), folder / _SCRATCH
     held_out = held_out_windows(len(windows), length)
     held_out_tokens = len(held_out) * length
-    count = memory.calibration_footprint(layout.shapes(), held_out_tokens, length).fit(model, max_memory_bytes)
-    batches = batched(range(len(held_out)), count) + batched(range(len(held_out), len(windows)), count)
+    shapes = layout.shapes()
+    count = memory.calibration_footprint(shapes, held_out_tokens, length).fit(model, max_memory_bytes)
+    rest = batched(range(len(held_out), len(windows)), memory.forward_windows(shapes, count, paged=model.paged))
+    batches = batched(range(len(held_out)), count) + rest
     held_out_first = [windows[i] for i in sorted(range(len(windows)), key=lambda i: i not in held_out)]
     openers = Openers.choose(tokenizer, windows, count_first_tokens(model, windows)) if tokenizer else None
     first_tokens = openers.calibrated if openers else []

@@ -26,6 +26,7 @@ class Cost(NamedTuple):
     memory_bytes: int
     seconds: float
     scratch_bytes: int = 0  # The job takes this much more disk while it runs.
+    paged_bytes: int = 0  # This part of its memory is experts that stay on the host while a GPU computes.
 
 
 def as_limit(size_bytes: int) -> str:
@@ -78,6 +79,11 @@ class Workload:
     @property
     def gpu(self) -> bool:
         return bool(self.machine.gpu_bytes)
+
+    @property
+    def room_bytes(self) -> int:
+        """Return the memory of the device that a job computes on with torch."""
+        return self.machine.gpu_bytes[0] if self.gpu else self.machine.ram_bytes
 
     @property
     def is_for_vllm(self) -> bool:

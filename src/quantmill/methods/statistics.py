@@ -5,6 +5,7 @@ gradients come back the same way. That is all that one block needs of the others
 by side. Rounding needs only a range's own statistics, so it is scattered without such a chain.
 """
 
+import shutil
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from functools import partial
@@ -159,14 +160,14 @@ def _calibrate(job: Job) -> CalibrateResult:
 
 def _forwards(job: Job) -> ShareResult:
     with job.output() as path, files.scratch(job.spec.link.artifact) as work, _calibration(job, work) as found:
-        found.pass_forwards(BlockRange.of_job(job.spec.settings), _given(job, "hidden")).replace(path)
+        shutil.move(found.pass_forwards(BlockRange.of_job(job.spec.settings), _given(job, "hidden")), path)
     return ShareResult()
 
 
 def _backwards(job: Job) -> ShareResult:
     blocks = BlockRange.of_job(job.spec.settings)
     with job.output() as path, files.scratch(job.spec.link.artifact) as work, _calibration(job, work) as found:
-        found.pass_backwards(blocks, _given(job, "hidden"), _given(job, "gradients")).replace(path)
+        shutil.move(found.pass_backwards(blocks, _given(job, "hidden"), _given(job, "gradients")), path)
     return ShareResult()
 
 

@@ -9,6 +9,7 @@ from torch.overrides import TorchFunctionMode
 
 from quantmill.model import shapes
 from quantmill.model.hooks import PRODUCTS, matrices
+from quantmill.model.paging import Paged
 from quantmill.quant import precision
 
 
@@ -21,7 +22,8 @@ class Bfloat16Matmuls(TorchFunctionMode):
     def __init__(self, parameters: Mapping[str, Tensor]) -> None:
         super().__init__()
         has_room = sum(weights.numel() for weights in parameters.values()) <= shapes.MOST_COPIED
-        self._matrices = matrices({name: own for name, own in parameters.items() if has_room or own.dim() < 3})
+        copied = {name: own for name, own in parameters.items() if has_room or own.dim() < 3 or isinstance(own, Paged)}
+        self._matrices = matrices(copied)
         self._halves: dict[tuple[int, ...], Tensor] = {}
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:

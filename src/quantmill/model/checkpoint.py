@@ -57,7 +57,7 @@ class Checkpoint:
         self.keys = sorted(self._readers)
 
     def read(self, key: str) -> Tensor:
-        """Return a tensor as it is stored, or unpacked without loss if it is quantized."""
+        """Return a tensor as it is stored, or unpacked if it is quantized."""
         return self._readers[key]()
 
     def plain(self, key: str) -> Tensor:
@@ -91,11 +91,14 @@ class Checkpoint:
         return [key for key in packed if key in self._readers and key not in self._unpacked]
 
     def _fp8(self, settings: Mapping[str, Any]) -> None:
-        """Join FP8 tensors with their scales. ModelOpt's checkpoints may have no settings to announce them."""
+        """Join FP8 tensors with their scales. ModelOpt's checkpoints may have no settings to announce them.
+
+        The products are rounded as in a converted GGUF, whose tensors are found among the parameters by their values.
+        """
 
         def unpack(key: str, weights: Tensor, scales: Tensor) -> Tensor:
             try:
-                return blocks.unpack_fp8(weights, scales, settings.get("weight_block_size"))
+                return blocks.unpack_fp8(weights, scales, settings.get("weight_block_size")).to(self.dtype)
             except ValueError as error:
                 raise QuantmillError(f"cannot unpack {key}, as {error}; check `weight_block_size`") from error
 

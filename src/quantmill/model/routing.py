@@ -11,9 +11,14 @@ from torch import Tensor, nn
 Routing = Mapping[str, tuple[Tensor, ...]]
 
 
+def takes_turns(module: nn.Module) -> bool:
+    """Say whether a module has experts with transformers' common interface, which run one after another."""
+    return hasattr(module, "is_transposed")
+
+
 @contextmanager
 def watched(model: nn.Module) -> Iterator[Routing]:
-    """Yield the routing of the batch that is running, for the experts that follow transformers' common interface."""
+    """Yield the routing of the batch that is running, for the experts that take turns."""
     routing: dict[str, tuple[Tensor, ...]] = {}
 
     def note(path: str, experts: nn.Module, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> None:
@@ -26,6 +31,6 @@ def watched(model: nn.Module) -> Iterator[Routing]:
 
     with ExitStack() as hooks:
         for path, module in model.named_modules():
-            if hasattr(module, "is_transposed"):
+            if takes_turns(module):
                 hooks.enter_context(module.register_forward_pre_hook(partial(note, path), with_kwargs=True))
         yield routing

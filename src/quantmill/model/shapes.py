@@ -23,14 +23,24 @@ class PartShapes(NamedTuple):
     matrices: dict[str, Shape]
 
     @property
+    def experts(self) -> int:
+        """Count the weights of the routed experts."""
+        return sum(math.prod(shape) for name, shape in self.matrices.items() if "_exps" in name or ".experts." in name)
+
+    @property
     def uncopied(self) -> int:
         """Count the weights that are multiplied in float32 on any device, and so have no copy in bfloat16."""
-        experts = sum(math.prod(shape) for shape in self.matrices.values() if shape[0] > 1)
-        return experts * (self.parameters > MOST_COPIED)
+        return self.experts if self.parameters > MOST_COPIED else 0
 
     @property
     def held_bytes(self) -> int:
         return 6 * self.parameters - 2 * self.uncopied
+
+    @property
+    def resident_bytes(self) -> int:
+        """Return what the part holds on the device while its experts are paged, with the one that is fetched."""
+        fetched = max((2 * rows * columns for count, rows, columns in self.matrices.values() if count > 1), default=0)
+        return 6 * (self.parameters - self.experts + fetched)
 
 
 class ModelShapes(NamedTuple):
@@ -41,6 +51,17 @@ class ModelShapes(NamedTuple):
     heads: int
     eager: bool = False  # transformers has only eager attention for the model on a CPU.
     guessed: bool = False
+    pageable: bool = True  # Its experts, if it has any, run one after another.
+
+    @property
+    def paged_bytes(self) -> int:
+        """Return what the host holds while the largest block's experts are paged, or 0 if none can be."""
+        return 2 * max(block.experts for block in self.blocks) if self.pageable else 0
+
+
+def has_room(outer: int, block: int, free_bytes: float) -> bool:
+    """Say whether a GPU holds these many weights outside the blocks, beside a block and any copy of it."""
+    return 4 * outer + block * (4 if block > MOST_COPIED else 8) < 0.7 * free_bytes
 
 
 def pools_experts(name: str, shape: Shape) -> bool:
@@ -62,7 +83,8 @@ def from_outline(outline: Outline) -> ModelShapes:
     heads = max(outline.number("attention.head_count", index) for index in range(len(blocks) or 1))
     active = outline.number("expert_used_count", default=1)
     eager = any("attn_sinks" in tensor.name for tensor in layers.get(0, []))
-    return ModelShapes(part(layers.get(None, [])), blocks, outline.vocabulary, active, heads, eager, outline.guessed)
+    outer, pageable = part(layers.get(None, [])), outline.architecture != "llama4"
+    return ModelShapes(outer, blocks, outline.vocabulary, active, heads, eager, outline.guessed, pageable)
 
 
 def from_config(path: Path) -> ModelShapes | None:

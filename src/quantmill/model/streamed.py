@@ -19,6 +19,8 @@ from transformers.modeling_utils import LoadStateDictConfig
 from quantmill.errors import QuantmillError
 from quantmill.model import shapes
 from quantmill.model.checkpoint import Checkpoint
+from quantmill.model.paging import Paged
+from quantmill.model.routing import takes_turns
 from quantmill.quant import precision
 
 OUTSIDE_BLOCKS = ""  # This names the part with the embeddings and the head
@@ -41,8 +43,11 @@ class StreamedModel:
         self.decoder_blocks = [name for name, block in self.blocks.items() if block in decoder]
         self._held: set[str] = set()
         self.images: NDArray[Any] | None = None  # In a layer walk, the token id -1 - N stands for row N of these.
+        self.paged = False  # With this, the experts of a block that is held stay on the host.
         self._use(Checkpoint(folder))
-        self.move_to(device or self._roomy_device())
+        if not device:
+            device, self.paged = self._roomy_place()
+        self.move_to(device)
 
     def move_to(self, device: str) -> None:
         self.device = device
@@ -164,11 +169,13 @@ class StreamedModel:
         return sources
 
     def _load(self, block: str) -> None:
-        stacked = {name: experts for name in self.parameters(block) if (experts := self._experts(name))}
-        apart = {key for name in stacked for key in self.sources[name]}
-        report = self._convert(key for key in self._stored.get(block, ()) if key not in apart)
-        for name, experts in stacked.items():
-            self._stack(name, experts)
+        paged = self._pageable(block) if self.paged else {}
+        stacked = {name: [self.sources.get(name, [])] for name in paged}
+        stacked |= {name: pieces for name in self.parameters(block) if (pieces := self._pieces(name))}
+        apart = {key for name in stacked for key in self.sources.get(name, ())}
+        report = self._convert((key for key in self._stored.get(block, ()) if key not in apart), self.device)
+        for name, pieces in stacked.items():
+            self._stack(name, pieces, paged=name in paged)
         if block == OUTSIDE_BLOCKS:
             self.module.tie_weights(missing_keys=report.missing_keys, recompute_mapping=False)
         for name, parameter in self.parameters(block).items():
@@ -178,18 +185,24 @@ class StreamedModel:
                     f"the weights have no tensor of shape {list(parameter.shape)} for {name}; "
                     "check that config.json belongs to these weights"
                 )
-            if not parameter.sum().isfinite():
+            if not (parameter.host if isinstance(parameter, Paged) else parameter).sum().isfinite():
                 raise QuantmillError(f"{name} holds NaN or infinite values; check the weights, or name a sound copy")
         self._held.add(block)
 
-    def _convert(self, keys: Iterable[str]) -> Any:
+    def _convert(self, keys: Iterable[str], device: str) -> Any:
         """Have transformers turn these stored tensors into parameters, and return its report."""
         tensors = {key: _Unread(self.checkpoint, key) for key in keys}
         transforms: list[Any] = get_model_conversion_mapping(self.module)  # They hold state, so each load has its own.
-        settings = LoadStateDictConfig(device_map={"": self.device}, dtype=torch.float32, weight_mapping=transforms)
+        settings = LoadStateDictConfig(device_map={"": device}, dtype=torch.float32, weight_mapping=transforms)
         return loading.convert_and_load_state_dict_in_model(self.module, tensors, settings)[0]
 
-    def _experts(self, name: str) -> list[list[str]]:
+    def _pageable(self, part: str) -> dict[str, Tensor]:
+        """Return the experts' matrices. Llama 4 multiplies with all of its experts at once, so it has none."""
+        named = self.parameters(part).items()
+        modules = {name: self.module.get_submodule(name.rpartition(".")[0]) for name, _ in named}
+        return {name: own for name, own in named if own.dim() == 3 and takes_turns(modules[name])}
+
+    def _pieces(self, name: str) -> list[list[str]]:
         """Return the stored tensors of each expert, if the parameter is stacked from too many to convert at once."""
         parameter, found = self.module.get_parameter(name), dict[int, list[str]]()
         if parameter.dim() != 3 or parameter.numel() <= _STACKED_AT_ONCE:
@@ -198,22 +211,24 @@ class StreamedModel:
             found.setdefault(int(number[1]) if (number := _EXPERT.search(key)) else -1, []).append(key)
         return [found[index] for index in sorted(found)] if sorted(found) == [*range(len(parameter))] else []
 
-    def _stack(self, name: str, experts: Sequence[Sequence[str]]) -> None:
-        """Load a parameter a few experts at a time. transformers would hold all of them twice."""
+    def _stack(self, name: str, pieces: Sequence[Sequence[str]], *, paged: bool) -> None:
+        """Load a parameter of experts a few of its equal pieces at a time. transformers would hold them all twice."""
         path, _, own = name.rpartition(".")
         module, empty = self.module.get_submodule(path), self.module.get_parameter(name)
-        whole = torch.empty(empty.shape, device=self.device)
-        count = max(1, len(experts) // _MOST_PIECES, _STACKED_AT_ONCE // empty[0].numel())
+        device, dtype = ("cpu", self.checkpoint.dtype) if paged else (self.device, torch.float32)
+        whole, height = torch.empty(empty.shape, device=device, dtype=dtype), len(empty) // len(pieces)
+        count = max(1, len(pieces) // _MOST_PIECES, _STACKED_AT_ONCE // empty[0].numel())
         try:
-            for first in range(0, len(experts), count):
-                setattr(module, own, nn.Parameter(empty[first : first + count]))
-                self._convert(key for keys in experts[first : first + count] for key in keys)
+            for first in range(0, len(pieces), count):
+                experts = slice(first * height, (first + count) * height)
+                setattr(module, own, nn.Parameter(empty[experts].to(dtype)))
+                self._convert((key for keys in pieces[first : first + count] for key in keys), device)
                 if getattr(module, own).is_meta:
                     return
-                whole[first : first + count] = getattr(module, own).detach()
+                whole[experts] = getattr(module, own).detach()
         finally:
             setattr(module, own, empty)
-        setattr(module, own, nn.Parameter(whole))
+        setattr(module, own, nn.Parameter(Paged(whole, self.device) if paged else whole, requires_grad=False))
 
     def _drop(self, part: str) -> None:
         self._held.discard(part)
@@ -222,13 +237,17 @@ class StreamedModel:
             for name, parameter in list(module.named_parameters(recurse=False)):
                 setattr(module, name, emptied.get(id(parameter), parameter))
 
-    def _roomy_device(self) -> str:
-        """Choose the GPU if the embeddings and the head fit there beside the largest block and any copy of it."""
+    def _roomy_place(self) -> tuple[str, bool]:
+        """Choose the GPU if the model can run there, and say whether its experts must then be paged."""
         if (device := precision.usual_device()) == "cpu":
-            return "cpu"
-        largest = max(map(self.size_bytes, self.blocks), default=0)
-        needed = self.size_bytes(OUTSIDE_BLOCKS) + largest * (1 if largest > 4 * shapes.MOST_COPIED else 2)
-        return device if needed < 0.7 * precision.free_bytes(device) else "cpu"
+            return "cpu", False
+        outer, free_bytes = self.size_bytes(OUTSIDE_BLOCKS) // 4, precision.free_bytes(device)
+        whole = {block: self.size_bytes(block) // 4 for block in self.blocks}
+        resident = [count - sum(map(Tensor.numel, self._pageable(block).values())) for block, count in whole.items()]
+        for paged, counts in ((False, whole.values()), (True, resident)):
+            if shapes.has_room(outer, max(counts, default=0), free_bytes):
+                return device, paged
+        return "cpu", False
 
 
 class _Unread:
@@ -246,7 +265,9 @@ def _round_inputs(_module: nn.Module, inputs: tuple[Any, ...]) -> tuple[Any, ...
 
 
 def _on_meta(_module: nn.Module, _name: str, parameter: Tensor) -> Any:
-    return parameter if parameter.is_meta else nn.Parameter(parameter.to("meta"), requires_grad=False)
+    if parameter.is_meta:
+        return parameter
+    return nn.Parameter(torch.empty(parameter.shape, dtype=parameter.dtype, device="meta"), requires_grad=False)
 
 
 def empty_model(folder: Path, trust_remote_code: bool, attention: str | None) -> Any:

@@ -9,8 +9,10 @@ import torch
 
 from quantmill.errors import QuantmillError
 from quantmill.formats import blocks
+from quantmill.methods.gguf_layout import GgufLayout
 from quantmill.model import shards
 from quantmill.model.checkpoint import Checkpoint
+from quantmill.model.streamed import StreamedModel
 from quantmill.runtimes.llamacpp import converter, corrections
 from quantmill.runtimes.transformers import whole_model
 from support import quantized, tiny
@@ -67,6 +69,16 @@ def test_every_reader_gets_the_weights_that_were_quantized(engine, tmp_path, lla
     if layout != "usual":
         assert torch.equal(whole_model.load(source).get_parameter(f"{LAYER}.weight").float(), exact[f"{LAYER}.weight"])
     assert "hf_quant_config.json" not in [path.name for path in shards.small_files(source)]
+
+
+def test_every_tensor_of_the_gguf_is_found_among_the_parameters(engine, tmp_path, llama):
+    """Real scales are no powers of two, so the converter rounds their products to bfloat16."""
+    source = quantized.to_fp8(shutil.copytree(llama, tmp_path / "m"))
+    model = StreamedModel(source, device="cpu")
+    layout = GgufLayout.read(engine, model, tiny.convert(engine, source))
+    with model.holding("model.layers.0"):
+        names = [matrix.name for matrix in layout.matrices(0, model.parameters("model.layers.0"))]
+    assert len(names) == 7 and all(name.startswith("blk.0.") for name in names)
 
 
 @pytest.mark.parametrize("settings", [TILED, None])

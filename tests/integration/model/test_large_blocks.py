@@ -1,15 +1,23 @@
-"""A block of many experts is held once, so that the largest ones fit a GPU."""
+"""A block of many experts is held once, or its experts are paged, so that the largest ones fit a GPU."""
 
 import pytest
 import torch
 import transformers
 
+from quantmill.calibration import block_statistics, memory, stages
+from quantmill.calibration.source import ModelAndText
+from quantmill.calibration.store import Statistics
+from quantmill.config.expansion import Target
 from quantmill.errors import QuantmillError
+from quantmill.methods.gguf_layout import GgufLayout
+from quantmill.methods.tuned import budget
+from quantmill.methods.tuned.allocation import allocate
+from quantmill.methods.tuned.writer import GgufWriter
 from quantmill.model import shapes, streamed
 from quantmill.model.bfloat16 import Bfloat16Matmuls
 from quantmill.model.streamed import StreamedModel
-from quantmill.quant import balance
-from support import strict_device, tiny
+from quantmill.quant import balance, solver
+from support import convert_all, strict_device, tiny
 
 BLOCK = "model.layers.0"
 KINDS = {
@@ -65,9 +73,53 @@ def test_a_block_takes_what_the_plan_gives_it(source, monkeypatch, is_large):
 def test_a_large_block_stays_on_a_gpu_that_has_no_room_for_a_copy(source, monkeypatch):
     model = StreamedModel(source)
     with strict_device.attached(memory_bytes=int(1.5 * (model.size_bytes("") + model.size_bytes(BLOCK)))):
-        assert StreamedModel(source).device == "cpu"
+        assert StreamedModel(source).paged
         monkeypatch.setattr(shapes, "MOST_COPIED", 0)
-        assert StreamedModel(source).device == strict_device.NAME
+        model = StreamedModel(source)
+        assert model.device == strict_device.NAME and not model.paged
+
+
+@strict_device.WITHOUT_GPU
+def test_a_gpu_that_is_smaller_than_a_block_gives_its_logits(source):
+    whole = StreamedModel(source, device="cpu")
+    with strict_device.attached(memory_bytes=whole.size_bytes(BLOCK) // 2) as usage:
+        found = StreamedModel(source).logits(range(32))
+    assert usage.flops and abs(found - whole.logits(range(32))).max() < 1e-4
+
+
+@strict_device.WITHOUT_GPU
+@pytest.mark.parametrize("kind", ["qwen3_moe", pytest.param("gpt_oss", marks=pytest.mark.slow)])
+def test_a_gpu_that_cannot_hold_a_block_calibrates_and_rounds_it_alike(engine, spm, tmp_path, monkeypatch, kind):
+    """gpt-oss has its experts in one stored tensor, transposed, and with the rows of two matrices interleaved."""
+    monkeypatch.setattr(memory, "_BASE_BYTES", 2 * 10**7)  # It stands for the trials, which are cut down too.
+    monkeypatch.setattr(block_statistics, "_TRIAL_ELEMENTS", 1)
+    monkeypatch.setattr(solver, "rows_at_once", lambda _device: 1024)
+    monkeypatch.setattr(memory, "LOGIT_TOKENS", 32)
+    monkeypatch.setattr(shapes, "_MOST_EXPERT_ELEMENTS", 0)
+    keys = {"num_experts_per_tok": 2, "num_hidden_layers": 1, "intermediate_size": 256}
+    keys |= {"num_local_experts": 32} if kind == "gpt_oss" else tiny.EXPERTS | {"num_experts": 32}
+    source = tiny.model(tmp_path / "m", spm, kind, **keys)
+    reference = convert_all.convert(str(engine.layout.converter), source)
+    windows = torch.randint(1024, (8, 64), generator=torch.Generator().manual_seed(0)).tolist()
+    footprint = memory.calibration_footprint(shapes.from_config(source / "config.json"), 128, 64)
+    room_bytes, found = footprint.paged.peak_bytes(2) - footprint.paged.host_bytes, {}
+    assert room_bytes < footprint.peak_bytes(1)
+    for name, memory_bytes in {"whole": 10**10, "paged": room_bytes + 10**4}.items():
+        with strict_device.attached(memory_bytes) as usage:
+            model = ModelAndText(source, windows).model()
+            stages.prepare(GgufLayout.read(engine, model, reference), None, windows, tmp_path / name).run()
+            assert model.device == strict_device.NAME and model.paged == (name == "paged")
+            found[name] = Statistics.load(tmp_path / name), usage.moved_bytes
+    (whole, whole_bytes), (paged, paged_bytes) = found.values()
+    assert whole_bytes < paged_bytes < 20 * footprint.paged.host_bytes and paged.folds == whole.folds != {}
+    assert paged.tensors.keys() == whole.tensors.keys() >= {"blk.0.ffn_down_exps.weight"}
+    for name, own in paged.tensors.items():
+        assert own.level == pytest.approx(whole.tensors[name].level, rel=0.05), name
+        assert torch.allclose(paged.importance(name, "cpu"), whole.importance(name, "cpu"), rtol=0.02), name
+    chosen = allocate(budget.resolve(engine, reference, Target(bpw=6), ()), paged, fold=False)
+    with strict_device.attached(room_bytes) as usage:
+        GgufWriter(engine, reference, paged, chosen).write(tmp_path / "tuned.gguf")
+    assert usage.flops
 
 
 def test_experts_that_read_one_norm_are_balanced_as_one_matrix():

@@ -28,6 +28,7 @@ class Piece(NamedTuple):
     target: StoredTensor
     matrix: int
     rows: range
+    span: int = 1  # For reading factors, it may stand for this many matrices from its own on.
 
     @property
     def first_row(self) -> int:
@@ -35,7 +36,7 @@ class Piece(NamedTuple):
 
     @property
     def matrices(self) -> slice:
-        return slice(self.matrix, self.matrix + 1)
+        return slice(self.matrix, self.matrix + self.span)
 
 
 class _Recipe(NamedTuple):
@@ -145,11 +146,12 @@ class TensorRounder:
         key = [(piece.source.name, piece.matrix) for piece in batch]
         if key != self._last_key or not self._gptq:
             self._gptq = None  # This frees the old factor before the new one is read.
-            inputs = Factor.join([self._inputs(piece) for piece in batch])
+            inputs = Factor.join([self._inputs(piece) for piece in _spanning(batch)])
             self._last_key, self._gptq = key, Wavefront(inputs, self._replayer)
         outputs = None
         if recipe.band:
-            outputs = Factor.join([self._statistics.outputs(piece.source.name, self._device) for piece in batch])
+            names = (piece.source.name for piece in _spanning(batch))
+            outputs = Factor.join([self._statistics.outputs(name, self._device) for name in names])
         return self._gptq.solve(weights, grid, outputs)
 
     def _unrounded(self, piece: Piece) -> Tensor:
@@ -180,6 +182,13 @@ class TensorRounder:
 
     def _factor(self, piece: Piece) -> Factor:
         return self._statistics.inputs(piece.source.name, piece.matrices, self._device)
+
+
+def _spanning(batch: Sequence[Piece]) -> Sequence[Piece]:
+    """Let one piece stand for a run of one tensor's experts, so that a factor which they share is prepared once."""
+    first = batch[0]
+    is_run = all(piece.source is first.source and piece.matrix == first.matrix + at for at, piece in enumerate(batch))
+    return [first._replace(span=len(batch))] if is_run else batch
 
 
 def copy_tensor(source: StoredTensor, target: StoredTensor, file: BinaryIO) -> None:
