@@ -54,7 +54,7 @@ def test_every_job_has_a_cost(manifests):
             assert cost.memory_bytes > 0 and cost.seconds > 0, spec.step
             kinds.add(spec.step)
     # A cluster builds engines, and test_week.py and test_custom.py plan and run the others.
-    elsewhere = {"build", "revision", "upload", "restore", "publish", "given_imatrix"}
+    elsewhere = {"build", "gpu_check", "revision", "upload", "restore", "publish", "given_imatrix"}
     assert kinds == {kind.name for kind in job_kinds().values() if not kind.retired} - elsewhere
 
 

@@ -61,7 +61,7 @@ def better_file(entry: Entry, others: Sequence[Entry]) -> Entry | None:
     for other in others:
         is_no_larger = (other.bytes or 0) <= _SAME_SIZE * (entry.bytes or 0)
         found = comparison.between(other, entry) if is_no_larger else None
-        if found and found.kld_ratio and found.verdict == "better":
+        if found and found.kld_ratio is not None and found.verdict == "better":
             better.append((found.kld_ratio, other))
     return min(better, key=lambda pair: pair[0])[1] if better else None
 

@@ -8,7 +8,7 @@ import math
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from quantmill import text
+from quantmill import paths, text
 from quantmill.config.methods import EXISTING, GGUF, STOCK
 from quantmill.evaluate import comparison
 from quantmill.evaluate.comparison import unseen_corpora as unseen_corpora
@@ -61,7 +61,8 @@ def compared(entries: Sequence[Entry]) -> list[Entry]:
     """Return one model's rows, each set against the baseline and against every `existing` row."""
     rivals, rows = [entry for entry in entries if entry.method == EXISTING], []
     for entry in entries:
-        against = (comparison.between(entry, rival) for rival in rivals if rival is not entry)
+        others = [] if entry.method == paths.REFERENCE_NAME else [rival for rival in rivals if rival is not entry]
+        against = (comparison.between(entry, rival) for rival in others)
         rows.append(entry.model_copy(update={"against_stock": of(entry, entries), "against": [*filter(None, against)]}))
     return rows
 
@@ -170,7 +171,7 @@ def _with_texts(table: text.Table, comparisons: Sequence[Comparison]) -> text.Ta
     """Say what a table's ratios are. Where they are means, add a column that names the texts with a loss or a tie."""
     notes = ["A KLD ratio below 1 is better. Its 95% interval, in brackets, comes from resampling whole documents."]
     by_corpus = [pair for found in comparisons for pair in found.by_corpus.items()]
-    if lacking := dict.fromkeys(corpus for corpus, own in by_corpus if own.kld_ratio_interval is None):
+    if lacking := dict.fromkeys(corpus for corpus, own in by_corpus if own.kld_ratio and not own.kld_ratio_interval):
         notes.append(f"There is no interval on {', '.join(lacking)}; measure on more than one document for that.")
     if all(len(found.by_corpus) <= 1 for found in comparisons):
         return table._replace(notes=[*notes, *table.notes])

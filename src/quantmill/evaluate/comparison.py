@@ -16,6 +16,7 @@ from quantmill.records.catalog import Against, AgainstStock, Entry, Ratio, Verdi
 NO_DIFFERENCE = "no measurable difference"
 SAME_SIZE = 0.005  # Two files whose sizes differ by no more than this share count as equally large.
 
+_NO_LOSS = 1e-8  # A smaller KLD is the noise of arithmetic, whose log would drag any line through it far down.
 _ROUNDING = 1e-9  # Files with the same weights can have a ratio that is this far from 1.
 
 Mixture = Sequence[tuple[Entry, float]]  # Its log KLD is the sum of these rows' log KLDs, each times its weight.
@@ -31,9 +32,9 @@ def unseen_corpora(entries: Sequence[Entry]) -> list[str]:
 
 
 def log_kld(entry: Entry, corpora: Sequence[str]) -> float | None:
-    """Return the log of a file's geometric mean KLD, or None unless it has a KLD above 0 on all these sets."""
+    """Return the log of a file's geometric mean KLD, or None unless it has a measurable one on all these sets."""
     klds = [entry.divergence[corpus].kld if corpus in entry.divergence else 0 for corpus in corpora]
-    return fmean(map(math.log, klds)) if klds and min(klds) > 0 else None
+    return fmean(map(math.log, klds)) if klds and min(klds) > _NO_LOSS else None
 
 
 def ratio(entry: Entry, other: Mixture, corpora: Sequence[str]) -> Ratio:
@@ -68,10 +69,10 @@ def _paired_sums(rows: Sequence[Entry], corpus: str) -> Floats | None:
 def between(entry: Entry, other: Entry, corpora: Sequence[str] | None = None) -> Against | None:
     """Set a file against another, by default on all the sets that the calibration of neither saw."""
     corpora = unseen_corpora([entry, other]) if corpora is None else corpora
-    if not (entry.bytes and other.bytes) or None in (log_kld(entry, corpora), log_kld(other, corpora)):
+    if not (entry.bytes and other.bytes and corpora):
         return None
-    by_corpus = {corpus: ratio(entry, [(other, 1.0)], [corpus]) for corpus in corpora}
-    overall, size_ratio = ratio(entry, [(other, 1.0)], corpora), entry.bytes / other.bytes
+    by_corpus = {corpus: _pair(entry, other, [corpus]) for corpus in corpora}
+    overall, size_ratio = _pair(entry, other, corpora), entry.bytes / other.bytes
     trade_off = {"better": size_ratio > 1 + SAME_SIZE, "same": False, "worse": size_ratio < 1 - SAME_SIZE}
     return Against(
         **dict(overall),
@@ -82,13 +83,24 @@ def between(entry: Entry, other: Entry, corpora: Sequence[str] | None = None) ->
     )
 
 
+def _pair(entry: Entry, other: Entry, corpora: Sequence[str]) -> Ratio:
+    """Return the ratio of two files, either of which may be an exact copy of the reference."""
+    is_exact, other_is_exact = log_kld(entry, corpora) is None, log_kld(other, corpora) is None
+    if is_exact and other_is_exact:
+        return Ratio(kld_ratio=1.0, kld_ratio_interval=[1.0, 1.0])
+    if is_exact:
+        return Ratio(kld_ratio=0.0, kld_ratio_interval=[0.0, 0.0], verdict="better")
+    if other_is_exact:
+        return Ratio(kld_ratio=None, verdict="worse")
+    return ratio(entry, [(other, 1.0)], corpora)
+
+
 def dominates(entry: Entry, other: Entry, corpus: str) -> bool:
     """Say whether a file is no larger than another, and measurably closer to the original on this set."""
     if corpus not in unseen_corpora([entry, other]) or not 0 < (entry.bytes or 0) <= (other.bytes or 0):
         return False
-    if not 0 < entry.divergence[corpus].kld < other.divergence[corpus].kld:
-        return False
-    return ratio(entry, [(other, 1.0)], [corpus]).verdict == "better"
+    is_closer = entry.divergence[corpus].kld < other.divergence[corpus].kld
+    return is_closer and _pair(entry, other, [corpus]).verdict == "better"
 
 
 def cell(found: Ratio) -> str:
@@ -116,6 +128,8 @@ def words(found: Ratio) -> str:
 
 def sentence(name: str, found: Against | AgainstStock) -> str:
     """Say how the row with this name compares, on which text, and on which sets the result is another."""
+    if isinstance(found, Against) and found.kld_ratio is None:
+        return f"{found.name} is exact, so {name} has no ratio to it."
     if found.kld_ratio is None:
         return ""
     if isinstance(found, Against):

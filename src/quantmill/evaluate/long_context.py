@@ -104,7 +104,7 @@ def _by_position(scored: Iterable[tuple[scorer.Passage, Scores]], length: int) -
         for start, end in itertools.pairwise([0, length // 8, length // 4, length // 2, length]):
             inside = (start <= passage.positions) & (passage.positions < end)
             if inside.any():
-                tallies[start, end].add(passage.document, Scores(*(values[inside] for values in scores)))
+                tallies[start, end].add(passage.document, Scores._make(values[inside] for values in scores))
     spans = []
     for (start, end), tally in sorted(tallies.items()):
         own = tally.figures()

@@ -50,7 +50,7 @@ class Given(Strict):
 class Ratio(Strict):
     """This is one file's KLD over another's, on the same tokens."""
 
-    kld_ratio: float | None
+    kld_ratio: float | None  # It is None beyond the baseline's ends, and against an exact copy of the reference.
     kld_ratio_interval: list[float] | None = None  # This is [low, high] at 95%. A single document gives none.
     verdict: Verdict = "same"  # It is "same" unless there is an interval that lies on one side of 1.
 

@@ -75,6 +75,17 @@ def test_a_mean_is_labelled_and_a_loss_on_one_text_is_named(rows):
     assert "less KLD" in said and "as a geometric mean over chat and code. On code it shows 2" in said
 
 
+def test_an_exact_copy_of_the_reference_is_a_rival_and_does_not_bend_the_baseline(rows):
+    exact = row("exact", "existing", 9000, {"chat": 1e-17, "code": 1e-17})
+    found = {entry.name: entry for entry in against_stock.compared([*rows.values(), exact])}
+    assert found["between"].against_stock == rows["between"].against_stock
+    ours, theirs = found["between"].against[1], found["exact"].against[0]
+    assert [(one.kld_ratio, one.verdict, one.trade_off) for one in (ours, theirs)] == [
+        (None, "worse", True),
+        (0, "better", True),
+    ]
+
+
 def test_text_that_calibration_saw_is_left_out():
     ours = row("ours", "tuned", 1, {"chat": 0.001, "code": 0.2}, seen_corpora=["chat"])
     found = comparison.between(ours, row("theirs", "existing", 1, {"chat": 0.1, "code": 0.1}))
