@@ -66,7 +66,9 @@ def test_each_rule_names_the_inputs_and_outputs_of_its_kind(configs, manifests):
         fields = (line.strip().partition(": ") for line in listing.splitlines())
         declared = {name for field, _, names in fields if field == "output" for name in names.split(", ")}
         planned = {name for spec in manifest.jobs for name in spec.link.outputs}
-        assert {name for name in declared if "/build/" not in name} == planned  # The cluster adds the builds.
+        assert {
+            name for name in declared if "/build/" not in name and "/gpu_check/" not in name
+        } == planned  # The cluster adds the builds.
 
 
 def test_planning_imports_no_heavy_library(configs):

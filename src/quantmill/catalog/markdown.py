@@ -116,7 +116,7 @@ def _notes(model: ModelEntry, entries: Sequence[Entry]) -> list[str]:
         if missing := speed.engine.missing_cpu_features:
             notes.append(
                 f"{_SLOW_MARK} This llama.cpp build lacks the machine's {', '.join(missing)} instructions, so it is "
-                "slower than one built here (engine.git or engine.source)."
+                "slower than upstream's release (engine.release)."
             )
         if speed.hardware.offload:
             notes.append(f"{_PARTIAL_MARK} Only part of the model fitted on the GPUs; catalog.json has the placement.")

@@ -11,7 +11,7 @@ from quantmill.schema import Strict
 
 class EngineInfo(Strict):
     runtime: str = "llama.cpp"  # The other runtime is "transformers".
-    origin: str  # It is conda, git, source or path. For transformers it says what the model computes with.
+    origin: str  # It is release, conda, git, source or path. For transformers it says what the model computes with.
     version: str
     commit: str | None
     backend: str  # It is "CPU", or the GPU backend in use.
