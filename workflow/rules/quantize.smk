@@ -63,3 +63,25 @@ use rule job as existing with:
         gguf=paths.EXISTING_GGUF,
     pathvars:
         job=plan.job("existing"),
+
+
+use rule job as existing_checkpoint with:
+    """Take in someone else's safetensors folder, and run a probe text through it."""
+    input:
+        plan.inputs("existing_checkpoint", ["engine", "weights", "reference", "parity", "download"]),
+    output:
+        record=paths.RECORD,
+        folder=directory(paths.EXISTING_CHECKPOINT),
+    pathvars:
+        job=plan.job("existing_checkpoint"),
+
+
+use rule job as existing_mlx with:
+    """Take in someone else's MLX folder, and run a probe text through it."""
+    input:
+        plan.inputs("existing_mlx", ["engine", "weights", "reference", "parity", "download"]),
+    output:
+        record=paths.RECORD,
+        folder=directory(paths.EXISTING_MLX),
+    pathvars:
+        job=plan.job("existing_mlx"),

@@ -16,9 +16,8 @@ from quantmill.errors import QuantmillError
 from quantmill.fit import constants, host
 from quantmill.fit.servers import LLAMA_CPP, SERVERS
 from quantmill.fit.setup import Setup
-from quantmill.plan import resolver
+from quantmill.plan import engine_pins
 from quantmill.records import lock
-from quantmill.records.results import EngineRequest
 from quantmill.workflow import lifecycle
 
 
@@ -28,8 +27,8 @@ def run(arguments: argparse.Namespace) -> None:
     if arguments.configfile or Path(paths.DEFAULT_CONFIG).exists():
         configfiles = lifecycle.configfiles(arguments.configfile)
         config = config_file.load(configfiles)
-        identity = resolver.locked_engine(config.engine, lock.read(paths.lock_for(configfiles[-1]))) or ""
-        request = EngineRequest(config=config.engine, identity=identity)
+        pins = lock.read(paths.lock_for(configfiles[-1]))
+        request = engine_pins.request(config.engine, engine_pins.locked(config.engine, pins) or "", pins)
     table = hardware.table(config.devices if config else ())
     names = {key: " + ".join(getattr(arguments, key)) for key in ("gpu", "prefill_gpu")}
     devices, readers = (hardware.resolve(name, table, arguments.reserve) if name else () for name in names.values())

@@ -93,7 +93,8 @@ class Variant(Strict):
     raise_unreached: bool = True
     max_memory_bytes: int | None = None
     scheme: Scheme | None = None
-    source: str | None = None  # This names an existing file.
+    source: str | None = None  # This names an existing file or folder.
+    source_format: str = GGUF  # Whether a folder is for MLX is known once it is pinned.
     model: str | None = None  # If this is set, the variant is of that model alone.
     effort: str = "normal"
     tokens: int | None = None  # With a high effort, the training sees so many. None leaves that to the method.
@@ -130,7 +131,7 @@ class Variant(Strict):
     @property
     def maker(self) -> MethodSyntax:
         """Return the registered method that makes this variant."""
-        return known_methods()[self.method][self.scheme.format if self.scheme else GGUF]
+        return known_methods()[self.method][self.scheme.format if self.scheme else self.source_format]
 
 
 def variants(config: Config) -> list[Variant]:

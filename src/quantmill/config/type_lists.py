@@ -1,7 +1,7 @@
 """This module reads and writes lists of tensor types, in the form that `llama-quantize --tensor-type-file` takes."""
 
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 
 from quantmill import files
@@ -9,14 +9,16 @@ from quantmill.config.gguf_types import ALL_TYPES
 from quantmill.errors import QuantmillError, suggestion
 from quantmill.schema import Strict
 
-_TYPES = (*ALL_TYPES, "MXFP4", "TQ1_0", "TQ2_0")
+TYPES = (*ALL_TYPES, "MXFP4", "TQ1_0", "TQ2_0")
 _MOST_CHARS = 1_000_000
 _EXAMPLE = "ffn_down=Q6_K"
+_COPIED = "# These are the types of a GGUF.\n"  # A list that starts with this line is read as that file would be.
 
 
 class TypeRule(Strict):
     pattern: str  # This is a regular expression, which may match any part of a tensor's name.
     type: str
+    is_copied: bool = False  # It comes from a GGUF's header, whose converter may have written other tensors.
 
     def __str__(self) -> str:
         return f"{self.pattern}={self.type.lower()}"
@@ -34,7 +36,12 @@ def read(path: Path) -> list[TypeRule]:
     ]
     if not rules:
         raise QuantmillError(f"{path} has no rules; write one on each line, such as {_EXAMPLE}")
-    return rules
+    return [rule.model_copy(update={"is_copied": text.startswith(_COPIED)}) for rule in rules]
+
+
+def copied(types: Mapping[str, str]) -> list[TypeRule]:
+    """Return the rules that give each of a GGUF's tensors its type."""
+    return [TypeRule(pattern=f"^{re.escape(name)}$", type=kind, is_copied=True) for name, kind in types.items()]
 
 
 def _rule(word: str, where: str) -> TypeRule:
@@ -43,8 +50,8 @@ def _rule(word: str, where: str) -> TypeRule:
         raise QuantmillError(f'{where}: "{word[:80]}" is not a rule; write PATTERN=TYPE, such as {_EXAMPLE}')
     if not (word.isascii() and word.isprintable()):
         raise QuantmillError(f"{where}: {word[:80]!a} has a character that no tensor's name or type has; remove it")
-    if kind.upper() not in _TYPES:
-        raise QuantmillError(f'{where}: "{kind[:80]}" is not a tensor type; {suggestion(kind[:80], _TYPES)}')
+    if kind.upper() not in TYPES:
+        raise QuantmillError(f'{where}: "{kind[:80]}" is not a tensor type; {suggestion(kind[:80], TYPES)}')
     try:
         re.compile(pattern := pattern.lower())  # llama-quantize lowers its patterns too.
     except (re.error, RecursionError, OverflowError) as error:
@@ -53,7 +60,8 @@ def _rule(word: str, where: str) -> TypeRule:
 
 
 def text_of(rules: Iterable[TypeRule]) -> str:
-    return "".join(f"{rule}\n" for rule in rules)
+    rules = list(rules)
+    return _COPIED * any(rule.is_copied for rule in rules) + "".join(f"{rule}\n" for rule in rules)
 
 
 def matches(rules: Sequence[TypeRule], names: Sequence[str]) -> list[list[str]]:

@@ -7,7 +7,7 @@ from pydantic import AfterValidator, BeforeValidator, Field, WrapValidator, mode
 
 from quantmill.config import gguf_types
 from quantmill.config.fields import CacheType, Count, Location, Text, Texts, Tokens, as_list, corpus_or_false, listed
-from quantmill.config.methods import GGUF, MLX, MethodSyntax, known_methods
+from quantmill.config.methods import EXISTING, GGUF, MLX, MethodSyntax, known_methods
 from quantmill.config.sizes import parse_bytes, parse_gib
 from quantmill.errors import suggestion
 from quantmill.schema import Strict
@@ -15,6 +15,11 @@ from quantmill.schema import Strict
 MOST_VARIANTS = 1000
 TYPE_SHAPE = re.compile(r"[A-Z]+\d+(_[A-Z0-9]+)*")  # An engine's types have names like this.
 MEASURED_MATRICES = ("own", "shared")  # Any other value of `imatrix` is a path.
+
+
+def names_gguf(source: str) -> bool:
+    """Say whether a path or a Hub id, with any revision, is that of a GGUF."""
+    return bool(re.search(r"\.gguf(@.+)?$", source))
 
 
 def _check_methods(methods: list[str]) -> list[str]:
@@ -90,6 +95,13 @@ class FitTarget(Strict):
     context: Tokens = Field(description="Tokens of each sequence, such as `8192` or `32k`.")
     sequences: Count = Field(1, description="Sequences that are served at once.")
     cache_type: CacheType = Field("f16", description="The type of the KV cache, such as `q8_0`.")
+    min_tps: Annotated[float, Field(gt=0)] | None = Field(None, description="With `ram`: the decode speed to keep.")
+
+    @model_validator(mode="after")
+    def _speed_needs_ram(self) -> Self:
+        if self.min_tps and not self.ram:
+            raise ValueError("min_tps limits what is kept in RAM; add `ram`, or remove the key")
+        return self
 
 
 class VariantEntry(Strict):
@@ -258,5 +270,5 @@ def _in_format(name: str, form: str) -> MethodSyntax:
         problem = "has no MLX form"
     else:
         problem = "gives llama.cpp's block types, which only a GGUF holds"
-    others = ", ".join(other for other, forms in known_methods().items() if form in forms)
+    others = ", ".join(other for other, forms in known_methods().items() if form in forms and other != EXISTING)
     raise ValueError(f"{name} {problem}; remove `format`, or choose from {others}")

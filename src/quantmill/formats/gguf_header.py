@@ -20,6 +20,7 @@ _VERSIONS = (2, 3)
 _LONGEST_NAME_BYTES, _MOST_DIMENSIONS = 65535, 4
 ALIGNMENT_KEY, _USUAL_ALIGNMENT = "general.alignment", 32
 _CHUNK_BYTES = 1 << 24
+_ORDINARY_TOKEN = 1
 
 
 class TensorEntry(NamedTuple):
@@ -60,6 +61,18 @@ class Header:
         values = {key: _value(entry) for key, entry in self.entries.items() if not key.startswith("tokenizer.")}
         return {key: value for key, value in values.items() if value is not None}
 
+    def ordinary_tokens(self) -> dict[int, str]:
+        """Return the text of each token that is neither special nor added nor a byte."""
+        entry, words, position = self.entries.get("tokenizer.ggml.tokens", b""), [], 16
+        while position < len(entry):
+            start = position + _LENGTH.size
+            position = start + int.from_bytes(entry[position:start], "little")
+            words.append(entry[start:position].decode(errors="replace"))
+        stated = self.entries.get("tokenizer.ggml.token_type")
+        kinds = (stated and _value(stated)) or [_ORDINARY_TOKEN] * len(words)
+        pairs = enumerate(zip(words, kinds, strict=False))
+        return {token: word for token, (word, kind) in pairs if kind == _ORDINARY_TOKEN}
+
     def with_values(self, values: Mapping[str, Value]) -> "Header":
         """Set these keys, or remove those whose value is None. A key that is there already keeps its type."""
         kept = {key: entry for key, entry in self.entries.items() if key not in values}
@@ -72,8 +85,19 @@ def read(path: Path) -> Header:
     try:
         with path.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
             return _Parser(data).header()
-    except (ValueError, OverflowError, struct.error) as error:
+    except (ValueError, EOFError, OverflowError, struct.error) as error:
         raise QuantmillError(f"{path} is not a GGUF, or its header is damaged; download it again") from error
+
+
+def is_decided(start: bytes) -> bool:
+    """Say whether the first bytes of a file hold all of its header, or show that it has none."""
+    try:
+        _Parser(start).header()
+    except (EOFError, struct.error):
+        return False
+    except (ValueError, OverflowError):
+        pass
+    return True
 
 
 def append_data(source: Path, target: BinaryIO) -> None:
@@ -86,7 +110,7 @@ def append_data(source: Path, target: BinaryIO) -> None:
 class _Parser:
     """Whatever is not a header raises an error at once, since no count in it can be trusted."""
 
-    def __init__(self, data: mmap.mmap) -> None:
+    def __init__(self, data: mmap.mmap | bytes) -> None:
         self._data, self._position = data, 0
 
     def header(self) -> Header:
@@ -112,7 +136,7 @@ class _Parser:
         start = self._position
         self._position += size_bytes
         if self._position > len(self._data):
-            raise ValueError("The file ends inside its header.")
+            raise EOFError("The file ends inside its header.")
         return start
 
     def _name(self) -> str:
@@ -127,11 +151,13 @@ class _Parser:
         kind, count = self._take("<IQ") if kind == _ARRAY else (kind, 1)
         if kind in _NUMBERS:
             self._skip(count * struct.calcsize(f"<{_NUMBERS[kind]}"))
-        elif kind == _STRING and count * _LENGTH.size <= len(self._data):
+        elif kind != _STRING:
+            raise ValueError("A value has no known type.")
+        elif count * _LENGTH.size > len(self._data):
+            raise EOFError("A value has more strings than the file could hold.")
+        else:
             for _ in range(count):
                 self._skip(_LENGTH.size + _LENGTH.unpack_from(self._data, self._position)[0])
-        else:
-            raise ValueError("A value has no known type, or more strings than the file could hold.")
 
     def _tensor(self) -> TensorEntry:
         name, (dimensions,) = self._name(), self._take("<I")

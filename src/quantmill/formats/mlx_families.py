@@ -101,6 +101,11 @@ def is_quantized(config: Mapping[str, Any]) -> bool:
     return isinstance(settings := config.get(KEY), dict) and {"bits", "group_size"} <= settings.keys()
 
 
+def layer_settings(settings: Mapping[str, Any], layer: str) -> Mapping[str, Any]:
+    """Return the bits and the group of a quantized layer. mlx-lm may write `true` for one that has the usual ones."""
+    return own if isinstance(own := settings.get(layer), dict) else settings
+
+
 def language_model(config: Mapping[str, Any]) -> dict[str, Any]:
     """Return the keys of a config.json that describe the language model."""
     return dict(config.get("text_config") or config)

@@ -12,14 +12,17 @@ from quantmill.config import type_lists
 from quantmill.config.expansion import Variant
 from quantmill.config.gguf_types import BLIND_SUBSTITUTES, FLOAT_TYPES, WEIGHTED_TYPES
 from quantmill.config.type_lists import TypeRule
+from quantmill.config.variants import names_gguf
 from quantmill.errors import QuantmillError
-from quantmill.formats import imatrix
+from quantmill.formats import gguf_header, imatrix
 from quantmill.jobs.costs import LIBRARY_BYTES, Cost
 from quantmill.jobs.graph import PlannedModel
 from quantmill.jobs.harness import Job
 from quantmill.jobs.job_kind import JobKind
+from quantmill.methods import sameness
 from quantmill.model.stored import EMBEDDINGS, HEAD, StoredTensor
 from quantmill.records.jobs import Link
+from quantmill.records.lock import GGUF_SHAPE, ModelPin
 from quantmill.records.results import FileResult, ImatrixResult
 from quantmill.runtimes.llamacpp import gguf_files, importance, tools
 from quantmill.runtimes.llamacpp.engine import Engine
@@ -31,12 +34,34 @@ def read_files(variant: Variant) -> Variant:
     if variant.imatrix_file:
         imatrix.read(path := Path(variant.imatrix_file).expanduser())
         (found["imatrix_sha256"],) = files.digests([path])
-    if variant.tensor_types:
+    if variant.tensor_types and not names_gguf(variant.tensor_types):
         path = Path(variant.tensor_types).expanduser()
         if path.resolve().is_relative_to(Path(paths.CATALOG_JSON).parent.resolve()):
             raise QuantmillError(f"each run writes {path} anew, or deletes it; copy it out of {paths.RESULTS}/ first")
         found["type_rules"] = type_lists.read(path)
     return variant.model_copy(update=found)
+
+
+def with_types_of(variant: Variant, shards: Sequence[Path], model: ModelPin) -> Variant:
+    """Return a variant with the types in the headers of a GGUF's shards, which need hold no more than those."""
+    from gguf import GGMLQuantizationType  # It is slow to import.
+
+    source, headers = str(variant.tensor_types), [gguf_header.read(shard) for shard in shards]
+    metadata = headers[0].metadata()
+    if metadata.get("split.count", 1) > len(shards):
+        raise QuantmillError(f"{source} is one of several shards; name it again as in x-00001-of-00002.gguf")
+    hidden = metadata.get(f"{metadata.get('general.architecture')}.embedding_length")
+    theirs = GGUF_SHAPE.model_copy(update={"hidden_size": hidden})
+    sameness.refuse(source, model.source, sameness.of_shapes(theirs, model.shape))
+    names = {kind.value: kind.name for kind in GGMLQuantizationType}
+    matrices = (tensor for header in headers for tensor in header.tensors if len(tensor.shape) > 1)
+    types = {tensor.name: names.get(tensor.type_number, f"number {tensor.type_number}") for tensor in matrices}
+    if not types:
+        raise QuantmillError(f"{source} has no matrices; name a GGUF of the model")
+    for name, kind in types.items():
+        if kind not in type_lists.TYPES:
+            raise QuantmillError(f"{source} has {name} in {kind}, which quantmill cannot make; name another file")
+    return variant.model_copy(update={"type_rules": type_lists.copied(types)})
 
 
 def add_matrix(model: PlannedModel, variant: Variant) -> Link:
@@ -117,12 +142,15 @@ def resolve(engine: Engine, model: Path, rules: Sequence[TypeRule], covered: Col
     known = engine.tensor_types
     changes = tools.changes(engine, model, "Q4_K_M", with_imatrix=True)
     free = {name for name, (_, new) in changes.items() if new not in FLOAT_TYPES}
-    for rule, names in zip(rules, type_lists.matches(rules, list(tensors)), strict=True):
+    matches = type_lists.matches(rules, list(tensors))
+    if rules[0].is_copied:
+        _check_copied(rules, {name for names in matches for name in names}, free, tensors)
+    for rule, names in zip(rules, matches, strict=True):
         if rule.type not in known:
             raise QuantmillError(
                 f"tensor_types: this engine has no {rule.type}; choose another type, or a newer engine"
             )
-        if not any(name in free or tensors[name].kind == rule.type for name in names):
+        if not rule.is_copied and not any(name in free or tensors[name].kind == rule.type for name in names):
             what = f"only tensors that are never quantized, such as {names[0]}" if names else "no tensor"
             raise QuantmillError(f"tensor_types: {rule} matches {what}; use GGUF's names, such as {min(free)}")
     types = type_lists.apply(rules, sorted(free))
@@ -135,6 +163,19 @@ def resolve(engine: Engine, model: Path, rules: Sequence[TypeRule], covered: Col
                 "that covers it"
             )
     return Listed(types, unfit)
+
+
+def _check_copied(rules: Sequence[TypeRule], listed: set[str], free: set[str], names: Collection[str]) -> None:
+    """Refuse the types of another model. Converters differ only in a few tensors, and in keeping prediction layers."""
+
+    def depth(some: Collection[str]) -> int:
+        return len({_block(name) for name in some} - {"", *(_block(name) for name in some if ".nextn." in name)})
+
+    theirs, ours = depth([rule.pattern.strip("^$").replace("\\", "") for rule in rules]), depth(names)
+    if theirs != ours:
+        raise QuantmillError(f"tensor_types: that GGUF has {theirs} blocks, not {ours}; name one of this model")
+    if 2 * len(free & listed) < len(free):
+        raise QuantmillError(f"tensor_types: that GGUF lacks {min(free - listed)} and more; name one of this model")
 
 
 REGISTERED = (

@@ -47,6 +47,8 @@ class Checkpoint:
         readers = {"mxfp4": self._mxfp4, sinq.METHOD: self._sinq, "compressed-tensors": self._compressed}
         if "quant_method" not in settings and mlx_families.is_quantized(config):
             self._mlx(config)
+        elif (folder / sinq.SIDECAR).exists():  # The `sinq` package does not say so in config.json.
+            self._sinq(settings)
         else:
             readers.get(settings.get("quant_method", ""), self._fp8)(settings)
         if unscaled := self._eight_bit_keys():
@@ -123,7 +125,7 @@ class Checkpoint:
             torch.float16 if model_files.text_config(dict(config)).get("dtype") == "float16" else torch.bfloat16
         )
         for stem in self._stems(".scales"):
-            unpack = partial(mlx.unpack, settings.get(stem, settings)["bits"])
+            unpack = partial(mlx.unpack, mlx_families.layer_settings(settings, stem)["bits"])
             self._join(f"{stem}.weight", [f"{stem}.{part}" for part in mlx.PARTS], unpack)
         for name in dict.fromkeys(map(family.name, list(self._readers))):
             self._join(name, family.keys(name), partial(mlx.from_stored, family, name))

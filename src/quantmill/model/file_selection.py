@@ -8,7 +8,9 @@ from typing import Any
 
 from quantmill import files
 from quantmill.config.gguf_types import shard_names
+from quantmill.config.methods import MLX
 from quantmill.errors import QuantmillError
+from quantmill.formats import mlx_families
 from quantmill.model import adapters, folder, trainer_faults, weight_files
 from quantmill.records.lock import (
     ADAPTER_CONFIG,
@@ -22,13 +24,15 @@ from quantmill.records.lock import (
 from quantmill.system import hub
 
 _READABLE = ("mxfp4", "fp8", "compressed-tensors")
+_SINQ, _SINQ_SIDECAR = "sinq", ".index.json.meta.json"
+_MEASURABLE = (*_READABLE, _SINQ, MLX)  # A variant may be in these too, although a model may not.
 _MODELOPT_CONFIG = "hf_quant_config.json"
 _SMALL_SUFFIXES = (".json", ".txt", ".model", ".jinja", ".tiktoken", ".py")
 _TOKENIZER_FILES = ("tokenizer.json", "vocab.json", "tekken.json", ".model", ".tiktoken")
 _WEIGHTS = re.compile(r"(pytorch_)?model(-\d+-of-\d+)?\.(safetensors|bin)(\.index\.json)?")
 _LICENCE = re.compile(r"licen[cs]e|notice", re.IGNORECASE)
 _OF_THE_MODEL = re.compile(
-    r"README\.md|(generation_|\w*processor_|hf_quant_)?config\.json|.*\.(safetensors|bin|index\.json|model|tiktoken|jinja)"
+    r"README\.md|(generation_|\w*processor_|hf_quant_)?config\.json|.*\.(safetensors|bin|index\.json(\.meta\.json)?|model|tiktoken|jinja)"
     r"|(tokenizer\w*|special_tokens_map|added_tokens|vocab|merges|tekken|chat_template)\.(json|txt)"
 )
 _WRITES_TEXT = re.compile(r"ForCausalLM|LMHeadModel|ForConditionalGeneration")
@@ -97,7 +101,11 @@ def _weights(source: str, names: Collection[str], locate: Callable[[str], Path])
 
 
 def _describe(
-    source: str, names: Collection[str], locate: Callable[[str], Path], is_quantized: Callable[[str], bool]
+    source: str,
+    names: Collection[str],
+    locate: Callable[[str], Path],
+    is_quantized: Callable[[str], bool],
+    is_variant: bool,
 ) -> tuple[Shape, list[str]]:
     """Return a model's shape and its files. `is_quantized` looks into a weight file, as a config may be out of date."""
     check_listing(source, names)
@@ -105,13 +113,20 @@ def _describe(
     if _MODELOPT_CONFIG in names and not folder.quantization(config):
         settings = folder.read_json(locate(_MODELOPT_CONFIG)).get("quantization") or {}
         config["quantization_config"] = {"quant_method": "modelopt"} | settings
+    if mlx_families.is_quantized(config) and "quant_method" not in folder.quantization(config):
+        mode = config[mlx_families.KEY].get("mode", "affine")
+        config["quantization_config"] = {"quant_method": MLX if mode == "affine" else f"MLX's {mode}"}
+    if any(name.endswith(_SINQ_SIDECAR) for name in names):
+        config["quantization_config"] = {"quant_method": _SINQ}
+    elif folder.quantization(config).get("quant_method") == _SINQ:
+        config["quantization_config"] = {"quant_method": f"a layout of SINQ that has no *{_SINQ_SIDECAR}"}
     chosen = choose_files(source, names, locate)
     if folder.quantization(config) and not any(is_quantized(name) for name in chosen if name.endswith(WEIGHT_SUFFIXES)):
         trainer_faults.drop_quantization(config)
-    return read_shape(source, config), chosen
+    return read_shape(source, config, _MEASURABLE if is_variant else _READABLE), chosen
 
 
-def read_shape(source: str, top: dict[str, Any]) -> Shape:
+def read_shape(source: str, top: dict[str, Any], readable: Collection[str] = _READABLE) -> Shape:
     """Return a model's architecture and sizes, from the content of its config.json."""
     config = folder.text_config(top)
     towers = sorted({kind for key, kind in _TOWERS.items() if top.get(key)})
@@ -127,10 +142,10 @@ def read_shape(source: str, top: dict[str, Any]) -> Shape:
     if method == "modelopt":
         algorithm = str(settings.get("quant_algo"))
         method = "fp8" if algorithm.startswith("FP8") else f"ModelOpt's {algorithm}"
-    if settings and method not in _READABLE:
+    if settings and method not in readable:
         raise QuantmillError(
             f"{source} is already quantized with {method or 'an unnamed method'}, which quantmill "
-            f"cannot read; name a release that is unquantized, or in one of {', '.join(_READABLE)}"
+            f"cannot read; name a release that is unquantized, or in one of {', '.join(readable)}"
         )
 
     def number(*keys: str) -> int | None:
@@ -156,21 +171,23 @@ def _check_kind(source: str, config: Mapping[str, Any], *, wrapper: bool) -> Non
         raise folder.not_a_decoder(source, f"an encoder-only model, or one without a language head ({name})")
 
 
-def pin_hub(repo: str, revision: str) -> ModelPin:
+def pin_hub(repo: str, revision: str, *, is_variant: bool = False) -> ModelPin:
     """Pin a model or an adapter on the Hub, without fetching its weights."""
     commit, listing = hub.model_listing(repo, revision)
 
     def is_quantized(name: str) -> bool:  # The types in a pickle cannot be read from afar.
         return name.endswith(".bin") or weight_files.is_quantized(hub.tensor_types(repo, commit, name))
 
-    if is_adapter(listing):
+    if is_adapter(listing) and not is_variant:
         shape, chosen = ADAPTER_SHAPE, adapters.choose_files(repo, listing)
     else:
-        shape, chosen = _describe(repo, listing, lambda name: hub.small_file(repo, commit, name), is_quantized)
+        shape, chosen = _describe(
+            repo, listing, lambda name: hub.small_file(repo, commit, name), is_quantized, is_variant
+        )
     return ModelPin(source=repo, commit=commit, files={name: listing[name] for name in chosen}, shape=shape)
 
 
-def pin_local(source: str) -> ModelPin:
+def pin_local(source: str, *, is_variant: bool = False) -> ModelPin:
     root = Path(source).expanduser()
     if root.is_file() and root.suffix == ".gguf":
         weight_files.check([root])
@@ -186,7 +203,9 @@ def pin_local(source: str) -> ModelPin:
     names = [str(path.relative_to(root)) for path in inside if path.is_file() and not path.name.startswith(".")]
     if "config.json" not in names:
         names += [str(path.relative_to(root)) for depth in (1, 2) for path in root.glob("*/" * depth + "config.json")]
-    shape, usable = _describe(source, names, root.joinpath, lambda name: weight_files.holds_quantized(root / name))
+    shape, usable = _describe(
+        source, names, root.joinpath, lambda name: weight_files.holds_quantized(root / name), is_variant
+    )
     # A training run's logs and scripts change while the model does not. Code of its own may read any small file.
     configs = (root / name for name in ("config.json", "tokenizer_config.json") if name in names)
     own_code = any("auto_map" in folder.read_json(path) for path in configs)

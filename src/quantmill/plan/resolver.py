@@ -1,6 +1,5 @@
 """Resolving a config against its lock file, and checking its inputs, without fetching any weights."""
 
-import itertools
 import re
 from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager, nullcontext, suppress
@@ -12,29 +11,30 @@ from quantmill import files, paths
 from quantmill.config import expansion, matrix
 from quantmill.config.accuracy import Task
 from quantmill.config.corpora import DEFAULT_LENGTH, CorpusSource
-from quantmill.config.engine import EngineSettings
 from quantmill.config.expansion import Variant
 from quantmill.config.gguf_types import shard_names
 from quantmill.config.metadata import AUTHOR_KEY, Value
 from quantmill.config.models import Config, Model
+from quantmill.config.variants import names_gguf
 from quantmill.config.vllm import Vllm
 from quantmill.corpus import carried, local
 from quantmill.errors import QuantmillError, suggestion
 from quantmill.evaluate.tasks import index as task_index
 from quantmill.evaluate.tasks import local as task_files
+from quantmill.formats import gguf_header
 from quantmill.jobs.method import method_of
 from quantmill.jobs.pins import Pins, TaskPin
+from quantmill.methods import custom, existing
 from quantmill.model import adapters, experts, file_selection, folder, provisional, revisions
-from quantmill.plan import extras, kept_models
+from quantmill.plan import engine_pins, extras, kept_models
 from quantmill.records import lock
 from quantmill.records.catalog import Catalog
 from quantmill.records.headers import Edits
-from quantmill.records.lock import ADAPTER_CONFIG, GGUF_SHAPE, EngineRequest, Lock, ModelPin
+from quantmill.records.lock import ADAPTER_CONFIG, GGUF_SHAPE, Lock, ModelPin
 from quantmill.records.vllm import VLLM, Environment
-from quantmill.runtimes.llamacpp import git, provision
 from quantmill.runtimes.vllm import environment
 from quantmill.schema import fingerprint
-from quantmill.system import hub
+from quantmill.system import devices, hub, hub_headers
 
 _HUB_GGUF = re.compile(r"(?P<repo>\w[\w.-]*/[\w.-]+)/(?P<file>.+\.gguf)(?P<revision>@.+)?")
 _SNIFF_CHARS = 4096
@@ -42,12 +42,18 @@ _Entry = TypeVar("_Entry")
 
 
 def resolve(
-    config: Config, lock_path: Path, *, update: bool = False, planning: bool = False, move: Collection[str] = ()
+    config: Config,
+    lock_path: Path,
+    *,
+    update: bool = False,
+    planning: bool = False,
+    move: Collection[str] = (),
+    cluster_gpus: bool = False,
 ) -> Pins:
     """Pin what the lock lacks, or with `update` everything afresh. Entries that the config does not use are kept.
 
     In `planning`, a model's config.json is enough. Then no dataset or engine is looked up, and the lock is left alone.
-    The models in `move` go to the config's engine.
+    The models in `move` go to the config's engine. `cluster_gpus` says that the jobs go to a cluster with GPUs.
     """
     stored = lock.read(lock_path)
     known, pins = Lock() if update else stored.model_copy(deep=True), Pins()
@@ -91,12 +97,11 @@ def resolve(
                 method_of(variant).check_model(variant, pins.models[name])
                 if variant.pruning:
                     experts.of_variant(pins.models[name], variant.pruning)
-    for variant in itertools.chain(*variants.values()):
-        if variant.source:
-            with _at(f"{variant.key}.source"):
-                pins.existing[variant.source] = _pin_gguf(variant.source, None, known)
+        pins.variants[name] = [_pin_sources(variant, name, pins, known) for variant in pins.variants[name]]
     pins.models = {name: pins.models[name] for name in models}
-    pins.engine = (locked_engine(config.engine, known) or "") if sketch else _pin_engine(config.engine, known)
+    pins.engine = (
+        (engine_pins.locked(config.engine, known) or "") if sketch else engine_pins.pin(config.engine, known, stored)
+    )
     pins.vllm = _pin_vllm(config.vllm, known) if config.vllm else None
     for index, name in enumerate(config.catalog.speeds):
         with _at(f"catalog.speeds[{index}]"):
@@ -107,7 +112,7 @@ def resolve(
 
     if unknown := next((name for name in move if name not in models), None):
         raise QuantmillError(f'--move: "{unknown}" is not the name of a model; {suggestion(unknown, models)}')
-    last, wanted = kept_models.last_plan(), EngineRequest(config=config.engine, identity=pins.engine)
+    last, wanted = kept_models.last_plan(), engine_pins.request(config.engine, pins.engine, known)
     held = kept_models.engines(models, wanted, stored.held_engines | dict.fromkeys(move, wanted), last)
     author: dict[str, Value] = {AUTHOR_KEY: config.publish.owner} if config.publish else {}
     for index, (name, model) in enumerate(models.items()):
@@ -124,11 +129,14 @@ def resolve(
         models=stored.models | known.models,
         datasets=stored.datasets | known.datasets,
         engines=stored.engines | known.engines,
+        releases=stored.releases | known.releases,
+        text_budget=config.text_budget or stored.text_budget or ("gpu" if cluster_gpus or devices.gpu_ids() else "cpu"),
         held_engines=_others(stored.held_engines, models) | held,
         kept_sources=_others(stored.kept_sources, models) | {name: e.kept for name, e in pins.edits.items() if e.kept},
     )
     if merged != stored and not sketch:
-        has_same_pins = merged == stored.model_copy(update={"format_version": lock.FORMAT_VERSION})
+        added = {"format_version": lock.FORMAT_VERSION, "text_budget": merged.text_budget}
+        has_same_pins = merged == stored.model_copy(update=added)
         with suppress(QuantmillError) if has_same_pins else nullcontext():  # A lock of an earlier format still serves.
             lock.write(lock_path, merged)
     pins.lock = _used(merged, pins, config)
@@ -141,6 +149,33 @@ def _pin_variant(variant: Variant) -> Variant:
         return variant.maker.read_files(variant)
 
 
+def _pin_sources(variant: Variant, name: str, pins: Pins, known: Lock) -> Variant:
+    """Pin the files of other people that a variant of this model names, and return it with what they show."""
+    if source := variant.source:
+        with _at(f"{variant.key}.source"):
+            pins.existing[source] = _pin_gguf(source, None, known) if names_gguf(source) else _pin_folder(source, known)
+            return existing.pinned(variant, pins.existing[source], name, pins.models[name])
+    if (source := variant.tensor_types) and names_gguf(source):
+        with _at(f"{variant.key}.tensor_types"):
+            if gguf_on_hub(source):
+                pin = pins.existing[source] = _pin_gguf(source, None, known)
+                shards = [hub_headers.start_of(pin, shard, gguf_header.is_decided) for shard in sorted(pin.files)]
+            else:
+                shards = [Path(shard).expanduser() for shard in _local_shards(source)]
+            return custom.with_types_of(variant, shards, pins.models[name])
+    return variant
+
+
+def _pin_folder(source: str, known: Lock) -> ModelPin:
+    if is_local(source):
+        known.models[source] = file_selection.pin_local(source, is_variant=True)
+        return known.models[source]
+    repo, revision = repo_and_revision(source, None)
+    if (key := f"{repo}@{revision}") not in known.models:
+        known.models[key] = file_selection.pin_hub(repo, revision, is_variant=True)
+    return known.models[key]
+
+
 def _others(entries: dict[str, _Entry], models: Collection[str]) -> dict[str, _Entry]:
     return {name: entry for name, entry in entries.items() if name not in models}
 
@@ -148,11 +183,13 @@ def _others(entries: dict[str, _Entry], models: Collection[str]) -> dict[str, _E
 def _used(whole: Lock, pins: Pins, config: Config) -> Lock:
     models = [*pins.models.values(), *pins.adapters.values(), *pins.existing.values()]
     commits = [*pins.commits.values(), *(task.commits for task in pins.tasks.values())]
-    engines = [_engine_key(config.engine), *[VLLM] * bool(pins.vllm and not pins.vllm.path)]
+    engines = [engine_pins.key(config.engine), *[VLLM] * bool(pins.vllm and not pins.vllm.path)]
     return Lock(
         models={key: pin for key, pin in whole.models.items() if pin in models},
         datasets={key: at for key, at in whole.datasets.items() if any(at in some.values() for some in commits)},
         engines={key: at for key, at in whole.engines.items() if key in engines},
+        releases={key: found for key, found in whole.releases.items() if key in engines},
+        text_budget=whole.text_budget,
         held_engines={name: engine for name, engine in whole.held_engines.items() if name in pins.models},
         kept_sources={name: kept for name, kept in whole.kept_sources.items() if name in pins.models},
     )
@@ -252,12 +289,17 @@ def _pin_gguf(source: str, revision: str | None, known: Lock) -> ModelPin:
         return _pin_hub_gguf(named["repo"] + (named["revision"] or ""), named["file"], revision, known)
     if revision:
         raise QuantmillError(f"{source} is a local file, which has no revisions; remove `revision`")
-    shards = [str(Path(source).with_name(name)) for name in shard_names(Path(source).name)]
-    if lost := next((shard for shard in shards if not Path(shard).expanduser().is_file()), None):
-        raise QuantmillError(f"{lost} does not exist; relative paths start from {Path.cwd()}")
+    shards = _local_shards(source)
     hashed = {name: file for shard in shards for name, file in file_selection.pin_local(shard).files.items()}
     known.models[source] = ModelPin(source=source, commit=None, files=hashed, shape=GGUF_SHAPE)
     return known.models[source]
+
+
+def _local_shards(source: str) -> list[str]:
+    shards = [str(Path(source).with_name(name)) for name in shard_names(Path(source).name)]
+    if lost := next((shard for shard in shards if not Path(shard).expanduser().is_file()), None):
+        raise QuantmillError(f"{lost} does not exist; relative paths start from {Path.cwd()}")
+    return shards
 
 
 def _pin_hub_gguf(source: str, name: str, revision: str | None, known: Lock) -> ModelPin:
@@ -319,17 +361,6 @@ def _hash_catalog(path: Path) -> str:
     return files.sha256(path)
 
 
-def locked_engine(engine: EngineSettings, known: Lock) -> str | None:
-    """Its identity, unless that would have to be asked of a remote repository."""
-    return known.engines.get(_engine_key(engine)) if engine.git else provision.local_identity(engine)
-
-
-def _pin_engine(engine: EngineSettings, known: Lock) -> str:
-    if not (identity := locked_engine(engine, known)):
-        identity = known.engines[_engine_key(engine)] = git.resolve(str(engine.git), engine.ref or "HEAD")
-    return identity
-
-
 def _pin_vllm(wanted: Vllm, known: Lock) -> Environment:
     """A project stays on the release that it first installed, unless its config names another."""
     with _at("vllm.path" if wanted.path else "vllm"):
@@ -339,7 +370,3 @@ def _pin_vllm(wanted: Vllm, known: Lock) -> Environment:
             known.engines[VLLM] = wanted.version or known.engines.get(VLLM, environment.RELEASE)
             found = environment.official(known.engines[VLLM])
     return found.model_copy(update={"options": wanted.options})
-
-
-def _engine_key(engine: EngineSettings) -> str:
-    return f"{engine.git}@{engine.ref or 'HEAD'}"

@@ -1,15 +1,26 @@
 """An allocation, saved beside a tuned file, gives each tensor's type. Fields are never renamed or removed."""
 
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
+from quantmill.config.variants import FitTarget
 from quantmill.records import stored_json
+from quantmill.records.outline import Outline
 from quantmill.schema import Strict
 
 FORMAT_VERSION = 1
 
 FOLDED_KEY = "quantmill.folded"  # A GGUF has this key if scales were moved between its tensors.
 FOLDED_KEY_BYTES = 32  # The key makes a header longer by at most this.
+
+
+class Machine(Strict):
+    """This is what an allocation for a `fit` target with RAM needs to know of the machine and the model."""
+
+    target: FitTarget
+    devices: list[dict[str, Any]]  # These are the fields of each GPU.
+    outline: Outline
+    taken_bytes: int  # A projector has this much of the first GPU.
 
 
 class Choice(Strict):

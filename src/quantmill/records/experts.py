@@ -22,10 +22,12 @@ class PrunedExperts(Strict):
 
 
 class Candidate(Strict):
-    """This is one of the files among which `prune_if_better` chose."""
+    """This is one of the files among which `prune_if_better` or a `kld` target chose."""
 
     pruned_experts: PrunedExperts | None
     corpus: str  # The KLD was measured on this corpus.
     kld: float
     kld_stderr: float | None
     chosen: bool
+    bytes: int | None = None  # Only a `kld` target has this field and the next.
+    is_highest: bool = False  # Each tensor has the best type that it may have.
