@@ -1,6 +1,10 @@
 """This module decides whether transformers loads a model whole or walks it. Plans use it, so it imports no torch."""
 
+import math
+
 from quantmill.jobs.costs import TORCH_BYTES, Workload
+from quantmill.model import shapes
+from quantmill.model.shapes import PAGED_GROWTH
 from quantmill.records.jobs import Spec
 from quantmill.runtimes.runtime import BATCH_TOKENS, PASS_TOKENS
 from quantmill.system.machine import Machine
@@ -29,15 +33,30 @@ def runs_in_float32(parameters: int, machine: Machine) -> bool:
     return not machine.gpu_bytes and 8 * parameters < machine.ram_bytes
 
 
+def paged_bytes(work: Workload) -> int:
+    """Return the size of the experts that stay on the host, if a model that only runs has no room on the GPU."""
+    is_cramped = work.gpu and not shapes.has_room(work.counts.outer, work.counts.block, work.room_bytes)
+    return work.shapes.paged_bytes if is_cramped else 0
+
+
 def walk_bytes(work: Workload) -> int:
     """Estimate the memory of a walk: what lies outside the blocks, one block, and the hidden states of a pass."""
     part = max(work.shapes.blocks, key=lambda block: block.held_bytes)
+    held_bytes = part.held_bytes
+    if host_bytes := paged_bytes(work):
+        held_bytes = host_bytes + max(block.resident_bytes for block in work.shapes.blocks)
     widths = (min(work.shapes.active_experts, n) * (rows + columns) for n, rows, columns in part.matrices.values())
     states = PASS_TOKENS * work.counts.hidden + max(BATCH_TOKENS, work.length) * sum(widths)
-    return TORCH_BYTES + part.held_bytes + 4 * (work.counts.outer + states)
+    return TORCH_BYTES + held_bytes + 4 * (work.counts.outer + states)
 
 
 def walk_seconds(work: Workload, tokens: float) -> float:
-    """Estimate the time that a walk takes to read the weights, once for each pass of these tokens."""
+    """Estimate the time to read the weights for each pass of these tokens, and to fetch any experts that are paged."""
+    batches = math.ceil(tokens / (PAGED_GROWTH * BATCH_TOKENS)) if paged_bytes(work) else 0
+    return math.ceil(tokens / PASS_TOKENS) * reading_seconds(work) + batches * work.turn_seconds
+
+
+def reading_seconds(work: Workload) -> float:
+    """Estimate the time to read and unpack every block of the source once."""
     unpacking_seconds = work.counts.parameters / _CORE_WEIGHTS_PER_SECOND / min(work.cores, _MOST_READING_CORES)
-    return -(-tokens // PASS_TOKENS) * (unpacking_seconds + work.paging_seconds(work.file_bytes))
+    return unpacking_seconds + work.paging_seconds(work.source_bytes)

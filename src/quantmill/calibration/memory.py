@@ -22,7 +22,6 @@ SLAB_ELEMENTS = 2**25  # A taller matrix is rounded in slabs of rows, unless its
 _MOST_FIRST_TOKENS = 8192
 _GATE_OR_UP = re.compile(r"\.(ffn_gate|ffn_up|gate_proj|up_proj|gate_up_proj|input_linear)")
 _BATCH_TOKENS = {"cpu": 1024, "gpu": 4096}
-_FORWARD_GROWTH = 4
 _BASE_BYTES = 10**9  # The libraries take this much, with the work that does not depend on the model's shape.
 
 
@@ -160,10 +159,9 @@ def forward_footprint(model: ModelShapes, length: int) -> Footprint:
 def forward_windows(model: ModelShapes, windows: int, *, paged: bool) -> int:
     """Return the windows of a batch that needs no gradients, where one that does has this many.
 
-    Each batch fetches all paged experts, so it should be large, and without a graph its tokens take far less room.
-    That does not hold for the scores of eager attention.
+    Without a graph a token takes far less room, except for the scores of eager attention.
     """
-    return _FORWARD_GROWTH * windows if paged and not model.eager else windows
+    return shapes.PAGED_GROWTH * windows if paged and not model.eager else windows
 
 
 def shapes_of(model: "StreamedModel", matrices: Sequence[Mapping[str, Shape]]) -> ModelShapes:

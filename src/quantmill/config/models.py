@@ -34,6 +34,8 @@ from quantmill.schema import Strict
 DEFAULT_TYPES = ["Q8_0", "Q6_K", "Q5_K_M", "Q4_K_M", "Q3_K_M"]
 DEFAULT_GPUS = ["RTX 4090"]
 LONGEST_HUB_NAME = 96
+# A large model's stock file of each type has at most about these bits per weight.
+STAND_IN_BITS = {"Q8_0": 8.6, "Q6_K": 6.7, "Q5_K_M": 5.8, "Q4_K_M": 5.0, "Q3_K_M": 4.0, "Q2_K": 3.1}
 
 
 def _as_model(value: Any) -> Any:
@@ -64,7 +66,7 @@ def _check_repositories(names: dict[str, str]) -> dict[str, str]:
 
 
 RepoPart = Annotated[Text, AfterValidator(_check_repo_part)]
-StandIn = Literal["Q8_0", "Q6_K", "Q5_K_M", "Q4_K_M", "Q3_K_M"]
+StandIn = Literal["Q8_0", "Q6_K", "Q5_K_M", "Q4_K_M", "Q3_K_M", "Q2_K", False]
 ProjectorType = Annotated[Literal["F32", "F16", "BF16", "Q8_0"], BeforeValidator(_upper)]
 Positive = Annotated[float, Field(gt=0, le=1e6)]
 
@@ -90,8 +92,11 @@ class Model(Strict):
     )
     stand_in: Annotated[StandIn, BeforeValidator(_upper)] | None = Field(
         None,
-        description="For a model that is too large to run unquantized: the type of a stock file that writes its "
-        "generated text and gives its importance matrix. The reference is then only scored, one block at a time.",
+        description="The type of a stock file that [takes the place](large-models.md#a-reference-that-does-not-fit) "
+        "of a reference too large to run, or `false`. Default: the largest that fits, if one is needed.",
+    )
+    imatrix: Literal["own", "shared"] | None = Field(
+        None, description="That of its stock files which name none. Default: `shared` if it has tuned files."
     )
     scatter: int = Field(
         1, ge=1, le=64, description="Share each calibration and rounding among this many jobs, by blocks."

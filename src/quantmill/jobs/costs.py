@@ -18,6 +18,8 @@ _PACKAGED_ENGINE_SLOWDOWN = 1.5
 _CORE_WEIGHTS_PER_SECOND = 2e7  # llama-quantize has this rate with an importance matrix.
 _DISK_BYTES_PER_SECOND = 3e8  # Files are read, written and hashed at this rate.
 _PAGING_BYTES_PER_SECOND, _PCIE_BYTES_PER_SECOND = 1e9, 2e10  # These rates are assumed.
+_PAGEABLE_BYTES_PER_SECOND = 1e10  # torch is assumed to copy from memory that is not pinned at this rate.
+_TURN_BYTES = 30
 _BATCH_TOKENS = 512
 
 
@@ -73,6 +75,7 @@ class Workload:
     shapes: ModelShapes
     limit_bytes: int | None = None  # This is the `max_memory` that binds the job.
     file_bytes: int = 0  # This is the size of the file that the job makes, or else runs.
+    source_bytes: int = 0  # This is the size of the weights that a walk reads.
     tokens: int = 0  # This is the size of the corpus that the job makes, or else reads.
     length: int = 0  # Each window of that corpus has this many tokens.
 
@@ -119,6 +122,12 @@ class Workload:
             pass_seconds += (size_bytes - on_gpus) / _PCIE_BYTES_PER_SECOND
         touched = min(1, tokens / passes * self.counts.active / self.counts.parameters)  # Few tokens use few experts.
         return self.paging_seconds(size_bytes) + passes * touched * pass_seconds
+
+    @property
+    def turn_seconds(self) -> float:
+        """Estimate the time for every expert of the model to come from the host and take its turn on a batch."""
+        weights = sum(block.experts for block in self.shapes.blocks)
+        return weights * (2 / _PAGEABLE_BYTES_PER_SECOND + _TURN_BYTES / self.machine.gpu_bytes_per_second)
 
     @staticmethod
     def paging_seconds(size_bytes: float) -> float:

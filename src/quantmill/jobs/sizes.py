@@ -3,7 +3,6 @@
 import copy
 import os
 import re
-import sys
 from collections.abc import Iterable, Mapping, Sequence
 from functools import cached_property
 from pathlib import Path
@@ -28,14 +27,8 @@ from quantmill.system import hub
 
 class Sizer:
     def __init__(self, request: EngineRequest | None = None) -> None:
-        """Without an engine that is ready, it takes the default one for the CPU, which needs no build."""
-        if request:
-            request = provision.decide_cuda(request)
-        if request and not provision.is_ready(request):
-            if request.config.git or request.config.source:
-                print("The config's engine is not built yet, so sizes are those of the default one", file=sys.stderr)
-            request = None
-        self.engine = Engine(request or provision.default_request(), min(8, os.cpu_count() or 1)).sizing
+        """It takes an engine that needs no build, which is the config's wherever that can be."""
+        self.engine = Engine(provision.for_sizing(request), min(8, os.cpu_count() or 1)).sizing
 
     def from_config(self, path: Path) -> Outline:
         config = folder.text_config(folder.read_json(path))

@@ -13,6 +13,7 @@ from quantmill.records.outline import Outline, Tensor
 Shape = tuple[int, int, int]  # These are the numbers of matrices (one for each expert), rows and columns.
 
 MOST_COPIED = 6 * 10**9  # The experts of a larger block get no copy in bfloat16, which a GPU would have no room for.
+PAGED_GROWTH = 4  # Each batch fetches all paged experts, so one without gradients is this many times as large.
 _MOST_EXPERT_ELEMENTS = 2**28  # The Hessians of one tensor's experts may have this many entries in all.
 
 

@@ -125,9 +125,7 @@ def _add_files(found: Forecast, manifest: Manifest, jobs: Sequence[Spec], worklo
 
 
 def _cost_here(workloads: Workloads, spec: Spec, cores: int, *, has_gpu: bool) -> Cost:
-    work = workloads.of(spec, requests.useful_cores(spec, cores), gpu=has_gpu and requests.uses_gpu(spec))
-    cost: Cost = spec.kind.cost(work)
-    return cost
+    return workloads.paced_cost(spec, requests.useful_cores(spec, cores), gpu=has_gpu and requests.uses_gpu(spec))
 
 
 def _add_costs(found: Forecast, jobs: Sequence[Spec], costs: Sequence[Cost]) -> None:
@@ -168,9 +166,15 @@ def _doubts(manifest: Manifest, workloads: Workloads) -> Iterator[str]:
 
 
 def cautions(manifest: Manifest, jobs: Iterable[Spec]) -> list[str]:
-    """Return what the methods warn of, for the variants that these jobs would make."""
+    """Return what to know before these jobs run: which models have a stand-in, and what the methods warn of."""
     due = {spec.link.fingerprint for spec in jobs}
+    converted = {row.model for row in manifest.rows if not row.variant and row.file.fingerprint in due}
     return [
+        f"{name}: its reference is taken to be too large to run, so it is only scored, one block at a time, and a "
+        f"{model['stand_in']} file writes its text; the model's `stand_in` changes that"
+        for name, model in zip(manifest.pins, manifest.config["models"], strict=False)
+        if name in converted and model.get("stand_in")
+    ] + [
         f"{row.variant.key}: {row.name} of {row.model}: {caution}"
         for row in manifest.rows
         if row.variant and row.file.fingerprint in due

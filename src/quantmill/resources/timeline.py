@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import replace
 from enum import IntEnum
 from typing import NamedTuple
 
@@ -15,10 +14,8 @@ from quantmill.jobs.job_kind import GpuUse
 from quantmill.model import walkable
 from quantmill.records.jobs import Manifest, Spec
 from quantmill.resources.requests import CUDA_BYTES, Workstation
-from quantmill.resources.workloads import Workloads
+from quantmill.resources.workloads import Workloads, with_rates
 from quantmill.system.machine import GPU_BUFFER_BYTES, Machine
-
-_FLOPS_SHARE, _BANDWIDTH_SHARE = 0.15, 0.6  # A job is assumed to reach these shares of a GPU's data sheet.
 
 
 class Outcome(IntEnum):
@@ -48,14 +45,8 @@ class Named(NamedTuple):
             raise QuantmillError(
                 f"--gpu: quantmill makes files on NVIDIA GPUs only, and {other.name} is none; give --ram alone"
             )
-        if not gpus:
-            return Machine(ram_bytes)
-        return Machine(
-            ram_bytes,
-            (min(gpu.capacity_bytes for gpu in gpus),) * len(gpus),
-            _FLOPS_SHARE * 1e12 * min(gpu.tflops for gpu in gpus),
-            _BANDWIDTH_SHARE * 1e9 * min(gpu.bandwidth_gbs for gpu in gpus),
-        )
+        least_bytes = min((gpu.capacity_bytes for gpu in gpus), default=0)
+        return with_rates(Machine(ram_bytes, (least_bytes,) * len(gpus)), gpus)
 
 
 class Placed(NamedTuple):
@@ -81,10 +72,9 @@ def place(workloads: Workloads, spec: Spec, cores: int) -> Placed:
         if gpus and held_bytes < wanted_bytes:
             outcome = Outcome.SPILLS
     elif gpus:  # The job makes its batches fit the GPU. It is taken to need as much again on the host.
-        room_bytes = machine.gpu_bytes[0]
-        cost = spec.kind.cost(replace(work, limit_bytes=min(work.limit_bytes or room_bytes, room_bytes)))
-        gpu_bytes = cost.memory_bytes
-        if gpu_bytes > room_bytes:
+        cost = spec.kind.cost(work)
+        gpu_bytes = cost.memory_bytes - cost.paged_bytes
+        if gpu_bytes > work.room_bytes:
             cost, gpu_bytes, outcome = spec.kind.cost(workloads.of(spec, request.threads, gpu=False)), 0, Outcome.ON_CPU
     else:
         cost = spec.kind.cost(work)

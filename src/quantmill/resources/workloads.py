@@ -1,6 +1,9 @@
 """Workloads say how much each job of a plan has to do, from the sizes of its model, its file and its text."""
 
 import copy
+from collections import defaultdict
+from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
@@ -11,17 +14,30 @@ from quantmill.config.corpora import Corpus
 from quantmill.config.methods import GGUF
 from quantmill.config.sizes import parse_bytes
 from quantmill.errors import QuantmillError
-from quantmill.jobs.costs import Workload, as_limit, parameter_counts
+from quantmill.jobs import timings
+from quantmill.jobs.costs import Cost, Workload, as_limit, parameter_counts
 from quantmill.jobs.method import method_of
 from quantmill.jobs.sizes import SizedModel, Sizer
 from quantmill.model.shapes import from_count
 from quantmill.records.jobs import Link, Manifest, Spec
 from quantmill.records.lock import ModelPin
 from quantmill.release.jobs import RELEASE
-from quantmill.system import hub
+from quantmill.system import devices, hub
 from quantmill.system.machine import Machine, this_machine
 
 _NO_MODEL = from_count(0)
+_FLOPS_SHARE, _BANDWIDTH_SHARE = 0.15, 0.6  # A job is assumed to reach these shares of a GPU's data sheet.
+_TRUSTED_SECONDS = 60  # An estimate counts as this long a run that kept to it, so short jobs correct little.
+
+
+def with_rates(machine: Machine, gpus: Sequence[hardware.Device]) -> Machine:
+    """Give a machine the rates of the weakest of these GPUs, because any job may get any of them."""
+    if not gpus:
+        return machine
+    return machine._replace(
+        gpu_flops=_FLOPS_SHARE * 1e12 * min(gpu.tflops for gpu in gpus),
+        gpu_bytes_per_second=_BANDWIDTH_SHARE * 1e9 * min(gpu.bandwidth_gbs for gpu in gpus),
+    )
 
 
 def _bytes_to_fetch(pin: ModelPin) -> int:
@@ -46,13 +62,34 @@ class Workloads:
             for parent in spec.parents.values()
             if parent.kind.share
         }
-        engine = manifest.engine.config
-        self._native = bool(engine.git or engine.source or engine.path)
+        self._native = not manifest.engine.config.is_packaged
         self.models: dict[str, SizedModel] = {}
 
     @cached_property
     def machine(self) -> Machine:
-        return this_machine()
+        """Return this machine, with the rates of its GPUs if the table of devices knows them."""
+        found = this_machine()
+        with suppress(QuantmillError):
+            known = hardware.table(self._manifest.devices)
+            return with_rates(found, [hardware.find(name, known) for name in devices.visible_gpus()])
+        return found
+
+    @cached_property
+    def _paces(self) -> dict[tuple[str, bool], float]:
+        """Return how many times its estimate each step has taken in this project, with and without a GPU."""
+        taken, estimated = defaultdict[tuple[str, bool], float](float), defaultdict[tuple[str, bool], float](float)
+        for spec in self._manifest.jobs:
+            if not (spec.kind.downloads or spec.kind.installs) and (timing := timings.load(spec.link)):
+                taken[spec.step, timing.gpu] += timing.seconds
+                estimated[spec.step, timing.gpu] += spec.kind.cost(
+                    self.of(spec, timing.threads, gpu=timing.gpu)
+                ).seconds
+        return {key: (taken[key] + _TRUSTED_SECONDS) / (estimated[key] + _TRUSTED_SECONDS) for key in taken}
+
+    def paced_cost(self, spec: Spec, cores: int, *, gpu: bool) -> Cost:
+        """Return a job's cost here, with its time corrected by the jobs of its step that have run."""
+        cost: Cost = spec.kind.cost(self.of(spec, cores, gpu=gpu))
+        return cost._replace(seconds=cost.seconds * self._paces.get((spec.step, gpu), 1))
 
     def on(self, machine: Machine) -> "Workloads":
         """Return the same workloads for another machine."""
@@ -68,8 +105,8 @@ class Workloads:
                 for spec in self._manifest.jobs
                 if spec.kind.downloads and spec.key["model"] == name and "variant" in spec.key
             }
-            devices = hardware.table(self._manifest.devices)
-            self.models[name] = SizedModel(self._manifest.pins[name], variants, self._sizer, downloads, devices)
+            known = hardware.table(self._manifest.devices)
+            self.models[name] = SizedModel(self._manifest.pins[name], variants, self._sizer, downloads, known)
         return self.models[name]
 
     def model_of(self, job: Link) -> SizedModel:
@@ -107,6 +144,7 @@ class Workloads:
         work = Workload(
             spec, cores, machine, self._native, model.counts, model.shapes, self._manifest.max_memory_bytes(spec.link)
         )
+        work.source_bytes = self._manifest.pins[spec.key["model"]].weight_bytes
         if spec.kind.downloads:
             work.file_bytes = _bytes_to_fetch(self.pin_of(spec))
         else:

@@ -5,6 +5,7 @@ from pathlib import Path
 import numpy as np
 
 from quantmill import paths
+from quantmill.backends import placement
 from quantmill.config import matrix
 from quantmill.config.methods import GGUF
 from quantmill.corpus import prompts
@@ -127,9 +128,10 @@ def unpack(job: Job) -> WeightsResult:
 
 
 def parity_cost(work: Workload) -> Cost:
-    counts = work.counts
+    counts, paged_bytes = work.counts, placement.paged_bytes(work)
     seconds = 10 + 2 * work.copying_seconds + 512 * counts.active / CORE_FLOPS / work.cores
-    return Cost(0, TORCH_BYTES + 5 * (counts.outer + counts.block), seconds)
+    held = max(block.parameters - block.experts for block in work.shapes.blocks) if paged_bytes else counts.block
+    return Cost(0, TORCH_BYTES + 5 * (counts.outer + held) + paged_bytes, seconds, paged_bytes=paged_bytes)
 
 
 REGISTERED = (

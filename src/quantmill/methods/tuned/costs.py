@@ -18,7 +18,9 @@ _IDLE_BYTES = PYTHON_BYTES + LIBRARY_BYTES
 
 def rounding(work: Workload) -> Cost:
     part = block_fraction(work)
-    peak_bytes = rounding_peak_bytes(work.shapes, work.limit_bytes, gpu=work.gpu)
+    peak_bytes = rounding_peak_bytes(
+        work.shapes, min(work.limit_bytes or work.room_bytes, work.room_bytes), gpu=work.gpu
+    )
     memory_bytes = work.bounded(peak_bytes if part else _IDLE_BYTES)
     seconds = 4 + (part or 1) * work.copying_seconds + part * work.rounding_seconds * (0.3 if work.gpu else 2)
     if "share" not in work.spec.settings:  # The file runs the sweep over first tokens.
