@@ -13,7 +13,7 @@ MISSING = [name for name in ("munged", "slurmctld", "slurmd", "sbatch", "bwrap")
 # Without cgroups SLURM guesses which processes are a job's. A PID namespace keeps its signals from all others, and
 # ends the jobs with their daemon.
 CONTAINED = ["bwrap", "--dev-bind", "/", "/", "--unshare-pid", "--proc", "/proc", "--new-session", "--die-with-parent"]
-MEMORY_MB = 3000
+MEMORY_MB, SHORT_MINUTES = 3000, 25
 
 
 def _free_ports(count):
@@ -36,7 +36,7 @@ class Cluster:
 
 def _configure(top):
     control, cpu, gpu, second = _free_ports(4)
-    user, node = getpass.getuser(), f"NodeAddr=127.0.0.1 NodeHostname=localhost CPUs=2 RealMemory={MEMORY_MB}"
+    user, node = getpass.getuser(), f"NodeAddr=127.0.0.1 NodeHostname=localhost CPUs=4 RealMemory={MEMORY_MB}"
     (top / "slurm.conf").write_text(f"""
         ClusterName=test
         SlurmctldHost=localhost(127.0.0.1)
@@ -65,6 +65,7 @@ def _configure(top):
         PartitionName=cpu Nodes=c1 Default=YES
         PartitionName=gpu Nodes=g1 MaxTime=1-00:00:00
         PartitionName=pair Nodes=g1,g2
+        PartitionName=short Nodes=g1 MaxTime={SHORT_MINUTES}
     """)
     for name in ("old", "new-80gb"):
         (top / f"gpu-{name}").symlink_to("/dev/null" if name == "old" else "/dev/zero")

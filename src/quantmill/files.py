@@ -14,11 +14,13 @@ import uuid
 import zlib
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, suppress
 from pathlib import Path
 from typing import Any, TextIO
 
 from quantmill.errors import QuantmillError
+
+SCRATCH_VARIABLE = "_QUANTMILL_SCRATCH"
 
 _OPENERS: dict[str, Callable[..., Any]] = {".gz": gzip.open, ".bz2": bz2.open, ".xz": lzma.open}
 _SAMPLE_BYTES = 2**18
@@ -103,6 +105,12 @@ def scratch(beside: Path) -> Iterator[Path]:
         yield part
     finally:
         remove(part)
+
+
+def local_scratch(beside: Path) -> AbstractContextManager[Path]:
+    """Return a `scratch` that is on a cluster node's own disk where it can be. No file can be renamed out of it."""
+    local = os.environ.get(SCRATCH_VARIABLE)
+    return scratch(Path(local, beside.name) if local else beside)
 
 
 def _part(target: Path) -> Path:

@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 from support import cluster, standin_hub, tiny
-from support.project import BIN, ROOT, Project, QuickProject, source_tree
+from support.project import BIN, ROOT, Project, QuickProject, small_config, source_tree
 
 pytestmark = pytest.mark.skipif(
     bool(cluster.MISSING), reason=f"needs SLURM, munge and bubblewrap: no {', '.join(cluster.MISSING)}"
@@ -87,7 +87,8 @@ def test_jobs_go_to_their_nodes_are_retried_and_give_the_local_catalog(slurm, pr
         "speed": {"prompt": 8, "generate": 2, "repetitions": 2},
         "gpu_types": ["old", "new-80gb"],
     }
-    project.command("quantmill", "run", "--workflow-profile", ROOT / "profiles/slurm", *QUICK)
+    alone = ["--default-resources", "slurm_partition=cpu", "gpu_partition=gpu", "exclusive_timing=1"]
+    project.command("quantmill", "run", "--workflow-profile", ROOT / "profiles/slurm", *QUICK, *alone)
     assert sorted((job.get("TresPerJob") or job["TresPerNode"], job["OverSubscribe"]) for job in of("speed")) == [
         ("gres:gpu:new-80gb:1", "NO"),
         ("gres:gpu:old:1", "NO"),
@@ -133,6 +134,44 @@ def test_two_nodes_share_a_tuned_file_and_a_killed_share_is_redone(slurm, pytest
     assert {job["NodeList"] for job in of("round_blocks")} == {"g1", "g2"}
     assert shared.rows["tuned-Q4_K_M"]["sha256"] == alone.rows["tuned-Q4_K_M"]["sha256"]
     assert shared.run() == set()
+
+
+@pytest.mark.slow
+def test_a_module_runs_on_what_was_fetched_and_within_a_cluster_s_rules(slurm, pytestconfig, llama, tmp_path):
+    config = small_config("lab/tiny", [{"method": "stock", "type": "Q8_0"}])
+    config["evaluate"] |= {"chat": True, "speed": {"prompt": 8, "generate": 2, "repetitions": 2}}
+    config["engine"] = {"path": pytestconfig.getoption("engine")}
+    with standin_hub.serve() as hub:
+        hub.push("lab/tiny", {path.name: path.read_bytes() for path in llama.iterdir() if path.suffix != ".gguf"})
+        project = Project(tmp_path / "run", config, slurm.env | hub.environment(tmp_path))
+        project.command("quantmill", "fetch")
+        assert hub.fetched(".safetensors")
+        assert {path.name for path in project.folder.glob("results/records/*/")} == {"engine", "weights", "documents"}
+        assert not (project.folder / "results/catalog").exists()
+        hub.requests.clear()
+
+        QuickProject(project.folder, config, project.env).run("--until", "stock", "reference_scores", "parity")
+        (project.folder / "Snakefile").write_text(
+            "from quantmill import SNAKEFILE\nmodule quantmill:\n    snakefile: SNAKEFILE\n"
+            "use rule * from quantmill as q_*\n"
+        )
+        before = len(slurm.jobs())
+        given = ["slurm_partition=cpu", "gpu_partition=short", "slurm_account=lab", "gpu_account=lab-gpu"]
+        given.append(f"tmpdir={tmp_path / 'node'}")
+        # At the second attempt, a file's two measurements ask for more time together than the partition allows.
+        flags = ["--profile", ROOT / "profiles/slurm", *QUICK, "--attempt", "2", "--default-resources", *given]
+        project.command("snakemake", *flags)
+        assert not hub.requests
+
+    jobs = slurm.jobs()[before:]
+    assert {(job["Account"], job["JobState"], job["OverSubscribe"], job["NumCPUs"]) for job in jobs} == {
+        ("lab-gpu", "COMPLETED", "OK", "2")
+    }
+    (group,) = [job for job in jobs if "Q8_0" in job["Comment"] and "q_speed" not in job["Comment"]]
+    assert "00:23:00" <= group["TimeLimit"] <= f"00:{cluster.SHORT_MINUTES}:00"
+    log = project.folder / "results/logs/divergence/tiny/Q8_0/text.log"
+    assert f"Scratch files go to {tmp_path / 'node'}" in log.read_text()
+    assert project.rows["Q8_0"]["status"] == "ok" and project.rows["Q8_0"]["speed"]
 
 
 @pytest.mark.slow

@@ -22,7 +22,7 @@ from quantmill.records.results import EngineRequest, EngineResult
 from quantmill.runtimes.llamacpp import provision
 from quantmill.runtimes.llamacpp.engine import Engine
 from quantmill.schema import Strict
-from quantmill.system import devices, disks, locks
+from quantmill.system import devices, disks, locks, slurm
 
 _log = logging.getLogger(__name__)
 
@@ -126,7 +126,8 @@ def main() -> None:
             for path in (link.record, link.failure):
                 files.sweep(Path(path))
             link.fail("the job was stopped before it finished, by a signal or for lack of memory; run again")
-            result = run(job)
+            with slurm.node_disk():
+                result = run(job)
     except KeyboardInterrupt:
         sys.exit(130)
     except Exception as error:

@@ -73,7 +73,7 @@ def _fold(job: Job) -> FileResult:
     """Fold a method's scales into a model, prove that it computes the same, and convert it to an unquantized GGUF."""
     from quantmill.evaluate import parity
 
-    with open_quantizer(job) as quantizer, job.output() as path, files.scratch(job.spec.link.artifact) as scratch:
+    with open_quantizer(job) as quantizer, job.output() as path, files.local_scratch(job.spec.link.artifact) as scratch:
         folder = scratch / job.spec.key["model"]
         built = quantizer.fold(folder)
         error = parity.typical(parity.logit_errors(quantizer.model.logits(quantizer.probe), built.logits))

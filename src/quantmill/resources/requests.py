@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+from quantmill.errors import QuantmillError
 from quantmill.jobs.job_kind import GpuUse
 from quantmill.records.jobs import Spec
 from quantmill.resources.workloads import Workloads
@@ -18,13 +19,22 @@ CUDA_BYTES = 2 * 10**9  # CUDA is assumed to take this much of the host's memory
 _TIME_MARGIN, _SPARE_MINUTES = 3, 10
 _USUAL_NODE_GPUS, _USUAL_NODE_MB = 8, 10**6
 _MOST_CORES, _CORES_PER_GPU, _PARAMETERS_PER_CORE = 32, 8, 250_000_000
+# In a profile, the second key of each pair takes the place of the first for the jobs that go to GPU nodes.
+GPU_KEYS = {
+    "slurm_partition": "gpu_partition",
+    "slurm_account": "gpu_account",
+    "qos": "gpu_qos",
+    "constraint": "gpu_constraint",
+    "max_minutes": "gpu_max_minutes",
+}
+SBATCH_KEYS = ("slurm_account", "qos", "constraint")
 
 
 @dataclass(frozen=True)
 class Request:
     threads: int
     resources: dict[str, int | str | None]
-    most_minutes: int | None = None  # This is the time limit of its partition.
+    most_minutes: int | None = None  # This is the time limit of its partition, or the profile's if that is lower.
 
 
 def uses_gpu(spec: Spec) -> bool:
@@ -78,6 +88,11 @@ class Cluster:
     profile: Mapping[str, Any]  # These are the profile's default resources.
     nodes: list[slurm.Node] | None
 
+    def __post_init__(self) -> None:
+        for key in ("max_minutes", "gpu_max_minutes", "gpu_memory_mb"):
+            if not str(self.profile.get(key, 0)).isdecimal():
+                raise QuantmillError(f'the profile has "{self.profile[key]}" for {key}; write a number without a unit')
+
     def place(self, spec: Spec) -> tuple[bool, str | None]:
         """Say whether the job is for a GPU node, and which type of GPU it needs."""
         kind = spec.key["variant"].partition("@")[2] if spec.kind.exclusive else spec.settings.get("gpu_type")
@@ -92,9 +107,17 @@ class Cluster:
     def _profile_gpu_type(self) -> str | None:
         return self.profile.get("gpu_model") or (self._gpu_gres and self._gpu_gres[1]) or None
 
+    def _setting(self, key: str, gpu: bool) -> str | None:
+        value = (gpu and self.profile.get(GPU_KEYS[key])) or self.profile.get(key)
+        return str(value) if value else None
+
     def partition(self, gpu: bool) -> str | None:
-        name = (gpu and self.profile.get("gpu_partition")) or self.profile.get("slurm_partition")
-        return str(name) if name else None
+        return self._setting("slurm_partition", gpu)
+
+    def _most_minutes(self, gpu: bool, node: slurm.Node | None) -> int | None:
+        """Return the longest that a job may run. `sinfo` does not show the limit of a QOS, so the profile gives it."""
+        limits = [int(self._setting("max_minutes", gpu) or 0), node.minutes if node else None]
+        return min(filter(None, limits), default=None)
 
     def most_gpus(self, kind: str | None = None) -> int:
         if self.nodes is None:
@@ -121,12 +144,17 @@ class Cluster:
         if self.nodes is not None:
             found = slurm.select(self.nodes, self.partition(wants_gpu), kind)
             node = max((node for node in found if sum(node.gpus.values()) >= gpus), key=lambda node: node.memory_mb)
-            threads = min(threads, node.cores)
+            threads = min(threads, _fair_cores(node, gpus))
         needed_bytes = memory_bytes(workloads, spec, threads, gpu=bool(gpus)) + _SNAKEMAKE_BYTES
-        seconds = spec.kind.cost(workloads.of(spec, threads, gpu=bool(gpus))).seconds
+        work = workloads.of(spec, threads, gpu=bool(gpus))
+        cost = spec.kind.cost(work)
+        scratch_bytes = cost.scratch_bytes + cost.disk_bytes
+        if "model" in spec.key:  # Costs leave out the unpacked copy of a model that some jobs make.
+            scratch_bytes = max(scratch_bytes, 2 * work.counts.parameters)
         memory_mb = growth * math.ceil(needed_bytes / 2**20)  # SLURM's megabytes
-        minutes = growth * math.ceil(_SPARE_MINUTES + _TIME_MARGIN * seconds / 60)
-        extra = ["--exclusive" if spec.kind.exclusive else None, self.profile.get("slurm_extra")]
+        minutes = growth * math.ceil(_SPARE_MINUTES + _TIME_MARGIN * cost.seconds / 60)
+        is_alone = spec.kind.exclusive and str(self.profile.get("exclusive_timing")).lower() in ("true", "1")
+        extra = ["--exclusive" if is_alone else None, self.profile.get("slurm_extra")]
         gres = None if self._gpu_gres else self.profile.get("gres")
         asked: dict[str, int | str | None] = {"gpu": gpus, "gpu_model": kind, "gres": gres}
         if gpus and kind and "-" in kind:  # The plugin refuses a hyphen in a type, so SLURM is asked directly.
@@ -134,7 +162,7 @@ class Cluster:
             asked, gpus = {"gpu": 0, "gres": gres}, 0
         elif gpus and self._gpu_gres:
             asked = {"gpu": 0, "gres": f"gpu:{kind}:{gpus}" if kind else f"gpu:{gpus}"}
-        most_minutes = node.minutes if node else None
+        most_minutes = self._most_minutes(wants_gpu, node)
         return Request(
             threads,
             {
@@ -142,6 +170,8 @@ class Cluster:
                 "runtime": min(minutes, most_minutes or minutes),
                 **asked,
                 "slurm_partition": self.partition(wants_gpu),
+                **{key: self._setting(key, wants_gpu) for key in SBATCH_KEYS},
+                "scratch_mb": math.ceil(scratch_bytes / 2**20),
                 "slurm_extra": " ".join(filter(None, extra)) or None,
                 "nodes": 1,
                 "tasks": 0 if gpus else 1,  # the plugin would otherwise start the job once for each GPU
@@ -149,6 +179,12 @@ class Cluster:
             },
             most_minutes,
         )
+
+
+def _fair_cores(node: slurm.Node, gpus: int) -> int:
+    """Return the cores that leave a node of use to others: half at most, and no more than go with the job's GPUs."""
+    with_gpus = node.cores * gpus // sum(node.gpus.values()) if gpus else node.cores
+    return max(min(node.cores // 2, with_gpus), 1)
 
 
 def total_minutes(group: Sequence[Request]) -> int:

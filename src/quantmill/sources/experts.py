@@ -23,7 +23,7 @@ def _rank(job: Job) -> SaliencyResult:
     tokens = [window.tokens for window in windows.load(job.file("corpus"))]
     with (
         folder.view(weights, name, weights=True) as source,
-        files.scratch(job.file("corpus").with_suffix(".walk")) as scratch,
+        files.local_scratch(job.file("corpus").with_suffix(".walk")) as scratch,
     ):
         model = StreamedModel(source, trust_remote_code=weights.trust_remote_code, device=usual_device(), exact=False)
         model.images = embeddings_for(job)

@@ -1,11 +1,28 @@
-"""This module reads the sizes of a SLURM cluster's nodes, so that no job asks for more and waits forever."""
+"""This module reads the sizes of a SLURM cluster's nodes, so that no job asks for more and waits forever.
 
+It also gives a job on a node the node's own disk for its scratch files.
+"""
+
+import logging
+import os
 import re
+import shutil
 import subprocess
 import sys
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
 from typing import NamedTuple
 
+import psutil
+
+from quantmill import files
 from quantmill.errors import QuantmillError, one_line, suggestion
+
+SCRATCH_MB_VARIABLE = "_QUANTMILL_SCRATCH_MB"  # On a node, this is the most scratch space that the job may take.
+
+_log = logging.getLogger(__name__)
 
 
 class Node(NamedTuple):
@@ -63,3 +80,28 @@ def select(known: list[Node], partitions: str | None, gpu_type: str | None = Non
             f'evaluate.gpu_types or the profile: the partition {",".join(names)} has no "{gpu_type}"; {fix}'
         )
     return [node for node in found if not gpu_type or gpu_type in node.gpus]
+
+
+@contextmanager
+def node_disk() -> Iterator[None]:
+    """On a node, point `files.local_scratch` to TMPDIR, unless that is too small or would take the job's memory."""
+    if SCRATCH_MB_VARIABLE not in os.environ:
+        yield
+        return
+    top, needed_mb = Path(tempfile.gettempdir()).resolve(), int(os.environ[SCRATCH_MB_VARIABLE])
+    if _is_memory(top) or shutil.disk_usage(top).free < needed_mb * 2**20:
+        _log.info("Scratch files stay beside the results, as %s has no %s MB of disk.", top, needed_mb)
+        yield
+        return
+    with tempfile.TemporaryDirectory(prefix="quantmill-") as folder:
+        _log.info("Scratch files go to %s.", folder)
+        os.environ[files.SCRATCH_VARIABLE] = folder
+        try:
+            yield
+        finally:
+            del os.environ[files.SCRATCH_VARIABLE]
+
+
+def _is_memory(folder: Path) -> bool:
+    kinds = {Path(mount.mountpoint): mount.fstype for mount in psutil.disk_partitions(all=True)}
+    return next((kinds[above] for above in (folder, *folder.parents) if above in kinds), "") in ("tmpfs", "ramfs")

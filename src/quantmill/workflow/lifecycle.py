@@ -121,6 +121,8 @@ def _load(snakemake: Snakemake) -> Rules:
     snakemake.keep_local({name for name, kind in job_kinds().items() if kind.local})
     if snakemake.on_node:
         os.environ[locks.NODE_VARIABLE] = "1"
+        if scratch_mb := snakemake.limit("scratch_mb"):  # Snakemake makes a job's resources its limits on the node.
+            os.environ[slurm.SCRATCH_MB_VARIABLE] = str(scratch_mb)
         return plan
     gpu_types = plan.manifest.parsed_config().evaluate.gpu_types
     if "slurm_partition" in snakemake.default_resources:
@@ -207,6 +209,8 @@ def _start(plan: Rules, due: Sequence[Spec]) -> None:
         elif any(map(uses_gpu, due)):
             _check_gpus(plan, due)
         _warn_of_memory(plan, due)
+        if isinstance(machine, Cluster):
+            _warn_of_time(plan, due)
         for caution in forecast.cautions(manifest, due):
             print(f"warning: {caution}", file=sys.stderr)
         for note in [*kept_models.notes(manifest), *changes.describe(changes.outdated(manifest, due))]:
@@ -263,6 +267,22 @@ def _warn_of_memory(plan: Rules, due: Sequence[Spec]) -> None:
         print(
             f"warning: these may need more than the {limit_mb} MB allowed, and will run alone: "
             f"{', '.join(over)}; `max_memory` binds the methods that take it",
+            file=sys.stderr,
+        )
+
+
+def _warn_of_time(plan: Rules, due: Sequence[Spec]) -> None:
+    """Name the kinds of job that are expected to outlast a cluster's time limit, to which their requests are cut."""
+    over = {}
+    for spec in (spec for spec in due if not spec.kind.local):
+        limit_minutes = plan.request(spec).most_minutes
+        if limit_minutes and plan.estimated_seconds(spec) > 60 * limit_minutes:
+            over[spec.step] = limit_minutes
+    if over:
+        kinds = ", ".join(f"{kind} ({minutes} minutes)" for kind, minutes in over.items())
+        print(
+            f"warning: these may outlast their time limit: {kinds}; use a partition with a longer one, "
+            "or raise the model's `scatter`",
             file=sys.stderr,
         )
 

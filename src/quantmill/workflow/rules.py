@@ -14,7 +14,16 @@ from quantmill.plan import staleness
 from quantmill.records.jobs import Link, Manifest, Spec
 from quantmill.records.lock import EngineRequest
 from quantmill.records.steps import AnyStep, job_kinds
-from quantmill.resources.requests import Cluster, Request, Workstation, total_minutes, uses_gpu, within_group
+from quantmill.resources.requests import (
+    GPU_KEYS,
+    SBATCH_KEYS,
+    Cluster,
+    Request,
+    Workstation,
+    total_minutes,
+    uses_gpu,
+    within_group,
+)
 from quantmill.resources.workloads import Workloads
 from quantmill.runtimes.llamacpp import provision
 from quantmill.sources.engines import BUILD, GPU_CHECK
@@ -30,6 +39,7 @@ _RESOURCES = (
     "gres",
     "slurm_partition",
     "slurm_extra",
+    "scratch_mb",
     "nodes",
     "tasks",
     "turn",
@@ -221,7 +231,8 @@ class Rules:
 
     @property
     def resources(self) -> dict[str, Callable[..., Any]]:
-        return {name: partial(self._resource, name) for name in _RESOURCES}
+        differing = [key for key in SBATCH_KEYS if GPU_KEYS[key] in self.snakemake.default_resources]
+        return {name: partial(self._resource, name) for name in (*_RESOURCES, *differing)}
 
     def _resource(self, name: str, wildcards: Any, attempt: int, rulename: str) -> Any:
         if self.snakemake.on_node:  # The job has all that SLURM gave it.

@@ -52,7 +52,44 @@ def test_requests_follow_the_model_grow_on_retry_and_stop_at_the_node(planned):
     assert 16_000 < asked("reference_scores", "8b")["mem_mb"] < 32_000
     assert asked("reference_scores", "400b")["mem_mb"] == 256_000
     assert asked("convert", "400b", 9)["runtime"] == 3630
-    assert (asked("speed", "8b")["slurm_extra"], asked("tuned", "8b")["slurm_extra"]) == ("--exclusive", None)
+
+
+def test_no_job_takes_a_whole_node_unless_the_profile_asks_that_for_timing(planned):
+    workloads, jobs = planned
+    small = [slurm.parse("cpu|16|512000|infinite|(null)"), slurm.parse("gpu|24|256000|infinite|gpu:8")]
+    requests = {job: Cluster(workloads, PROFILE, small).request(spec) for job, spec in jobs.items()}
+    assert not any(request.resources["slurm_extra"] for request in requests.values())
+    assert [requests[step, "400b"].threads for step in ("stock", "calibrate", "reference_scores")] == [8, 3, 12]
+    quiet = Cluster(workloads, PROFILE | {"exclusive_timing": "True"}, small)
+    assert [quiet.request(jobs[step, "8b"]).resources["slurm_extra"] for step in ("speed", "tuned")] == [
+        "--exclusive",
+        None,
+    ]
+
+
+def test_gpu_jobs_have_their_own_account_qos_and_time_limit(planned):
+    workloads, jobs = planned
+    given = {"slurm_account": "lab@cpu", "gpu_account": "lab@h100", "gpu_qos": "t3", "gpu_max_minutes": "20"}
+    cluster = Cluster(workloads, PROFILE | given | {"max_minutes": "9000"}, NODES)
+    for step, expected in (("calibrate", ["lab@h100", "t3", 20]), ("convert", ["lab@cpu", None, 3630])):
+        asked = cluster.request(jobs[step, "400b"], 9).resources
+        assert [asked[name] for name in ("slurm_account", "qos", "runtime")] == expected
+    with pytest.raises(QuantmillError, match='"20h" for gpu_max_minutes; write a number'):
+        Cluster(workloads, PROFILE | {"gpu_max_minutes": "20h"}, NODES)
+
+
+@pytest.mark.parametrize(
+    ("needed_mb", "kind", "is_local"), [(1, "xfs", True), (10**12, "xfs", False), (1, "tmpfs", False)]
+)
+def test_scratch_goes_to_a_node_s_disk_if_that_has_room(here, monkeypatch, needed_mb, kind, is_local):
+    (node := here / "node").mkdir()
+    mounts = [SimpleNamespace(mountpoint="/", fstype="tmpfs"), SimpleNamespace(mountpoint=str(node), fstype=kind)]
+    monkeypatch.setattr("psutil.disk_partitions", lambda all: mounts)
+    monkeypatch.setattr("tempfile.tempdir", str(node))
+    monkeypatch.setenv(slurm.SCRATCH_MB_VARIABLE, str(needed_mb))
+    with slurm.node_disk(), files.local_scratch(here / "results/file") as scratch:
+        assert scratch.is_relative_to(node if is_local else here / "results")
+    assert not list(node.iterdir())
 
 
 def test_a_gpu_type_with_a_hyphen_is_asked_of_slurm_directly(here):
@@ -61,7 +98,7 @@ def test_a_gpu_type_with_a_hyphen_is_asked_of_slurm_directly(here):
     nodes = [NODES[0], slurm.parse("gpu|32|256000|infinite|gpu:a100-80gb:4")]
     speed = next(spec for spec in manifest.jobs if spec.step == "speed")
     asked = Cluster(Workloads(manifest), PROFILE, nodes).request(speed).resources
-    assert (asked["slurm_extra"], asked.get("gpu_model")) == ("--exclusive --gpus-per-node=a100-80gb:1", None)
+    assert (asked["slurm_extra"], asked.get("gpu_model")) == ("--gpus-per-node=a100-80gb:1", None)
 
 
 @pytest.mark.parametrize(

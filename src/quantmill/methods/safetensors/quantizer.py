@@ -1,6 +1,5 @@
 """A model is folded, rounded and written one block at a time, while a probe text runs through the result."""
 
-import tempfile
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
@@ -175,8 +174,8 @@ class Quantizer:
         if not (folding or self.scheme.measures_peaks):
             yield None
             return
-        with tempfile.TemporaryDirectory(dir=folder) as scratch:
-            walk = CalibrationWalk(self.model, windows, batches, Path(scratch))
+        with files.local_scratch(folder / "walk") as scratch:
+            walk = CalibrationWalk(self.model, windows, batches, scratch)
             walk.embed()
             yield walk
 

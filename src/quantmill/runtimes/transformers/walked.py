@@ -46,9 +46,6 @@ class WalkedRuntime(Runtime):
 
         return self._run([piece for piece in map(whole, pieces) if piece.outputs])
 
-    def logits_of(self, windows: Sequence[Sequence[int]]) -> Iterator[Logits]:
-        return self._run(TokenRun(0, window, len(window)) for window in windows)
-
     def fork(self, source: int, target: int) -> None:
         self._tokens[target] = self._tokens.get(source, [])
 
