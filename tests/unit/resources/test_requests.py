@@ -59,7 +59,7 @@ def test_no_job_takes_a_whole_node_unless_the_profile_asks_that_for_timing(plann
     small = [slurm.parse("cpu|16|512000|infinite|(null)"), slurm.parse("gpu|24|256000|infinite|gpu:8")]
     requests = {job: Cluster(workloads, PROFILE, small).request(spec) for job, spec in jobs.items()}
     assert not any(request.resources["slurm_extra"] for request in requests.values())
-    assert [requests[step, "400b"].threads for step in ("stock", "calibrate", "reference_scores")] == [8, 3, 12]
+    assert [requests[step, "400b"].threads for step in ("convert", "calibrate", "reference_scores")] == [1, 3, 12]
     quiet = Cluster(workloads, PROFILE | {"exclusive_timing": "True"}, small)
     assert [quiet.request(jobs[step, "8b"]).resources["slurm_extra"] for step in ("speed", "tuned")] == [
         "--exclusive",
