@@ -5,6 +5,7 @@ import logging
 import os
 import signal
 import sys
+import time
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
@@ -13,7 +14,7 @@ from pathlib import Path
 
 from quantmill import files, paths
 from quantmill.errors import QuantmillError, one_line
-from quantmill.jobs import progress
+from quantmill.jobs import gpu_check, progress, timings
 from quantmill.jobs.backend import Backend, backend_for
 from quantmill.records import file_history, integrity
 from quantmill.records.headers import Edits
@@ -126,8 +127,11 @@ def main() -> None:
             for path in (link.record, link.failure):
                 files.sweep(Path(path))
             link.fail("the job was stopped before it finished, by a signal or for lack of memory; run again")
+            gpu_check.before_job(job.spec)
+            start = time.monotonic()
             with slurm.node_disk():
                 result = run(job)
+            timings.save(link, time.monotonic() - start, job.threads, gpu=bool(job.gpus))
     except KeyboardInterrupt:
         sys.exit(130)
     except Exception as error:

@@ -15,7 +15,7 @@ from quantmill.config import config_file
 from quantmill.config.models import Config
 from quantmill.errors import QuantmillError
 from quantmill.jobs import gpu_check, progress
-from quantmill.plan import changes, kept_models, resolver, staleness
+from quantmill.plan import changes, choices, kept_models, resolver, staleness
 from quantmill.plan.graph import Plan
 from quantmill.records.jobs import Manifest, Spec
 from quantmill.records.lock import EngineRequest
@@ -27,6 +27,7 @@ from quantmill.resources.requests import Cluster, uses_gpu
 from quantmill.resources.workloads import Workloads
 from quantmill.runtimes.llamacpp import provision
 from quantmill.system import devices, locks, slurm
+from quantmill.system.machine import Machine
 from quantmill.workflow import deployment, events, migration
 from quantmill.workflow.disk_stages import Pacer
 from quantmill.workflow.rules import Rules, is_download
@@ -66,8 +67,9 @@ def make_plan(configs: Sequence[Path], overrides: Mapping[str, Any] | None = Non
     return _plan(config, lock_path, **how)
 
 
-def _plan(config: Config, lock_path: Path, **how: Any) -> Manifest:
+def _plan(config: Config, lock_path: Path, *, machine: Machine | None = None, **how: Any) -> Manifest:
     pins = resolver.resolve(config, lock_path, **how)
+    config = choices.settle(config, pins, machine)
     manifest = Plan(config, pins).manifest
     while migration.migrate(manifest):  # The plan depends on the notes on edited headers, which a migration moves.
         manifest = Plan(config, pins).manifest

@@ -218,8 +218,7 @@ class Rules:
 
     def estimated_seconds(self, spec: Spec) -> float:
         request = self.request(spec)
-        work = self.machine.workloads.of(spec, request.threads, gpu=bool(request.resources["gpu"]))
-        return float(spec.kind.cost(work).seconds)
+        return self.machine.workloads.paced_cost(spec, request.threads, gpu=bool(request.resources["gpu"])).seconds
 
     def all_cores(self, _wildcards: Any) -> int:
         return int(self.snakemake.limit("_cores") or devices.cores())

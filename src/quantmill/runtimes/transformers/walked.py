@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 from transformers import GenerationConfig
 
+from quantmill.model.shapes import PAGED_GROWTH
 from quantmill.model.streamed import OUTSIDE_BLOCKS, StreamedModel
 from quantmill.model.walk import LayerWalk
 from quantmill.runtimes.runtime import BATCH_TOKENS, PASS_TOKENS, Logits, Runtime, TokenRun
@@ -62,7 +63,7 @@ class WalkedRuntime(Runtime):
 
     def _run(self, rows: Iterable[TokenRun]) -> Iterator[Logits]:
         batches: list[_Batch] = []
-        for batch in _packed(rows):
+        for batch in _packed(rows, BATCH_TOKENS * (PAGED_GROWTH if self.model.paged else 1)):
             if batches and sum(len(one) * _width(one) for one in (*batches, batch)) > PASS_TOKENS:
                 yield from self._pass(batches)
                 batches = []
@@ -92,10 +93,10 @@ def _width(batch: _Batch) -> int:
     return longest + -longest % _LENGTH_STEP
 
 
-def _packed(rows: Iterable[TokenRun]) -> Iterator[_Batch]:
+def _packed(rows: Iterable[TokenRun], most_tokens: int) -> Iterator[_Batch]:
     batch: _Batch = []
     for row in rows:
-        if batch and (len(batch) + 1) * _width([*batch, row]) > BATCH_TOKENS:
+        if batch and (len(batch) + 1) * _width([*batch, row]) > most_tokens:
             yield batch
             batch = []
         batch.append(row)
