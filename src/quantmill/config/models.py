@@ -95,6 +95,11 @@ class Model(Strict):
         description="The type of a stock file that [takes the place](large-models.md#a-reference-that-does-not-fit) "
         "of a reference too large to run, or `false`. Default: the largest that fits, if one is needed.",
     )
+    hollow: bool | None = Field(
+        None,
+        description="With a `stand_in`: read experts from the source, and [keep no copy](large-models.md#disk) in the "
+        "reference. Default: for an FP8 source.",
+    )
     imatrix: Literal["own", "shared"] | None = Field(
         None, description="That of its stock files which name none. Default: `shared` if it has tuned files."
     )
@@ -119,6 +124,12 @@ class Model(Strict):
         None, description="A Jinja file to put in its variants as their chat template. Only their headers change."
     )
     metadata: Metadata = Field({}, description="Keys to set in its variants' GGUF headers. `null` removes a key.")
+
+    @model_validator(mode="after")
+    def _hollow_is_never_run(self) -> Self:
+        if self.hollow and not self.stand_in:
+            raise ValueError("a hollow reference cannot be run; give the model a `stand_in`, or remove `hollow`")
+        return self
 
     @property
     def catalog_name(self) -> str:

@@ -11,6 +11,7 @@ from quantmill.errors import QuantmillError, one_line
 from quantmill.evaluate.likelihood import common_length
 from quantmill.maths.divergence import log_softmax
 from quantmill.model import folder, tokenizer
+from quantmill.model.hollow import Holes
 from quantmill.model.streamed import StreamedModel
 from quantmill.records.results import ParityResult, WeightsResult
 from quantmill.runtimes.llamacpp.engine import Engine
@@ -22,7 +23,8 @@ LEAST_LIMIT = 0.01
 NOISE_FACTOR = 3  # The limit is this many times the error that bfloat16 activations cause in transformers.
 
 
-def check(engine: Engine, gguf: Path, model: WeightsResult, name: str) -> ParityResult:
+def check(engine: Engine, gguf: Path, model: WeightsResult, name: str, *, hollow: bool = False) -> ParityResult:
+    """Compare a GGUF with its source. If it is `hollow`, the source's experts are zero where its own are."""
     source_tokenizer = tokenizer.load(model, name)
     tokens = source_tokenizer.with_special(prompts.probe_text())
     tokens = tokens[: min(PROBE_TOKENS, model.pin.shape.context or PROBE_TOKENS)]
@@ -34,6 +36,8 @@ def check(engine: Engine, gguf: Path, model: WeightsResult, name: str) -> Parity
         config = folder.text_config(folder.read_json(files / "config.json"))
         try:
             source = StreamedModel(files, trust_remote_code=model.trust_remote_code)
+            if hollow:
+                source.checkpoint = Holes(source.checkpoint).as_zeros()
             original = source.logits(tokens)
         except (ValueError, ImportError, OSError, TypeError, AttributeError) as problem:
             raise QuantmillError(

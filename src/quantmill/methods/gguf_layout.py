@@ -39,10 +39,15 @@ _TABLES, _HEADS = (EMBEDDINGS, _PREDICTION_OUTER[0]), (HEAD, _PREDICTION_OUTER[1
 
 
 def prepare_calibration(
-    engine: Engine, source: ModelAndText, reference: Path, folder: Path, max_memory_bytes: int | None = None
+    engine: Engine,
+    source: ModelAndText,
+    reference: Path,
+    folder: Path,
+    max_memory_bytes: int | None = None,
+    tensors: Sequence[StoredTensor] = (),
 ) -> stages.Calibration:
-    """Prepare the calibration of a model that was converted to the GGUF `reference`."""
-    layout = GgufLayout.read(engine, source.model(), reference)
+    """Prepare the calibration of a model that was converted to the GGUF `reference`. A hollow one needs `tensors`."""
+    layout = GgufLayout.read(engine, source.model(), reference, tensors)
     with open_vocabulary(engine, reference) as vocabulary:
         return stages.prepare(layout, Tokenizer(vocabulary), source.windows, folder, max_memory_bytes)
 
@@ -55,8 +60,10 @@ class GgufLayout(Layout):
         self._tensors, self._quantized = tensors, quantized
 
     @staticmethod
-    def read(engine: Engine, model: StreamedModel, reference: Path) -> "GgufLayout":
-        tensors = gguf_files.tensors(engine, reference)
+    def read(
+        engine: Engine, model: StreamedModel, reference: Path, tensors: Sequence[StoredTensor] = ()
+    ) -> "GgufLayout":
+        tensors = tensors or gguf_files.tensors(engine, reference)
         return GgufLayout(model, tensors, quantized_names(engine, reference, tensors))
 
     def shapes(self) -> ModelShapes:

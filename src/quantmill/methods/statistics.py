@@ -22,6 +22,7 @@ from quantmill.evaluate.vision.calibration import embeddings_for, with_images
 from quantmill.jobs.graph import PlannedModel
 from quantmill.jobs.harness import Job
 from quantmill.jobs.job_kind import GpuUse, JobKind
+from quantmill.methods import hollow
 from quantmill.model import folder, tokenizer
 from quantmill.records.jobs import Link, Manifest
 from quantmill.records.results import CalibrateResult, CorpusResult, FileResult, WeightsResult
@@ -126,7 +127,8 @@ def _calibration(job: Job, work: Path) -> Iterator["Calibration"]:
     limit_bytes = Manifest.load().max_memory_bytes(job.spec.link)
     with model_and_text(job) as source:
         if "reference" in job.spec.parents:
-            yield gguf_layout.prepare_calibration(job.engine, source, job.file("reference"), work, limit_bytes)
+            reference, tensors = job.file("reference"), hollow.reference_tensors(job)
+            yield gguf_layout.prepare_calibration(job.engine, source, reference, work, limit_bytes, tensors)
         else:
             encoder = tokenizer.load(job.result("weights", WeightsResult), job.spec.key["model"])
             yield stages.prepare(Layout(source.model()), encoder, source.windows, work, limit_bytes)

@@ -35,10 +35,10 @@ class Checkpoint:
         types: dict[str, str] = {}
         for path in sorted(folder.glob("*.safetensors")):
             types |= (own := weight_files.dtypes([path]))
-            self._readers |= {key: partial(_read, path, key) for key in own}
+            self._readers |= {key: partial(_read, path.resolve(), key) for key in own}  # The folder may be temporary.
         for path in sorted(folder.glob("*.bin")):  # A pickle is loaded without running its code.
             types |= (own := {key: _type_name(tensor) for key, tensor in _pickled(path).items()})
-            self._readers |= {key: partial(_read_pickled, path, key) for key in own}
+            self._readers |= {key: partial(_read_pickled, path.resolve(), key) for key in own}
         plain_names = weight_files.unwrapped(self._readers)
         self._readers = {name: self._readers[key] for key, name in plain_names.items()}
         self._types = {name: types[key] for key, name in plain_names.items()}
@@ -71,6 +71,12 @@ class Checkpoint:
         other = copy.copy(self)
         other._readers, other.keys = {key: self._readers[own] for key, own in keys.items()}, sorted(keys)
         other._unpacked = {key for key, own in keys.items() if own in self._unpacked}
+        return other
+
+    def replaced(self, tensors: Mapping[str, Tensor]) -> "Checkpoint":
+        """Return a checkpoint in which these keys have other values."""
+        other = copy.copy(self)
+        other._readers = self._readers | {key: tensor.detach for key, tensor in tensors.items()}
         return other
 
     def _stems(self, suffix: str) -> list[str]:

@@ -92,9 +92,9 @@ def _has_own_head(source: Path) -> bool:
     return not any(head.equal(checkpoint.read(key)) for key in tables)
 
 
-def write_unpacked(source: Path, target: Path) -> None:
-    """Copy a model's folder with its tensors unquantized, and under their plain names."""
-    checkpoint, shards = Checkpoint(source), Shards(target)
+def write_unpacked(source: Path, target: Path, part: Checkpoint | None = None) -> None:
+    """Copy a model's folder with its tensors, or this part of them, unquantized and under their plain names."""
+    checkpoint, shards = part or Checkpoint(source), Shards(target)
     for key in checkpoint.keys:
         shards.add(key, checkpoint.plain(key))
     shards.finish(source, None)

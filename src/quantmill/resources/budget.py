@@ -21,9 +21,21 @@ from quantmill.system import downloads, hub
 _MARGIN = 1.25  # Room is made for this many times a stage's estimate, if there is that much to delete.
 
 
+def _hole_bytes(job: Link) -> int:
+    """Return the part of a hollow reference that takes no disk."""
+    if job.step != "convert" or job.artifact.is_symlink() or not job.artifact.is_file():
+        return 0
+    found = job.artifact.stat()
+    return max(found.st_size - 512 * found.st_blocks, 0)
+
+
+def _occupied_bytes(job: Link) -> int:
+    return sum(map(files.size_bytes, job.artifacts)) - _hole_bytes(job)
+
+
 def over_old_files(cost: Cost, job: Link) -> Cost:
     """Return what a job adds to the disk, given the files that it replaces. An old variant stays until the end."""
-    old_bytes = sum(map(files.size_bytes, job.artifacts))
+    old_bytes = _occupied_bytes(job)
     kept_bytes = old_bytes if job.is_variant else 0
     return cost._replace(disk_bytes=cost.disk_bytes - old_bytes, scratch_bytes=cost.scratch_bytes + kept_bytes)
 
@@ -80,14 +92,15 @@ class Budget:
         fetched = [spec for spec in self._manifest.jobs if spec.kind.downloads]
         pins = {pin.model_dump_json(): pin for pin in map(self._workloads.pin_of, fetched) if pin.commit}
         cached_bytes = sum(hub.cached_bytes(pin, pin.weight_files) for pin in pins.values())
-        return files.size_bytes(Path(paths.RESULTS)) + cached_bytes
+        hole_bytes = sum(_hole_bytes(spec.link) for spec in self._manifest.jobs if spec.settings.get("hollow"))
+        return files.size_bytes(Path(paths.RESULTS)) - hole_bytes + cached_bytes
 
     def _held_bytes(self, job: Link) -> int:
         """Return the bytes that deleting a job's files would free now."""
         if job.kind.downloads:
             pin = self._manifest.pins[job.key["model"]]
             return hub.cached_bytes(pin, downloads.own(job.key["model"], pin))
-        return sum(map(files.size_bytes, job.artifacts))
+        return _occupied_bytes(job)
 
     def _to_delete(self, index: int, used_bytes: int, held: dict[str, int]) -> list[Link]:
         """Choose what to delete before a stage, starting with what is quickest to make again."""

@@ -1,10 +1,12 @@
 """These jobs fetch a source model, convert it to the reference GGUF, and prove the conversion."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 import numpy as np
 
-from quantmill import paths
+from quantmill import files, paths
 from quantmill.backends import placement
 from quantmill.config import matrix
 from quantmill.config.methods import GGUF
@@ -16,8 +18,8 @@ from quantmill.jobs.costs import CORE_FLOPS, LIBRARY_BYTES, TORCH_BYTES, Cost, W
 from quantmill.jobs.harness import Job
 from quantmill.jobs.job_kind import GpuUse, JobKind
 from quantmill.jobs.tokenizers import source_tokenizer
-from quantmill.methods import reference
-from quantmill.model import file_selection, folder, revisions, weight_files
+from quantmill.methods import hollow, reference
+from quantmill.model import file_selection, folder, revisions, sentence_pieces, weight_files
 from quantmill.records.jobs import Manifest, Spec
 from quantmill.records.outline import Outline
 from quantmill.records.results import EngineResult, FileResult, ParityResult, WeightsResult
@@ -71,18 +73,32 @@ def convert(job: Job) -> FileResult:
             source, kind = path, _convert(job, model, path, repairs)
         with source_tokenizer(job) as tokenizer:
             repairs += reference.settle(job.engine, source, path, tokenizer)
+        if job.spec.settings.get("hollow"):
+            hollow.add_holes(job.engine, hollow.holes_of(model, job.spec.key["model"]), path)
         return verify.read_back(job.engine, path, kind, recipe=bool(kind)).model_copy(update={"repairs": repairs})
 
 
 def _convert(job: Job, model: WeightsResult, path: Path, repairs: list[str]) -> str:
     """Run the converter, add what was mended for it to `repairs`, and return the file's type."""
-    with converter.readable(model, job.spec.key["model"], job.spec.link.artifact, repairs) as source:
+    readable = _without_experts if job.spec.settings.get("hollow") else converter.readable
+    with readable(model, job.spec.key["model"], job.spec.link.artifact, repairs) as source:
         try:
             return converter.convert(job.engine, source, path)
         except converter.UnsupportedModelError:
             raise
         except QuantmillError as error:
             raise QuantmillError(f"{error}; {folder.remote_code_advice(model)}") from error
+
+
+@contextmanager
+def _without_experts(model: WeightsResult, name: str, beside: Path, repairs: list[str]) -> Iterator[Path]:
+    """Yield a copy of what a hollow reference holds of a model, as `converter.readable` yields all of it."""
+    from quantmill.model import shards
+
+    with folder.view(model, name, weights=True, repairs=repairs) as source, files.scratch(beside) as scratch:
+        repairs += converter.rope_repairs(source) + sentence_pieces.missing_files(source)[1]
+        shards.write_unpacked(source, scratch / source.name, hollow.holes_of(model, name).without())
+        yield scratch / source.name
 
 
 def read_outline(job: Job) -> Outline:
@@ -97,7 +113,7 @@ def prove(job: Job) -> ParityResult:
     from quantmill.evaluate import parity
 
     name, model = job.spec.key["model"], job.result("weights", WeightsResult)
-    result = parity.check(job.engine, job.file("reference"), model, name)
+    result = parity.check(job.engine, job.file("reference"), model, name, hollow=hollow.has_holes(job.spec))
     if result.mismatch and not job.spec.settings["allow_mismatch"]:
         raise QuantmillError(
             f"the GGUF is not the same model as {name}: {result.mismatch}. "
@@ -127,9 +143,20 @@ def unpack(job: Job) -> WeightsResult:
     return WeightsResult(pin=file_selection.pin_local(str(job.spec.link.artifact)), trust_remote_code=False)
 
 
+def _conversion_cost(work: Workload) -> Cost:
+    memory_bytes = LIBRARY_BYTES + 8 * work.counts.largest
+    if not work.spec.settings.get("hollow"):
+        return Cost(work.file_bytes, memory_bytes, 8 + 2 * work.copying_seconds)
+    # What it holds is copied for the converter, and again behind the longer header. Its holes are hashed twice.
+    held_bytes = work.file_bytes - hollow.hole_bytes(work)
+    seconds = 8 + 4 * work.copying_seconds * held_bytes / work.file_bytes + 2 * work.paging_seconds(work.file_bytes)
+    return Cost(held_bytes, memory_bytes, seconds, held_bytes)
+
+
 def parity_cost(work: Workload) -> Cost:
     counts, paged_bytes = work.counts, placement.paged_bytes(work)
-    seconds = 10 + 2 * work.copying_seconds + 512 * counts.active / CORE_FLOPS / work.cores
+    seconds = 10 + 512 * counts.active / CORE_FLOPS / work.cores + work.paging_seconds(work.file_bytes)
+    seconds += 2 * placement.walk_seconds(work, 1)  # A deep model is walked again, to see how much rounding matters.
     held = max(block.parameters - block.experts for block in work.shapes.blocks) if paged_bytes else counts.block
     return Cost(0, TORCH_BYTES + 5 * (counts.outer + held) + paged_bytes, seconds, paged_bytes=paged_bytes)
 
@@ -151,7 +178,7 @@ REGISTERED = (
         ("model",),
         convert,
         FileResult,
-        lambda work: Cost(work.file_bytes, LIBRARY_BYTES + 8 * work.counts.largest, 8 + 2 * work.copying_seconds),
+        _conversion_cost,
         outputs=(paths.REFERENCE_GGUF,),
         format=GGUF,
         most_cores=1,
