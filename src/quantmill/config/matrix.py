@@ -7,7 +7,7 @@ from collections.abc import Collection, Iterable
 
 from quantmill import paths
 from quantmill.config import hardware
-from quantmill.config.accuracy import ASSISTANT_GATES, BUILTIN_LONG, DEFAULT_LONG_LENGTH, Draft, Task
+from quantmill.config.accuracy import ASSISTANT_GATES, BUILTIN_LONG, DEFAULT_LONG_LENGTH, DIVERGENCE_GATES, Draft, Task
 from quantmill.config.corpora import BUILTIN_CALIBRATION, BUILTIN_HELDOUT, Corpus
 from quantmill.config.expansion import Variant, variants, variants_of
 from quantmill.config.fields import check_name
@@ -125,7 +125,7 @@ def check(config: Config) -> None:
 
     engine, expanded, by_model = config.engine, variants(config), variants_of(config)
     _check_size(config, sum(1 + len(own) for own in by_model.values()))
-    pinned = not (engine.git or engine.source or engine.path)
+    pinned = engine.is_packaged
     check_types([v for v in expanded if pinned or not _TYPE_SHAPE.fullmatch(v.recipe or "")], PINNED_TYPES)
     for variant in expanded:
         key = variant.key
@@ -165,10 +165,12 @@ def _check_size(config: Config, rows: int) -> None:
 
 def _check_gates(config: Config) -> None:
     """Refuse a gate whose measurement is turned off, because it would pass every variant."""
-    measurements = {"max_kld": "divergence", "max_task_drop": "tasks"} | dict.fromkeys(ASSISTANT_GATES, "assistant")
+    measurements = dict.fromkeys(DIVERGENCE_GATES, "divergence") | {"max_task_drop": "tasks"}
+    measurements |= dict.fromkeys(ASSISTANT_GATES, "assistant")
     for gate, measurement in measurements.items():
         if getattr(config.gates, gate) is not None and not getattr(config.evaluate, measurement):
             raise QuantmillError(f"gates.{gate}: nothing measures this; fill in evaluate.{measurement}, or remove it")
+    config.gates.check_corpus(config.evaluate.divergence)
 
 
 def drafted_for(config: Config, entry: Draft) -> list[str]:

@@ -19,7 +19,7 @@ from quantmill.jobs.measurement import measurements
 from quantmill.jobs.method import method_of
 from quantmill.jobs.pins import Pins
 from quantmill.model import experts, walkable, widths
-from quantmill.plan import changes
+from quantmill.plan import changes, engine_pins
 from quantmill.records import file_history, hub_names
 from quantmill.records.jobs import Link, Manifest, Row, Spec
 from quantmill.records.results import EngineRequest, EngineResult
@@ -36,12 +36,14 @@ class Plan(JobGraph):
 
         self.header_hashes: dict[str, Callable[[str, HeaderUse], str | None]] = {}  # The keys are files' fingerprints.
 
-        self.engine = self.add_engine(EngineRequest(config=config.engine, identity=pins.engine))
+        self.engine = self.add_engine(engine_pins.request(config.engine, pins.engine, pins.lock))
         rows = [row for name in self._configs for row in self.model(name).rows()]
         whole = sorted(spec.link.fingerprint for spec in self._jobs.values() if not spec.kind.share)
         shown = {key: getattr(config, key) for key in ("catalog", "devices", "gates")}
         written = config.model_dump(mode="json", exclude_unset=True)
         catalog = self.add("catalog", [], {"plan": fingerprint([whole, rows, shown, pins.speeds])})
+        if config.gates.require:
+            self.add("gates", [], catalog=catalog)
         if config.publish:
             hub_names.check(rows, config.publish)
             inputs = {"config": fingerprint(written)} | ({"extras": pins.extras} if pins.extras else {})
@@ -100,11 +102,15 @@ class _ModelJobs(PlannedModel):
             download = self.add("download", [paths.ADAPTER_NAME], adapter.model_dump(exclude_defaults=True))
             self.weights = self.add("merge", [], weights=self.weights, download=download)
         if self.is_converted:
-            reference = self.add("convert", [], engine=engine, weights=self.weights)
+            reference = self.add(
+                "convert", [], {"hollow": True} if model.hollow else {}, engine=engine, weights=self.weights
+            )
         else:
             self._check_unconverted(model)
             reference = self.add("link", [], weights=self.weights)
         self.proven = {"engine": engine, "reference": reference}
+        if model.hollow:  # Whatever reads the reference then needs the source too.
+            self.proven["experts"] = self.weights
         if self.is_converted and not self.pin.is_gguf:
             settings = {"allow_mismatch": model.allow_mismatch}
             self.proven["parity"] = self.add("parity", [], settings, weights=self.weights, **self.proven)
