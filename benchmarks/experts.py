@@ -3,7 +3,7 @@
 python -m benchmarks.experts CONFIG_JSON [--gpu "RTX 4090"] [--experts 8] [--type Q4_K]
 
 A few random experts run on the strict device, each with as many tokens in a batch as in the whole model. The seconds
-are no measurement. They add up the counts at assumed rates, as if nothing overlapped.
+are no measurement. They add up the counts at assumed rates, as if nothing overlapped. It takes 8 GB for DeepSeek-V3.
 """
 
 import argparse
@@ -42,7 +42,7 @@ def counts(usage: strict_device.Usage) -> Any:
 
 def rates(gpu: hardware.Device) -> Any:
     """Return how many of each count the GPU is assumed to do in a second."""
-    return np.array([gpu.tflops * 1e12 / 2, gpu.tflops * 1e12 / 8, 0.6e9 * gpu.bandwidth_gbs, 1e10, 1e5, 5e4])
+    return np.array([gpu.tflops * 1e12 / 4, gpu.tflops * 1e12 / 8, 0.6e9 * gpu.bandwidth_gbs, 1e10, 1e5, 5e4])
 
 
 def measure(source: Path, length: int, kind: str) -> dict[str, Any]:

@@ -19,7 +19,8 @@ _CORE_WEIGHTS_PER_SECOND = 2e7  # llama-quantize has this rate with an importanc
 _DISK_BYTES_PER_SECOND = 3e8  # Files are read, written and hashed at this rate.
 _PAGING_BYTES_PER_SECOND, _PCIE_BYTES_PER_SECOND = 1e9, 2e10  # These rates are assumed.
 _PAGEABLE_BYTES_PER_SECOND = 1e10  # torch is assumed to copy from memory that is not pinned at this rate.
-_TURN_BYTES = 30
+# benchmarks/experts.py counts the bytes of a GPU's memory that are touched for each weight, and the launches.
+_TURN_BYTES = 60  # This is for a paged expert's turn on one batch, with its launches.
 _BATCH_TOKENS = 512
 
 
@@ -128,6 +129,10 @@ class Workload:
         """Estimate the time for every expert of the model to come from the host and take its turn on a batch."""
         weights = sum(block.experts for block in self.shapes.blocks)
         return weights * (2 / _PAGEABLE_BYTES_PER_SECOND + _TURN_BYTES / self.machine.gpu_bytes_per_second)
+
+    def solving_seconds(self, touched_bytes: float, launch_seconds: float) -> float:
+        """Estimate a GPU's time for work on every weight, given what each takes of its memory and of the host."""
+        return self.counts.parameters * (touched_bytes / self.machine.gpu_bytes_per_second + launch_seconds)
 
     @staticmethod
     def paging_seconds(size_bytes: float) -> float:

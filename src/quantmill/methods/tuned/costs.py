@@ -1,8 +1,10 @@
 """These estimates give the disk, memory and time of rounding a tuned GGUF, whole or by ranges of blocks."""
 
-from quantmill.calibration.costs import block_fraction, reading_seconds, token_seconds
+from quantmill.backends.placement import reading_seconds
+from quantmill.calibration.costs import block_fraction, token_seconds
 from quantmill.calibration.sweep import LENGTH, WINDOWS
 from quantmill.jobs.costs import LIBRARY_BYTES, PYTHON_BYTES, Cost, Workload
+from quantmill.methods.hollow import has_holes
 from quantmill.methods.tuned.memory import (
     BATCH_BYTES,
     BYTES_PER_WEIGHT,
@@ -14,6 +16,8 @@ from quantmill.methods.tuned.memory import (
 from quantmill.model.shapes import ModelShapes
 
 _IDLE_BYTES = PYTHON_BYTES + LIBRARY_BYTES
+# The solver touches these bytes of a GPU's memory for each weight. Its launches take at most an H100's whole time.
+_SOLVING = (1200, 3.7e-9)
 
 
 def rounding(work: Workload) -> Cost:
@@ -22,7 +26,9 @@ def rounding(work: Workload) -> Cost:
         work.shapes, min(work.limit_bytes or work.room_bytes, work.room_bytes), gpu=work.gpu
     )
     memory_bytes = work.bounded(peak_bytes if part else _IDLE_BYTES)
-    seconds = 4 + (part or 1) * work.copying_seconds + part * work.rounding_seconds * (0.3 if work.gpu else 2)
+    solving_seconds = work.solving_seconds(*_SOLVING) if work.gpu else 2 * work.rounding_seconds
+    loading_seconds = reading_seconds(work) if has_holes(work.spec) else work.paging_seconds(2 * work.counts.parameters)
+    seconds = 4 + (part or 1) * work.copying_seconds + part * (loading_seconds + solving_seconds)
     if "share" not in work.spec.settings:  # The file runs the sweep over first tokens.
         seconds += work.running_seconds(WINDOWS * LENGTH)
     if work.spec.settings.get("effort") == "high":
