@@ -59,7 +59,7 @@ def test_the_catalog_describes_the_files(first, engine):
         data = (first.folder / row["path"]).read_bytes()
         assert (row["bytes"], row["sha256"]) == (len(data), hashlib.sha256(data).hexdigest())
         assert (row["model"], row["format"], row["tasks"], row["flags"]) == ("tiny", "gguf", {}, [])
-        assert row["divergence"]["heldout"]["tokens"] == 4 * 63
+        assert row["divergence"]["heldout"]["tokens"] == 4 * 48
         assert [speed["depth"] for speed in row["speed"]] == [0, 32]
         for result in (row, row["divergence"]["heldout"], *row["speed"]):
             assert result["engine"] | {"origin": "", "version": ""} == used

@@ -7,10 +7,9 @@ from pathlib import Path
 
 from quantmill import files, paths
 from quantmill.cli import config_text
+from quantmill.config.engine import FOR_NEW_PROJECTS, PACKAGED, is_release
 from quantmill.errors import QuantmillError
 from quantmill.runtimes.llamacpp import cmake, git, layout
-
-PACKAGED = "packaged"
 
 _COMPANIONS = ("config/schema.json", "profiles/slurm/config.yaml")
 _WORKFLOW = ("Snakefile", "profiles/default/config.yaml")
@@ -20,18 +19,20 @@ _SNAKEFILES = ("Snakefile", "snakefile", "workflow/Snakefile", "workflow/snakefi
 def add_engine_flag(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--engine",
-        metavar="packaged|DIR|URL@REF",
-        help="the llama.cpp to use: an older one that needs no build, a source tree or a finished build, or a git "
-        "repository; default: upstream's newest release, built for this machine",
+        metavar="TAG|packaged|DIR|URL@REF",
+        help="the llama.cpp to use: a release, an older one from conda-forge, a source tree or a finished build, or a "
+        "git repository; default: upstream's newest release, prebuilt",
     )
 
 
 def engine_settings(word: str | None) -> dict[str, str]:
     """Return the config's `engine` for a value of `--engine`. Paths in it are absolute."""
     if word is None:
-        return {"git": git.UPSTREAM, "ref": git.LATEST}
+        return dict(FOR_NEW_PROJECTS)
     if word == PACKAGED:
         return {}
+    if is_release(word) and not _folder(word):
+        return {"release": word}
     if folder := _folder(word):
         if (folder / "CMakeLists.txt").is_file():
             with suppress(QuantmillError):
@@ -47,8 +48,8 @@ def engine_settings(word: str | None) -> dict[str, str]:
         url, ref = word, git.LATEST
     if not ref or not (_folder(url) or ":" in url):
         raise QuantmillError(
-            f'--engine: "{word}" is not a folder or a git repository; give `{PACKAGED}`, the folder of a llama.cpp '
-            f"source tree or build, or URL@REF such as {git.UPSTREAM}@b9222"
+            f'--engine: "{word}" is not a folder or a git repository; give `{PACKAGED}`, `latest`, a release such '
+            f"as v1.0.0, the folder of a llama.cpp source tree or build, or URL@REF such as {git.UPSTREAM}@master"
         )
     return {"git": str(_folder(url) or url), "ref": ref}
 

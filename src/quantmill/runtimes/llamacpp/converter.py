@@ -68,7 +68,7 @@ def readable(model: WeightsResult, name: str, beside: Path, repairs: list[str]) 
             return
         from quantmill.model import shards
 
-        with files.scratch(beside) as scratch:
+        with files.local_scratch(beside) as scratch:
             shards.write_unpacked(source, scratch / source.name)
             yield scratch / source.name
 
