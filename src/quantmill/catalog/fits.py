@@ -8,7 +8,6 @@ from quantmill import paths
 from quantmill.catalog import drafts
 from quantmill.config import hardware, models
 from quantmill.config.methods import GGUF, MLX
-from quantmill.config.sizes import parse_gib
 from quantmill.evaluate.comparison import log_kld, unseen_corpora
 from quantmill.fit import advice, alternatives, anatomy, choice, constants, projector
 from quantmill.fit.advice import CandidateFile, Offer
@@ -114,9 +113,8 @@ def contexts(shown: models.CatalogSettings, offer: Offer | None) -> list[int]:
 def _asked(manifest: Manifest, model: str, offer: Offer, table: Sequence[hardware.Device]) -> list[Setup]:
     """List the setups of the config's `catalog`, and then those that a model's files were made for."""
     shown = manifest.catalog
-    ram_gib = parse_gib(shown.ram) if shown.ram else None
     machines = [hardware.resolve(names, table) for names in shown.gpus]
-    setups = [Setup(devices, context, ram_gib=ram_gib) for devices in machines for context in contexts(shown, offer)]
+    setups = [Setup(devices, context, ram_gib=shown.ram) for devices in machines for context in contexts(shown, offer)]
     targets = (row.variant.target for row in manifest.rows if row.model == model and row.variant)
     return setups + [Setup.of(each.fit, hardware.resolve(each.fit.gpu, table)) for each in targets if each and each.fit]
 

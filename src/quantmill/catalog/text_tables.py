@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 from statistics import fmean
 
 from quantmill import text
+from quantmill.catalog import texts
 from quantmill.evaluate import comparison
 from quantmill.evaluate.against_stock import worth_showing
 from quantmill.records.catalog import Comparison, Entry, ModelEntry
@@ -17,9 +18,9 @@ _MEANING = "KLD from the reference is in nats: the mean ± its standard error, a
 
 def summary(entries: Sequence[Entry]) -> tuple[list[str], dict[str, list[str]]]:
     """Return the main table's titles, and each row's cells by its name. Several sets give means."""
-    corpora = _corpora(entries)
+    corpora = texts.measured(entries)
     if len(corpora) > 1:
-        averaged = _averaged(entries)
+        averaged = texts.averaged(entries)
         return ["Mean KLD", "Mean top-1"], {entry.name: _means(entry, averaged) for entry in entries}
     if not corpora:
         return [], {entry.name: [] for entry in entries}
@@ -28,18 +29,18 @@ def summary(entries: Sequence[Entry]) -> tuple[list[str], dict[str, list[str]]]:
 
 def notes(model: ModelEntry, entries: Sequence[Entry]) -> list[str]:
     """Say what the figures of `summary` are, and on which text they were measured."""
-    corpora = _corpora(entries)
+    corpora = texts.measured(entries)
     if len(corpora) > 1:
         return [
-            f"Mean KLD is the geometric mean, and mean top-1 the plain one, over {', '.join(_averaged(entries))}. "
+            f"Mean KLD is the geometric mean, and mean top-1 the plain one, over {', '.join(texts.averaged(entries))}. "
             "Each text has its own figures below."
         ]
-    return [_MEANING, *(_describe(model, entries, corpus) for corpus in corpora)] if corpora else []
+    return [_MEANING, *_described(model, entries)] if corpora else []
 
 
 def of(model: ModelEntry, entries: Sequence[Entry]) -> Iterator[text.Table]:
     """Yield the table of each file on each set, if there are several sets."""
-    corpora, ratios = _corpora(entries), _ratio_columns(entries)
+    corpora, ratios = texts.measured(entries), _ratio_columns(entries)
     if len(corpora) < 2:
         return
     rows = [["Text", "Variant", *_TITLES, *ratios]]
@@ -48,18 +49,7 @@ def of(model: ModelEntry, entries: Sequence[Entry]) -> Iterator[text.Table]:
             name = f"{entry.name} (seen)" if corpus in entry.seen_corpora else entry.name
             rows.append([corpus, name, *_cells(entry.divergence[corpus])])
             rows[-1] += [_ratio(column.get(entry.name), corpus) for column in ratios.values()]
-    described = [_describe(model, entries, corpus) for corpus in corpora]
-    yield text.Table("Each text", rows, (0, 1, *range(-len(ratios), 0)), [_MEANING, *described])
-
-
-def _corpora(entries: Sequence[Entry]) -> list[str]:
-    return list(dict.fromkeys(corpus for entry in entries for corpus in entry.divergence))
-
-
-def _averaged(entries: Sequence[Entry]) -> list[str]:
-    """List the sets that the means are over. One that a calibration saw counts only if there is no other."""
-    seen = {corpus for entry in entries for corpus in entry.seen_corpora}
-    return [corpus for corpus in _corpora(entries) if corpus not in seen] or _corpora(entries)
+    yield text.Table("Each text", rows, (0, 1, *range(-len(ratios), 0)), [_MEANING, *_described(model, entries)])
 
 
 def _means(entry: Entry, corpora: Sequence[str]) -> list[str]:
@@ -95,12 +85,5 @@ def _ratio(found: Comparison | None, corpus: str) -> str:
     return comparison.cell(found.by_corpus[corpus]) if found and corpus in found.by_corpus else ""
 
 
-def _describe(model: ModelEntry, entries: Sequence[Entry], corpus: str) -> str:
-    found = next(entry.divergence[corpus] for entry in entries if corpus in entry.divergence)
-    words = f"{corpus}: {found.tokens:,} scored tokens"
-    if found.documents:
-        words += f" in {found.documents:,} document{'s' * (found.documents > 1)}"
-    if built := model.corpora.get(corpus):
-        words += f" of {', '.join(share.source for share in built.sources)}"
-        words += ", on the assistant's replies only" * (built.score == "replies")
-    return f"{words}."
+def _described(model: ModelEntry, entries: Sequence[Entry]) -> list[str]:
+    return [f"{corpus}: {texts.describe(model, entries, corpus)}" for corpus in texts.measured(entries)]
