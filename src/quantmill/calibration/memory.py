@@ -22,6 +22,8 @@ SLAB_ELEMENTS = 2**25  # A taller matrix is rounded in slabs of rows, unless its
 _MOST_FIRST_TOKENS = 8192
 _GATE_OR_UP = re.compile(r"\.(ffn_gate|ffn_up|gate_proj|up_proj|gate_up_proj|input_linear)")
 _BATCH_TOKENS = {"cpu": 1024, "gpu": 4096}
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
+_REUSED_BYTES = 2**27  # A larger tensor goes back to the system as soon as it is freed.
 _BASE_BYTES = 10**9  # The libraries take this much, with the work that does not depend on the model's shape.
 
 
@@ -183,6 +185,13 @@ def shapes_for(model: "StreamedModel", matrices: Sequence["Matrix"]) -> ModelSha
     """Return what `shapes_of` does, for matrices that are whole parameters."""
     parts = map(model.parameters, ["", *model.decoder_blocks])
     return shapes_of(model, [{m.name: m.shape for m in matrices if m.parameter in part} for part in parts])
+
+
+def reuse() -> None:
+    """Have glibc keep freed tensors for the next batch. Getting new pages each time takes a quarter of a CPU's pass."""
+    configure = getattr(ctypes.CDLL(None), "mallopt", None)
+    if configure and configure(_M_MMAP_THRESHOLD, _REUSED_BYTES):
+        configure(_M_TRIM_THRESHOLD, 4 * _REUSED_BYTES)
 
 
 def release() -> None:

@@ -49,6 +49,7 @@ class CalibrationWalk:
         self.parts, self.depth = [*self.layers.blocks, OUTSIDE_BLOCKS], len(self.layers.blocks)
         self._window_bytes = 2 * self.length * self.layers.width
         self._skipped_bytes = 2 * skipped_tokens * self.layers.width
+        memory.reuse()
 
     @contextmanager
     def holding(self, index: int) -> Iterator[dict[str, Tensor]]:

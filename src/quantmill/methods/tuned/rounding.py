@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 from tqdm import tqdm
 
+from quantmill.calibration import memory
 from quantmill.calibration.store import Statistics
 from quantmill.errors import QuantmillError
 from quantmill.methods.tuned.memory import BATCH_BYTES, BYTES_PER_WEIGHT, piece_bytes
@@ -83,6 +84,7 @@ class TensorRounder:
         self._last_key: list[tuple[str, int]] = []
         self._gptq: Wavefront | None = None
         self._replayer = Replayer()
+        memory.reuse()
 
     def write(self, sources: Sequence[StoredTensor], targets: Sequence[StoredTensor], *, quiet: bool = False) -> None:
         alike: dict[_Recipe, list[Piece]] = {}
