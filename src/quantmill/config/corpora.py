@@ -1,6 +1,7 @@
 """These are the keys of a corpus and of its sources."""
 
 import re
+from collections.abc import Sequence
 from typing import Annotated, Literal, Self
 
 from pydantic import Field, ValidationInfo, field_validator, model_validator
@@ -17,8 +18,26 @@ from quantmill.schema import Strict
 
 BUILTIN_CALIBRATION = "builtin-calibration"
 BUILTIN_HELDOUT = "builtin-heldout"
+DEFAULT_EVALUATION = [
+    f"builtin-{name}" for name in ("chat", "reasoning", "coding", "tools", "languages", "prose", "long-chat")
+]
 DEFAULT_LENGTH = 512
+CONVERSATION_LENGTH = 16384  # This is the default `length` with `score: replies`.
+WRITTEN_SHARE = 1 / 8  # With `score: replies`, the model writes at most this much of `length` in a generated window.
+_USUAL_PROMPT_TOKENS = 160
 _SPLIT = re.compile(r"(?P<name>[\w.-]+)(?:\[(?P<start>\d*):(?P<stop>\d*)\])?")
+
+Domain = Literal["chat", "reasoning", "coding", "tools", "languages", "documents", "long"]
+
+
+def apportion(count: int, weights: Sequence[float]) -> list[int]:
+    """Divide a whole number by weights, rounding by largest remainder."""
+    exact = [count * weight / sum(weights) for weight in weights]
+    counts = [int(share) for share in exact]
+    by_remainder = sorted(range(len(exact)), key=lambda index: counts[index] - exact[index])
+    for index in by_remainder[: count - sum(counts)]:
+        counts[index] += 1
+    return counts
 
 
 def parse_split(split: str) -> tuple[str, int, int | None]:
@@ -33,9 +52,10 @@ class CorpusSource(Strict):
     dataset: Location | None = Field(
         None, description="A Hub dataset id or URL, `id@revision`, or a local dataset folder."
     )
-    builtin: Literal["generated", "code", "docs"] | None = Field(
-        None, description="Text that the model generates, or code or docs of Python's standard library."
+    builtin: Literal["mix", "generated", "code", "docs", "prose"] | None = Field(
+        None, description="A kind of [built-in text](corpora.md#built-in-text)."
     )
+    domain: Domain | None = Field(None, description="What `generated` text is about. Default: all but `long`.")
     subset: Text | None = Field(None, description="The configuration of a `dataset`.")
     revision: Text | None = Field(None, description="A branch, tag or commit of a `dataset`. Default: `main`.")
     split: Text | None = Field(
@@ -65,6 +85,10 @@ class CorpusSource(Strict):
                 raise ValueError(f"{key} does not apply to a {kinds[0]} source; remove it")
         if not self.dataset and self.split not in (None, "train", "test"):
             raise ValueError(f'a {kinds[0]} source has the splits train and test, not "{self.split}"')
+        if self.domain and self.builtin != "generated":
+            raise ValueError("domain applies only to `builtin: generated`; remove it")
+        if (self.builtin == "prose" or self.domain == "long") and self.split != "test":
+            raise ValueError(f"{self.domain or self.builtin} is kept for evaluation; add `split: test`")
         parse_split(self.split_name)
         return self
 
@@ -87,9 +111,9 @@ class CorpusSource(Strict):
 
 class Corpus(Strict):
     sources: list[CorpusSource] = Field(min_length=1, description="What to mix.")
-    samples: Count = Field(128, description="The number of windows.")
+    samples: Count = Field(128, description="The number of windows, or with `replies` of conversations.")
     length: Annotated[Tokens, Field(ge=8)] | None = Field(
-        None, description="Tokens in a window. Default: 512, or the model's context if that is shorter."
+        None, description="Tokens in a window. Default: 512, with `replies` up to 16k, and at most the model's context."
     )
     seed: int = Field(0, ge=0, description="Decides which text is drawn and what is generated.")
     score: Literal["all", "replies"] = Field(
@@ -104,10 +128,15 @@ class Corpus(Strict):
 
     def quotas(self) -> list[int]:
         """Each source's number of windows: its share by weight, rounded by largest remainder."""
-        total = sum(source.weight for source in self.sources)
-        exact = [self.samples * source.weight / total for source in self.sources]
-        counts = [int(share) for share in exact]
-        by_remainder = sorted(range(len(exact)), key=lambda index: counts[index] - exact[index])
-        for index in by_remainder[: self.samples - sum(counts)]:
-            counts[index] += 1
-        return counts
+        return apportion(self.samples, [source.weight for source in self.sources])
+
+    def expected_tokens(self, length: int) -> int:
+        """Estimate the corpus's size. With `score: replies`, `length` is only a limit."""
+        if self.score == "all":
+            return self.samples * length
+        written = _USUAL_PROMPT_TOKENS + int(WRITTEN_SHARE * length)
+        tokens = 0
+        for source, quota in zip(self.sources, self.quotas(), strict=True):
+            usual = {"generated": written, "prose": _USUAL_PROMPT_TOKENS}.get(source.builtin or "", DEFAULT_LENGTH)
+            tokens += quota * (length if source.domain == "long" else min(usual, length))
+        return tokens

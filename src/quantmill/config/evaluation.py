@@ -7,7 +7,7 @@ from typing import Annotated, Any, Self
 from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
 from quantmill.config.accuracy import Assistant, Draft, LongContext, NamedTask
-from quantmill.config.corpora import BUILTIN_HELDOUT
+from quantmill.config.corpora import DEFAULT_EVALUATION
 from quantmill.config.fields import (
     CacheType,
     Depth,
@@ -71,7 +71,7 @@ class SpeedSettings(Strict):
 
 
 class Evaluate(Strict):
-    divergence: Texts = Field([BUILTIN_HELDOUT], description="The corpora to measure divergence on; `[]` for none.")
+    divergence: Texts = Field(DEFAULT_EVALUATION, description="The corpora to measure divergence on; `[]` for none.")
     speed: Annotated[SpeedSettings | None, switched(SpeedSettings)] = Field(
         default_factory=lambda: SpeedSettings.model_validate({}),
         description="Settings for llama-bench, or `false`. Default: on.",

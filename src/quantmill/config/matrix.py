@@ -1,14 +1,13 @@
 """This module resolves the names in a config, and checks the rules that involve several keys."""
 
 import itertools
-import math
 import re
 from collections.abc import Collection, Iterable
 
 from quantmill import paths
-from quantmill.config import hardware
-from quantmill.config.accuracy import ASSISTANT_GATES, BUILTIN_LONG, DEFAULT_LONG_LENGTH, DIVERGENCE_GATES, Draft, Task
-from quantmill.config.corpora import BUILTIN_CALIBRATION, BUILTIN_HELDOUT, Corpus
+from quantmill.config import builtin_corpora, hardware
+from quantmill.config.accuracy import ASSISTANT_GATES, DEFAULT_LONG_LENGTH, DIVERGENCE_GATES, Draft, Task
+from quantmill.config.corpora import Corpus
 from quantmill.config.expansion import Variant, variants, variants_of
 from quantmill.config.fields import check_name
 from quantmill.config.gguf_types import with_recipes
@@ -55,26 +54,12 @@ PINNED_TYPES = [
     "F32",
 ]
 MOST_ROWS, MOST_MEASUREMENTS, MOST_FIT_TABLES = 20_000, 200_000, 1000
-_LEAST_WINDOWS, _MOST_WINDOWS, _WIDTH_STEP = 128, 512, 2048
 _TYPE_SHAPE = re.compile(r"[A-Z]+\d+(_[A-Z0-9]+)*")
 
 
 def corpora(config: Config) -> dict[str, Corpus]:
     """Return the config's corpora and the built-in ones, which a config may redefine."""
-
-    def builtin(split: str, samples: int) -> Corpus:
-        weights = {"generated": 2, "code": 1, "docs": 1}
-        sources = [{"builtin": kind, "split": split, "weight": weight} for kind, weight in weights.items()]
-        return Corpus.model_validate({"sources": sources, "samples": samples})
-
-    known = {BUILTIN_CALIBRATION: builtin("train", _LEAST_WINDOWS), BUILTIN_HELDOUT: builtin("test", 32)}
-    known[BUILTIN_LONG] = Corpus.model_validate({"sources": [{"builtin": "code", "split": "test"}]})
-    return known | config.corpora
-
-
-def calibration_windows(hidden_size: int) -> int:
-    """Return the windows of the built-in calibration set, which give each column of a Hessian about as many tokens."""
-    return min(_LEAST_WINDOWS * math.ceil(hidden_size / _WIDTH_STEP), _MOST_WINDOWS)
+    return builtin_corpora.all_corpora() | config.corpora
 
 
 def used_corpora(config: Config, wanted: Iterable[Variant] | None = None) -> dict[str, Corpus]:
@@ -85,7 +70,7 @@ def used_corpora(config: Config, wanted: Iterable[Variant] | None = None) -> dic
     known = corpora(config)
     used = {name: known[name] for name in names}
     if long := config.evaluate.long_context:
-        sizes = {"samples": long.samples, "length": long.length or DEFAULT_LONG_LENGTH}
+        sizes = {"samples": long.samples, "length": long.length or DEFAULT_LONG_LENGTH, "score": "all"}
         used[long.built_name] = known[long.corpus].model_copy(update=sizes)
     return used
 
@@ -131,6 +116,11 @@ def check(config: Config) -> None:
         key = variant.key
         for name in variant.corpora:
             _check_choice(f"{key}.calibration", name, known, "a corpus")
+            if known[name].score == "replies":
+                raise QuantmillError(
+                    f"corpora.{name}.score: {variant.name} is calibrated on this corpus, but `replies` is for "
+                    "evaluation; remove the key, or calibrate on another corpus"
+                )
         if variant.model:
             _check_choice(f"{key}.model", variant.model, named, "one of the models")
         elif variant.source and len(named) > 1:

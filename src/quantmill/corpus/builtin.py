@@ -1,4 +1,4 @@
-"""The built-in text is the code and documentation of Python's standard library, which is installed anyway."""
+"""The built-in text is Python's standard library, which is installed anyway, and the passages in data/prose.txt."""
 
 import ast
 import sysconfig
@@ -9,6 +9,8 @@ from pathlib import Path
 from quantmill.corpus import documents
 from quantmill.corpus.documents import Document
 
+DATA = Path(__file__).with_name("data")
+
 # These hold tests, tables of data, or what differs between installations of one version.
 _SKIPPED = {"site-packages", "dist-packages", "test", "tests", "idlelib", "lib2to3", "encodings", "pydoc_data"}
 _SKIPPED |= {"turtledemo", "tkinter", "turtle.py", "ensurepip", "venv", "distutils", "sitecustomize.py"}
@@ -17,9 +19,17 @@ _SECTION_CHARS = 4000
 
 def read(kind: str, split: str, passage_chars: int) -> Iterator[Document]:
     """A module's code and docstrings are in the same split, so that `test` shares nothing with `train`."""
+    if kind == "prose":
+        yield from ({"text": text} for text in passages())
+        return
     for name, text in _modules() if kind == "code" else _manuals():
         if (zlib.crc32(name.encode()) % 4 == 0) == (split == "test"):
             yield from documents.split({"text": text}, passage_chars)
+
+
+def passages() -> list[str]:
+    """Return texts in many genres and languages, which only evaluation uses. The file opens with a note on them."""
+    return (DATA / "prose.txt").read_text(encoding="utf-8").strip().split("\n%%\n")[1:]
 
 
 def _modules() -> Iterator[tuple[str, str]]:

@@ -42,8 +42,12 @@ def take(spec: Spec, template_tokens: list[list[int]] | None, output: Path) -> C
     if result.sha256 != digest:
         raise QuantmillError(f"{windows} is not the text that was published; fetch it again")
     corpus = Corpus.model_validate(spec.settings["corpus"])
-    asked = (corpus.samples, spec.settings["length"], corpus.seed, len(corpus.sources))
-    found = (result.samples, result.length, result.seed, len(result.sources))
+    asked, found = [corpus.seed, len(corpus.sources)], [result.seed, len(result.sources)]
+    if corpus.score == "all":  # Whole conversations have no fixed number or length of windows.
+        # Without `samples`, a corpus may have taken what little there was.
+        samples = corpus.samples if "samples" in spec.settings["corpus"] else min(corpus.samples, result.samples)
+        asked += [samples, spec.settings["length"]]
+        found += [result.samples, result.length]
     if asked != found or template_tokens not in (None, result.template_tokens):
         raise QuantmillError(
             f"{windows} was built with other settings or another tokenizer; delete it to build it anew"

@@ -12,11 +12,18 @@ from quantmill.corpus.turns import REASONING, Turn
 from quantmill.corpus.values import as_text, decoded
 from quantmill.model.tokenizer import RejectedConversationError, Tokenizer
 
-_REASONING, _TOOLS = "reasoning", "the list of tools"
+REASONING_PART, TOOLS_PART = "reasoning", "the list of tools"
+THINKING_SWITCHES = ("enable_thinking", "thinking")  # Templates differ in their name for this option.
 
 
 def encode(tokenizer: Tokenizer, document: Document) -> tuple[list[int], set[str]]:
-    """Return a conversation's tokens, and the names of the parts that the template passes over.
+    """Return a conversation's tokens, and the names of the parts that the template passes over."""
+    messages, dropped = prepare(tokenizer, document)
+    return tokenizer.conversation(messages, tools=document["tools"]), dropped
+
+
+def prepare(tokenizer: Tokenizer, document: Document) -> tuple[list[Turn], set[str]]:
+    """Return a conversation's turns in the form of which the template prints most, and the names of what it does not.
 
     A system prompt or a use of tools that the template has no place for is given as plain turns.
     """
@@ -25,13 +32,13 @@ def encode(tokenizer: Tokenizer, document: Document) -> tuple[list[int], set[str
     results, rejections = [], []
     for form in (form for index, form in enumerate(forms) if form not in forms[:index]):
         try:
-            tokens, dropped = _encode(tokenizer, form, document["tools"])
+            prepared, dropped = _prepare(tokenizer, form, document["tools"])
         except RejectedConversationError as error:
             rejections.append(error)
             continue
-        if dropped <= {_REASONING, _TOOLS}:  # No other form keeps these.
-            return tokens, dropped
-        results.append((tokens, dropped))
+        if dropped <= {REASONING_PART, TOOLS_PART}:  # No other form keeps these.
+            return prepared, dropped
+        results.append((prepared, dropped))
     if not results:
         raise rejections[0]
     return min(results, key=lambda result: len(result[1]))
@@ -62,13 +69,14 @@ def _tools_as_text(messages: list[Turn]) -> list[Turn]:
     return plain
 
 
-def _encode(tokenizer: Tokenizer, messages: list[Turn], tools: Any) -> tuple[list[int], set[str]]:
+def _prepare(tokenizer: Tokenizer, messages: list[Turn], tools: Any) -> tuple[list[Turn], set[str]]:
     messages = deepcopy(messages)
     for turn in messages:
         if "reasoning_content" in turn:  # Templates differ in their name for it.
             turn |= dict.fromkeys(REASONING, turn["reasoning_content"])
     _parse_arguments(tokenizer, messages, tools)
-    return tokenizer.conversation(messages, tools=tools), _dropped(tokenizer, messages, deepcopy(tools))
+    tokenizer.render_all(messages, tools=tools)
+    return messages, _dropped(tokenizer, deepcopy(messages), deepcopy(tools))
 
 
 def _functions(calls_or_tools: Any) -> Iterator[dict[str, Any]]:
@@ -104,15 +112,15 @@ def _dropped(tokenizer: Tokenizer, messages: list[Turn], tools: Any) -> set[str]
 
     for turn in messages:
         if turn["role"] == "assistant" and "</think>" in turn["content"]:
-            turn["content"] = turn["content"].replace("</think>", mark(_REASONING) + "</think>", 1)
+            turn["content"] = turn["content"].replace("</think>", mark(REASONING_PART) + "</think>", 1)
         if turn["content"].strip():
             turn["content"] += mark(f'text of the role "{turn["role"]}"')
         if "reasoning_content" in turn:
-            turn |= dict.fromkeys(REASONING, mark(_REASONING))
+            turn |= dict.fromkeys(REASONING, mark(REASONING_PART))
         for call in _functions(turn.get("tool_calls")):
             call["name"] = mark("tool calls")
     for tool in _functions(tools):
-        tool["name"] = mark(_TOOLS)
+        tool["name"] = mark(TOOLS_PART)
     try:
         rendered = tokenizer.render(messages, tools=tools)
     except RejectedConversationError:  # A template may check names. It has taken the real conversation.

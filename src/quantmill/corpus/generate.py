@@ -1,82 +1,176 @@
-"""This module has the model write windows of text itself, many at a time."""
+"""The model writes many windows at a time. Prompts are read whole, and a finished window makes room for the next."""
 
+import dataclasses
 import itertools
 import math
+import random
 from collections import deque
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Sequence
 
 import numpy as np
 from tqdm import tqdm
 
-from quantmill.corpus import prompts
+from quantmill.config.corpora import WRITTEN_SHARE, Corpus, Domain
+from quantmill.corpus import builtin, dialogue, seeds
+from quantmill.corpus.dialogue import Cue, Dialogue
+from quantmill.corpus.windows import Span
 from quantmill.errors import QuantmillError
-from quantmill.maths.divergence import draw
-from quantmill.model.tokenizer import RejectedConversationError, Tokenizer
-from quantmill.runtimes.runtime import Runtime
+from quantmill.model.tokenizer import Tokenizer
+from quantmill.runtimes.runtime import Logits, Runtime, TokenRun
 
+USUAL_CACHED_TOKENS = 32768
 _MOST_SEQUENCES = 64
-_MOST_CACHED_TOKENS = 32768
 _BLAS_SEQUENCES = 32
 _MIN_P = 0.02  # A token below this share of the likeliest one's probability would derail a text.
+_LEAST_REPLY_TOKENS = 256
+_LONG_PROMPT_SHARE = 0.75  # The passages of a long request take this much of its window.
 
 
-def batch_size(count: int, length: int) -> int:
+@dataclasses.dataclass
+class Draft:
+    """This is a window that is being written. It goes through its dialogues until it is full or has no more."""
+
+    domain: Domain
+    dialogues: Iterator[Dialogue]
+    length: int
+    reply_tokens: int  # The model writes at most this many tokens in one dialogue.
+    tokenizer: Tokenizer
+    chance: random.Random
+
+    def __post_init__(self) -> None:
+        self.tokens = [] if self.tokenizer.bos is None else [self.tokenizer.bos]
+        self.replies: list[Span] = []
+        self._open([])
+
+    @property
+    def is_done(self) -> bool:
+        return not self._left or len(self.tokens) >= self.length
+
+    def add(self, token: int, end_tokens: Collection[int]) -> None:
+        """Append a token that the model wrote, and the next prompt if that ends its reply."""
+        start = self.replies.pop()[0] if self._is_replying else len(self.tokens)
+        self.tokens.append(token)
+        self.replies.append((start, len(self.tokens)))
+        self._is_replying, self._left = True, self._left - 1
+        if token not in end_tokens:
+            if not self._left:
+                self._open(self.tokenizer.text("\n\n"))
+            return
+        while self._cues and self._left:
+            cue = self._cues.popleft()
+            if cue.after_end(end_tokens) and cue.tool in self.tokenizer.decode(self.tokens[start:]):
+                self._ask(cue.after_end(end_tokens))
+                return
+        self._open([])
+
+    def _open(self, separator: list[int]) -> None:
+        following = next(self.dialogues, None)
+        self._left = self.reply_tokens if following else 0
+        if following:
+            self._cues: deque[Cue] = deque(following.cues)
+            self._ask(separator + following.opening)
+
+    def _ask(self, tokens: list[int]) -> None:
+        self.tokens += tokens[: self.length - len(self.tokens)]
+        self._is_replying = False
+
+
+def drafts(corpus: Corpus, index: int, count: int, length: int, tokenizer: Tokenizer) -> list[Draft]:
+    """Start this many windows of one generated source. With `score: replies`, each holds one dialogue."""
+    source, started = corpus.sources[index], []
+    domains = [source.domain] * count if source.domain else seeds.domains(source.split_name, count)
+    room = length - (tokenizer.bos is not None)
+    for domain, run in itertools.groupby(domains):
+        label = f"{corpus.seed} {index} {domain}"
+        drawn = seeds.draw(source.split_name, domain, random.Random(label))
+        if domain == "long":
+            drawn = _with_passages(drawn, int(_LONG_PROMPT_SHARE * room), tokenizer, random.Random(label))
+        dialogues = (dialogue.of(seed, tokenizer) for seed in drawn)
+        for number, _ in enumerate(run):
+            chance = random.Random(f"{label} {number}")
+            if corpus.score == "replies":
+                written = max(1, int(WRITTEN_SHARE * length))
+                only = _within(next(dialogues), room - written)
+                needed = length - room + len(only.opening) + sum(len(cue.tokens) for cue in only.cues) + written
+                started.append(Draft(domain, iter([only]), min(needed, length), written, tokenizer, chance))
+            else:
+                # Reasoning needs room to reach its answer. Elsewhere, more prompts give a wider text.
+                written = length if domain == "reasoning" else max(_LEAST_REPLY_TOKENS, length // 2)
+                fitting = (_within(own, 3 * room // 4) for own in dialogues)
+                started.append(Draft(domain, fitting, length, written, tokenizer, chance))
+    return started
+
+
+def _within(whole: Dialogue, tokens: int) -> Dialogue:
+    """A prompt that leaves no room for its reply loses its start."""
+    return whole._replace(opening=whole.opening[-tokens:])
+
+
+def _with_passages(
+    drawn: Iterator[seeds.Seed], room: int, tokenizer: Tokenizer, chance: random.Random
+) -> Iterator[seeds.Seed]:
+    """Put numbered passages of about this many tokens before each request."""
+    sizes = {text: len(tokenizer.text(text)) for text in builtin.passages()}
+    for seed in drawn:
+        chosen: list[str] = []
+        left = room
+        for text in chance.sample(list(sizes), len(sizes)):
+            if sizes[text] <= left:
+                chosen.append(f"[Text {len(chosen) + 1}]\n{text}")
+                left -= sizes[text]
+        yield seed._replace(text="\n\n".join([*chosen, seed.text]))
+
+
+def batch_size(count: int, length: int, cached_tokens: int = USUAL_CACHED_TOKENS) -> int:
     """Return the number of sequences to decode together, so that all rounds are of equal size."""
-    most = max(1, min(_MOST_SEQUENCES, _MOST_CACHED_TOKENS // length))
+    most = max(1, min(_MOST_SEQUENCES, cached_tokens // length))
     return math.ceil(count / math.ceil(count / most))
 
 
 def padded_size(size: int, length: int) -> int:
     """Return the batch to decode on a build whose only fast products are those of BLAS, which takes no small batch."""
-    return _BLAS_SEQUENCES if 4 <= size < _BLAS_SEQUENCES <= _MOST_CACHED_TOKENS // length else size
+    return _BLAS_SEQUENCES if 4 <= size < _BLAS_SEQUENCES <= USUAL_CACHED_TOKENS // length else 0
 
 
-def windows(
-    runtime: Runtime,
-    tokenizer: Tokenizer,
-    end_tokens: Collection[int],
-    *,
-    split: str,
-    count: int,
-    length: int,
-    random: np.random.Generator,
-    sequences: int = 0,
-) -> Iterator[list[int]]:
-    """Each window starts with a seed prompt. When the model ends its answer early, the next prompt follows.
-
-    Each batch is filled up to `sequences` with idle ones.
-    """
-    seeds = itertools.cycle([_encode(tokenizer, prompt) for prompt in prompts.ordered(split, random)])
-    start = [] if tokenizer.bos is None else [tokenizer.bos]
-    size = batch_size(count, length)
-    with tqdm(total=count * length, desc="Generating", unit="token") as progress:
-        for first in range(0, count, size):
-            pending = [deque(start + next(seeds)) for _ in range(min(size, count - first))]
-            batch = [[queue.popleft()] for queue in pending]
-            runtime.reset()
-            for _ in range(length - 1):
-                last = [window[-1] for window in batch] + [0] * (sequences - len(batch))
-                logits = runtime.advance(last)[: len(batch), : tokenizer.size]
-                if not np.isfinite(logits).all():
-                    raise QuantmillError("the model's output is not finite; check its weights")
-                logits[:, [token for token in start if token not in end_tokens]] = -np.inf
-                weights = np.exp(logits - logits.max(axis=-1, keepdims=True))
-                weights[weights < _MIN_P] = 0
-                sampled = draw(weights, random.random((len(batch), 1)))[:, 0].tolist()
-                for window, queue, token in zip(batch, pending, sampled, strict=True):
-                    if not queue and token in end_tokens:
-                        queue.extend([token, *next(seeds)])
-                    window.append(queue.popleft() if queue else token)
-                progress.update(len(batch))
-            yield from batch
+def write(runtime: Runtime, unwritten: Sequence[Draft], sequences: int, least_batch: int = 0) -> None:
+    """Finish these windows, on a runtime with this many sequences. Idle ones fill each batch up to `least_batch`."""
+    end_tokens, waiting = runtime.end_tokens(), deque(unwritten)
+    size, bos = unwritten[0].tokenizer.size, unwritten[0].tokenizer.bos
+    running: dict[int, Draft] = {}
+    read: dict[int, int] = {}  # Each running sequence has this many of its tokens in the cache.
+    runtime.reset()
+    with tqdm(total=sum(draft.length for draft in unwritten), desc="Generating", unit="token") as progress:
+        while waiting or running:
+            for sequence in range(sequences):
+                if waiting and sequence not in running:
+                    runtime.drop(sequence)
+                    running[sequence], read[sequence] = waiting.popleft(), 0
+            # llama.cpp passes through the weights once for each unbroken run of sequences, so idle ones fill the gaps.
+            pieces = []
+            for sequence in range(0 if least_batch else min(running), max(least_batch, max(running) + 1)):
+                if sequence in running:
+                    pieces.append(TokenRun(sequence, running[sequence].tokens[read[sequence] :], 1))
+                else:
+                    runtime.drop(sequence)
+                    pieces.append(TokenRun(sequence, [0], 0))
+            rows = list(itertools.chain.from_iterable(runtime.feed(pieces)))
+            for piece, logits in zip((piece for piece in pieces if piece.outputs), rows, strict=True):
+                draft = running[piece.sequence]
+                read[piece.sequence] = len(draft.tokens)
+                if bos is not None and bos not in end_tokens:
+                    logits[bos] = -np.inf
+                draft.add(_sample(logits[:size], draft.chance), end_tokens)
+                progress.update(len(piece.tokens))
+                if draft.is_done:
+                    progress.update(draft.length - read[piece.sequence])
+                    del running[piece.sequence]
 
 
-def _encode(tokenizer: Tokenizer, prompt: prompts.SeedPrompt) -> list[int]:
-    if not prompt.is_request:
-        return tokenizer.text(prompt.text)
-    if not tokenizer.has_template:
-        return tokenizer.text(f"{prompt.text}\n\n")
-    try:
-        return tokenizer.conversation([{"role": "user", "content": prompt.text}], prompt=True)
-    except RejectedConversationError as error:
-        raise QuantmillError(f"the model's chat template rejects a plain question ({error}); correct it") from error
+def _sample(logits: Logits, chance: random.Random) -> int:
+    """Draw a token at temperature 1. Few pass min-p, so only theirs are turned into probabilities."""
+    highest = logits.max()
+    if not np.isfinite(highest):
+        raise QuantmillError("the model's output is not finite; check its weights")
+    candidates = np.flatnonzero(logits >= highest + math.log(_MIN_P))
+    totals = np.exp(logits[candidates] - highest).cumsum(dtype=np.float64)
+    return int(candidates[totals.searchsorted(chance.random() * totals[-1])])

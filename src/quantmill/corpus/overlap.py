@@ -1,6 +1,8 @@
 """An evaluation set may share text with a calibration set, and the share of it is measured in tokens."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+
+from quantmill.corpus.windows import Window
 
 NOTABLE_SHARE = 0.01  # With this much overlap, a measurement flatters the variants that were calibrated.
 RUN_TOKENS = 24  # Chance and common phrases give shorter runs.
@@ -9,9 +11,18 @@ _TEMPLATE_RUN_TOKENS = 6
 Tokens = Sequence[int]
 
 
+def scored_runs(windows: Iterable[Window]) -> list[Tokens]:
+    """Return the texts that an evaluation set is judged on. Prompts that it only reads may be shared."""
+    return [
+        window.tokens[start:stop] for window in windows for start, stop in window.scored or [(0, len(window.tokens))]
+    ]
+
+
 def shared_share(evaluation: Sequence[Tokens], calibration: Sequence[Tokens], template: Sequence[Tokens]) -> float:
     """Return the share of evaluation tokens that lie in a run found in both. A template's own text does not count."""
-    size = min(RUN_TOKENS, len(evaluation[0]) - 1, len(calibration[0]) - 1)
+    size = min(RUN_TOKENS, len(calibration[0]) - 1)
+    if len({len(window) for window in evaluation}) == 1:  # Windows may be short, but a short reply proves nothing.
+        size = min(size, max(len(evaluation[0]) - 1, _TEMPLATE_RUN_TOKENS + 1))
     known = {run for window in calibration for _, run in _runs(window, size)}
     boilerplate = {run for tokens in template for _, run in _runs(tokens, _TEMPLATE_RUN_TOKENS)}
     shared = 0

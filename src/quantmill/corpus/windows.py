@@ -1,6 +1,5 @@
 """A built corpus consists of windows of tokens. Those of a calibration set have one length."""
 
-import json
 from collections import Counter
 from collections.abc import Hashable, Iterable, Iterator
 from pathlib import Path
@@ -27,6 +26,7 @@ class Window(Strict):
     tokens: list[int]
     document: int = 0  # The windows of one document have the same number.
     scored: list[Span] | None = None  # The predictions of these tokens are scored. None means all but the first few.
+    domain: str | None = None  # The model wrote the window from seeds of this domain.
 
 
 def scored_mask(window: Window) -> NDArray[np.bool_]:
@@ -44,9 +44,9 @@ class Packer:
 
     def __init__(self, tokenizer: Tokenizer, length: int) -> None:
         self._tokenizer = tokenizer
-        self._start = [] if tokenizer.bos is None else [tokenizer.bos]
+        self.start = [] if tokenizer.bos is None else [tokenizer.bos]
         self._separator = tokenizer.text("\n\n")
-        self.room = length - len(self._start)
+        self.room = length - len(self.start)
         self.tokens_found = 0
         self.rejections: list[str] = []
         self.dropped: Counter[str] = Counter()  # This counts conversations by what the chat template left out.
@@ -77,7 +77,7 @@ class Packer:
 
     def _cut(self, tokens: list[int], origins: list[Hashable], start: int) -> Cut:
         span = slice(start, start + self.room)
-        return self._start + tokens[span], Counter(origins[span]).most_common(1)[0][0]
+        return self.start + tokens[span], Counter(origins[span]).most_common(1)[0][0]
 
     def _after_shared_opening(self, tokens: list[int]) -> list[int]:
         """Skip most of an opening that an earlier document has too, if it would take over half of a window.
@@ -94,12 +94,15 @@ class Packer:
             return tokens
         return tokens[max(0, min(shared - step, len(tokens) - self.room)) :]
 
+    def require_template(self) -> None:
+        if not self._tokenizer.has_template:
+            raise QuantmillError("it holds conversations, but the model has no chat template; use plain text for it")
+
     def _encode(self, document: Document) -> list[int]:
         if "text" in document:
             text = document["text"].strip("\n")
             return self._tokenizer.text(text) + self._separator if text.strip() else []
-        if not self._tokenizer.has_template:
-            raise QuantmillError("it holds conversations, but the model has no chat template; use plain text for it")
+        self.require_template()
         try:
             tokens, dropped = chat_text.encode(self._tokenizer, document)
         except RejectedConversationError as error:
@@ -125,9 +128,20 @@ def held_out(count: int, length: int) -> range:
 
 
 def save(windows: Iterable[Window], path: Path) -> None:
-    path.write_text("".join(window.model_dump_json() + "\n" for window in windows), encoding="utf-8")
+    """Write a line for each window. It leaves out empty fields, and a `document` that is the line's own number."""
+    with path.open("w", encoding="utf-8") as file:
+        for number, window in enumerate(windows):
+            implied = {"document"} if window.document == number else None
+            print(window.model_dump_json(exclude=implied, exclude_none=True), file=file)
+
+
+def read(path: Path) -> Iterator[Window]:
+    """Yield a corpus's windows one at a time. One that names no document is its own."""
+    with path.open("rb") as file:
+        for number, line in enumerate(file):
+            window = Window.model_validate_json(line)
+            yield window if "document" in window.model_fields_set else window.model_copy(update={"document": number})
 
 
 def load(path: Path) -> list[Window]:
-    with path.open("rb") as file:
-        return [Window.model_validate({"document": number} | json.loads(line)) for number, line in enumerate(file)]
+    return list(read(path))

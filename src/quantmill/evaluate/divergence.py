@@ -93,7 +93,7 @@ def against_reference(model: PlannedModel, name: str, *, held_out: bool = False)
 
 def scored_windows(job: Job) -> Iterator[Window]:
     """Read the windows that a job scores, one at a time."""
-    corpus, every = job.result("corpus", CorpusResult), windows.load(job.file("corpus"))
+    corpus, every = job.result("corpus", CorpusResult), windows.read(job.file("corpus"))
     is_held_out = job.spec.settings.get("held_out")
     chosen = windows.held_out(corpus.samples, corpus.length)
     for index, window in enumerate(every):

@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from datetime import datetime
 from functools import cached_property
-from itertools import takewhile
+from itertools import dropwhile, takewhile
 from typing import Any, NamedTuple
 
 from jinja2 import TemplateError
@@ -112,15 +112,19 @@ class Tokenizer:
             raise RejectedConversationError(one_line(error)) from error
         return rendered
 
-    def conversation(self, messages: Messages, *, tools: Any = None, prompt: bool = False) -> list[int]:
+    def render_all(self, messages: Messages, *, tools: Any = None, prompt: bool = False) -> str:
+        """Render a conversation, and reject it if the template passes over a role that it does not know, as many do."""
         rendered = self.render(messages, tools=tools, prompt=prompt)
-        for turn in messages:  # Many templates pass over a role that they do not know.
+        for turn in messages:
             if turn["role"] not in _USUAL_ROLES and turn["content"].strip() not in rendered:
                 raise RejectedConversationError(f'it drops turns of the role "{turn["role"]}"')
-        tokens: list[int] = self._tokenizer.encode(rendered, add_special_tokens=False, verbose=False)
-        while self.bos is not None and tokens[:1] == [self.bos]:
-            del tokens[0]
-        return tokens
+        return rendered
+
+    def conversation(self, messages: Messages, *, tools: Any = None, prompt: bool = False) -> list[int]:
+        return self.without_bos(self.encode(self.render_all(messages, tools=tools, prompt=prompt), special=False))
+
+    def without_bos(self, tokens: Sequence[int]) -> list[int]:
+        return list(dropwhile(lambda token: token == self.bos, tokens))
 
     def template_tokens(self) -> list[list[int]]:
         """Return the tokens of nearly empty conversations, which are the default system prompt and the markers."""

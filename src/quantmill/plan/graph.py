@@ -6,8 +6,6 @@ from typing import Any
 
 from quantmill import paths
 from quantmill.config import matrix
-from quantmill.config.accuracy import DEFAULT_LONG_LENGTH
-from quantmill.config.corpora import BUILTIN_CALIBRATION, DEFAULT_LENGTH, Corpus
 from quantmill.config.expansion import Pruning, Variant
 from quantmill.config.methods import GGUF, SAFETENSORS
 from quantmill.config.models import Config, Model
@@ -20,6 +18,7 @@ from quantmill.jobs.method import method_of
 from quantmill.jobs.pins import Pins
 from quantmill.model import experts, walkable, widths
 from quantmill.plan import changes, engine_pins
+from quantmill.plan.corpus_jobs import CorpusJobs
 from quantmill.records import file_history, hub_names
 from quantmill.records.jobs import Link, Manifest, Row, Spec
 from quantmill.records.results import EngineRequest, EngineResult
@@ -118,8 +117,9 @@ class _ModelJobs(PlannedModel):
         if model.stand_in:
             self._check_stand_in()
         used = matrix.used_corpora(plan.config, self.variants)
-        self.texts = {name: self._sized(name, corpus) for name, corpus in used.items()}
-        self.corpora = {name: self._add_corpus(name, own, own != used[name]) for name, own in self.texts.items()}
+        self._texts = CorpusJobs(self, used)
+        self.texts = self._texts.sized
+        self.corpora = {name: self._texts.add(name) for name in used}
         self._reference_row = {"file": reference}
         if self.is_converted:
             self.outline = self._reference_row["outline"] = self.add("outline", [], engine=engine, reference=reference)
@@ -135,6 +135,9 @@ class _ModelJobs(PlannedModel):
         needs_gguf = maker.format == GGUF or (self.is_converted and bool(variant.calibration))
         model = self._pruned(pruning, needs_gguf=needs_gguf) if pruning else self
         return maker.add_jobs(model._padded() if variant.pad and not variant.prune_if_better else model, variant)
+
+    def training_corpus(self, calibration: str, tokens: int) -> Link:
+        return self._texts.add_training(calibration, tokens)
 
     def _padded(self) -> "_ModelJobs":
         """Return the model with feed-forward widths of whole blocks, which is this one if it has them already."""
@@ -175,7 +178,8 @@ class _ModelJobs(PlannedModel):
         calibrations = sorted({name for variant in self.variants for name in variant.corpora})
         for corpus in self.plan.config.evaluate.divergence if calibrations else ():
             others = {f"calibration_{index}": self.corpora[other] for index, other in enumerate(calibrations)}
-            self.add("overlap", [corpus], corpus=self.corpora[corpus], **others)
+            if self._texts.may_overlap(corpus, calibrations):
+                self.add("overlap", [corpus], corpus=self.corpora[corpus], **others)
         return rows
 
     def _check_unconverted(self, model: Model) -> None:
@@ -213,36 +217,6 @@ class _ModelJobs(PlannedModel):
                 awaited += getattr(reference, "assistant", ())
             parents = {f"measured_{index}": link for index, link in enumerate(awaited)}
             self.add("upload", [row.name], keys | {"gates": config.gates.model_dump()}, file=row.file, **parents)
-
-    def _sized(self, name: str, corpus: Corpus) -> Corpus:
-        """Give the built-in calibration set the windows that this model's width needs."""
-        is_builtin = name == BUILTIN_CALIBRATION and name not in self.plan.config.corpora
-        width = self.pin.shape.hidden_size
-        if is_builtin and width:
-            return corpus.model_copy(update={"samples": matrix.calibration_windows(width)})
-        return corpus
-
-    def _add_corpus(self, name: str, corpus: Corpus, is_resized: bool) -> Link:
-        config, pins, context = self.plan.config, self.plan.pins, self.pin.shape.context
-        asked, usual, where = corpus.length, DEFAULT_LENGTH, f"corpora.{name}"
-        if (long := config.evaluate.long_context) and name == long.built_name:
-            asked, usual, where = long.length, DEFAULT_LONG_LENGTH, "evaluate.long_context"
-        length = asked or min(usual, context or usual)
-        if context and length > context:
-            raise QuantmillError(
-                f"{where}.length: {length} tokens is more than the {context} of {self.name}'s context; lower it"
-            )
-        # Without its defaults a setting keeps its fingerprint when a later version adds a key.
-        settings = {"corpus": corpus.model_dump(exclude_defaults=True), "length": length}
-        if digest := pins.carried.get((self.name, name)):
-            vocabulary = {"engine": self.engine} if self.pin.is_gguf else {}
-            settings["carried"] = [config.carried, digest]
-            return self.add("corpus", [name], settings, weights=self.weights, **vocabulary)
-        drawn = {"corpus": settings["corpus"], "commits": pins.commits[name], "contents": pins.contents[name]}
-        documents = self.plan.add("documents", [f"{name}@{corpus.samples}" if is_resized else name], drawn)
-        generates = any(source.builtin == "generated" for source in corpus.sources)
-        generator = self.runnable() if generates or self.pin.is_gguf else {}
-        return self.add("corpus", [name], settings, documents=documents, weights=self.weights, **generator)
 
 
 class _FileJobs(PlannedFile):

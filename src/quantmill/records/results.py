@@ -56,6 +56,7 @@ class CorpusResult(Strict):
     groups: list[int] | None = None  # Windows with one number come from one document. None means that no two do.
     tokens: int | None = None  # All windows have this many together. None means that each has `length`.
     scored_tokens: int | None = None
+    score: str = "all"
 
 
 class OverlapResult(Strict):

@@ -78,10 +78,6 @@ class Runtime(ABC):
             self.reset()
             yield from _rows(self.feed(pieces), np.concatenate(kept))
 
-    def advance(self, tokens: Sequence[int]) -> Logits:
-        """Append token i to sequence i, and return one row of logits for each sequence."""
-        return np.concatenate(list(self.feed([TokenRun(index, [token], 1) for index, token in enumerate(tokens)])))
-
 
 def _rows(batches: Iterator[Logits], kept: NDArray[np.bool_]) -> Iterator[Logits]:
     for logits in batches:

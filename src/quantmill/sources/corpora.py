@@ -1,24 +1,28 @@
 """These jobs build the calibration and evaluation sets, and check that the two do not overlap."""
 
+import itertools
 import math
 import platform
 from collections import Counter
+from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext
+from functools import partial
+from pathlib import Path
 from typing import Any
-
-import numpy as np
 
 from quantmill import files, paths
 from quantmill.backends import transformers
 from quantmill.config.corpora import Corpus
-from quantmill.corpus import build, carried, generate, local, overlap, sampler, windows
+from quantmill.corpus import carried, generate, local, overlap, sampler, windows
+from quantmill.corpus.build import Builder, BuiltCorpus, Shortage
+from quantmill.corpus.documents import Document
 from quantmill.errors import QuantmillError
 from quantmill.jobs.costs import LIBRARY_BYTES, TORCH_BYTES, Cost, Workload, trivial
 from quantmill.jobs.harness import Job
 from quantmill.jobs.job_kind import GpuUse, JobKind
 from quantmill.jobs.tokenizers import source_tokenizer
-from quantmill.model import tokenizer
-from quantmill.records.jobs import Spec
+from quantmill.model.tokenizer import Tokenizer
+from quantmill.records.jobs import Manifest, Spec
 from quantmill.records.results import (
     CorpusResult,
     DocumentsResult,
@@ -28,6 +32,16 @@ from quantmill.records.results import (
 )
 from quantmill.runtimes.llamacpp.runtime import open_runtime
 from quantmill.runtimes.runtime import Runtime
+from quantmill.schema import Strict
+from quantmill.system.machine import this_machine
+
+_EVALUATION_TEXT = paths.RESULTS + "/models/{model}/evaluation-text.jsonl"
+_CACHED_TOKEN_BYTES = 400_000  # A token takes 130 kB in the cache of a usual 8B model, and 330 kB in that of a 70B.
+_BUILT_TOKEN_BYTES = 80  # A corpus is held as Python's lists until it is saved.
+
+
+class EvaluationTextResult(Strict):
+    corpora: dict[str, CorpusResult]  # The file has their windows in the order of their names.
 
 
 def draw_documents(job: Job) -> DocumentsResult:
@@ -46,17 +60,69 @@ def draw_documents(job: Job) -> DocumentsResult:
 
 def cut_windows(job: Job) -> CorpusResult:
     """Cut a corpus into windows of one model's tokens, generating those that the model writes itself."""
-    with source_tokenizer(job, uses_torch=transformers.is_unconverted(job.spec)) as encoder:
-        if (
-            0 < encoder.context < (length := job.spec.settings["length"])
-        ):  # The plan checks this for all but GGUF sources.
-            raise QuantmillError(
-                f"windows of {length} tokens are more than the model's context of {encoder.context}; lower `length`"
-            )
-        if "carried" in job.spec.settings:
-            with job.output() as path:
-                return carried.take(job.spec, None if job.edits.is_revised else encoder.template_tokens(), path)
-        return _build(job, encoder)
+    name, settings = job.spec.key["corpus"], job.spec.settings
+    if settings.get("part"):
+        return _take_part(job, name)
+    with source_tokenizer(job, uses_torch=transformers.is_unconverted(job.spec)) as encoder, job.output() as path:
+        length = _length(settings, encoder)
+        if "carried" in settings:
+            return carried.take(job.spec, None if job.edits.is_revised else encoder.template_tokens(), path)
+        corpus, documents = Corpus.model_validate(settings["corpus"]), partial(sampler.load, job.file("documents"))
+        builder = Builder(name, corpus, length, documents, encoder, _shortage(job, corpus), settings.get("most_tokens"))
+        _write(job, builder.drafts)
+        return _save(builder.finish(), corpus, encoder, path)
+
+
+def write_evaluation_text(job: Job) -> EvaluationTextResult:
+    """Build all sets of the default evaluation together, so that the model writes them in full batches."""
+    corpora = {name: Corpus.model_validate(own["corpus"]) for name, own in job.spec.settings.items()}
+    with source_tokenizer(job, uses_torch=transformers.is_unconverted(job.spec)) as encoder, job.output() as path:
+        builders = {
+            name: Builder(name, corpus, _length(job.spec.settings[name], encoder), partial(_drawn, corpus), encoder)
+            for name, corpus in corpora.items()
+        }
+        _write(job, [draft for builder in builders.values() for draft in builder.drafts])
+        results, parts = {}, []
+        for name in sorted(corpora):
+            results[name] = _save(builders[name].finish(), corpora[name], encoder, path)
+            parts.append(path.read_bytes())
+        path.write_bytes(b"".join(parts))
+        return EvaluationTextResult(corpora=results)
+
+
+def _take_part(job: Job, name: str) -> CorpusResult:
+    """Copy one set out of the default evaluation's text."""
+    results = job.result("documents", EvaluationTextResult).corpora
+    start = sum(result.samples for other, result in results.items() if other < name)
+    with job.file("documents").open("rb") as whole, job.output() as path:
+        path.write_bytes(b"".join(itertools.islice(whole, start, start + results[name].samples)))
+    return results[name]
+
+
+def _drawn(corpus: Corpus, index: int) -> list[Document]:
+    return [document for source, document in sampler.draw(corpus, {}, {}) if source == index]
+
+
+def _length(settings: dict[str, Any], encoder: Tokenizer) -> int:
+    """Hold windows to the context of a GGUF source. The plan has done so for any other."""
+    length: int = settings["length"]
+    if not 0 < encoder.context < length:
+        return length
+    if settings["corpus"].get("score") == "replies":
+        return encoder.context
+    raise QuantmillError(
+        f"windows of {length} tokens are more than the model's context of {encoder.context}; lower `length`"
+    )
+
+
+def _shortage(job: Job, corpus: Corpus) -> Shortage:
+    if job.spec.settings.get("fill"):
+        return "fill"
+    if "samples" in job.spec.settings["corpus"] or all(source.builtin for source in corpus.sources):
+        return "error"
+    # A spec leaves out a value that equals its default, so only the config tells whether the user gave it.
+    written = Manifest.load().config.get("corpora", {}).get(job.spec.key["corpus"], {"samples": None})
+    return "error" if "samples" in written else "shrink"
 
 
 def _gains_from_blas(job: Job) -> bool:
@@ -79,40 +145,49 @@ def _open_writer(job: Job, length: int, sequences: int) -> AbstractContextManage
     return nullcontext(runtime)
 
 
-def _build(job: Job, encoder: tokenizer.Tokenizer) -> CorpusResult:
-    corpus, length = Corpus.model_validate(job.spec.settings["corpus"]), job.spec.settings["length"]
+def _cache_for(spare_bytes: float) -> int:
+    """Return the tokens of the writer's KV cache, which grows with what its weights leave free of the GPUs."""
+    return max(generate.USUAL_CACHED_TOKENS, int(spare_bytes / _CACHED_TOKEN_BYTES))
 
-    def generated(index: int, count: int) -> list[list[int]]:
-        split, random = corpus.sources[index].split_name, np.random.default_rng([corpus.seed, index])
-        size = generate.batch_size(count, length)
+
+def _write(job: Job, drafts: Sequence[generate.Draft]) -> None:
+    """Every sequence gets the cache of the longest, so long requests are answered apart from the others."""
+    for is_long in (False, True):
+        own = [draft for draft in drafts if (draft.domain == "long") == is_long]
+        if not own:
+            continue
+        length = max(draft.length for draft in own)
         is_gguf = not transformers.is_unconverted(job.spec)
+        spare_bytes = this_machine().gpu_room_bytes - files.size_bytes(job.file("reference")) if is_gguf else 0
+        size = generate.batch_size(len(own), length, _cache_for(spare_bytes))
         padded = generate.padded_size(size, length) if is_gguf and _gains_from_blas(job) else 0
         with _open_writer(job, length, padded or size) as runtime:
-            options: dict[str, Any] = {"split": split, "count": count, "length": length, "sequences": padded}
-            return list(generate.windows(runtime, encoder, runtime.end_tokens(), random=random, **options))
+            generate.write(runtime, own, size, padded)
 
-    name = job.spec.key["corpus"]
-    built, warnings, groups = build.build(name, corpus, length, job.file("documents"), encoder, generated)
-    counts = Counter(window.source for window in built)
-    with job.output() as path:
-        windows.save(built, path)
-        return CorpusResult(
-            sha256=files.sha256(path),
-            samples=len(built),
-            length=length,
-            seed=corpus.seed,
-            bos=encoder.bos,
-            sources=[SourceShare(source=source.label, windows=counts[i]) for i, source in enumerate(corpus.sources)],
-            template_tokens=encoder.template_tokens(),
-            warnings=warnings,
-            template_sha256=encoder.template_sha256,
-            groups=groups,
-        )
+
+def _save(built: BuiltCorpus, corpus: Corpus, encoder: Tokenizer, path: Path) -> CorpusResult:
+    windows.save(built.windows, path)
+    counts, lengths = Counter(window.source for window in built.windows), [len(own.tokens) for own in built.windows]
+    return CorpusResult(
+        sha256=files.sha256(path),
+        samples=len(lengths),
+        length=max(lengths),
+        seed=corpus.seed,
+        bos=encoder.bos,
+        sources=[SourceShare(source=source.label, windows=counts[i]) for i, source in enumerate(corpus.sources)],
+        template_tokens=encoder.template_tokens(),
+        warnings=built.warnings,
+        template_sha256=encoder.template_sha256,
+        groups=built.groups,
+        score=corpus.score,
+        tokens=sum(lengths),
+        scored_tokens=sum(int(windows.scored_mask(window).sum()) for window in built.windows),
+    )
 
 
 def check_overlap(job: Job) -> OverlapResult:
     """Warn if an evaluation set shares text with a calibration set."""
-    tokens = {role: [window.tokens for window in windows.load(job.file(role))] for role in job.spec.parents}
+    tokens = {role: overlap.scored_runs(windows.load(job.file(role))) for role in job.spec.parents}
     evaluation, template = tokens.pop("corpus"), job.result("corpus", CorpusResult).template_tokens
     shares = {
         job.spec.parents[role].key["corpus"]: overlap.shared_share(evaluation, calibration, template)
@@ -129,19 +204,35 @@ def check_overlap(job: Job) -> OverlapResult:
 
 def _generated_share(spec: Spec) -> float:
     """Return the share of a corpus's windows that the model has to write."""
-    corpus = Corpus.model_validate(spec.settings["corpus"])
-    generated = sum(source.weight for source in corpus.sources if source.builtin == "generated")
-    return 0 if "carried" in spec.settings else generated / sum(source.weight for source in corpus.sources)
+    if spec.settings.keys() & {"carried", "part"}:
+        return 0
+    sources = Corpus.model_validate(spec.settings["corpus"]).sources
+    return sum(own.weight for own in sources if own.builtin == "generated") / sum(own.weight for own in sources)
 
 
 def _corpus_cost(work: Workload) -> Cost:
-    """A generated token takes as long as two that are read, because many windows are written at once."""
+    if work.spec.settings.get("part"):
+        return trivial(work)
     generated = work.tokens * _generated_share(work.spec)
-    if not (count := math.ceil(generated / work.length)):
+    if not generated:
         return Cost(8 * work.tokens, LIBRARY_BYTES, 7)
-    steps = generated / generate.batch_size(count, work.length)
+    return _writing_cost(work, work.tokens, generated, work.length)
+
+
+def _evaluation_cost(work: Workload) -> Cost:
+    """Half of these tokens are prompts and passages, which the model only reads."""
+    sets = [(Corpus.model_validate(own["corpus"]), own["length"]) for own in work.spec.settings.values()]
+    tokens = sum(corpus.expected_tokens(length) for corpus, length in sets)
+    return _writing_cost(work, tokens, tokens / 2, min(length for _, length in sets))
+
+
+def _writing_cost(work: Workload, tokens: int, generated: float, length: int) -> Cost:
+    """A generated token takes as long as two that are read, because many windows are written at once."""
+    spare_bytes = work.machine.gpu_room_bytes - work.file_bytes
+    steps = generated / generate.batch_size(math.ceil(generated / length), length, _cache_for(spare_bytes))
     held_bytes = work.loaded_bytes if transformers.is_unconverted(work.spec) else TORCH_BYTES + work.file_bytes
-    return Cost(8 * work.tokens, held_bytes, 5 + work.running_seconds(2 * generated, passes=steps))
+    seconds = 5 + work.running_seconds(2 * generated, passes=steps)
+    return Cost(8 * tokens, held_bytes + _BUILT_TOKEN_BYTES * tokens, seconds)
 
 
 REGISTERED = (
@@ -155,6 +246,16 @@ REGISTERED = (
         outputs=(paths.CORPUS,),
         gpu=lambda spec: GpuUse.WHOLE_MODEL if _generated_share(spec) else GpuUse.NONE,
         most_cores=1,
+        reads_weights=False,
+    ),
+    JobKind(
+        "evaluation_text",
+        ("model",),
+        write_evaluation_text,
+        EvaluationTextResult,
+        _evaluation_cost,
+        outputs=(_EVALUATION_TEXT,),
+        gpu=GpuUse.WHOLE_MODEL,
         reads_weights=False,
     ),
     JobKind("overlap", ("model", "corpus"), check_overlap, OverlapResult, trivial, local=True),

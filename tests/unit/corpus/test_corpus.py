@@ -1,5 +1,6 @@
 import json
 from collections import Counter
+from functools import partial
 
 import pytest
 import transformers
@@ -29,10 +30,11 @@ def jsonl(path, rows):
     return str(path)
 
 
-def windows(here, encoder, *sources, samples=8, length=64, seed=0):
-    corpus = Corpus.model_validate({"sources": list(sources), "samples": samples, "length": length, "seed": seed})
+def windows(here, encoder, *sources, shortage="error", **keys):
+    corpus = Corpus.model_validate({"sources": list(sources), "samples": 8, "length": 64} | keys)
     sampler.save(sampler.draw(corpus, {}, {}), here / "documents.jsonl")
-    return build.build("c", corpus, length, here / "documents.jsonl", encoder, None)
+    documents = partial(sampler.load, here / "documents.jsonl")
+    return build.Builder("c", corpus, corpus.length, documents, encoder, shortage).finish()
 
 
 def test_a_mix_follows_its_weights_and_its_seed(here, with_bos):

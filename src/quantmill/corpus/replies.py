@@ -1,0 +1,137 @@
+"""The assistant's tokens are found by how a conversation's text grows, so a chat template needs no markers for them."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from os.path import commonprefix
+from typing import Any, NamedTuple
+
+from quantmill.corpus import chat_text
+from quantmill.corpus.documents import Document
+from quantmill.corpus.turns import REASONING, Turn
+from quantmill.corpus.windows import Span
+from quantmill.model.tokenizer import RejectedConversationError, Tokenizer
+
+_MARK = "\N{REFERENCE MARK}"  # No reply starts with this.
+_THINK, _THOUGHT = "<think>", "</think>"
+
+
+class Scored(NamedTuple):
+    tokens: list[int]
+    spans: list[Span]
+
+
+class Conversation(NamedTuple):
+    windows: list[Scored]
+    dropped: set[str]  # The template passes over these parts.
+    is_cut: bool  # Some of its replies lie beyond the length of a window.
+
+
+class _Reply(NamedTuple):
+    tokens: list[int]  # This is the conversation up to the reply's end, as it was when the model wrote that.
+    start: int
+
+
+class ReplyFinder:
+    def __init__(self, tokenizer: Tokenizer, length: int) -> None:
+        self._tokenizer, self._length = tokenizer, length
+        self._start = [] if tokenizer.bos is None else [tokenizer.bos]
+        self._turn_ends = tokenizer.turn_ends()
+        self._special = {token for token, text in tokenizer.added_tokens().items() if text.strip()}
+
+    def find(self, document: Document) -> Conversation:
+        """Return windows in which each reply is scored once.
+
+        One window holds them all, unless the template rewrites a reply once it is history, as by dropping its
+        reasoning. Such a reply gets a window that ends with it.
+        """
+        messages, dropped = chat_text.prepare(self._tokenizer, document)
+        dropped.discard(chat_text.REASONING_PART)
+        replies, is_cut = [], False
+        for reply in self._replies(messages, document["tools"], dropped):
+            if reply.start < min(len(reply.tokens), self._length):
+                replies.append(reply._replace(tokens=reply.tokens[: self._length]))
+            if is_cut := len(reply.tokens) > self._length:
+                break
+        windows: list[Scored] = []
+        for reply in reversed(replies):
+            span = _place(reply, windows[0]) if windows else None
+            if span:
+                windows[0].spans.insert(0, span)
+            else:
+                windows.insert(0, Scored(reply.tokens, [(reply.start, len(reply.tokens))]))
+        return Conversation(windows, dropped, is_cut)
+
+    def _replies(self, messages: list[Turn], tools: Any, dropped: set[str]) -> Iterator[_Reply]:
+        for index, turn in enumerate(messages):
+            if turn["role"] != "assistant":
+                continue
+            try:
+                text = self._tokenizer.render(messages[: index + 1], tools=tools)
+            except RejectedConversationError:  # Some templates take no greeting that comes before any request.
+                dropped.add("replies that come before any request")
+                continue
+            start = self._reply_start(messages[:index], turn, tools, text)
+            reasoning = _reasoning(turn)
+            if reasoning and not self._prints_reasoning(messages[:index], turn, tools):
+                if _THOUGHT in (self._tokenizer.template or ""):  # It drops even the latest, which the model did write.
+                    text = f"{text[:start]}{_THINK}\n{reasoning}\n{_THOUGHT}\n\n{text[start:].lstrip()}"
+                    start = self._reply_start(messages[:index], turn, tools, text)
+                else:
+                    dropped.add(chat_text.REASONING_PART)
+            tokens = self._encode(text)
+            first = max(1, _shared(tokens, self._encode(text[:start])))
+            yield _Reply(tokens[:first] + self._to_end_of_turn(tokens[first:], turn), first)
+
+    def _encode(self, text: str) -> list[int]:
+        return self._start + self._tokenizer.without_bos(self._tokenizer.encode(text, special=False))
+
+    def _reply_start(self, before: list[Turn], turn: Turn, tools: Any, text: str) -> int:
+        """Return the number of characters of `text` that a server would have sent as the prompt."""
+        render = self._tokenizer.render
+        with suppress(RejectedConversationError):
+            if before:
+                switches = [{}] if _reasoning(turn) else [{}, dict.fromkeys(chat_text.THINKING_SWITCHES, False)]
+                prompts = [render(before, tools=tools, prompt=True, **options) for options in switches]
+                marked = [*before[:-1], before[-1] | {"content": before[-1]["content"] + _MARK}, turn]
+                request_end = _shared(text, render(marked, tools=tools))
+                start = max(_shared(text, prompt) for prompt in prompts)
+                if start > request_end and prompts[0] != render(before, tools=tools):
+                    return start
+        # The template has no generation prompt, or it rewrites the request once that is answered.
+        return _shared(text, render([*before, {"role": "assistant", "content": _MARK}], tools=tools))
+
+    def _prints_reasoning(self, before: list[Turn], turn: Turn, tools: Any) -> bool:
+        marked = turn | {key: _MARK for key in REASONING if key in turn}
+        marked["content"] = turn["content"].replace(_THOUGHT, _MARK + _THOUGHT, 1)
+        last = self._tokenizer.render([*before, marked], tools=tools)
+        return last != self._tokenizer.render([*before, turn], tools=tools)
+
+    def _to_end_of_turn(self, tokens: list[int], turn: Turn) -> list[int]:
+        """Drop what the template adds after the token at which the model stops."""
+        ends = [at for at, token in enumerate(tokens) if token in self._turn_ends[:1]]
+        if ends:
+            return tokens[: ends[-1] + 1]
+        while tokens and not self._tokenizer.decode(tokens[-1:]).strip():
+            tokens = tokens[:-1]
+        # With some templates a reply is ended by the marker that opens the next turn.
+        is_open = tokens and tokens[-1] not in self._special and "tool_calls" not in turn
+        return tokens + self._turn_ends[:1] if is_open else tokens
+
+
+def _reasoning(turn: Turn) -> str:
+    inline, mark, _ = turn["content"].partition(_THOUGHT)
+    return str(turn.get("reasoning_content") or (inline.replace(_THINK, "", 1) if mark else "")).strip()
+
+
+def _shared(first: Sequence[Any], second: Sequence[Any]) -> int:
+    return len(commonprefix([first, second]))  # type: ignore[type-var]  # noqa: RUF071
+
+
+def _place(reply: _Reply, later: Scored) -> Span | None:
+    """Return where a window that ends with a later reply has this one, if it has it unchanged."""
+    written = reply.tokens[reply.start :]
+    earliest = min(reply.start, _shared(reply.tokens, later.tokens))
+    for start in range(earliest, later.spans[0][0] - len(written) + 1):
+        if later.tokens[start] == written[0] and later.tokens[start : start + len(written)] == written:
+            return start, start + len(written)
+    return None
