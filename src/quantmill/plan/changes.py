@@ -145,6 +145,24 @@ CHANGES = (
     Change({"given_imatrix": 2}, "A file made with your own importance matrix had your file names in its header."),
     Change({"catalog": 5}, "The catalog now rejects a file that fails a check which its reference passes."),
     Change({"release": 2}, "A release now holds your own text and file names only if `publish.share` names them."),
+    Change(
+        {"corpus": 4},
+        "Built-in text is now written from a much wider pool of prompts, and its amount follows the hardware.",
+        covers=lambda spec: any(source.get("builtin") == "generated" for source in spec.settings["corpus"]["sources"]),
+        is_fault=False,
+    ),
+    Change(
+        {"reference_scores": 3},
+        "Divergence now leaves out a window's first tokens, and keeps the sums by document that intervals need.",
+    ),
+    Change(
+        {"catalog": 6},
+        "The catalog now gives each comparison an interval, and compares every file with the existing ones.",
+    ),
+    Change(
+        {"calibrate": 3, "calibrate_blocks": 3},
+        "An expert's tokens now count by their routing weights, and the tensors of an FP8 source get statistics.",
+    ),
 )
 
 

@@ -14,6 +14,7 @@ from quantmill.evaluate import verify
 from quantmill.jobs.costs import trivial
 from quantmill.jobs.harness import Job
 from quantmill.jobs.job_kind import GpuUse, JobKind
+from quantmill.methods import hollow
 from quantmill.methods.statistics import ShareResult, model_and_text, share_kind, shares_of
 from quantmill.methods.tuned import allocation, budget, costs, header_room
 from quantmill.records.allocation import Allocation
@@ -105,7 +106,7 @@ def _writer(job: Job) -> "GgufWriter":
 
     statistics, chosen = Statistics.load(job.file("statistics")), Allocation.load(job.file("allocation"))
     limit_bytes = Manifest.load().max_memory_bytes(job.spec.link)
-    return GgufWriter(job.engine, job.file("reference"), statistics, chosen, limit_bytes)
+    return GgufWriter(job.engine, job.file("reference"), statistics, chosen, limit_bytes, hollow.reference_tensors(job))
 
 
 KINDS = (

@@ -32,6 +32,7 @@ class GgufWriter:
     statistics: Statistics
     allocation: Allocation
     max_memory_bytes: int | None = None
+    tensors: Sequence[StoredTensor] = ()  # These are the reference's, which must be given if it is hollow.
 
     def write(self, output: Path, label: str | None = None, shares: Sequence[Path] = ()) -> None:
         """Write the tuned file, from the files of its shares if it has any.
@@ -40,7 +41,7 @@ class GgufWriter:
         """
         targets = self._start(output, label)
         if not shares:
-            return self._rounder().write(gguf_files.tensors(self.engine, self.reference), targets)
+            return self._rounder().write(self._sources, targets)
         with output.open("r+b") as file:
             for number, path in enumerate(shares):
                 own = _in_range(BlockRange(number, len(shares)), targets)
@@ -52,7 +53,7 @@ class GgufWriter:
         from quantmill.methods.tuned.distillation import Distiller
         from quantmill.methods.tuned.sequential import SequentialRounder, plan_walk
 
-        sources, targets = gguf_files.tensors(self.engine, self.reference), self._start(output, label)
+        sources, targets = self._sources, self._start(output, label)
         block_bytes = {kind: own.block_bytes for kind, own in self.engine.tensor_types.items()}
         walk = plan_walk(source.model(), sources, source.windows, scratch, self.max_memory_bytes)
         rounder = SequentialRounder(
@@ -77,7 +78,7 @@ class GgufWriter:
     def write_share(self, share: BlockRange, output: Path) -> None:
         """Write the tensors of one share end to end, without a header."""
         output.touch()
-        sources, known = _in_range(share, gguf_files.tensors(self.engine, self.reference)), self.engine.tensor_types
+        sources, known = _in_range(share, self._sources), self.engine.tensor_types
         kinds = (found.type if (found := self.allocation.tensors.get(t.name)) else t.kind for t in sources)
         targets = [
             replace(source, kind=kind, size_bytes=known[kind].bytes_for(source.elements))
@@ -93,6 +94,10 @@ class GgufWriter:
 
     def _rounder(self) -> TensorRounder:
         return TensorRounder(self.statistics, GGUF_GRIDS, *self._rounding, usual_device(), self.max_memory_bytes)
+
+    @property
+    def _sources(self) -> Sequence[StoredTensor]:
+        return self.tensors or gguf_files.tensors(self.engine, self.reference)
 
     @property
     def _rounding(self) -> tuple[set[str], dict[str, list[str]]]:
