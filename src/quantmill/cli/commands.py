@@ -9,8 +9,18 @@ from importlib.metadata import version
 from pathlib import Path
 
 from quantmill import paths
-from quantmill.cli import fit_command, make_command, projects, prune_command, reports, reproduce_command, run_command
-from quantmill.config import hardware
+from quantmill.cli import (
+    fetch_command,
+    fit_command,
+    make_command,
+    projects,
+    prune_command,
+    reports,
+    reproduce_command,
+    run_command,
+    score_command,
+)
+from quantmill.config import config_file, hardware
 from quantmill.config.fields import hub_id
 from quantmill.config.sizes import parse_gib
 from quantmill.corpus import preview
@@ -67,12 +77,14 @@ def reproduce(arguments: argparse.Namespace, flags: list[str]) -> None:
 
 
 def plan(named: list[str], cores: int, *, as_json: bool = False, gpu: str = "", ram_gib: float | None = None) -> None:
-    manifest = lifecycle.make_plan(lifecycle.configfiles(named), planning=True)
-    assessment = staleness.assess(manifest)
     if gpu and not ram_gib:
         raise QuantmillError("--gpu describes another machine, so its memory is needed too; add it, as in --ram 64GB")
-    gpus = hardware.resolve(gpu, hardware.table(manifest.devices)) if gpu else ()
-    found = forecast.forecast(manifest, assessment.due, cores, named=timeline.Named(gpus, ram_gib) if ram_gib else None)
+    configs = lifecycle.configfiles(named)
+    gpus = hardware.resolve(gpu, hardware.table(config_file.load(configs).devices)) if gpu else ()
+    other = timeline.Named(gpus, ram_gib) if ram_gib else None
+    manifest = lifecycle.make_plan(configs, planning=True, machine=other.machine() if other else None)
+    assessment = staleness.assess(manifest)
+    found = forecast.forecast(manifest, assessment.due, cores, named=other)
     found.warnings += assessment.warnings() + kept_models.notes(manifest)
     outdated, notice = changes.outdated(manifest, assessment.due), audience.notice(manifest)
     if as_json:
@@ -98,10 +110,15 @@ def _parser() -> argparse.ArgumentParser:
     commands = parser.add_subparsers(dest="command", required=True)
     maker = commands.add_parser("make", help="make a measured, quantized file of one model", allow_abbrev=False)
     make_command.add_flags(maker)
-    starter = commands.add_parser("init", help="write a commented config and a SLURM profile to edit")
+    scorer = commands.add_parser("score", help="measure and compare files that others made", allow_abbrev=False)
+    score_command.add_flags(scorer)
+    starter = commands.add_parser("init", help="write a commented config, a Snakefile and profiles")
     starter.add_argument("folder", nargs="?", default=Path(), type=Path, metavar="DIR")
     projects.add_engine_flag(starter)
     runner = commands.add_parser("run", help="run the workflow; other flags go to Snakemake", allow_abbrev=False)
+    fetcher = commands.add_parser(
+        "fetch", help="download all that the config needs; other flags go to Snakemake", allow_abbrev=False
+    )
     locker = commands.add_parser("lock", help="check the config and pin its models, datasets and engine")
     locker.add_argument("--update", action="store_true", help="move every pin to what its name means now")
     locker.add_argument(
@@ -132,13 +149,13 @@ def _parser() -> argparse.ArgumentParser:
     for flag, what in (("--model", "model"), ("--variant", "variant")):
         again.add_argument(flag, action="append", default=[], metavar="NAME", help=f"make only this {what}")
     again.add_argument("--no-measure", action="store_true", help="make the files, and compare only their bytes")
-    for command in (maker, runner, again):
+    for command in (maker, scorer, runner, fetcher, again):
         command.add_argument("--verbose", action="store_true", help="show Snakemake's listing of the jobs")
     for command in (runner, planner, publisher):
         command.add_argument(
             "--verify", action="store_true", help="first hash every result, even if it looks unchanged"
         )
-    for command in (runner, locker, planner, fitter, pruner, publisher):
+    for command in (runner, fetcher, locker, planner, fitter, pruner, publisher):
         command.add_argument(
             "--configfile",
             "--configfiles",
@@ -156,13 +173,17 @@ def main() -> None:
         sys.stdout.reconfigure(errors="replace")
     parser = _parser()
     arguments, flags = parser.parse_known_args()
-    if flags and arguments.command not in ("run", "reproduce"):
+    if flags and arguments.command not in ("run", "fetch", "reproduce"):
         parser.error(f"unrecognized arguments: {' '.join(flags)}")
     try:
         if getattr(arguments, "verify", False):
             staleness.verify(lifecycle.make_plan(lifecycle.configfiles(arguments.configfile)))
         if arguments.command == "make":
             sys.exit(make_command.make(arguments))
+        elif arguments.command == "score":
+            sys.exit(score_command.score(arguments))
+        elif arguments.command == "fetch":
+            sys.exit(fetch_command.fetch(arguments.configfile, flags, verbose=arguments.verbose))
         elif arguments.command == "init":
             projects.init(arguments.folder, arguments.engine)
         elif arguments.command == "lock":

@@ -2,6 +2,7 @@
 
 import re
 import time
+from collections.abc import Callable
 from dataclasses import dataclass
 
 from rich.console import Console
@@ -33,10 +34,11 @@ class _Job:
 
 
 class Display:
-    def __init__(self, console: Console) -> None:
-        self.console = console
+    def __init__(self, console: Console, news: Callable[[], str] = str) -> None:
+        """`news` is asked at each refresh, and any text that it gives goes to standard output."""
+        self.console, self._news = console, news
         self.has_catalog = False
-        self._live = Live(console=console, auto_refresh=False, transient=True, redirect_stdout=False)
+        self._live = _bars(console)
         self._running: dict[str, _Job] = {}
         self._failed: set[str] = set()
         self._said: set[str] = set()
@@ -95,6 +97,7 @@ class Display:
 
     def refresh(self) -> None:
         """Redraw the bars. Without a terminal, say what is running if nothing has been said for a minute."""
+        self._announce(self._news())
         if not (self._live.is_started or (self._running and time.monotonic() - self._last_line > _PLAIN_SECONDS)):
             return
         lines = self._lines()
@@ -109,6 +112,16 @@ class Display:
             bar = ProgressBar(total=None if share is None else 1, completed=share or 0)
             grid.add_row(Text(title), bar, "" if share is None else f"{share:.0%}", Text(_CONTROL.sub("?", state)))
         self._live.update(grid, refresh=True)
+
+    def _announce(self, news: str) -> None:
+        if not news:
+            return
+        has_bars = self._live.is_started
+        self._live.stop()
+        print(news, flush=True)
+        if has_bars:  # A new display, because a restarted one would first erase as many lines as it last had.
+            self._live = _bars(self.console)
+            self._live.start()
 
     def _lines(self) -> list[tuple[str, float | None, str]]:
         """Return the title, the finished share and the state of each running job, and then those of the whole run."""
@@ -143,6 +156,10 @@ class Display:
         if self._planned.jobs:
             failed = f", and {len(self._failed)} failed" if self._failed else ""
             self.say(f"{self._count()} jobs finished in {_clock(time.monotonic() - self._since)}{failed}.")
+
+
+def _bars(console: Console) -> Live:
+    return Live(console=console, auto_refresh=False, transient=True, redirect_stdout=False)
 
 
 def _clock(seconds: float) -> str:

@@ -3,62 +3,112 @@
 import shlex
 import shutil
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 
-from quantmill import paths, text
-from quantmill.catalog import fits, objections
-from quantmill.cli.targets import USUAL_CONTEXT, MakeTarget
+from quantmill.catalog import collect, fits
+from quantmill.cli import score_report, targets
+from quantmill.cli.targets import USUAL_CONTEXT, Made, MakeTarget
 from quantmill.config import hardware
+from quantmill.config.methods import GGUF, MLX
 from quantmill.config.sizes import parse_bytes
 from quantmill.config.variants import FitTarget
-from quantmill.evaluate.against_stock import unseen_corpora
-from quantmill.fit import advice, memory
+from quantmill.errors import QuantmillError
+from quantmill.evaluate import comparison
+from quantmill.fit import advice
 from quantmill.fit.advice import Offer
-from quantmill.fit.servers import LLAMA_CPP, SERVERS
+from quantmill.fit.servers import LLAMA_CPP, MLX_LM, SERVERS
 from quantmill.fit.setup import Setup
-from quantmill.records.catalog import Catalog, Entry
-from quantmill.records.jobs import Manifest
+from quantmill.records.catalog import Against, Catalog, Entry
+from quantmill.records.jobs import Link, Manifest, Spec
 from quantmill.records.results import EngineResult
 from quantmill.runtimes.llamacpp import provision
 
 _SERVER = "llama-server"
+_LATER_STEPS = ("speed", "chat")
 
 
-def summary(manifest: Manifest, model: str, made: Sequence[tuple[MakeTarget, list[str]]]) -> str:
-    """Describe the rows with these names. Each target has a stock row, and perhaps a tuned one after it."""
-    catalog = Catalog.load(Path(paths.CATALOG_JSON))
+class EarlyAnswer:
+    """This watches a run, to name the file as soon as it is scored. Speed and chat are measured after that."""
+
+    def __init__(self, manifest: Manifest, due: Sequence[Spec], model: str, made: Sequence[Made]) -> None:
+        self._manifest, self._model, self._made = manifest, model, made
+        names = {name for each in made for name in each.names}
+        rows = [row for row in manifest.rows if row.model == model and row.name in names]
+        needed = {link.fingerprint for row in rows for link in row.links() if link.step not in _LATER_STEPS}
+        awaited = [spec.link for spec in due if spec.link.fingerprint in needed or spec.step in ("overlap", "outline")]
+        self._awaited = [(link, _written(link)) for link in awaited]  # A due job may have a record from before.
+        self._is_wanted = any(spec.step in _LATER_STEPS for spec in due)
+        self.is_given = False
+
+    def poll(self) -> str:
+        """Return the answer once, when it is ready, and otherwise nothing."""
+        while self._awaited and _written(self._awaited[-1][0]) not in (None, self._awaited[-1][1]):
+            self._awaited.pop()
+        if self._awaited or not self._is_wanted:
+            return ""
+        self._is_wanted = False
+        try:
+            catalog = collect.collect(self._manifest)
+            rows = [row.model_copy(update={"status": "ok"}) if _is_scored(row) else row for row in catalog.variants]
+            answer = _answer(self._manifest, catalog.model_copy(update={"variants": rows}), self._model, self._made)
+        except (QuantmillError, OSError):  # The run goes on, and the report at its end meets the same error.
+            return ""
+        self.is_given = True
+        return f"\n{answer}\n\nYou can use it now. Its speed and its chat are checked next, which Ctrl-C skips.\n"
+
+
+def _written(job: Link) -> int | None:
+    try:
+        return Path(job.record).stat().st_mtime_ns
+    except OSError:
+        return None
+
+
+def _is_scored(row: Entry) -> bool:
+    return row.status == "missing" and row.path is not None and bool(row.divergence)
+
+
+def summary(manifest: Manifest, catalog: Catalog, model: str, made: Sequence[Made], *, compare: bool = True) -> str:
+    """Describe each target's rows, and name its file. Without `compare`, leave out what an early answer has said."""
+    answer = _answer(manifest, catalog, model, made, compare=compare)
+    return "\n\n".join(filter(None, [score_report.catalog_line(), answer]))
+
+
+def _answer(manifest: Manifest, catalog: Catalog, model: str, made: Sequence[Made], *, compare: bool = True) -> str:
     rows = {row.name: row for row in catalog.variants if row.model == model and row.status == "ok"}
     shown = [rows[name] for name in dict.fromkeys(name for _, names in made for name in names) if name in rows]
-    site = f"The whole catalog is in {Path(paths.CATALOG_SITE).absolute()}"
     if not shown:
-        return site
-    server, note = _server(manifest)
-    offer = fits.offers(manifest, catalog).get(model)
-    notes = [f"{row.name}: {flag.message}" for row in shown for flag in row.flags]
-    blocks = [_table(shown), "\n".join(["KLD is the divergence from the unquantized model; lower is better.", *notes])]
+        return ""
+    offer, blocks = fits.offers(manifest, catalog).get(model), score_report.overview(shown)
     for target, names in made:
         own = [rows[name] for name in names if name in rows]
-        lines = _comparison(own[1], own[0]) if len(own) > 1 else []
+        if compare and own:
+            blocks += _comparison(own[::-1], is_contest=target.key == "beat")
+            blocks += _calibrations(manifest, own[-1], rows)
         meeting = [row for row in own if _meets(manifest, offer, row, target)]
-        if ranked := fits.ranking(meeting):
-            best = rows[ranked[0]]
-            command = shlex.join([str(server), *_server_flags(manifest, offer, best, target)])
-            lines += [f"The file is {_path(best)}", "Serve it with:", f"  {command}"]
+        sound = [row for row in meeting if not _fails_chat(row)]  # A file that chats well goes before a closer one.
+        if ranked := fits.ranking(sound) or fits.ranking(meeting):
+            blocks.append(_hand_over(manifest, offer, rows[ranked[0]], target))
         else:
-            lines.append(f"There is no file for {target}, as each one failed, is rejected or is too large.")
-        blocks.append("\n".join(lines))
-    return "\n\n".join(filter(None, [site, *blocks[:2], note, *blocks[2:]]))
+            blocks.append(f"There is no file for {target}, as each one failed, is rejected or is too large.")
+    return "\n\n".join(filter(None, blocks))
+
+
+def _fails_chat(row: Entry) -> bool:
+    return bool(row.chat and (row.chat.prompt_problem or row.chat.stop_problem))
 
 
 def _meets(manifest: Manifest, offer: Offer | None, row: Entry, target: MakeTarget) -> bool:
     """Say whether a file is small enough. A stock file may be there only to be compared with."""
     if target.key == "size":
         return (row.bytes or 0) <= parse_bytes(target.value)
-    if not target.fit or row.tuning:
+    if row.method == "tuned":
         return True
-    if not offer:
-        return False
-    return memory.fits(offer.anatomy, offer.candidates[row.name].sizes, _setup(manifest, target.fit))
+    if target.fit:
+        setup = _setup(manifest, target.fit)
+        return offer is not None and targets.runs(offer.anatomy, offer.candidates[row.name].sizes, setup)
+    return target.key != "bpw" or (row.bpw or 0) <= target.value
 
 
 def _setup(manifest: Manifest, fit: FitTarget) -> Setup:
@@ -69,32 +119,47 @@ def _path(row: Entry) -> str:
     return str(Path(row.path or "").absolute())
 
 
-def _table(rows: Sequence[Entry]) -> str:
-    cells = [["Variant", "Size", "bpw", "KLD", "Same top token", "Decode t/s"]]
-    for row in rows:
-        scores, speeds = list(row.divergence.values()), row.headline_speeds()
-        klds = ", ".join(text.with_error(found.kld, found.kld_stderr) for found in scores)
-        tops = ", ".join(f"{found.top1:.1%}" for found in scores)
-        decode = text.rate(speeds[0].decode_tps, measured=True) if speeds else ""
-        cells.append([row.name, text.size(row.bytes), f"{row.bpw:.2f}", klds, tops, decode])
-    return text.table(cells)
+def _comparison(rows: Sequence[Entry], *, is_contest: bool = False) -> list[str]:
+    """Give a file's KLD on each text, and set it against the second row if there is one."""
+    table = score_report.by_text(rows)
+    if len(rows) < 2 or not table:
+        return [table]
+    if not comparison.unseen_corpora(rows):
+        return [table, "The files were measured only on text that calibration saw, so they are not compared."]
+    found = comparison.between(rows[0], rows[1])
+    if not found:
+        return [table]
+    return [table, comparison.sentence(rows[0].name, found) + (_winner(rows[0], found) if is_contest else "")]
 
 
-def _comparison(tuned: Entry, stock: Entry) -> list[str]:
-    corpora = unseen_corpora([tuned, stock])
-    if not corpora:
-        return (
-            ["The files were measured only on text that calibration saw, so they are not compared."]
-            if tuned.divergence
-            else []
-        )
-    ours, theirs = objections.mean_kld(tuned, corpora), objections.mean_kld(stock, corpora)
-    if not theirs:
-        return []
-    return [
-        f"{tuned.name} has a KLD of {ours:.3g}, which is {ours / theirs:.2f} of the stock "
-        f"{stock.name}'s {theirs:.3g}, at {(tuned.bytes or 0) / (stock.bytes or 1):.2f} of its size."
-    ]
+def _winner(ours: Entry, found: Against) -> str:
+    if found.trade_off:  # The comparison has said that neither wins.
+        return ""
+    return {"better": f" {ours.name} wins.", "same": " Neither wins.", "worse": f" {found.name} wins."}[found.verdict]
+
+
+def _calibrations(manifest: Manifest, row: Entry, rows: dict[str, Entry]) -> list[str]:
+    """Show what the user's own text gains and costs, against a file that differs only in its calibration."""
+    variants = {each.name: each.variant for each in manifest.rows if each.model == row.model and each.variant}
+    recipes = {name: each.model_dump(exclude={"name", "entry", "calibration"}) for name, each in variants.items()}
+    twins = [rows[name] for name in recipes if name in rows and recipes[name] == recipes[row.name]]
+    general = manifest.parsed_config().calibration
+    plain = next((twin for twin in twins if twin.calibration == general), None)
+    own = [twin for twin in twins if twin.calibration not in (general, None) and row in (twin, plain)]
+    if own and not plain:
+        return ["To see what your text gains and what it costs elsewhere, run this command again without --data."]
+    blocks = []
+    for twin in own if plain else ():
+        blocks += [f"This is what calibrating on {twin.calibration} changes:", *_comparison([twin, plain])]
+    return blocks
+
+
+def _hand_over(manifest: Manifest, offer: Offer | None, row: Entry, target: MakeTarget) -> str:
+    if row.format not in (GGUF, MLX):
+        return f"The file is {_path(row)}"
+    server, note = _server(manifest) if row.format == GGUF else (Path("mlx_lm.server"), "")
+    command = shlex.join([str(server), *_server_flags(manifest, offer, row, target)])
+    return "\n".join(filter(None, [note, f"The file is {_path(row)}", "Serve it with:", f"  {command}"]))
 
 
 def _server(manifest: Manifest) -> tuple[Path, str]:
@@ -111,10 +176,13 @@ def _server(manifest: Manifest) -> tuple[Path, str]:
 def _server_flags(manifest: Manifest, offer: Offer | None, row: Entry, target: MakeTarget) -> list[str]:
     """Return the flags that the fit to a GPU assumed, or else just the file and a modest context."""
     if target.fit and offer:
-        setup = _setup(manifest, target.fit)
-        words = shlex.split(advice.assess(offer.anatomy, offer.candidates[row.name], setup).command)
+        engine = MLX_LM if row.format == MLX else LLAMA_CPP
+        setup = replace(_setup(manifest, target.fit), engine=engine)
+        words = shlex.split(advice.assess(offer.anatomy, offer.files[engine][row.name], setup).command)
         own = {row.path, *(each.path for each in row.projectors)}
         return [str(Path(word).absolute()) if word in own else word for word in words[1:]]
+    if row.format == MLX:
+        return ["--model", _path(row), *SERVERS[MLX_LM].address]
     context = min(USUAL_CONTEXT, (offer and offer.anatomy.native_context) or USUAL_CONTEXT)
     eyes = ["--mmproj", str(Path(row.projectors[0].path).absolute())] if row.projectors else []
     return ["-m", _path(row), *eyes, "-c", str(context), *SERVERS[LLAMA_CPP].address]

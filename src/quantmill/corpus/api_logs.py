@@ -4,6 +4,7 @@ from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from quantmill.config.fields import as_list
 from quantmill.corpus import turns
 from quantmill.corpus.values import Fields, decoded, field_name
 
@@ -125,7 +126,7 @@ def _add_delta(delta: Mapping[str, Any], texts: dict[str, list[str]], calls: dic
     for key, names in {"content": ("content", "text", "refusal"), "reasoning_content": turns.REASONING}.items():
         if isinstance(piece := fields.take(*names), str):
             texts[key].append(piece)
-    for part in fields.get("tool_calls") or ():
+    for part in as_list(fields.get("tool_calls")):
         match part:
             case {"index": int(index), "function": Mapping() as function}:
                 call = calls.setdefault(index, _call(part.get("id"), function.get("name")))

@@ -135,6 +135,16 @@ def _cost(work: Workload) -> Cost:
     return Cost(0, PYTHON_BYTES + LIBRARY_BYTES + work.backend.memory_bytes(work), seconds)
 
 
+def _checks_reference(file: PlannedFile) -> bool:
+    """Say whether the reference is checked. It always is before a release or beside edited headers.
+
+    A variant is rejected for a fault only if its reference is known to lack it.
+    """
+    model = file.model
+    is_edited = model.config.metadata or model.config.chat_template
+    return bool(dict(file.evaluate)["run_reference"] or model.plan.config.publish or is_edited)
+
+
 class Chat(Measurement):
     name, position = "chat", 3
     new_keys = {
@@ -145,6 +155,8 @@ class Chat(Measurement):
     }
 
     def add_jobs(self, file: PlannedFile) -> dict[str, Any]:
+        if not (file.variant or _checks_reference(file)):
+            return {}
         source = {"weights": file.model.weights, "engine": file.model.proven["engine"]}
         return {self.name: file.add("chat", [], **file.proven_inputs | source)} if self.setting(file) else {}
 

@@ -4,6 +4,8 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
+from pydantic import Field
+
 from quantmill.config.evaluation import SpeedSettings
 from quantmill.evaluate import sweep
 from quantmill.evaluate.vllm import throughput
@@ -22,10 +24,11 @@ _COLUMNS = ("prefill_tps", "prefill_stdev_tps", "decode_tps", "decode_stdev_tps"
 
 class SpeedMeasurement(Measurement):
     name, position, requires = "speed", 4, frozenset([LLAMA_BENCH])
+    new_keys = {"run_reference": (bool, Field(True, description="Time the reference too, and check its chat."))}
 
     def add_jobs(self, file: PlannedFile) -> dict[str, Any]:
         wanted = file.evaluate.speed
-        if not wanted:
+        if not wanted or not (file.variant or dict(file.evaluate)["run_reference"]):
             return {}
         settings = {name: value for name, value in wanted if value != [] or name == "depths"}
         names = [f"{file.name}@{gpu_type}" for gpu_type in file.evaluate.gpu_types] or [file.name]

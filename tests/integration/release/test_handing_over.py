@@ -6,7 +6,8 @@ from pathlib import Path
 import pytest
 
 from quantmill.cli import make_report
-from quantmill.cli.targets import MakeTarget
+from quantmill.cli.targets import Made, MakeTarget
+from quantmill.records.catalog import Catalog
 from quantmill.records.jobs import Manifest
 from support import tiny
 from support.project import QuickProject, small_config
@@ -29,7 +30,11 @@ def project(made, tmp_path, monkeypatch):
 
 
 def summary(size="0.8MB"):
-    return make_report.summary(Manifest.load(), "tiny", [(MakeTarget("size", size), ["Q3_K_M", TUNED])])
+    catalog, made = (
+        Catalog.load(Path("results/catalog/catalog.json")),
+        Made(MakeTarget("size", size), ["Q3_K_M", TUNED]),
+    )
+    return make_report.summary(Manifest.load(), catalog, "tiny", [made])
 
 
 def change_row(name, kld=None, **fields):
@@ -44,13 +49,20 @@ def test_make_hands_over_the_better_file_that_is_small_enough_and_not_rejected(p
     change_row("Q3_K_M", kld=0.2, bytes=SIZE_BYTES - 1)
     change_row(TUNED, kld=0.1)
     assert tuned in summary() and summary().endswith("--host 127.0.0.1 --port 8080")
-    change_row(TUNED, kld=0.3)
+    change_row(TUNED, chat={"has_template": True, "stop_problem": "2 of 3 answers did not end"})
+    assert stock in summary()
+    change_row(TUNED, kld=0.3, chat=None)
     assert stock in summary()
     change_row("Q3_K_M", bytes=SIZE_BYTES + 1)
     assert tuned in summary()
     change_row(TUNED, kld=0.1, rejected=True)
     assert "The file is" not in summary() and "There is no file for --size 0.8MB" in summary()
     assert stock in summary("0.9MB")
+
+
+def test_make_says_when_two_files_tie(project):
+    change_row(TUNED, divergence=project.rows["Q3_K_M"]["divergence"])
+    assert "shows no measurable difference in KLD" in summary()
 
 
 def test_a_size_holds_with_every_edit_to_the_header(project):

@@ -6,7 +6,7 @@ import yaml
 from quantmill.cli import config_text, projects
 from quantmill.config import config_file
 from quantmill.errors import QuantmillError
-from quantmill.runtimes.llamacpp import git, layout
+from quantmill.runtimes.llamacpp import layout
 
 NEW = {"method": "tuned", "size": "1GB"}
 
@@ -49,7 +49,9 @@ def test_an_engine_that_names_nothing_is_refused(here, word):
         projects.engine_settings(word)
 
 
-@pytest.mark.parametrize(("word", "engine"), [(None, {"git": git.UPSTREAM, "ref": "latest"}), ("packaged", {})])
+@pytest.mark.parametrize(
+    ("word", "engine"), [(None, {"release": "auto"}), ("v1.0.0", {"release": "v1.0.0"}), ("packaged", {})]
+)
 def test_a_new_project_gets_the_newest_release_unless_told_otherwise(here, word, engine):
     projects.init(here, word)
     assert config_file.load([here / "config/config.yaml"]).engine.model_dump(exclude_defaults=True) == engine
@@ -90,3 +92,21 @@ def test_a_key_is_replaced_in_place_and_a_layout_that_defeats_the_edit_is_refuse
     )
     with pytest.raises(QuantmillError, match=r"write `engine: \{\}` there"):
         config_text.with_value('{"models": ["a/b"]}', "engine", {})
+
+
+@pytest.mark.parametrize(
+    "evaluate",
+    [
+        "# mine",
+        "evaluate:  # mine",
+        "evaluate: {}  # mine",
+        "evaluate: {chat: false}  # mine",
+        "evaluate:\n    speed:\n      prompt: 8  # mine",
+        "evaluate:\n  divergence:\n  - old\n  chat: false  # mine",
+    ],
+)
+def test_a_key_is_set_inside_another(evaluate):
+    before = f"models: [a/b]\n{evaluate}\ngates: {{max_kld: 0.1}}\n"
+    after, old = config_text.with_value(before, "evaluate.divergence", ["new"]), yaml.safe_load(before)
+    assert yaml.safe_load(after) == old | {"evaluate": (old.get("evaluate") or {}) | {"divergence": ["new"]}}
+    assert "# mine" in after
