@@ -5,6 +5,7 @@ from collections.abc import Iterator, Mapping
 from quantmill import text
 from quantmill.config.gguf_types import BLIND_BITS, FLOAT_TYPES
 from quantmill.fit import vllm
+from quantmill.methods.tuned import kld_search
 from quantmill.records.catalog import FOLDED, NO_VLLM, Flag
 from quantmill.records.jobs import Row
 from quantmill.records.lock import ModelPin
@@ -13,7 +14,7 @@ from quantmill.records.results import AllocateResult, Divergence, FileResult, Pa
 _SAME_SIZE = 0.995  # A source's tensors take about this share of its files, which also hold headers.
 
 
-def _tuning_flags(found: AllocateResult) -> list[Flag]:
+def _tuning_flags(found: AllocateResult, kld: float | None) -> list[Flag]:
     flags = []
     if found.short:
         flags.append(Flag(code="short", message=f"no higher types fit, so it is more than 0.5% below {found.target}"))
@@ -22,7 +23,9 @@ def _tuning_flags(found: AllocateResult) -> list[Flag]:
             f"calibration never saw {len(names)} of its matrices used, such as {names[0]}; their types are guessed"
         )
         flags.append(Flag(code="unmeasured", message=message))
-    if found.candidates:
+    if kld:
+        flags += kld_search.flags(kld, found.candidates)
+    elif found.candidates:
         kept = {each.pruned_experts.kept if each.pruned_experts else "all": each for each in found.candidates}
         tried = "; ".join(f"{text.with_error(own.kld, own.kld_stderr)} with {n} experts" for n, own in kept.items())
         corpus = found.candidates[0].corpus
@@ -66,9 +69,9 @@ def of_file(row: Row, file: FileResult, twins: list[str]) -> list[Flag]:
         message = f"{len(names)} tensors, such as {names[0]}, have values beyond F16's range and are not quantized"
         flags.append(Flag(code="wide", message=message))
     flags += _unreached(file.unreached_experts) + [Flag(code="repaired", message=repair) for repair in file.repairs]
-    if row.allocation and (allocated := row.allocation.find(AllocateResult)):
-        flags += _tuning_flags(allocated)
     target = row.variant and row.variant.target
+    if row.allocation and (allocated := row.allocation.find(AllocateResult)):
+        flags += _tuning_flags(allocated, target.kld if target else None)
     if row.header and target and target.size_bytes and (over := file.bytes - target.size_bytes) > 0:
         flags.append(Flag(code="over-budget", message=f"its edited header makes it {over} bytes larger than asked for"))
     if others := [name for name in twins if name != row.name]:
@@ -105,7 +108,8 @@ def of_origin(
         sizes = {"group_size": made.group_size, "hidden": pin.shape.hidden_size}
         if why := vllm.refusal(row.variant.scheme, file.tensor_types, has_experts=has_experts, **sizes):
             yield Flag(code=NO_VLLM, message=f"vLLM would not load it, as {why}")
-    budget = row.variant.scheme.kld if row.variant and row.variant.scheme else None
+    aim = row.variant and (row.variant.scheme or row.variant.target)
+    budget = aim.kld if aim else None
     for corpus, found in divergence.items():
         if budget and found.kld > budget:
             yield Flag(

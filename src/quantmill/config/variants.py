@@ -180,7 +180,7 @@ class VariantEntry(Strict):
     imatrix: Imatrix = Field(
         "own",
         description="For `stock`: the importance matrix. llama-imatrix makes its `own`, `shared` takes it from the "
-        "tuned calibration, and anything else is the path of one.",
+        "tuned calibration, and anything else is the path of one. Default: the model's.",
     )
     tensor_types: Location | None = Field(
         None, description="For `stock`: a file of `PATTERN=TYPE` rules, or a GGUF whose types to copy, as in `source`."

@@ -52,7 +52,7 @@ def _take_in(job: Job) -> FileResult:
             sha256=fingerprint(pin.model_dump(include={"files"})),
             tensors_sha256=fingerprint([pin.files[file].model_dump() for file in pin.weight_files]),
             parameters=parameters,
-            bpw=8 * pin.weight_bytes / parameters,
+            bpw=8 * _tensor_bytes(path, pin) / parameters,
             tensor_types=dict.fromkeys(matrices, plain) | quantized,
             fallback_tensors=[],
             engine=whole_model.engine_info("float32"),
@@ -70,6 +70,14 @@ def _difference(job: Job, pin: ModelPin, source: Path) -> str | None:
         return sameness.of_shapes(pin.shape, shape) or sameness.of_tokens(_ordinary_tokens(source, False), ours)
     with folder.view(model, job.spec.key["model"], weights=False) as own:
         return sameness.of_tokens(_ordinary_tokens(source, False), _ordinary_tokens(own, model.trust_remote_code))
+
+
+def _tensor_bytes(path: Path, pin: ModelPin) -> int:
+    """Return the size of the weight files, without the headers of those that are safetensors."""
+    tensors = (
+        tensor for file in path.glob("*.safetensors") for tensor in weight_files.safetensors_header(file).values()
+    )
+    return sum(stop - start for start, stop in (tensor["data_offsets"] for tensor in tensors)) or pin.weight_bytes
 
 
 def _ordinary_tokens(source: Path, trust_remote_code: bool) -> dict[int, str]:
@@ -96,10 +104,10 @@ def _describe(path: Path, layout: str | None) -> tuple[dict[str, str], Quantizat
         usual = config[mlx_families.KEY]
         stems = (key.removesuffix(".scales") for key in stored if key.endswith(".scales"))
         grids = {stem: mlx_families.layer_settings(usual, stem) for stem in stems}
-        kinds = {stem: f"INT{grid['bits']}" for stem, grid in grids.items()}
+        kinds = {stem: f"INT{grid['bits']}_G{grid['group_size']}" for stem, grid in grids.items()}
     elif layout == sinq.METHOD:
         grids = {stem: layer["meta"] for stem, layer in folder.read_json(path / sinq.SIDECAR).items()}
-        kinds = {stem: f"INT{grid['nbits']}" for stem, grid in grids.items()}
+        kinds = {stem: f"SINQ{grid['nbits']}" for stem, grid in grids.items()}
     elif layout == compressed.METHOD:
         stems = (key.removesuffix(".weight_scale") for key in stored if key.endswith(".weight_scale"))
         groups = {stem: _group_of(stem, settings) for stem in stems}
@@ -115,7 +123,7 @@ def _describe(path: Path, layout: str | None) -> tuple[dict[str, str], Quantizat
         symmetric=layout == compressed.METHOD and all(grid.get("symmetric", True) for grid in grids.values()),
         activations=activations,
         cache_scales=bool(settings.get("kv_cache_scheme")),
-        needs_loader=layout != compressed.METHOD or compressed.OWN_KEY in settings,
+        needs_loader=layout == sinq.METHOD or compressed.OWN_KEY in settings,
     )
 
 

@@ -14,11 +14,11 @@ from quantmill.corpus import windows
 from quantmill.corpus.windows import Window
 from quantmill.errors import QuantmillError
 from quantmill.evaluate import verify
-from quantmill.jobs.costs import LIBRARY_BYTES, Cost
+from quantmill.jobs.costs import LIBRARY_BYTES, Cost, Workload
 from quantmill.jobs.harness import Job
 from quantmill.jobs.job_kind import GpuUse, JobKind
 from quantmill.jobs.method import Method
-from quantmill.methods import custom
+from quantmill.methods import custom, hollow
 from quantmill.methods.tuned import importance as importance_of_walk
 from quantmill.model.stored import HEAD
 from quantmill.records.jobs import Link, Manifest
@@ -129,7 +129,13 @@ def _make_file(job: Job) -> FileResult:
         options["rules"] = next(r.variant.type_rules for r in manifest.rows if r.variant and r.file == job.spec.link)
     with job.output() as path:
         departures = quantize(job.engine, job.file("reference"), reference, matrix, kind, path, **options)
+        hollow.quantize_experts(job, path, matrix)
         return departures.confirmed(verify.read_back(job.engine, path, kind))
+
+
+def _quantizing_cost(work: Workload) -> Cost:
+    seconds = 2 + work.paging_seconds(2 * work.counts.parameters) + work.copying_seconds + work.rounding_seconds
+    return hollow.with_experts(work, Cost(work.file_bytes, LIBRARY_BYTES + 7 * work.counts.largest, seconds))
 
 
 class Stock(Method):
@@ -199,9 +205,7 @@ REGISTERED = (
         ("model", "variant"),
         _make_file,
         FileResult,
-        lambda work: Cost(
-            work.file_bytes, LIBRARY_BYTES + 7 * work.counts.largest, 2 + work.copying_seconds + work.rounding_seconds
-        ),
+        _quantizing_cost,
         outputs=(paths.STOCK_GGUF,),
         format=GGUF,
         tool=("llama-quantize", ("--imatrix", "--tensor-type")),

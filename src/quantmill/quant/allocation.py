@@ -1,6 +1,7 @@
 """A knapsack chooses one option for each tensor, so that the losses sum to the least within a budget of bytes."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -8,6 +9,7 @@ from numpy.typing import NDArray
 FILL = 0.995  # An allocation uses at least this share of its budget, if any can.
 
 _BINS = 8192
+_LOG_PRICES = (-100.0, 20.0)  # The logarithm of the loss that a byte is worth lies between these.
 _HIGHEST_PRICE = 3.0  # One percent of time is worth at most this many percent of loss.
 
 Option = tuple[int, float]  # An option has a size in bytes and a loss.
@@ -26,7 +28,7 @@ def choose(options: Sequence[Sequence[Option]], budget_bytes: int, least_bytes: 
     if floor > budget_bytes:
         raise ValueError(f"the smallest options take {floor} bytes")
     room = min(budget_bytes - floor, sum(int(extra.max()) for extra in extras))
-    price, width = _price(extras, losses, room), room // _BINS + 1
+    price, width = _price(table(extras), table(losses), room), room // _BINS + 1
 
     order = sorted(range(len(options)), key=lambda index: -extras[index].max())  # Small tensors fill up at the end.
     spent, lost = np.zeros(1, np.int64), np.zeros(1)
@@ -83,11 +85,46 @@ def _best_of_bins(spent: NDArray[np.int64], lost: NDArray[np.float64], price: fl
     return winners[winners >= 0]
 
 
-def _price(extras: Sequence[NDArray[np.int64]], losses: Sequence[NDArray[np.float64]], room: int) -> float:
+def table(rows: Sequence[Sequence[Any] | NDArray[Any]]) -> NDArray[Any]:
+    """Return the values of each tensor's options as one array. A row with fewer options repeats its first."""
+    width = max(map(len, rows))
+    return np.array([[*row, *[row[0]] * (width - len(row))] for row in rows])
+
+
+def picked(values: NDArray[Any], picks: NDArray[np.intp]) -> NDArray[Any]:
+    return values[np.arange(len(values)), picks]  # type: ignore[no-any-return]
+
+
+def relaxed(sizes: NDArray[np.int64], losses: NDArray[np.float64], budget_bytes: int) -> NDArray[np.intp]:
+    """Return the options that the tensors choose, each for itself, at the lowest price of a byte that lets them fit."""
+    best: NDArray[np.intp] = losses.argmin(1)
+    if picked(sizes, best).sum() <= budget_bytes:
+        return best
+    extras = sizes - sizes.min(1, keepdims=True)
+    return _picks(extras, losses, _price(extras, losses, budget_bytes - sizes.min(1).sum()))
+
+
+def frontier(options: Sequence[Sequence[Option]]) -> tuple[NDArray[np.int64], NDArray[np.float64]]:
+    """Return rising totals of bytes, from the smallest to that of the best options, and the least loss of each."""
+    sizes, losses = (table([[option[part] for option in own] for own in options]) for part in (0, 1))
+    extras = sizes - sizes.min(1, keepdims=True)
+    prices = [*np.exp(np.arange(_LOG_PRICES[1], _LOG_PRICES[0], -0.1)), 0.0]
+    totals = {
+        picked(sizes, picks).sum(): picked(losses, picks).sum()
+        for picks in (_picks(extras, losses, price) for price in prices)
+    }
+    return np.array(list(totals)), np.array(list(totals.values()))
+
+
+def _picks(extras: NDArray[np.int64], losses: NDArray[np.float64], price: float) -> NDArray[np.intp]:
+    return (losses + price * extras).argmin(1)  # type: ignore[no-any-return]
+
+
+def _price(extras: NDArray[np.int64], losses: NDArray[np.float64], room: int) -> float:
     """Return the loss per byte at which the tensors, each choosing for itself, just fit."""
-    low, high = -100.0, 20.0  # These bound the logarithm of the price.
+    low, high = _LOG_PRICES
     for _ in range(30):
         middle = (low + high) / 2
-        picks = (extra[(loss + np.exp(middle) * extra).argmin()] for extra, loss in zip(extras, losses, strict=True))
-        low, high = (low, middle) if sum(picks) <= room else (middle, high)
+        fits = picked(extras, _picks(extras, losses, np.exp(middle))).sum() <= room
+        low, high = (low, middle) if fits else (middle, high)
     return float(np.exp(high))

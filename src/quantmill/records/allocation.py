@@ -14,6 +14,13 @@ FOLDED_KEY = "quantmill.folded"  # A GGUF has this key if scales were moved betw
 FOLDED_KEY_BYTES = 32  # The key makes a header longer by at most this.
 
 
+class RowSize(Strict):
+    """This is what a variant with `match` needs to know of the row that it names."""
+
+    bytes: int
+    tensor_types: dict[str, str]  # It is empty unless the row is a GGUF.
+
+
 class Machine(Strict):
     """This is what an allocation for a `fit` target with RAM needs to know of the machine and the model."""
 

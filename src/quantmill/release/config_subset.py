@@ -27,7 +27,7 @@ def narrow(config: Config, part: Subset) -> dict[str, Any]:
     own = {name: some for name, some in expansion.variants_of(config).items() if name in (part.models or models)}
     _check_names("--variant", part.variants, [variant.name for some in own.values() for variant in some])
     if part.models or part.variants:
-        chosen = {name: [v for v in some if v.name in part.variants or not part.variants] for name, some in own.items()}
+        chosen = {name: _with_matched(some, part.variants) for name, some in own.items()}
         chosen = {name: variants for name, variants in chosen.items() if variants or not part.variants}
         if part.measured and config.evaluate.speculative:
             written["evaluate"]["speculative"] = _add_drafts(config, chosen)
@@ -43,6 +43,13 @@ def narrow(config: Config, part: Subset) -> dict[str, Any]:
             key: False for each in measurements() for key, (_, field) in each.new_keys.items() if field.default is True
         }
     return written
+
+
+def _with_matched(every: Sequence[Variant], names: Sequence[str]) -> list[Variant]:
+    """Return the named variants, or else all, with the rows whose sizes they match."""
+    wanted = set(names or (variant.name for variant in every))
+    matched = {v.target.row for v in every if v.name in wanted and v.target and v.target.row} - wanted
+    return _with_matched(every, [*wanted, *matched]) if matched else [v for v in every if v.name in wanted]
 
 
 def _add_drafts(config: Config, chosen: dict[str, list[Variant]]) -> list[dict[str, Any]]:
@@ -71,9 +78,13 @@ def _entry(config: Config, variant: Variant) -> dict[str, Any]:
     entry |= {"format": variant.maker.format} if "format" in whole else {}
     common = config.model_dump(mode="json", include={"corpora", "calibration", "devices"}, exclude_unset=True)
     places = {"entry", "owner", "model"}
+    siblings = (other for other in expansion.variants(config) if other.key == variant.key) if "match" in entry else ()
+    rows = {other.target.row for other in siblings if other.target and other.target.row}
+    matched = [{"method": "existing", "source": "any.gguf", "name": row} for row in rows]  # Only their names count.
 
     def gives_it(candidate: dict[str, Any]) -> bool:
-        found = expansion.variants(config_file.parse(common | {"models": ["org/model"], "variants": [candidate]}))
+        alone = common | {"models": ["org/model"], "variants": [candidate, *matched]}
+        found = expansion.variants(config_file.parse(alone))
         return any(other.model_dump(exclude=places) == variant.model_dump(exclude=places) for other in found)
 
     for key, values in list(entry.items()):

@@ -142,9 +142,9 @@ def test_a_folder_measures_as_it_did_in_the_catalog_that_made_it(project, hub, l
         theirs, ours = project.rows[f"existing-{theirs}"], project.rows[ours]
         assert theirs["status"] == "ok" and theirs["divergence"]["text"]["kld"] == ours["divergence"]["text"]["kld"] > 0
         assert all(theirs[key] == ours[key] for key in ("format", "bytes"))
-        assert theirs["quantization"]["layout"] == ours["quantization"]["layout"]
-        assert theirs["bpw"] == pytest.approx(ours["bpw"], rel=0.02)
-        assert set(theirs["tensor_types"]) == {"BF16", *ours["type"].split(" + ")}
+        assert theirs["quantization"] == ours["quantization"] | {"predicted_kld": None}
+        assert theirs["bpw"] == pytest.approx(ours["bpw"], rel=0.001)
+        assert theirs["tensor_types"] == ours["tensor_types"]
     assert "is not a variant of tiny: it has another vocabulary" in project.rows["existing-other"]["error"]
     tiny.edit_json(other / "config.json", num_hidden_layers=3)
     assert "is not a variant of tiny: it has 3 blocks, not 2" in project.command("quantmill", "plan", status=1)

@@ -5,6 +5,7 @@ import itertools
 import math
 from pathlib import Path
 
+import pytest
 import yaml
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -76,3 +77,46 @@ def test_a_damaged_config_is_refused_with_a_message_or_has_safe_names():
 
     check()
     assert outcomes == {"accepted", "refused"}
+
+
+def test_tokens_expand_only_the_high_effort():
+    rows = expanded(
+        {"method": "tuned", "match": "Q4_K_M", "effort": ["normal", "high"], "tokens": ["500k", "1.5M", "2M"]}
+    )
+    assert {name.removeprefix("tuned-Q4_K_M"): row["tokens"] for name, row in rows.items()} == {
+        "": None,
+        "-high-500k": 512_000,
+        "-high-1536k": 1536 * 1024,
+        "-high-2M": 2 * 2**20,
+    }
+
+
+def test_a_match_names_a_row_unless_that_is_the_stock_file_of_its_type():
+    rivals = {"method": "existing", "source": ["Q2_K.gguf", "v2.gguf", "Best.gguf"], "name": "{type}"}
+    tuned = {"method": "tuned", "match": ["q4_k_m", "Q2_K", "v2", "best", "Q6_K"]}
+    rows = expanded(tuned, rivals, {"method": "stock", "type": "Q4_K_M"})
+    targets = [(row["target"]["match"], row["target"]["row"]) for row in rows.values() if row["target"]]
+    assert targets == [("Q4_K_M", None), (None, "Q2_K"), (None, "v2"), (None, "Best"), ("Q6_K", None)]
+
+
+def test_a_variant_belongs_to_the_models_that_have_the_row_it_matches():
+    rivals = [{"method": "existing", "source": f"{model}.gguf", "name": "theirs", "model": model} for model in "ab"]
+    config = {"models": ["x/a", "x/b", "x/c"], "variants": [*rivals, {"method": "tuned", "match": "theirs"}]}
+    found = expansion.variants_of(config_file.parse(config))
+    assert {name: len(own) for name, own in found.items()} == {"a": 2, "b": 2, "c": 0}
+
+
+@pytest.mark.parametrize(
+    ("entries", "message"),
+    [
+        ([{"match": "Q4_K_M", "tokens": "2M"}], "tokens is the text that `effort: high` trains on"),
+        ([{"match": "their"}, {"bpw": 4, "name": "theirs"}], "another variant of the model; did you mean theirs"),
+        ([{"match": "b", "name": "a"}, {"match": "a", "name": "b"}], "has to match itself"),
+        ([{"kld": 0.05, "prune_if_better": 0.25}], "use size or fit"),
+        ([{"fit": {"gpu": "4090", "context": "8k", "ram": "256MB"}}], "is not a size of memory"),
+        ([{"fit": {"gpu": "4090", "context": "8k", "min_tps": 5}}], "add `ram`"),
+    ],
+)
+def test_a_target_that_makes_no_sense_is_refused(entries, message):
+    with pytest.raises(QuantmillError, match=message):
+        expanded(*({"method": "tuned"} | entry for entry in entries))

@@ -18,7 +18,7 @@ from quantmill.formats.mlx_families import LEAST_BPW, MOST_BPW
 from quantmill.jobs.job_kind import retired
 from quantmill.methods.gptq import Gptq
 from quantmill.methods.safetensors.method import scheme_of
-from quantmill.methods.tuned.method import _fit_word
+from quantmill.methods.tuned.method import fit_word
 from quantmill.model import folder, walkable
 from quantmill.records.jobs import Link
 from quantmill.records.lock import ModelPin
@@ -70,7 +70,7 @@ class TunedMlx(Gptq):
         targets = [
             *((f"{bits:g}bpw", {"bpw": bits}, None) for bits in entry.bpw),
             *(("".join(most.split()), {"size_bytes": parse_bytes(most)}, None) for most in entry.size),
-            *((_fit_word(fit), {}, Target(fit=fit)) for fit in entry.fit),
+            *((fit_word(fit), {}, Target(fit=fit)) for fit in entry.fit),
         ]
         for word, budget, target in targets:
             fields = {"scheme": Scheme.model_validate(common | budget), "fold": entry.fold, "target": target}

@@ -7,6 +7,7 @@ import numpy as np
 
 from quantmill.calibration.store import Statistics, TensorStatistics
 from quantmill.config import gguf_types
+from quantmill.methods.tuned.machine import Placer
 from quantmill.model.stored import EMBEDDINGS, HEAD
 from quantmill.quant import allocation
 from quantmill.records.allocation import Allocation, Choice
@@ -21,7 +22,7 @@ _UNMEASURED = "calibration gave no statistics"
 Losses = dict[str, dict[str, float]]  # This gives the loss of each tensor at each type.
 
 
-def allocate(budget: BudgetResult, statistics: Statistics, *, fold: bool) -> Allocation:
+def predicted_losses(budget: BudgetResult, statistics: Statistics) -> Losses:
     measured = {name: found for name, found in statistics.tensors.items() if name in budget.options}
     highest = [min(found.losses[gguf_types.HIGHEST_TYPE]) / budget.elements[name] for name, found in measured.items()]
     cautious = float(np.quantile(highest, _UNMEASURED_QUANTILE))
@@ -36,14 +37,19 @@ def allocate(budget: BudgetResult, statistics: Statistics, *, fold: bool) -> All
         loss = min(measured[name].losses[gguf_types.HIGHEST_TYPE]) if name in measured else cautious * elements
         return float(loss * 4 ** (gguf_types.HIGHEST_BITS - 8 * budget.options[name][kind] / elements))
 
-    losses = {name: {kind: predicted(name, kind) for kind in sizes} for name, sizes in budget.options.items()}
+    return {name: {kind: predicted(name, kind) for kind in sizes} for name, sizes in budget.options.items()}
+
+
+def allocate(budget: BudgetResult, statistics: Statistics, *, fold: bool) -> Allocation:
+    losses = predicted_losses(budget, statistics)
     choose = partial(_choose, statistics, losses)
     free = choose(budget)
+    assert free, "A budget is refused unless it has room for the smallest types."
     chosen = _guarded(budget, statistics, losses, free, choose)
 
     tensors = {}
     for name, kind in chosen.items():
-        found = measured.get(name)
+        found = statistics.tensors.get(name)
         reason = None if kind in gguf_types.FLOAT_TYPES else _why_plain(found, kind)
         tensors[name] = Choice(
             type=kind,
@@ -61,7 +67,12 @@ def allocate(budget: BudgetResult, statistics: Statistics, *, fold: bool) -> All
     return Allocation(target=budget.target, tensors=tensors, folds=folds)
 
 
-def _choose(statistics: Statistics, losses: Losses, budget: BudgetResult) -> dict[str, str]:
+def _choose(statistics: Statistics, losses: Losses, budget: BudgetResult) -> dict[str, str] | None:
+    """Return the types with the least loss, or None if even the smallest exceed the budget."""
+    if budget.machine:
+        return Placer(budget.machine, budget.options).choose(losses)
+    if sum(min(sizes.values()) for sizes in budget.options.values()) > budget.most_bytes:
+        return None
     options = [[(size, losses[name][kind]) for kind, size in sizes.items()] for name, sizes in budget.options.items()]
     bounds_bytes = budget.most_bytes, budget.least_bytes
     if budget.stock_types and gguf_types.DECODE_TIMES.keys() >= {*budget.stock_types.values()}:
@@ -86,17 +97,16 @@ def _guarded(
     statistics: Statistics,
     losses: Losses,
     free: dict[str, str],
-    choose: Callable[[BudgetResult], dict[str, str]],
+    choose: Callable[[BudgetResult], dict[str, str] | None],
 ) -> dict[str, str]:
     """Return types that give unreached weights enough bits, if the other tensors can pay for it, or else `free`."""
     options = {
         name: {kind: size for kind, size in sizes.items() if not _exposed(budget, statistics, name, kind)} or sizes
         for name, sizes in budget.options.items()
     }
-    smallest_bytes = sum(min(sizes.values()) for sizes in options.values())
-    if all(kind in options[name] for name, kind in free.items()) or smallest_bytes > budget.most_bytes:
+    if all(kind in options[name] for name, kind in free.items()):
         return free
-    guarded = choose(budget.model_copy(update={"options": options}))
+    guarded = choose(budget.model_copy(update={"options": options})) or free
     before, after = (sum(losses[name][kind] for name, kind in types.items()) for types in (free, guarded))
     return guarded if after <= _GUARD_COST * before else free
 

@@ -2,9 +2,11 @@
 
 import math
 from collections.abc import Collection, Mapping, Sequence
+from dataclasses import asdict
 from fnmatch import fnmatchcase
 from pathlib import Path
 
+from quantmill import text
 from quantmill.config import gguf_types
 from quantmill.config.expansion import Keep, Target
 from quantmill.config.hardware import Device
@@ -12,8 +14,10 @@ from quantmill.errors import QuantmillError, suggestion
 from quantmill.fit import anatomy, memory
 from quantmill.fit.setup import Setup
 from quantmill.methods.recipes import quantized_names, recipe_types
+from quantmill.methods.tuned.machine import Options, Placer
 from quantmill.model.stored import StoredTensor, TensorType, padded
 from quantmill.quant.allocation import FILL
+from quantmill.records.allocation import Machine, RowSize
 from quantmill.records.outline import Outline
 from quantmill.records.results import BudgetResult
 from quantmill.runtimes.llamacpp import gguf_files
@@ -30,12 +34,14 @@ def resolve(
     taken_bytes: int = 0,
     unpadded: Path | None = None,
     added_header_bytes: int = 0,
+    matched: RowSize | None = None,
 ) -> BudgetResult:
     """Return each tensor's options and their budget.
 
     `wide` names the tensors with values beyond F16's range, and a projector has `taken_bytes` of the devices' memory.
     A reference that is padded takes its `match` and its bits per weight from the one that is `unpadded`.
     The file's header will be longer than the reference's by `added_header_bytes`.
+    `matched` is the row that the target names, if it names one.
     """
     tensors, known = gguf_files.tensors(engine, reference), engine.tensor_types
     outline = gguf_files.outline(engine, reference)[0]
@@ -64,8 +70,15 @@ def resolve(
     header_bytes = 0 if target.bpw else tensors[0].offset + added_header_bytes
     fixed_bytes = header_bytes + sum(stored_bytes(t, t.kind) for t in tensors if t.name not in quantized)
     recipe = recipe_types(engine, unpadded or reference, tensors, target.match) | unrounded if target.match else {}
+    highest_bytes = sum(max(sizes.values()) for sizes in options.values())
+    machine = _machine(target, devices, outline, options, taken_bytes) if target.fit and target.fit.ram else None
     if recipe:
         total_bytes = header_bytes + sum(stored_bytes(tensor, recipe[tensor.name]) for tensor in originals)
+    elif matched:
+        total_bytes = matched.bytes
+        recipe = matched.tensor_types if quantized <= matched.tensor_types.keys() else {}
+    elif machine or target.kld:  # Later jobs decide how much of this they use.
+        total_bytes = fixed_bytes + highest_bytes
     elif target.fit:
         highest = {name: max(sizes, key=sizes.__getitem__) for name, sizes in options.items()}
         model, setup = anatomy.anatomy(outline), Setup.of(target.fit, devices)
@@ -90,17 +103,42 @@ def resolve(
             f"{target.label} is too small: the smallest possible file has {file_bytes} bytes "
             f"({math.ceil(file_bytes / 1e4) / 100:.2f} MB, {math.ceil(100 * bpw) / 100:.2f} bpw); "
             + ("choose fewer tokens, a smaller cache_type or a larger card" if target.fit else "ask for at least that")
+            + (", or give `fit` your `ram`" if target.fit and not devices[0].unified else "")
             + (", or keep fewer tensors" if keep else "")
             + "".join(f"; {reason}" for reason in why_not_smaller(outline))
         )
+    # A stock file's header is longer than this one, by the few keys that describe its importance matrix.
+    least_bytes = math.ceil(FILL * (total_bytes + (256 if target.match else 0))) - fixed_bytes
     return BudgetResult(
         target=target.label,
         most_bytes=total_bytes - fixed_bytes,
-        # A stock file's header is longer than this one, by the few keys that describe its importance matrix.
-        least_bytes=math.ceil(FILL * (total_bytes + (256 if target.match else 0))) - fixed_bytes,
+        least_bytes=0 if machine or target.kld else least_bytes,
         options=options,
         elements={tensor.name: tensor.elements for tensor in tensors if tensor.name in quantized},
         stock_types={name: kind for name, kind in recipe.items() if name in quantized},
+        machine=machine,
+    )
+
+
+def _machine(
+    target: Target, devices: Sequence[Device], outline: Outline, options: Options, taken_bytes: int
+) -> Machine:
+    """Return the machine of a target with RAM, and refuse one that cannot run even the smallest file."""
+    assert target.fit
+    machine = Machine(target=target.fit, devices=[*map(asdict, devices)], outline=outline, taken_bytes=taken_bytes)
+    Setup.of(target.fit, devices).check(anatomy.anatomy(outline))
+    placer = Placer(machine, options)
+    if placer.has_room():
+        return machine
+    if target.fit.min_tps and placer.smallest_tps < target.fit.min_tps:
+        raise QuantmillError(
+            f"fit.min_tps: even the smallest file would decode at an estimated {placer.smallest_tps:.1f} tokens/s "
+            f"there; ask for less than that, or choose a larger card"
+        )
+    raise QuantmillError(
+        f"{target.label} is too small: the smallest possible file has {text.size(placer.smallest.file_bytes)}; "
+        "choose fewer tokens, a smaller cache_type, a larger card or more RAM"
+        + "".join(f"; {reason}" for reason in why_not_smaller(outline))
     )
 
 

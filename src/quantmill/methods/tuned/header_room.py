@@ -1,4 +1,4 @@
-"""A `size` holds for the file as it is released, so its allocation leaves room for the edits to its header."""
+"""A `size`, or that of a row, holds for the file as it is released, so room is left for the edits to its header."""
 
 from quantmill.config.metadata import AUTHOR_KEY
 from quantmill.config.methods import GGUF
@@ -47,7 +47,7 @@ def holds(manifest: Manifest, spec: Spec) -> bool:
 
 def _has_size(manifest: Manifest, allocation: Spec) -> bool:
     budget = next(spec for spec in manifest.jobs if spec.link == allocation.parents["budget"])
-    return bool(budget.settings["target"].get("size_bytes"))
+    return bool(budget.settings["target"].keys() & {"size_bytes", "row"})
 
 
 def _added_bytes(edits: Edits) -> int:
