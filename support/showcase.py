@@ -3,6 +3,8 @@
 import math
 from dataclasses import dataclass
 
+import numpy as np
+
 from quantmill.catalog import fits, site
 from quantmill.config import hardware, models
 from quantmill.evaluate import against_stock
@@ -15,9 +17,10 @@ from quantmill.records.catalog import Catalog, Entry, Flag, ModelEntry
 from quantmill.records.checkpoints import Quantization
 from quantmill.records.lock import Shape
 from quantmill.records.release import Release, Repo
-from quantmill.records.results import Divergence, Hardware, Speed
+from quantmill.records.results import Hardware, Speed
 from quantmill.records.vllm import Serving, VllmEntry
 from quantmill.runtimes.llamacpp import sparse
+from support import scored_rows
 from support.architectures import CONFIGS, DEEPSEEK_671B, LLAMA_8B, QWEN_30B, QWEN_72B
 from support.items import result
 
@@ -46,6 +49,9 @@ CHECKPOINTS = {
     "sinq-4bit": ("sinq", 4.5, 64, "sinq", 0.07),
     "tuned-mlx-4.5bpw": ("tuned", 4.5, None, "mlx", 0.035),
 }
+# A file's KLD on each text is its own times this. The tuned file's is also times the second, so it loses on one text.
+TEXTS = {"chat": (0.5, 0.5), "code": (1, 0.5), "languages": (2, 4), "prose": (1, 1)}
+PHONE = {"width": 360, "height": 740}
 _PUBLISH = models.Publish(owner="lab")
 
 
@@ -59,13 +65,20 @@ class Showcase:
         return site.render(self.catalog, self.offers, models.CatalogSettings(), [], self.release if published else None)
 
 
+def table_row(page, name):
+    """Find a variant's row in the main table of a page that is open in Playwright."""
+    return page.locator("#variants tbody tr").filter(has=page.get_by_role("button", name=name, exact=True))
+
+
 def _row(engine, model, name, method, kld, size_bytes, parameters, **more):
-    scores = {"kld": kld, "kld_stderr": kld / 20, "kld_p99": 1.0, "top1": 1 - kld**0.5 / 2, "perplexity": 9.0}
+    noise = np.random.default_rng(list(name.encode())).normal(1, 0.1, (len(TEXTS), 12))
+    klds = [kld * usual * (tuned if name == "tuned-3.9bpw" else 1) for usual, tuned in TEXTS.values()]
+    scores = [scored_rows.divergence(own * spread / spread.mean()) for own, spread in zip(klds, noise, strict=True)]
     entry = Entry(
         **{"model": model, "name": name, "method": method, "type": None, "calibration": "mine", "status": "ok"},
         **{"error": None, "flags": [], "speed": [], "path": f"results/{HOSTILE}-{name}", "bytes": size_bytes} | more,
         **{"bpw": 8 * size_bytes / parameters, "sha256": "ab" * 32, "engine": engine},
-        divergence={"heldout": Divergence(corpus_sha256="", engine=engine, tokens=99, **scores)},
+        divergence=dict(zip(TEXTS, scores, strict=True)),
         tasks={"quiz": task_entry(result([1, 1, 1, 0]), result([1] * 4), [], "")},
         chat=ChatResult(has_template=True, samples=[Sample(prompt="Why?", answer=HOSTILE, stopped=True)]),
     )
@@ -105,10 +118,9 @@ def _rows(engine, model, outline):
         more = {"format": "mlx" if layout == "mlx" else "safetensors", "quantization": made}
         more |= _served(timed) if name == "fp8" else {}
         rows.append(_row(engine.info, model, name, method, kld, size_bytes, outline.parameters, **more))
-    points = {row.name: (row.bytes, math.log(row.divergence["heldout"].kld)) for row in rows[1:]}
-    stock = [points[row.name] for row in rows if row.method == "stock"]
-    rows[1:] = [r.model_copy(update={"against_stock": against_stock.compare(points[r.name], stock)}) for r in rows[1:]]
+    rows = against_stock.compared(rows)
     unmade = {"path": None, "bytes": None, "bpw": None, "divergence": {}, "tasks": {}, "published": None}
+    unmade |= {"against_stock": None}
     return [
         *rows,
         rows[0].model_copy(

@@ -12,7 +12,9 @@ import yaml
 from huggingface_hub import ModelCard
 from transformers import AutoModelForCausalLM
 
+from quantmill.evaluate import comparison
 from quantmill.records import hub_names
+from quantmill.records.catalog import AgainstStock
 from quantmill.release import sums
 from support import items, standin_hub, tiny
 from support.project import QuickProject
@@ -260,12 +262,12 @@ def test_moving_a_pin_shows_what_it_rebuilds(project, hub):
 
 def test_a_tuned_card_makes_its_case(made):
     card = ModelCard.load(made.folder / "results/release/tiny-tuned-GGUF/README.md").text
-    ours, theirs = (made.rows[name]["divergence"]["secret"]["kld"] for name in ("tuned-Q4_0", "Q4_0"))
+    found = AgainstStock.model_validate(made.rows["tuned-Q4_0"]["against_stock"])
     _, sentence, chart = card.strip().split("\n\n")[:3]
-    assert f"strays {1 - ours / theirs:.0%} less from the original model than the stock Q4_0" in sentence
+    assert found.kld_ratio < 1 and comparison.sentence("tuned-Q4_0", found) in sentence
     assert chart.endswith("(quality.svg)")
     for words in (
-        "calibrated on 512 tokens of open (100% ./inputs/open.txt)",
+        "calibrated on 512 tokens of open (./inputs/open.txt)",
         "(https://huggingface.co/me/tiny-tuned-GGUF/resolve/main/tiny-tuned-Q4_0.gguf)",
         "<s>[system] {system prompt}</s>[user] {prompt}</s>[assistant] ",
         "llama-server -hf me/tiny-tuned-GGUF:Q4_0",

@@ -94,15 +94,15 @@ def _is_close(entry: Entry) -> bool:
     return _loss(entry, unseen_corpora([entry])) <= _CLOSE_KLD
 
 
-def chosen(fitted: Sequence[tuple[Entry, Fit]]) -> tuple[Entry, Fit] | None:
-    """Choose the row to run, given each one's fit on the same machine."""
+def chosen(fitted: Sequence[tuple[Entry, Fit]]) -> list[tuple[Entry, Fit]]:
+    """Return the row to run and then its trades, given each row's fit on one machine."""
     by_name = {entry.name: (entry, fit) for entry, fit in fitted if fit.verdict in ("headroom", "fits")}
     options = []
     for entry, fit in map(by_name.__getitem__, ranking([entry for entry, _ in by_name.values()])):
         is_usable = not fit.offload or fit.decode_tps >= constants.USABLE_TPS
         options.append(choice.Option(entry.name, _is_close(entry), bool(fit.offload), fit.decode_tps, is_usable))
     best = choice.best(options)
-    return by_name[best.name] if best else None
+    return [by_name[option.name] for option in (best, *choice.trades(options, best))] if best else []
 
 
 def contexts(shown: models.CatalogSettings, offer: Offer | None) -> list[int]:

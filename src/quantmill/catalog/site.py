@@ -7,22 +7,27 @@ from typing import Any
 import jinja2
 
 from quantmill import paths, text
-from quantmill.catalog import fits, terms
+from quantmill.catalog import fits, quality, terms, texts
 from quantmill.config import hardware, models
-from quantmill.evaluate.against_stock import AgainstStockMeasurement, unseen_corpora
+from quantmill.evaluate import comparison
+from quantmill.evaluate.against_stock import AgainstStockMeasurement, worth_showing
 from quantmill.fit import advice, anatomy, constants, host, speed
 from quantmill.fit.advice import CandidateFile, Offer
-from quantmill.fit.servers import SERVERS
+from quantmill.fit.servers import SERVERS, VLLM
 from quantmill.fit.setup import is_too_old_for_vllm
 from quantmill.jobs.measurement import shown_measurements
 from quantmill.model import trainer_faults
 from quantmill.records import hub_names
-from quantmill.records.catalog import NO_VLLM, Catalog, Entry, ModelEntry
+from quantmill.records.catalog import NO_VLLM, Against, AgainstStock, Catalog, Entry, ModelEntry, Ratio
 from quantmill.records.file_history import HubCopy
 from quantmill.records.lock import GGUF_SHAPE
 from quantmill.records.release import Release
 
 _MATRICES = ("proj", "proj.weight", "linear.weight", "lm_head.weight")
+_LEFT_OUT: dict[str, Any] = dict.fromkeys(
+    ("fit", "tuning", "tasks", "long_context", "images", "speculative", "serving", "vllm", "against", "against_stock"),
+    True,
+) | {"divergence": {"__all__": {"by_document", "engine"}}}
 _SOURCE_TYPES = {None: "BF16", "mxfp4": "BF16", "fp8": "FP8"}  # A source of another quantization cannot be sized.
 
 
@@ -51,6 +56,7 @@ def render(
             asdict(each) | {"name": each.name, "too_old_for_vllm": is_too_old_for_vllm(each)} for each in table
         ],
         "host": asdict(hardware.HOST),
+        "ram": shown.ram,
         "usual_ram": host.USUAL_GIB,
         "machines": [[{"model": each.model, "memory_gib": each.memory_gib} for each in some] for some in machines],
         "servers": [
@@ -59,6 +65,7 @@ def render(
         "costs": speed.COSTS,
         "constants": {name: value for name, value in vars(constants).items() if name.isupper()},
         "usable": hardware.USABLE._asdict(),
+        "overall": quality.OVERALL,
         "terms": terms.TERMS,
         "command_flags": terms.COMMAND_FLAGS,
     }
@@ -108,12 +115,20 @@ def _model(
     uploaded: Mapping[tuple[str, str], HubCopy],
     table: Sequence[hardware.Device],
 ) -> dict[str, Any]:
-    data = model.model_dump(include={"name", "source", "commit", "adapter", "parameters", "corpora"})
+    data = model.model_dump(
+        include={"name", "source", "commit", "adapter", "parameters", "corpora", "smallest_passing"}
+    )
+    views = quality.views(entries)
+    data["texts"] = [_text(model, entries, name, corpora) for name, corpora in views.items()]
+    data["sources"] = {name: texts.sources(corpus) for name, corpus in model.corpora.items()}
+    by_name = {entry.name: entry for entry in entries}
+    ties = quality.ties([by_name[name] for name in fits.ranking(entries)])
     source = _source(model, entries, offer, table) if offer else None
     variants = data["variants"] = [
-        entry.model_dump(exclude={"fit", "tuning", "tasks", "long_context", "images", "speculative", "serving", "vllm"})
-        | {"in_vllm": entry.vllm and entry.vllm.sentence()}
-        | {"dominated_by": _dominated_by(entry, entries), "files": {}, "why_not": {}}
+        entry.model_dump(exclude=_LEFT_OUT)
+        | _quality(entry, entries, views)
+        | {"in_vllm": entry.vllm and entry.vllm.sentence(), "kind": _kind(entry)}
+        | {"ties": ties.get(entry.name, []), "files": {}, "why_not": {}}
         | {"hub": _on_hub(entry, release, uploaded.get((entry.model, entry.name)))}
         | {"path": entry.path if entry.on_disk and not release else None}
         for entry in entries
@@ -170,8 +185,17 @@ def _file(candidate: CandidateFile, hub: dict[str, Any] | None, *, is_local: boo
         "hub": hub,
         "flags": candidate.flags if is_local else [],  # With `-hf`, llama.cpp finds a projector by itself.
         "sizes": asdict(candidate.sizes),
+        "near_lossless": candidate.near_lossless,
         "timings": [timing._asdict() for timing in candidate.timings],
     }
+
+
+def _kind(entry: Entry) -> str | None:
+    """Name a row's format as `terms` does. A GGUF is the usual one, and needs no word."""
+    made = entry.quantization
+    if made and made.layout == "compressed-tensors":
+        return "safetensors"
+    return {"sinq": "SINQ", "mlx": "MLX"}.get(made.layout, made.layout) if made else None
 
 
 def _why_not(entry: Entry, server: str, offer: Offer | None) -> str:
@@ -179,23 +203,58 @@ def _why_not(entry: Entry, server: str, offer: Offer | None) -> str:
     loaders = [other.title for other in SERVERS.values() if other.layout == fits.layout(entry)]
     if not entry.path:
         return "no file was made"
+    refusal = next((flag.message for flag in entry.flags if flag.code == NO_VLLM), None)
+    if refusal and (server == VLLM or entry.quantization):
+        return refusal
     if SERVERS[server].layout != fits.layout(entry):
-        return f"runs in {' and '.join(loaders)}" if loaders else f"{SERVERS[server].title} does not load it"
+        return f"runs in {' and '.join(loaders) or 'transformers, with the loader of quantmill'}"
     if offer is None:
         return "the model's layout is not known"
-    return next((flag.message for flag in entry.flags if flag.code == NO_VLLM), "its tensors are not the model's")
+    return "its tensors are not the model's"
 
 
-def _dominated_by(entry: Entry, entries: Sequence[Entry]) -> dict[str, str]:
-    """Name, for each corpus, the closest usable variant of the same layout that is neither larger nor worse."""
-    found = {}
-    rivals = [e for e in entries if fits.layout(e) == fits.layout(entry) and e.status == "ok" and not e.rejected]
-    for corpus, ours in entry.divergence.items():
-        fair = (rival for rival in rivals if rival.bytes and corpus in unseen_corpora([entry, rival]))
-        points = [(rival.divergence[corpus].kld, rival.bytes or 0, rival.name) for rival in fair]
-        better = [
-            p for p in points if p[0] <= ours.kld and p[1] <= (entry.bytes or 0) and p[:2] != (ours.kld, entry.bytes)
-        ]
-        if better:
-            found[corpus] = min(better)[2]
-    return found
+def _text(model: ModelEntry, entries: Sequence[Entry], name: str, corpora: Sequence[str]) -> dict[str, Any]:
+    """Describe an evaluation set, or the mean of several, with the baseline as it lies there."""
+    if name == quality.OVERALL:
+        about = f"This is the geometric mean over {', '.join(corpora)}, so each of them counts the same."
+    else:
+        about = texts.describe(model, entries, name)
+    return {
+        "name": name,
+        "label": f"all {len(corpora)} texts" if name == quality.OVERALL else name,
+        "about": about,
+        "amount": texts.amount(entries, corpora),
+        "baseline": quality.baseline(entries, corpora),
+    }
+
+
+def _quality(entry: Entry, entries: Sequence[Entry], views: Mapping[str, Sequence[str]]) -> dict[str, Any]:
+    """Return a row's figures on each text, and its comparisons in words."""
+    found, scores = worth_showing(entry), {}
+    ratios: dict[str, Ratio] = {quality.OVERALL: found, **found.by_corpus} if found and found.kld_ratio else {}
+    for name, corpora in views.items():
+        if score := quality.score(entry, corpora):
+            ratio = _ratio(ratios[name]) if name in ratios else None
+            scores[name] = score._asdict() | {"ratio": ratio, "dominator": quality.dominator(entry, entries, corpora)}
+    return {
+        "scores": scores,
+        "comparisons": [_comparison(entry, each) for each in quality.comparisons(entry, entries)],
+        "bytes_saved": found.bytes_saved if found and found.verdict != "same" else None,
+    }
+
+
+def _ratio(found: Ratio) -> dict[str, Any]:
+    figures = quality.figures(found)
+    return {"value": found.kld_ratio, "interval": found.kld_ratio_interval, "verdict": found.verdict, "text": figures}
+
+
+def _comparison(entry: Entry, found: Against | AgainstStock) -> dict[str, Any]:
+    return {
+        "opponent": quality.opponent(found),
+        "outcome": quality.outcome(found),
+        "headline": quality.headline(found),
+        "losses": quality.losses(found),
+        "sentence": comparison.sentence(entry.name, found),
+        "ratio": _ratio(found),
+        "by_text": [[corpus, _ratio(own)] for corpus, own in found.by_corpus.items() if own.kld_ratio],
+    }

@@ -8,7 +8,7 @@ _BUILTIN = {
     "builtin generated": "text that the model wrote itself",
     "builtin code": "code of Python's standard library",
     "builtin docs": "documentation of Python's standard library",
-    "builtin prose": "prose that the model did not write",
+    "builtin prose": "passages that another model wrote",
 }
 
 

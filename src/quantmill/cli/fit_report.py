@@ -54,12 +54,6 @@ def _trade(answer: Answer, best: Answer) -> str:
     return f"{gain}: {answer.name}, {where}, writes {rates[0]} tokens/s against {rates[1]}:\n{answer.command}"
 
 
-def _flags(answer: Answer) -> str:
-    """Return a variant's offload as llama.cpp's flags."""
-    words = [f"--n-cpu-moe {answer.cpu_experts}"] if answer.cpu_experts else []
-    return " ".join(words if answer.gpu_layers is None else [*words, f"-ngl {answer.gpu_layers}"])
-
-
 def _need(report: Report, answer: Answer) -> str:
     """Return the condition on which a verdict rests if the host's RAM was not given."""
     if report.ram_gib or not answer.ram_needed_bytes or answer.verdict == "does not fit":
@@ -79,7 +73,7 @@ def _table(report: Report, answers: Sequence[Answer]) -> str:
                 text.memory(answer.kv_bytes + answer.recurrent_bytes),
                 text.memory(*answer.total_bytes),
                 answer.verdict + _need(report, answer),
-                _flags(answer),
+                answer.offload_flags,
                 f"{answer.longest_context or 'none'}{capped}",
                 *_speeds(answer),
             ]

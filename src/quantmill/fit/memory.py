@@ -122,7 +122,8 @@ def place(model: Anatomy, sizes: Sizes, setup: Setup) -> list[DeviceShare]:
     if devices[0].unified:
         return [replace(shares[0], weight_bytes=shares[0].weight_bytes + sizes.lookup_bytes - sizes.shared_bytes)]
     inputs_bytes = setup.micro_batch * (2 * cells(Layer(), setup) + 4 * model.hidden)
-    high = staging_bytes if first else 3 * inputs_bytes * (constants.PIPELINE_COPIES if len(devices) > 1 else 1)
+    high = 3 * inputs_bytes * (constants.PIPELINE_COPIES if len(devices) > 1 else 1)
+    high = staging_bytes if first else high + (constants.POOL_BYTES if setup.cpu_experts else 0)
     ram_bytes = host.capacity_bytes(setup.ram_gib) if setup.ram_gib else None
     rest = share(host.device(setup.ram_bandwidth_gbs), ram_bytes, range(first), (inputs_bytes, high))
     kept_bytes = sizes.lookup_bytes + sum(sizes.expert_bytes[first : setup.cpu_experts])

@@ -37,7 +37,8 @@ class Setup:
 
     @staticmethod
     def of(target: FitTarget, devices: Iterable[Device]) -> "Setup":
-        return Setup(tuple(devices), target.context, target.sequences, target.cache_type, ram_gib=target.ram)
+        setup = Setup(tuple(devices), target.context, target.sequences, target.cache_type, ram_gib=target.ram)
+        return replace(setup, min_tps=target.min_tps or setup.min_tps)
 
     def within(self, model: Anatomy) -> "Setup":
         """Return the setup with no more context than the model's own, as llama-server and vLLM give it no more."""

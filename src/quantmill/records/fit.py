@@ -42,6 +42,11 @@ class Fit(Strict):
     ram_gib: float | None = None  # This is the host's RAM, if it was given and can hold a part of the model.
     offload: str | None = None  # This says in words which part stays there.
 
+    @property
+    def offload_flags(self) -> str:
+        words = [f"--n-cpu-moe {self.cpu_experts}"] if self.cpu_experts else []
+        return " ".join(words if self.gpu_layers is None else [*words, f"-ngl {self.gpu_layers}"])
+
 
 class Answer(Fit):
     name: str

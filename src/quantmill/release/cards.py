@@ -13,24 +13,19 @@ import jinja2.sandbox
 import yaml
 
 from quantmill import files, paths, text
-from quantmill.catalog import fit_table, fits, markdown, objections
+from quantmill.catalog import fit_table, fits, markdown, objections, quality, texts
 from quantmill.config.gguf_types import RECIPES
 from quantmill.config.methods import GGUF, MLX
 from quantmill.errors import QuantmillError, one_line
-from quantmill.evaluate.against_stock import unseen_corpora
+from quantmill.evaluate.comparison import unseen_corpora
 from quantmill.fit.servers import SERVERS, VLLM
 from quantmill.records import hub_names
 from quantmill.records.catalog import NO_VLLM, Catalog, Entry, ModelEntry, Recommendation
+from quantmill.records.fit import Fit
 from quantmill.records.release import CARD, Release, Repo
 from quantmill.release import chart, contrast
 
 _CHART, _NONE = "quality.svg", "none fits"
-_FITTING = ("headroom", "fits")
-_SOURCES = {
-    "builtin generated": "text that the model wrote itself",
-    "builtin code": "code of Python's standard library",
-    "builtin docs": "documentation of Python's standard library",
-}
 
 # `reproduce --render` renders a stranger's template, so it runs in a sandbox.
 _TEMPLATES = jinja2.sandbox.SandboxedEnvironment(
@@ -45,11 +40,11 @@ _TEMPLATES = jinja2.sandbox.SandboxedEnvironment(
 def write(catalog: Catalog, release: Release, folder: Path, template: str | None = None) -> None:
     """Write every card. `template` is the text of the publisher's own template for the models' cards."""
     for repo in release.repos:
-        entries = [e for e in catalog.variants if e.model == repo.model and e.status == "ok" and not e.rejected]
-        drawn = chart.layout([entry for entry in entries if entry.method != paths.REFERENCE_NAME], repo.files)
+        rows = [entry for entry in catalog.variants if entry.model == repo.model]
+        drawn = chart.layout(rows, repo.files)
         if drawn:
             files.write_text(folder / repo.name / _CHART, _TEMPLATES.get_template("chart.svg.jinja").render(drawn))
-        fields = _fields(catalog, release, repo, entries) | {"chart": drawn and _CHART}
+        fields = _fields(catalog, release, repo, rows) | {"chart": drawn and _CHART}
         files.write_text(folder / repo.name / CARD, _render(template, fields))
     links = "\n".join(f"- [{r.name}](https://huggingface.co/{release.owner}/{r.name})" for r in release.repos)
     files.write_text(
@@ -76,7 +71,8 @@ def _needs(inputs: Sequence[str]) -> str:
     return f" That may ask for your own copy of {listed}, which the catalog does not carry." * bool(inputs)
 
 
-def _fields(catalog: Catalog, release: Release, repo: Repo, entries: Sequence[Entry]) -> dict[str, Any]:
+def _fields(catalog: Catalog, release: Release, repo: Repo, rows: Sequence[Entry]) -> dict[str, Any]:
+    entries = [entry for entry in rows if entry.status == "ok" and not entry.rejected]
     model, hub_id = next(model for model in catalog.models if model.name == repo.model), f"{release.owner}/{repo.name}"
     own = sorted((entry for entry in entries if entry.name in repo.files), key=lambda entry: -(entry.bytes or 0))
     is_gguf, is_mlx = own[0].format == GGUF, own[0].format == MLX
@@ -106,12 +102,14 @@ def _fields(catalog: Catalog, release: Release, repo: Repo, entries: Sequence[En
     homes = {name: other for other in release.repos if other.model == repo.model for name in other.files}
     rivals = [entry for entry in entries if is_gguf and entry.format == GGUF and entry.name in homes]
     better = {entry.name: found for entry in own if (found := objections.better_file(entry, rivals))}
-    corpus = next(iter(unseen_corpora(own) or own[0].divergence), "")
-    described = {entry.name: _describe(entry, repo, release.owner, corpus, better.get(entry.name)) for entry in own}
+    corpora = texts.averaged(own)
+    described = {entry.name: _describe(entry, repo, release.owner, corpora, better.get(entry.name)) for entry in own}
     best, reason = _recommend(own)
     instead = better.get(best.name)
     unsplit = [entry for entry in own if len(repo.files[entry.name]) == 1]
     tuned = [entry for entry in own if entry.tuning]
+    leading = _recommend(tuned)[0] if tuned else None
+    passing = next((entry for entry in entries if entry.name == model.smallest_passing and entry.name in homes), None)
     shown = [entry for entry in entries if entry.name in repo.files or entry.method == paths.REFERENCE_NAME]
     engine = best.engine if is_gguf else None
     return {
@@ -134,13 +132,16 @@ def _fields(catalog: Catalog, release: Release, repo: Repo, entries: Sequence[En
         "in_vllm": text.escape(own[0].vllm.sentence()) if own[0].vllm else "",
         "files": list(described.values()),
         "recommended": described[best.name] | {"reason": reason},
-        "instead": instead and _describe(instead, homes[instead.name], release.owner, corpus, None),
+        "instead": instead and _describe(instead, homes[instead.name], release.owner, corpora, None),
         "addresses": {name: shlex.join(server.address) for name, server in SERVERS.items()},
         "whole": described[_recommend(unsplit)[0].name] if unsplit else None,
         "has_shards": len(unsplit) < len(own),
         "choices": _choices(own, better, [found for found in catalog.recommendations if found.model == repo.model]),
-        "comparison": contrast.sentence(_recommend(tuned)[0], entries) if tuned else None,
-        "comparisons": contrast.table(tuned, entries),
+        "comparison": leading and contrast.sentence(leading, rows),
+        "evidence": leading and contrast.evidence(model, leading, rows),
+        "comparisons": contrast.table(tuned, rows),
+        "scored_on": _scored_on(own, corpora),
+        "smallest_passing": passing and _describe(passing, homes[passing.name], release.owner, corpora, None),
         "folded": [entry.name for entry in own if entry.folded],
         "calibration": _calibration(model, own),
         "prompt_format": repo.prompt_format and _fenced(repo.prompt_format),
@@ -156,14 +157,14 @@ def _fields(catalog: Catalog, release: Release, repo: Repo, entries: Sequence[En
     }
 
 
-def _describe(entry: Entry, repo: Repo, owner: str, corpus: str, better: Entry | None) -> dict[str, Any]:
-    own, found, hub_id = repo.files[entry.name], entry.divergence.get(corpus), f"{owner}/{repo.name}"
+def _describe(entry: Entry, repo: Repo, owner: str, corpora: Sequence[str], better: Entry | None) -> dict[str, Any]:
+    own, found, hub_id = repo.files[entry.name], quality.score(entry, corpora), f"{owner}/{repo.name}"
     tag = hub_names.tag(entry.name, repo.files)
     notes = [f"{RECIPES[entry.type]} with its embedding and head at Q8_0"] if entry.type in RECIPES else []
     notes += ["no importance matrix"] * (entry.format == GGUF and not (entry.calibration or entry.imatrix))
     given = {"a given importance matrix": entry.imatrix, "given tensor types": entry.type_list}
     notes += [what for what, file in given.items() if file]
-    if corpus in entry.seen_corpora:
+    if found and found.seen:
         notes.append("measured on text that its calibration saw")
     if better:
         notes.append(f"{text.escape(better.name)} is closer to the original at no greater size")
@@ -179,19 +180,37 @@ def _describe(entry: Entry, repo: Repo, owner: str, corpus: str, better: Entry |
         "size": text.size(entry.bytes),
         "bpw": f"{entry.bpw or 0:.2f}",
         "kld": f"{found.kld:.3g}" if found else "",
+        "interval": "{:.3g} to {:.3g}".format(*found.interval) if found and found.interval else "",
         "top1": f"{found.top1:.1%}" if found else "",
         "notes": ", ".join(notes),
     }
 
 
+def _scored_on(own: Sequence[Entry], corpora: Sequence[str]) -> str:
+    if not corpora:
+        return ""
+    mean = " KLD is their geometric mean." * (len(corpora) > 1)
+    return text.escape(f"KLD and top-1 are from {texts.amount(own, corpora)} of {', '.join(corpora)}.{mean}")
+
+
+def _by_machine(entries: Sequence[Entry]) -> dict[tuple[str, int], list[tuple[Entry, Fit]]]:
+    """Return each row with its fit, by the name of the machine and the context."""
+    found: dict[tuple[str, int], list[tuple[Entry, Fit]]] = {}
+    for entry in entries:
+        for fit in entry.fit:
+            found.setdefault((fit_table.machine(fit), fit.context), []).append((entry, fit))
+    return found
+
+
 def _recommend(own: Sequence[Entry]) -> tuple[Entry, str]:
-    """Choose the best file for the first of the catalog's machines that holds any, or else one of middle size."""
+    """Choose the best file for the first of the catalog's machines that runs any, or else one of middle size."""
+    for (machine, context), fitted in _by_machine(own).items():
+        if chosen := fits.chosen(fitted):
+            entry, fit = chosen[0]
+            merit = "the best choice" if unseen_corpora(own) else "a choice"
+            offload = f" and `{fit.offload_flags}`" if fit.offload else ""
+            return entry, f"{merit} for {text.escape(machine)}, with {context:,} tokens of context{offload}"
     ranked = [next(entry for entry in own if entry.name == name) for name in fits.ranking(own)]
-    for gpus, context in dict.fromkeys((fit.gpus, fit.context) for entry in ranked for fit in entry.fit):
-        for entry in ranked:
-            if any((fit.gpus, fit.context) == (gpus, context) and fit.verdict in _FITTING for fit in entry.fit):
-                merit = "the closest to the original" if unseen_corpora(own) else "one"
-                return entry, f"{merit} that fits {text.escape(gpus)} with {context:,} tokens of context"
     ranked = [entry for entry in ranked if not objections.better_file(entry, own)] or ranked
     size = median_low(entry.bytes or 0 for entry in ranked)
     return next(entry for entry in ranked if (entry.bytes or 0) == size), "the one of middle size"
@@ -202,11 +221,8 @@ def _calibration(model: ModelEntry, own: Sequence[Entry]) -> list[str]:
     found = []
     for name in dict.fromkeys(entry.calibration for entry in own if entry.calibration in model.corpora):
         corpus = model.corpora[str(name)]
-        shares = (
-            f"{each.windows / corpus.samples:.0%} {_SOURCES.get(each.source.partition(' (')[0], each.source)}"
-            for each in corpus.sources
-        )
-        found.append(text.escape(f"{corpus.samples * corpus.length:,} tokens of {name} ({', '.join(shares)})"))
+        tokens = corpus.tokens or corpus.samples * corpus.length
+        found.append(text.escape(f"{tokens:,} tokens of {name} ({texts.sources(corpus)})"))
     return found
 
 
@@ -217,29 +233,27 @@ def _fenced(block: str) -> str:
 
 def _choices(own: Sequence[Entry], better: Mapping[str, Entry], recommendations: Sequence[Recommendation]) -> str:
     """Name the best of these files and their betters for each machine, or else the answer of the whole catalog."""
-    by_name = {entry.name: entry for entry in (*own, *better.values())}
     own_names = {entry.name for entry in own}
-    chosen: dict[tuple[str, int], list[str]] = {}
-    for name in reversed(fits.ranking([*by_name.values()])):
-        for fit in by_name[name].fit:
-            chosen.setdefault((fit.gpus, fit.context), [_NONE, "", ""])
-            if fit.verdict in _FITTING:
-                rate = text.rate(fit.decode_tps, measured=fit.speed_source == "measured")
-                chosen[fit.gpus, fit.context] = [
-                    name if name in own_names else f"{name}, in another repository",
-                    fit.verdict,
-                    rate,
-                ]
-    rows = [[gpus, str(context), *cells] for (gpus, context), cells in chosen.items()]
-    if not rows:
+    entries = list({entry.name: entry for entry in (*own, *better.values())}.values())
+    rows, lacking = [["Hardware", "Context", "File", "Fit", "Decode t/s (~ estimated)", "Offload"]], set()
+    for (machine, context), fitted in _by_machine(entries).items():
+        chosen = fits.chosen(fitted)
+        if not chosen:
+            rows.append([machine, str(context), _NONE, "", "", ""])
+            lacking.add((fitted[0][1].engine, machine, context))
+        for entry, fit in chosen:
+            trade = "or, faster" if fit.decode_tps > chosen[0][1].decode_tps else "or, closer"
+            place = [machine, str(context)] if entry is chosen[0][0] else [trade, ""]
+            name = entry.name if entry.name in own_names else f"{entry.name}, in another repository"
+            rate = text.rate(fit.decode_tps, measured=fit.speed_source == "measured")
+            rows.append([*place, name, fit.verdict, rate, fit.offload_flags])
+    if len(rows) == 1:
         return ""
-    table = text.table([["Hardware", "Context", "File", "Fit", "Decode t/s (~ estimated)"], *rows], (0, 2, 3))
-    lacking = {
-        (f.engine, f.gpus, f.context) for e in own for f in e.fit if _NONE in chosen.get((f.gpus, f.context), ())
-    }
+    has_offload = any(row[-1] for row in rows[1:])
+    table = text.table(rows, (0, 2, 3, 5)) if has_offload else text.table([row[:-1] for row in rows], (0, 2, 3))
     answers = (one for found in recommendations for one in (found, *found.other_engines))
-    others = [fit_table.recommendation(one) for one in answers if (one.engine, one.gpus, one.context) in lacking]
-    bullets = "\n".join(f"- {text.escape(line)}" for line in others)
-    return table + f"\n\nWhere none fits, these are the answers among all of the catalog's files:\n\n{bullets}" * bool(
-        others
-    )
+    others = [one for one in answers if (one.engine, fit_table.machine(one), one.context) in lacking]
+    bullets = "\n".join(f"- {text.escape(fit_table.recommendation(one))}" for one in others)
+    if not others:
+        return table
+    return f"{table}\n\nWhere none fits, these are the answers among all of the catalog's files:\n\n{bullets}"

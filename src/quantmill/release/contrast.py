@@ -1,46 +1,52 @@
-"""This module sets each tuned file beside the stock file that is nearest in size, for its card."""
+"""This module makes a card's case: how its tuned files compare with the baseline and the rivals, and on what text."""
 
 from collections.abc import Sequence
 
 from quantmill import text
-from quantmill.config.methods import STOCK
-from quantmill.evaluate.against_stock import unseen_corpora
-from quantmill.records.catalog import Entry
-from quantmill.records.results import Divergence
+from quantmill.catalog import quality, texts
+from quantmill.evaluate import comparison
+from quantmill.records.catalog import Entry, ModelEntry
 
-
-def _pair(tuned: Entry, entries: Sequence[Entry]) -> tuple[str, Divergence, Entry, Divergence] | None:
-    """Return a corpus that calibration did not see, a tuned file's divergence there, and the nearest stock file's."""
-    corpus = next(iter(unseen_corpora([tuned])), "")
-    others = [e for e in entries if e.method == STOCK and corpus in e.divergence and e.divergence[corpus].kld > 0]
-    stock = min(
-        others, key=lambda e: (abs((e.bytes or 0) - (tuned.bytes or 0)), e.divergence[corpus].kld), default=None
-    )
-    return (corpus, tuned.divergence[corpus], stock, stock.divergence[corpus]) if stock else None
+_MOST_OPPONENTS = 3  # The card's measurements have any further rivals.
 
 
 def sentence(tuned: Entry, entries: Sequence[Entry]) -> str:
-    if tuned.divergence and not unseen_corpora([tuned]):
+    """Return the card's opening paragraph, which is the file's result against the baseline."""
+    if tuned.divergence and not comparison.unseen_corpora([tuned]):
         return "These files were measured only on text that their calibration saw, so this card makes no comparison."
-    if not (pair := _pair(tuned, entries)):
+    found = next(iter(quality.comparisons(tuned, entries)), None)
+    if found is None:
         return "No stock file was measured beside these, so this card makes no comparison."
-    corpus, ours, stock, theirs = pair
-    ratio = ours.kld / theirs.kld
-    change = f"{1 - ratio:.0%} less" if ratio <= 1 else f"{ratio - 1:.0%} more"
-    return text.escape(
-        f"{tuned.name} ({text.size(tuned.bytes)}) strays {change} from the original model than the stock {stock.name} "
-        f"({text.size(stock.bytes)}): its KLD on {corpus} is {text.with_error(ours.kld, ours.kld_stderr)} against "
-        f"{text.with_error(theirs.kld, theirs.kld_stderr)}, and it picks the original's next token {ours.top1:.1%} of "
-        f"the time against {theirs.top1:.1%}."
-    )
+    worse = f", but worse on {', '.join(quality.losses(found))}" if quality.losses(found) else ""
+    headline = f"{tuned.name} ({text.size(tuned.bytes)}): {quality.headline(found)}{worse}."
+    return f"**{text.escape(headline)}** {text.escape(comparison.sentence(tuned.name, found))}"
+
+
+def evidence(model: ModelEntry, tuned: Entry, entries: Sequence[Entry]) -> str:
+    """Return the file's results against its rivals and on each text, and say what the texts are."""
+    found = quality.comparisons(tuned, entries)[:_MOST_OPPONENTS]
+    if not found:
+        return ""
+    blocks = [text.escape(comparison.sentence(tuned.name, rival)) for rival in found[1:]]
+    corpora = list(dict.fromkeys(corpus for each in found for corpus in each.by_corpus))
+    if len(corpora) > 1:
+        rows = [["Text", *(f"KLD over that of {quality.opponent(each)}" for each in found)]]
+        rows.append(["All, as a geometric mean", *map(comparison.cell, found)])
+        for corpus in corpora:
+            cells = [comparison.cell(each.by_corpus[corpus]) if corpus in each.by_corpus else "" for each in found]
+            rows.append([corpus, *cells])
+        blocks.append(text.table(rows, range(len(rows[0]))))
+    blocks.append("A ratio below 1 is better. Its 95% interval comes from resampling the documents of this text:")
+    described = (f"{corpus}: {texts.describe(model, entries, corpus)}" for corpus in corpora)
+    return "\n\n".join([*blocks, "\n".join(f"- {text.escape(line)}" for line in described)])
 
 
 def table(tuned: Sequence[Entry], entries: Sequence[Entry]) -> str:
-    """Return a table of all the pairs, if there are several."""
-    rows = [["Tuned file", "Size", "KLD", "Nearest stock file", "Its size", "Its KLD"]]
+    """Return a table of each tuned file's result against the baseline, if there are several."""
+    rows = [["Tuned file", "Size", "Against", "Result", "KLD ratio", "Worse on"]]
     for entry in tuned:
-        if pair := _pair(entry, entries):
-            _, ours, stock, theirs = pair
-            rows.append([entry.name, text.size(entry.bytes), f"{ours.kld:.3g}"])
-            rows[-1] += [stock.name, text.size(stock.bytes), f"{theirs.kld:.3g}"]
-    return text.table(rows, (0, 3)) if len(rows) > 2 else ""
+        for found in quality.comparisons(entry, entries)[:1]:
+            worse = ", ".join(corpus for corpus, own in found.by_corpus.items() if own.verdict == "worse")
+            result = [quality.opponent(found), quality.headline(found), quality.figures(found), worse]
+            rows.append([entry.name, text.size(entry.bytes), *result])
+    return text.table(rows, (0, 2, 3, 4, 5)) if len(rows) > 2 else ""

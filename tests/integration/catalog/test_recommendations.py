@@ -1,5 +1,7 @@
 """The files that a catalog recommends, and what it says when none fits."""
 
+import re
+
 import pytest
 
 from quantmill.catalog import fit_table, fits, objections
@@ -9,7 +11,8 @@ from quantmill.fit.setup import Setup
 from quantmill.records.accuracy import ChatResult
 from quantmill.records.catalog import Flag
 from quantmill.release import cards
-from support.showcase import TABLE
+from support import scored_rows
+from support.showcase import TABLE, TEXTS
 
 
 def recommend(shown, model, gpus, context=8192):
@@ -52,11 +55,31 @@ def test_a_card_says_what_would_fit_where_none_of_its_files_does(shown, tmp_path
     assert "With llama.cpp on RTX 4090" not in card
 
 
+def test_with_ram_the_catalog_and_the_card_give_the_file_for_the_whole_machine(shown, tmp_path):
+    offer, setup = shown.offers["experts"], Setup(hardware.resolve("4080", TABLE), 32768, ram_gib=64)
+    found = fits.recommend("experts", offer, setup, TABLE)
+    assert (found.variant, found.change, found.trades[-1].variant) == ("Q8_0", None, "Q2_K")
+    said = fit_table.recommendation(found)
+    assert "64 GB of RAM at 32768 tokens, run Q8_0 with the experts of 32 layers on the CPU, at ~29 t/s." in said
+    rows = [
+        row.model_copy(update={"fit": [advice.assess(offer.anatomy, offer.candidates[row.name], setup)]})
+        for row in shown.catalog.variants
+        if row.model == "experts" and row.name in offer.candidates
+    ]
+    repos = [repo for repo in shown.release.repos if repo.name == "experts-GGUF"]
+    catalog = shown.catalog.model_copy(update={"variants": rows})
+    cards.write(catalog, shown.release.model_copy(update={"repos": repos}), tmp_path)
+    card = (tmp_path / "experts-GGUF/README.md").read_text()
+    assert "If in doubt, take [Q8_0]" in card
+    assert re.search(r"with 64 GB of RAM \| +32768 \| Q8_0 +\| fits +\| +~29 \| --n-cpu-moe 32", card)
+    assert re.search(r"or, faster[ |]+Q2_K", card)
+
+
 def test_a_card_sends_its_reader_to_a_better_file_of_another_repository(shown, tmp_path):
     def tuned_card(kld):
         rows = [row for row in shown.catalog.variants if row.model == "small"]
         tuned = next(row for row in rows if row.name == "tuned-3.9bpw")
-        worse = {"heldout": tuned.divergence["heldout"].model_copy(update={"kld": kld})}
+        worse = {corpus: scored_rows.divergence([kld * usual] * 12) for corpus, (usual, _) in TEXTS.items()}
         rows[rows.index(tuned)] = tuned.model_copy(update={"divergence": worse})
         repos = [repo for repo in shown.release.repos if repo.name in ("small-GGUF", "small-tuned-GGUF")]
         catalog = shown.catalog.model_copy(update={"variants": rows})

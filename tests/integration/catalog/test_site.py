@@ -6,22 +6,22 @@ import itertools
 import random
 import re
 import shlex
-import shutil
 from dataclasses import replace
 
 import pytest
-from playwright.sync_api import expect, sync_playwright
+from playwright.sync_api import expect
 
-from quantmill.catalog import markdown, spreadsheet, terms
+from quantmill.catalog import fits, markdown, spreadsheet, terms
 from quantmill.config import hardware, models
 from quantmill.config.sizes import parse_tokens
-from quantmill.fit import advice, alternatives, memory
+from quantmill.fit import advice, alternatives, choice, memory
 from quantmill.fit.servers import SERVERS
 from quantmill.fit.setup import Setup
+from quantmill.records.catalog import Flag
 from support.project import ROOT
-from support.showcase import HOSTILE, MODELS, TABLE
+from support.showcase import HOSTILE, MODELS, PHONE, TABLE
+from support.showcase import table_row as row
 
-PHONE = {"width": 360, "height": 740}
 # This gives the page's model for a name, and its setup for a Python one that `for_page` has described.
 IN_PAGE = """const model = DATA.models.find((each) => each.name === name), { anatomy } = model;
     const { rows } = State.read("#" + new URLSearchParams(asked.devices.map((device) => ["gpu", device])));
@@ -30,7 +30,7 @@ IN_PAGE = """const model = DATA.models.find((each) => each.name === name), { ana
 
 def for_page(setup):
     keys = {"context": "context", "sequences": "sequences", "cache": "cache_type", "engine": "engine"}
-    keys |= {"gpuLayers": "gpu_layers", "cpuExperts": "cpu_experts", "ramGib": "ram_gib"}
+    keys |= {"gpuLayers": "gpu_layers", "cpuExperts": "cpu_experts", "ramGib": "ram_gib", "minTps": "min_tps"}
     named = {"devices": [device.name for device in setup.devices], "ramBandwidth": setup.ram_bandwidth_gbs}
     return named | {theirs: getattr(setup, ours) for theirs, ours in keys.items()}
 
@@ -43,36 +43,9 @@ def pages(shown, tmp_path_factory):
     return {path.stem: path for path in folder.iterdir()} | {"example": ROOT / "example/index.html"}
 
 
-@pytest.fixture(scope="module")
-def browser():
-    if not (program := shutil.which("chromium") or shutil.which("chromium-browser") or shutil.which("google-chrome")):
-        pytest.skip("needs Chromium")
-    with sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=program)
-
-
 @pytest.fixture
-def visit(browser, pages):
-    """Every visit also proves that the page asks for no other file, and that no script fails or opens a dialog."""
-    troubles, contexts = [], []
-
-    def visit(link="", which="local", **options):
-        contexts.append(browser.new_context(offline=True, permissions=["clipboard-read", "clipboard-write"], **options))
-        page, address = contexts[-1].new_page(), pages[which].as_uri()
-        page.on("request", lambda request: request.url.startswith((address, "data:")) or troubles.append(request.url))
-        for event in ("pageerror", "dialog", "requestfailed"):
-            page.on(event, lambda trouble: troubles.append(trouble))
-        page.goto(address + link)
-        return page
-
-    yield visit
-    for context in contexts:
-        context.close()
-    assert not troubles
-
-
-def row(page, name):
-    return page.locator("#variants tbody tr").filter(has=page.get_by_role("button", name=name, exact=True))
+def visit(open_page, pages):
+    return lambda link="", which="local", **options: open_page(pages[which], link, **options)
 
 
 def copied(page, button):
@@ -84,8 +57,14 @@ def test_the_page_leads_with_what_tuning_saves_and_then_the_best_file_that_fits(
     page = visit()
     against = next(entry.against_stock for entry in shown.catalog.variants if entry.method == "tuned")
     lead = page.locator("main section").first
-    expect(lead).to_contain_text(f"{against.bytes_saved / 1e9:.2f} GB (15%) smaller than a stock file")
+    expect(lead).to_contain_text(f"{against.bytes_saved / 1e9:.2f} GB (15%) smaller than the baseline")
     expect(lead).to_contain_text(f"{1 - against.kld_ratio:.0%} less KLD")
+    expect(lead).to_contain_text(
+        "Ratio {:.2f} ({:.2f} to {:.2f})".format(against.kld_ratio, *against.kld_ratio_interval)
+    )
+    expect(lead).to_contain_text("Worse on languages.")
+    expect(lead).to_contain_text("480 scored tokens in 48 documents of 4 texts")
+    expect(lead.locator(".figure small")).to_have_text(["better", "better", "better", "worse", "better"])
     expect(page.locator("#pick")).to_have_text("Q4_K_M headroom")
     expect(page.locator("#reason")).to_contain_text("The next better one, Q8_0, needs more memory")
     page.get_by_label("Device", exact=True).select_option("H100 SXM")
@@ -117,7 +96,7 @@ def test_when_nothing_fits_it_says_so_and_ranks_the_files_again_for_each_change(
 def test_a_verdict_counts_the_hosts_ram_or_says_how_much_it_needs(visit):
     page = visit("#model=huge&gpu=RTX 3090 24GB&cpu_experts=61&variant=Q4_K_M")
     verdict = row(page, "Q4_K_M").locator(".verdict")
-    expect(verdict).to_have_text("headroom if 367.5 GiB of RAM is free")
+    expect(verdict).to_have_text("headroom if 367.7 GiB of RAM is free")
     page.locator("#ram").fill("64GB")
     expect(verdict).to_have_text("does not fit")
     expect(page.locator("#reason")).to_contain_text("of RAM, where 57.6 GiB is usable")
@@ -126,6 +105,81 @@ def test_a_verdict_counts_the_hosts_ram_or_says_how_much_it_needs(visit):
     expect(row(page, "Q4_K_M").locator(".decode")).to_have_text("~4.1 t/sempty: ~4.4 t/s")
     page.locator("#ram_bandwidth").fill("460")
     expect(row(page, "Q4_K_M").locator(".decode")).to_contain_text("~14 t/s")
+
+
+def test_with_ram_the_answer_is_the_best_file_that_the_whole_machine_runs_and_its_trades(visit):
+    page = visit("#context=32k&gpu=RTX+4080&ram=64")
+    expect(page.locator("#pick")).to_have_text("Q8_0 fits")
+    expect(page.locator("#answer .command code")).to_contain_text("--n-cpu-moe 32 ")
+    expect(page.locator("#answer .figures")).to_contain_text("~29 t/s")
+    expect(page.locator("#trades li").last).to_contain_text("all on the GPU: Q2_K")
+    expect(row(page, "Q8_0").locator(".fit")).to_contain_text("partly in RAM")
+    page.get_by_text("What is kept in RAM").click()
+    page.locator("#min_speed").fill("45")
+    expect(page.locator("#pick")).to_have_text("Q4_K_M fits")
+    expect(page.locator("#trades li").first).to_contain_text("Closer but slower")
+
+    page = visit("#context=32k&gpu=RTX+4080")
+    expect(page.locator("#pick .verdict")).to_have_class(re.compile("tight"))  # A heavy loss is not shown in green.
+    page.locator("#trades").get_by_role("button", name="Use 32 GB").click()
+    expect(page.locator("#pick")).to_have_text("Q8_0 fits")
+
+    page = visit("#model=dense&gpu=RTX+4090&ram=64")
+    expect(page.locator("#reason")).to_contain_text("No file reaches 10 t/s")
+    expect(page.locator("#trades strong")).to_have_text(["tuned-3.9bpw"])
+    expect(page.locator("#running")).to_contain_text("58 layers and the head")
+    expect(page.locator("#model-table tbody tr").first).to_contain_text("Q8_00.00200hard to tell")
+
+
+def test_an_offload_follows_the_hardware_unless_it_was_typed(visit):
+    page = visit("#model=dense&gpu=RTX+4090")
+    page.locator("#answer li", has_text="58 of 80 layers on the GPU").get_by_role("button", name="Use").click()
+    command = page.locator("#answer .command code")
+    expect(command).to_contain_text("-ngl 59 ")
+    page.locator("#gpu-0").select_option("H100 SXM")
+    expect(command).to_contain_text("-ngl 999 ")
+    page.get_by_text("What is kept in RAM").click()
+    page.locator("#gpu_layers").fill("70")
+    page.locator("#gpu-0").select_option("B200 SXM")
+    expect(command).to_contain_text("-ngl 70 ")
+
+
+def test_the_page_keeps_to_the_limits_of_the_model_and_of_llama_cpp(visit):
+    page = visit("#context=100k&gpu=RTX+4090&ram=64")
+    expect(page.locator("#answer .command code")).to_contain_text("-c 40960 ")
+    expect(page.locator("#answer .warning")).to_contain_text("beyond the model's own limit of 40,960")
+    page = visit("#model=small&context=1k&sequences=300&gpu=H100+SXM")
+    expect(page.locator("#reason")).to_contain_text("at most 256 users")
+    expect(page.get_by_role("button", name="Switch to vLLM")).to_be_visible()
+    expect(visit("#gpu=RTX+5090&gpu=RTX+4090").locator("#answer")).to_contain_text("order RTX 5090 32GB, RTX 4090 24GB")
+
+
+def test_the_next_better_file_is_not_a_dominated_one(open_page, shown, tmp_path):
+    rows = [each for each in shown.catalog.variants if each.model == "small" and each.method != "tuned"]
+    offer = replace(shown.offers["small"], ranking=fits.ranking(rows))
+    catalog = shown.catalog.model_copy(update={"variants": rows, "models": shown.catalog.models[1:2]})
+    (tmp_path / "index.html").write_text(replace(shown, catalog=catalog, offers={"small": offer}).page())
+    page = open_page(tmp_path / "index.html", "#gpu=RTX+3060&memory-0=6")
+    expect(page.locator("#pick")).to_contain_text("Q2_K")
+    assert offer.ranking.index("Q4_K_M") < offer.ranking.index("Q4_1") < offer.ranking.index("Q2_K")
+    expect(page.locator("#reason")).to_contain_text("The next better one, Q4_K_M,")
+
+
+def test_a_row_that_vllm_refuses_says_so_under_every_runtime(open_page, shown, tmp_path):
+    flags = {"flags": [Flag(code="no-vllm", message="vLLM would not load it, as its groups are too small")]}
+    rows = [each.model_copy(update=flags) if each.name == "gptq-4bit" else each for each in shown.catalog.variants]
+    (tmp_path / "index.html").write_text(
+        replace(shown, catalog=shown.catalog.model_copy(update={"variants": rows})).page()
+    )
+    expect(row(open_page(tmp_path / "index.html"), "gptq-4bit").locator(".fit")).to_contain_text("would not load it")
+
+
+def test_each_edit_of_a_field_is_one_step_of_back(visit):
+    page = visit()
+    for value in ("16k", "32k"):
+        page.locator("#context").fill(value)
+    page.go_back()
+    expect(page.locator("#context")).to_have_value("16k")
 
 
 def test_a_bad_value_is_marked_and_leaves_no_verdict_or_command(visit):
@@ -142,7 +196,7 @@ def test_a_bad_value_is_marked_and_leaves_no_verdict_or_command(visit):
         expect(page.locator("#pick")).to_have_text("Q4_K_M headroom")
     for word in ("32k", " 32 K ", "32,768", "1m"):
         page.locator("#context").fill(word)
-        expect(page.locator("#table-setup")).to_contain_text(f"{parse_tokens(word):,} tokens")
+        expect(page.locator("#answer")).to_contain_text(f"{parse_tokens(word):,} tokens")
     expect(visit("#gpu=<b>&model=none&cache=constructor").locator("#answer .warning")).to_have_count(3)
 
 
@@ -163,7 +217,7 @@ def test_back_undoes_a_step_and_the_link_holds_every_choice(visit, shown):
     shares = memory.place(offer.anatomy, offer.candidates["Q4_K_M"].sizes, setup)
     link = copied(page, page.get_by_role("button", name="Copy link"))
     for each in (page, visit("#" + link.partition("#")[2])):
-        command = advice.command(offer.candidates["Q4_K_M"].path, setup, shares)
+        command = advice.command(offer.anatomy, offer.candidates["Q4_K_M"], setup, shares)
         expect(each.locator("#running .command code")).to_have_text(command)
         expect(each.locator("#variants tbody th").first).to_have_text("Q2_K")
         widths = [bar.bounding_box()["width"] for bar in each.locator(".bar .weights").all()]
@@ -191,11 +245,14 @@ def test_under_another_runtime_rows_say_why_they_have_no_figures_and_open_their_
     page.get_by_role("button", name="Switch to vLLM").click()
     expect(page.locator("#pick")).to_contain_text("fp8")
     expect(page.locator("#answer .warning")).to_contain_text("Estimates of vLLM's memory are checked against")
-    for name, why in {"Q8_0": "runs in llama.cpp", "sinq-4bit": "vLLM does not load it", "broken": "no file"}.items():
+    for name, why in {"Q8_0": "runs in llama.cpp", "sinq-4bit": "in transformers", "broken": "no file"}.items():
         expect(row(page, name).locator(".fit")).to_contain_text(why)
         row(page, name).get_by_role("button").first.click()
         expect(page.locator("#details-name")).to_have_text(name)
         expect(page.locator("#running")).to_contain_text(why)
+    row(page, "sinq-4bit").get_by_role("button").first.click()
+    expect(row(page, "sinq-4bit").locator("th")).to_contain_text("SINQ")
+    expect(page.locator("#running .command code")).to_contain_text("from quantmill.loader import load")
     row(page, "reference").get_by_role("button").first.click()
     expect(page.locator("#running .command code")).to_contain_text("vllm serve maker/small")
     page.locator("#gpu-0").select_option("Apple M4 Max")
@@ -257,7 +314,7 @@ def test_terms_flags_and_tasks_are_explained_where_they_stand(visit):
 
 
 def test_the_page_has_the_figures_of_the_python_model(visit, shown):
-    page, draw, verdicts, kinds = visit(), random.Random(0), set(), set()
+    page, draw, verdicts, kinds, traded = visit(), random.Random(0), set(), set(), 0
     machines = ["4090", "3060", "5090 + 4090", "4x A100 80GB", "3x 3090", "M2 Max 32GB", "M3 Ultra", "7900 XTX"]
     for name, names, _ in itertools.product(MODELS, [*machines, "CPU", "DGX Spark"], range(5)):
         engine, offer = draw.choice(["llama.cpp"] * 3 + ["vllm"]), shown.offers[name]
@@ -266,16 +323,22 @@ def test_the_page_has_the_figures_of_the_python_model(visit, shown):
         cache = draw.choice(["f16", draw.choice(list(SERVERS[engine].caches))])
         offload = draw.choice([None, None, None, 0, 7, 40]), draw.choice([0, 0, 0, 5])
         host = {"ram_gib": draw.choice([None, 12.5, 64, 512]), "ram_bandwidth_gbs": draw.choice([89.6, 400])}
+        host["min_tps"] = draw.choice([10, 40])
         setup = Setup(hardware.resolve(names, TABLE), context, draw.choice([1, 1, 4]), cache, engine, *offload, **host)
         found = page.evaluate(
             """([name, asked, ranked, own]) => {"""
             + IN_PAGE
             + """const fileOf = (name) => model.variants.find((variant) => variant.name === name).files[setup.engine];
-                return !Model.problem(anatomy, setup, fileOf(own).sizes) && {
-                    ...Model.assess(anatomy, fileOf(own), setup),
-                    longest: Model.longestContext(anatomy, fileOf(own).sizes, setup),
-                    changes: Alternatives.best(anatomy, ranked.map(fileOf), setup)?.name
-                        ?? Alternatives.find(anatomy, ranked.map(fileOf), setup).map((a) => [a.change, a.file.name]),
+                if (Model.problem(anatomy, setup, fileOf(own).sizes)) return false;
+                const files = ranked.map(fileOf), fit = Model.assess(anatomy, fileOf(own), setup);
+                const options = Choice.options(anatomy, files, setup), best = Choice.best(options);
+                const remedies = best ? [Alternatives.withRam(anatomy, files, setup)]
+                    : Alternatives.find(anatomy, files, setup);
+                return {
+                    ...fit,
+                    longest: Model.longestContext(anatomy, fileOf(own).sizes, fit.setup),
+                    chosen: best ? [best, ...Choice.trades(options, best)].map(({ file }) => file.name) : [],
+                    changes: remedies.filter(Boolean).map(({ change, file }) => [change, file.name]),
                 };
             }""",
             [name, for_page(setup), [each.name for each in ranked], candidate.name],
@@ -296,14 +359,17 @@ def test_the_page_has_the_figures_of_the_python_model(visit, shown):
             speeds = {"decode": fit.decode_tps, "prefill": fit.prefill_tps, "ceiling": fit.ceiling_tps}
             assert found["full"] == pytest.approx(speeds | {"source": fit.speed_source}), setup
             assert found["empty"]["decode"] == pytest.approx(fit.empty_decode_tps), setup
-        if best := alternatives.best(offer.anatomy, ranked, setup):
-            assert found["changes"] == best.name, setup
+        options = choice.options(offer.anatomy, ranked, setup)
+        if best := choice.best(options):
+            assert found["chosen"] == [option.name for option in (best, *choice.trades(options, best))], setup
+            others = list(filter(None, [alternatives.with_ram(offer.anatomy, ranked, setup)]))
+            traded += len(found["chosen"]) > 1
         else:
             others = alternatives.find(offer.anatomy, ranked, setup, TABLE)
-            assert found["changes"] == [[other.change, other.candidate.name] for other in others], setup
-            kinds |= {other.kind for other in others}
+        assert found["changes"] == [[other.change, other.candidate.name] for other in others], setup
+        kinds |= {other.kind for other in others}
         verdicts.add(fit.verdict)
-    assert len(verdicts) == 4 and kinds == {"cache", "context", "sequences", "offload", "ram", "devices"}
+    assert traded and len(verdicts) == 4 and kinds == {"cache", "context", "sequences", "offload", "ram", "devices"}
 
 
 def test_speeds_in_vllm_come_from_the_nearest_number_of_requests_that_was_timed(visit, shown):
@@ -361,18 +427,21 @@ def test_the_chart_places_each_file_with_its_interval_and_fills_those_that_fit(v
     assert [name for name, _, fill in points if "series" in fill] == ["Q2_K", "tuned-3.9bpw", "Q4_K_M", "Q4_1"]
     expect(page.locator("#quality-chart .interval")).to_have_count(len(points))
     expect(row(page, "Q4_1")).to_contain_text("dominated by Q4_K_M")
+    row(page, "tuned-3.9bpw").get_by_role("button").first.click()
+    colours = page.locator("#bits-chart .key i").evaluate_all("(all) => all.map((each) => each.style.background)")
+    assert len(set(colours)) == len(colours) > 2
 
 
 def test_the_example_shows_its_charts(visit):
     page = visit(which="example")
     for marks in ("#quality-chart .point", "#speed-chart .line", "#bits-chart rect"):
         assert page.locator(marks).count() >= 4
-    expect(page.locator("#savings")).to_contain_text("smaller than a stock file")
+    expect(page.locator("#savings")).to_contain_text("less KLD")
 
 
 def test_the_table_sorts_and_opens_a_variant_by_keyboard(visit):
     page = visit()
-    names = page.locator("#variants tbody th button")
+    names = page.locator("#variants tbody th button.name")
     order = ["reference", "Q8_0", "fp8", "Q4_K_M", "tuned-mlx-4.5bpw", "tuned-3.9bpw"]
     order += ["Q4_1", "gptq-4bit", "sinq-4bit", "Q2_K"]
     page.locator("#variants").get_by_role("button", name="KLD", exact=True).focus()
@@ -415,7 +484,7 @@ def test_it_follows_the_theme_and_on_a_phone_keeps_names_and_controls_in_view(vi
 
 def test_user_text_stays_text(visit, shown):
     page, catalog = visit("#model=hybrid&variant=broken"), shown.catalog
-    expect(page.locator("#variants tbody tr").last).to_contain_text(f"failed {HOSTILE}")
+    expect(page.locator("#variants tbody tr").last).to_contain_text(re.compile(f"failed.*{re.escape(HOSTILE)}"))
     expect(page.locator("#provenance")).to_contain_text(HOSTILE)
     expect(page.locator("img")).to_have_count(0)
     assert list(csv.DictReader(io.StringIO(spreadsheet.render(catalog))))[-1]["error"] == f"'{HOSTILE}"

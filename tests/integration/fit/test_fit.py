@@ -219,7 +219,7 @@ def test_the_host_must_hold_what_is_kept_there(ask):
         return report.variants, fit_report.render(report)
 
     (unknown,), printed = answer()
-    assert "headroom if 367.5 GiB of RAM is free" in printed and unknown.devices[-1].capacity_bytes is None
+    assert "headroom if 367.7 GiB of RAM is free" in printed and unknown.devices[-1].capacity_bytes is None
     (short, *others), printed = answer(ram_gib=64)
     assert (short.verdict, short.empty_decode_tps, others[0].suggestion) == ("does not fit", None, "384 GB of RAM")
     assert printed.splitlines()[4].count("~") == 1 and short.command not in printed  # Only its size is given.

@@ -1,4 +1,4 @@
-// This is the top of the page: what tuning saves, and which file to run or what would have to change.
+// This section says which file to run and what it can be traded for, or what would have to change.
 const Answer = (() => {
   const { button, command, estimate, link, note, opener, pairs, rate, term, verdict, warning } = Parts;
   const variantOf = (model, file) => model.variants.find(({ name }) => name === file.name);
@@ -7,42 +7,29 @@ const Answer = (() => {
   // Return the files that a runtime loads and the reader can get, best first.
   const ranked = (model, engine) => model.ranking.map((name) => variantOf(model, { name }).files[engine]).filter((file) => file?.path || file?.hub);
 
-  // Return the best `file`, or else a `title` and the `problem` that leaves no files to choose from.
+  // Return the `options` and the `chosen` one with its `file`, or else a `title` and the `problem` that leaves no files to choose from.
   function decide(model, setup) {
     const files = ranked(model, setup.engine), { title } = Model.serverOf(setup);
     if (!files.length) return { files, title: `No file for ${title}`, problem: `This model has no finished file that ${title} loads. The table below says why for each.` };
     const problems = files.map((file) => Model.problem(model.anatomy, setup, file.sizes));
     if (problems.every(Boolean)) return { files, title: `${title} cannot run this`, problem: problems[0] };
-    return { files, file: Alternatives.best(model.anatomy, files, setup) };
-  }
-
-  function saving({ bytes, against_stock: { bytes_saved: saved, kld_ratio: ratio } }) {
-    const claims = [];
-    if (saved !== null) claims.push([`${Words.size(Math.abs(saved))} (${Math.round((100 * Math.abs(saved)) / (bytes + saved))}%) ${saved >= 0 ? "smaller" : "larger"}`, " than a stock file that is as close to the original."]);
-    if (ratio !== null) claims.push([`${Math.round(100 * Math.abs(1 - ratio))}% ${ratio <= 1 ? "less" : "more"}`, " ", term("kld", "KLD"), " than the best stock file of its size."]);
-    return claims.map(([figure, ...rest]) => make("span", { className: "claim" }, make("strong", {}, figure), rest));
-  }
-
-  function showSavings({ model }) {
-    const tuned = model.variants.filter((variant) => variant.method === "tuned" && variant.format === "gguf" && variant.against_stock && variant.status === "ok" && !variant.rejected);
-    $("savings").hidden = !tuned.length;
-    fill("saving-list", tuned.sort((a, b) => a.bytes - b.bytes).map((variant) => (
-      make("li", {}, make("span", {}, opener(variant), make("small", {}, ` ${Words.size(variant.bytes)}`)), saving(variant))
-    )));
+    const options = Choice.options(model.anatomy, files, setup), chosen = Choice.best(options);
+    return { files, options, chosen, file: chosen?.file };
   }
 
   // A KLD on text that the file's calibration saw says nothing of how much the file has lost.
-  const loss = (variant, text) => (variant.seen_corpora.includes(text) ? "on text that its calibration saw" : Words.loss(variant.divergence[text].kld));
+  const loss = ({ kld, seen }) => (seen ? "on text that its calibration saw" : Words.loss(kld));
 
   function quality(variant, text) {
-    const found = variant.divergence[text];
-    return [[term("kld", "KLD"), found && [Words.kld(found.kld), found.kld > 0 && make("small", {}, ` ${loss(variant, text)}`)]], [term("top1", "Same top token"), found && Words.percent(found.top1)]];
+    const found = variant.scores[text?.name];
+    if (!found) return [];
+    return [[[term("kld", "KLD"), ` on ${text.label}`], [Words.kld(found.kld), found.kld > 0 && make("small", {}, ` ${loss(found)}`)]], [term("top1", "Same top token"), Words.percent(found.top1)]];
   }
 
   const speeds = (fit) => (fit.full ? [[term("decode", "Decode, empty context"), rate(fit.empty, "decode")], [term("decode", "Decode, full context"), rate(fit.full, "decode")]] : []);
 
-  function speedNote(fit, setup) {
-    const sources = [fit.empty.source, fit.full.source], machine = Model.describe(setup.devices);
+  function speedNote(fit) {
+    const { setup } = fit, sources = [fit.empty.source, fit.full.source], machine = Model.describe(setup.devices);
     const host = fit.ramNeeded ? ` with RAM that gives ${setup.ramBandwidth} GB/s` : "";
     const how = sources.every((source) => source === "estimated") ? `Speeds with a ~ are estimates for ${machine}${host}. This file was not timed like this.` : `This file was timed on ${machine}, and a speed with a ~ is scaled from that.`;
     return note(how, " Memory is always an estimate.");
@@ -54,56 +41,100 @@ const Answer = (() => {
     return ggufs.map((name, index) => [index > 0 && ", ", link(`${hubPage(repo, "resolve", "main", ...name.split("/"))}?download=true`, ggufs.length > 1 ? `part ${index + 1}` : name)]);
   }
 
+  function deviceOrder({ devices, engine }) {
+    const names = devices.map(({ name }) => name), code = (words) => make("code", {}, words);
+    if (engine !== "llama.cpp" || new Set(names).size < 2) return null;
+    return note(code("-ts"), ` takes the GPUs in the order ${names.join(", ")}. If `, code("llama-server --list-devices"), " shows another, add ", code("--device"), " with their ids in this order, as in ", code("CUDA1,CUDA0"), ".");
+  }
+
   // Return how to start a file. A file that does not fit gets no command.
-  function launch(file, fit, setup) {
+  function launch(file, fit) {
+    const { setup } = fit;
     if (fit.verdict === "does not fit") return [];
     if (!fit.command) return [note("This file is not published, so there is no command for it.")];
     const used = fit.command.split(" ").filter((word) => Object.hasOwn(DATA.command_flags, word));
-    const flags = make("details", {}, make("summary", {}, "What the flags mean"), make("ul", {}, used.map((flag) => make("li", {}, make("code", {}, flag), ` ${DATA.command_flags[flag]}.`))));
+    const meanings = make("ul", {}, used.map((flag) => make("li", {}, make("code", {}, flag), ` ${DATA.command_flags[flag]}.`)));
+    const flags = [deviceOrder(setup), make("details", {}, make("summary", {}, "What the flags mean"), meanings)];
     if (!file.hub || Model.serverOf(setup).layout !== "gguf") return [command(fit.command), flags];
     const { repo, tag, files } = file.hub;
     if (files.length > 1) return [command(fit.command), flags, note("Ollama cannot fetch a file that comes in parts.")];
     return [command(fit.command), flags, note("Or in Ollama, which chooses its own context and layers, so that the verdict does not cover it:"), command(`ollama run ${Model.quote(`hf.co/${repo}:${tag ?? files[0]}`)}`)];
   }
 
-  // Return a list of the changes after which one of these files fits, each with a button that makes it.
-  function alternatives({ model, setup, text }, files, focused) {
-    const found = Alternatives.find(model.anatomy, files, setup);
-    if (!found.length) return [make("p", {}, "No single change is enough.")];
-    const items = found.map(({ kind, change, changes, file }) => {
-      const changed = { ...setup, ...changes }, fit = Model.assess(model.anatomy, file, changed), kld = variantOf(model, file).divergence[text]?.kld;
-      const label = change.replace(/\d+(?= tokens)/, (tokens) => Words.count(Number(tokens))).replace("sequence", "user");
-      const facts = [kld > 0 && `KLD ${Words.kld(kld)}, ${loss(variantOf(model, file), text)} · `, rate(fit.full, "decode"), " with a full context"];
-      const more = kind === "offload" && !setup.ramGib && model.anatomy.experts > 0 && files.length > 1 && make("small", {}, "Give your RAM to see the best file that it holds.");
-      const use = () => {
-        Page.change(State.typedFor(changes));
-        $(focused).focus({ preventScroll: true });
-      };
-      const words = make("div", {}, `With ${label}: `, make("strong", {}, file.name), " ", verdict(fit, changed), make("small", {}, facts), more);
-      return make("li", {}, words, button("Use", use, { ariaLabel: `Use ${label}` }));
-    });
-    return [make("p", {}, "Any one of these changes is enough:"), make("ul", { className: "alternatives" }, items)];
+  // Return one line of a list of other files: what it is called, what it needs, and how good and fast it is.
+  function offer({ model, text }, file, setup, lead, action) {
+    const fit = Model.assess(model.anatomy, file, setup), variant = variantOf(model, file), score = variant.scores[text?.name];
+    const facts = [score?.kld > 0 && `KLD ${Words.kld(score.kld)}, ${loss(score)} · `, rate(fit.full, "decode"), " with a full context"];
+    return make("li", {}, make("div", {}, `${lead}: `, make("strong", {}, opener(variant)), " ", verdict(fit), make("small", {}, facts)), action);
   }
 
-  function found(view, { file, files }) {
-    const { model, setup, text } = view, variant = variantOf(model, file), fit = Model.assess(model.anatomy, file, setup);
-    const above = files.slice(0, files.indexOf(file)), better = above.findLast(({ name }) => name !== "reference") ?? above[0];
-    const where = Words.setup(setup), isOriginal = variant.method === "reference";
-    const texts = Object.keys(variant.divergence), isProven = texts.some((name) => !variant.seen_corpora.includes(name));
-    const rank = isProven ? `Of the quantized files that fit ${where}, this is the closest to the original.` : texts.length ? `This file fits ${where}.` : `This is the largest quantized file that fits ${where}.`;
-    const isTight = () => Model.assess(model.anatomy, better, setup).verdict === "tight";
-    const lack = better && (Model.problem(model.anatomy, setup, better.sizes) ? "does not run on these GPUs" : isTight() ? "is tight" : "needs more memory");
-    const kind = isOriginal ? "It is the " : ["tuned", "stock"].includes(variant.method) && "It is a ";
+  function remedy(view, { kind, change, changes, file, setup }, focused) {
+    const label = change.replace(/\d+(?= tokens)/, (tokens) => Words.count(Number(tokens))).replace("sequence", "user");
+    const use = () => {
+      Page.change(State.typedFor(changes));
+      $(focused).focus({ preventScroll: true });
+    };
+    const action = kind === "offload" && changes.ramGib ? `Use ${changes.ramGib} GB` : "Use";
+    return offer(view, file, setup, `With ${label}`, button(action, use, { ariaLabel: `${action}: ${label}` }));
+  }
+
+  // Return a list of the changes after which one of these files fits, each with a button that makes it.
+  function alternatives(view, files, focused) {
+    const found = Alternatives.find(view.model.anatomy, files, view.setup);
+    if (!found.length) return [make("p", {}, "No single change is enough.")];
+    return [make("p", {}, "Any one of these changes is enough:"), make("ul", { className: "alternatives" }, found.map((each) => remedy(view, each, focused)))];
+  }
+
+  function trades(view, { files, options, chosen }) {
+    const { anatomy } = view.model, more = Alternatives.withRam(anatomy, files, view.setup);
+    const items = Choice.trades(options, chosen).map(({ file, setup, needsRam }) => {
+      const where = needsRam ? `with ${Offload.describe(anatomy, setup)}` : "all on the GPU";
+      return offer(view, file, setup, `${files.indexOf(file) < files.indexOf(chosen.file) ? "Closer but slower" : "Faster but further off"}, ${where}`);
+    });
+    if (more) items.push(remedy(view, more, "answer"));
+    const title = more ? "Give your RAM, and a closer file can run partly from there:" : "To trade quality against speed:";
+    return items.length > 0 && make("div", { id: "trades" }, make("p", {}, title), make("ul", { className: "alternatives" }, items));
+  }
+
+  // Say why this file is the answer.
+  function merit({ model, setup }, { options, chosen }) {
+    const variant = variantOf(model, chosen.file), where = Words.setup(setup), scores = Object.values(variant.scores);
+    const best = scores.some(({ seen }) => !seen) ? "the closest to the original" : scores.length ? "one" : "the largest";
+    const offload = `It runs with ${Offload.describe(model.anatomy, chosen.setup)}.`;
+    if (!chosen.isUsable) return `No file reaches ${setup.minTps} t/s on ${where}. Of the fastest, this is ${best}. ${offload}`;
+    if (chosen.needsRam) return `Of the files that reach ${setup.minTps} t/s on ${where}, this is ${best}. ${offload}`;
+    if (variant.method === "reference") return `The original weights fit ${where}.`;
+    const alone = options.some(({ needsRam }) => needsRam) ? " with nothing in RAM" : "";
+    return `Of the quantized files that fit ${where}${alone}, this is ${best}.`;
+  }
+
+  // Name the files that cannot be told from this one, and the next that is measurably better and not dominated.
+  function neighbours({ model, setup }, { files, options, file }) {
+    const variant = variantOf(model, file), tied = files.filter(({ name }) => variant.ties.includes(name)).map(({ name }) => name);
+    const isWorthNaming = (other) => !tied.includes(other.name) && !variantOf(model, other).scores[model.texts[0]?.name]?.dominator;
+    const above = files.slice(0, files.indexOf(file)).filter(isWorthNaming), better = above.findLast(({ name }) => name !== "reference") ?? above[0];
+    const ties = tied.length > 0 && ` It shows no measurable difference from ${tied.join(", ")}.`;
+    if (!better || options.some((option) => option.file === better)) return ties;
+    const lack = Model.problem(model.anatomy, setup, better.sizes) ? "does not run on these GPUs" : Model.assess(model.anatomy, better, setup).verdict === "tight" ? "is tight" : "needs more memory";
+    return [ties, " The next better one, ", opener(variantOf(model, better)), `, ${lack}.`];
+  }
+
+  function found(view, choice) {
+    const { model, setup, text } = view, { file, chosen } = choice, variant = variantOf(model, file), fit = Model.assess(model.anatomy, file, setup);
+    const score = variant.scores[model.texts[0]?.name], isHeavy = score && Words.isHeavy(score.kld);
+    const kind = variant.method === "reference" ? [" It is the ", term("reference"), "."] : [" Its method is ", term(variant.method), "."];
     return [
-      make("h3", { id: "pick" }, opener(variant), " ", verdict(fit, setup)),
-      make("p", { id: "reason" }, isOriginal ? `The original weights fit ${where}.` : rank, better && [" The next better one, ", opener(variantOf(model, better)), `, ${lack}.`], kind && [" ", kind, term(variant.method), isOriginal ? "." : " file."]),
-      variant.method === "tuned" && variant.against_stock && make("p", {}, saving(variant)),
+      make("h3", { id: "pick" }, opener(variant), " ", verdict(fit, isHeavy || !chosen.isUsable)),
+      make("p", { id: "reason" }, merit(view, choice), neighbours(view, choice), kind),
+      isHeavy && warning("This file loses much of the model's quality. A smaller model may serve you better here."),
+      variant.method === "tuned" && variant.comparisons.length > 0 && make("p", {}, Case.claims(variant)),
       make("dl", { className: "figures" }, pairs([["File", Words.size(file.sizes.file_bytes)], ...quality(variant, text), [term("memory", "Memory"), estimate(`~${Words.memory(...fit.total)}`)], ...speeds(fit)])),
-      speedNote(fit, setup),
+      speedNote(fit),
       setup.engine === "vllm" && make("p", { id: "in-vllm" }, variant.in_vllm ?? "It has not been run in vLLM."),
       file.hub && make("p", { className: "download" }, "Download ", downloads(file.hub)),
-      launch(file, fit, setup),
+      launch(file, fit),
       variant.flags.filter(({ code }) => ["mismatch", "folded", "seen"].includes(code) || code.startsWith("chat-")).map(({ message }) => warning(`${variant.name}: ${message}.`)),
+      trades(view, choice),
     ];
   }
 
@@ -130,22 +161,21 @@ const Answer = (() => {
     });
   }
 
-  function warnings({ model: { anatomy }, setup, server, ignored }) {
+  function warnings({ model: { anatomy }, setup, askedContext, server, ignored }) {
     const all = ignored.map((part) => `This catalog has nothing for the link's ${part}, so the default is shown.`);
     if (anatomy && !anatomy.vouched) all.push("quantmill cannot vouch for this architecture, so its memory and speed are guesses.");
-    if (anatomy?.native_context && anatomy.native_context < setup?.context) all.push(`${Words.count(setup.context)} tokens is beyond the model's own limit of ${Words.count(anatomy.native_context)}, so the runtime may refuse it, or the answers may get worse.`);
+    if (setup && setup.context < askedContext) all.push(`${Words.count(askedContext)} tokens is beyond the model's own limit of ${Words.count(setup.context)}, so every answer here is for that limit.`);
     if (server.caveat) all.push(Words.sentence(server.caveat));
     return all.map(warning);
   }
 
   // Return the recommended file, if there is one.
   function show(view) {
-    showSavings(view);
     const choice = view.setup && decide(view.model, view.setup);
     if (!choice) fill("answer", refusal("A choice needs correcting", "There is no answer until the marked fields are right. ", [...new Set(Object.values(view.errors))].join(" ")), warnings(view));
     else fill("answer", choice.problem ? refusal(choice.title, choice.problem) : choice.file ? found(view, choice) : nothing(view, choice.files), otherRuntimes(view), warnings(view));
     return choice?.file;
   }
 
-  return { alternatives, decide, downloads, hubPage, launch, quality, saving, show, speedNote, speeds };
+  return { alternatives, decide, downloads, hubPage, launch, loss, quality, show, speedNote, speeds };
 })();

@@ -1,7 +1,7 @@
 // This is the form at the top. Its fields are kept and not made anew, so that the focus and the caret stay put.
 const Choices = (() => {
   // The files of one model and the offloading that suited it mean nothing for another, or under another runtime.
-  const forModel = (model) => ({ model, variant: null, text: null, gpu_layers: null, cpu_experts: null });
+  const forModel = (model) => ({ model, variant: null, compared: null, text: null, gpu_layers: null, cpu_experts: null });
   const forEngine = (engine) => ({ engine, cache: null, gpu_layers: null, cpu_experts: null });
 
   function setOptions(select, pairs) {
@@ -42,12 +42,13 @@ const Choices = (() => {
     setOptions($("model"), DATA.models.map(({ name }) => [name]));
     setOptions($("engine"), DATA.servers.map(({ name, title }) => [name, title]));
     setOptions($("cache"), server.caches.map(([kind, bits]) => [kind, `${kind} (${bits} bits)`]));
-    const shown = { model: DATA.models.length > 1, ram: hasHost, ram_bandwidth: hasHost, gpu_layers: hasHost, cpu_experts: hasExperts };
+    const shown = { model: DATA.models.length > 1, ram: hasHost, ram_bandwidth: hasHost, min_speed: hasHost, gpu_layers: hasHost, cpu_experts: hasExperts };
     for (const id of ["engine", "context", "sequences", "cache", ...Object.keys(shown)]) setField(id, values[id], errors, shown[id]);
     fill("purpose", server.purpose);
     $("offload").hidden = !hasHost;
-    $("offload").open ||= Boolean(values.gpu_layers || values.cpu_experts);
-    $("gpu_layers").placeholder = `all${model.anatomy ? ` ${model.anatomy.layers.length}` : ""}`;
+    $("offload").open ||= Boolean(values.gpu_layers || values.cpu_experts || values.min_speed);
+    $("gpu_layers").placeholder = values.ram ? "as many as fit" : "all";
+    $("cpu_experts").placeholder = values.ram ? "as few as need be" : "0";
 
     const list = $("devices");
     while (list.children.length > rows.length) list.lastChild.remove();

@@ -8,6 +8,7 @@ const Model = (() => {
   const cacheBits = (setup) => new Map(serverOf(setup).caches).get(setup.cache);
   const serverOf = (setup) => DATA.servers.find(({ name }) => name === setup.engine);
   const offloads = (setup) => setup.gpuLayers !== null || setup.cpuExperts > 0;
+  const canOffload = (setup) => serverOf(setup).offloads && !setup.devices[0].unified;
   const held = (share, end) => share.weights + share.cache + share.working[end];
 
   function capacity(device) {
@@ -29,8 +30,10 @@ const Model = (() => {
     if (cacheBits(setup) === undefined) return `${serverOf(setup).title} has no ${setup.cache} cache.`;
     if (cacheBits(setup) < 16 && !isVllm(setup) && !model.quantizable_cache) return "This model's heads do not divide into the blocks of a quantized cache.";
     if (setup.cache === "iq4_nl" && devices[0].backend !== "CPU") return "With an iq4_nl cache, llama.cpp computes attention on the CPU. A q4_0 cache has the same size.";
+    if (FIT.SLOW_GPU_CACHES.includes(setup.cache) && ["CUDA", "ROCm"].includes(devices[0].backend)) return `Default builds of llama.cpp are slow with a ${setup.cache} cache on this GPU. Choose q8_0 or q4_0.`;
+    if (setup.engine === "llama.cpp" && setup.sequences > FIT.MOST_SEQUENCES) return `llama.cpp serves at most ${FIT.MOST_SEQUENCES} users at once. Choose fewer, or vLLM.`;
     if (setup.cpuExperts && !model.experts) return "This model has no experts to keep on the CPU.";
-    if (offloads(setup) && (!serverOf(setup).offloads || devices[0].unified)) return "Only llama.cpp on a GPU with its own memory can keep a part on the CPU.";
+    if (offloads(setup) && !canOffload(setup)) return "Only llama.cpp on a GPU with its own memory can keep a part on the CPU.";
     if (setup.engine === "mlx-lm" && devices[0].backend !== "Metal") return `mlx-lm is modelled only on Apple silicon, which ${devices[0].name} is not.`;
     return isVllm(setup) ? vllmProblem(model, devices, sizes?.group_size ?? 1) : null;
   }
@@ -58,6 +61,8 @@ const Model = (() => {
   }
 
   const recurrentBytes = (model, setup) => setup.sequences * sum(model.layers.map((layer) => layer.state_bytes));
+
+  const checkpointBytes = (model, setup) => sum(kvBytes(model, setup).filter((_, i) => model.layers[i].window)) + recurrentBytes(model, setup);
 
   function workingBytes(model, setup, head, staged) {
     const mask = BATCH * cells(0, setup) * 2, copies = setup.devices.length > 1 ? FIT.PIPELINE_COPIES : 1;
@@ -128,7 +133,8 @@ const Model = (() => {
     const inputs = BATCH * (2 * cells(0, setup) + 4 * model.hidden);
     const ram = Math.floor(setup.ramGib * GIB), room = ram ? ram - Math.min(Math.floor(ram / FIT.SYSTEM_RAM_DIVISOR), FIT.MOST_SYSTEM_BYTES) : null;
     const cpu = { ...DATA.host, bandwidth_gbs: setup.ramBandwidth, tflops: (DATA.host.tflops * setup.ramBandwidth) / DATA.host.bandwidth_gbs };
-    const host = share(cpu, room, [0, first], [inputs, first ? staging : 3 * inputs * (devices.length > 1 ? FIT.PIPELINE_COPIES : 1)]);
+    const high = 3 * inputs * (devices.length > 1 ? FIT.PIPELINE_COPIES : 1) + (cpuExperts ? FIT.POOL_BYTES : 0);
+    const host = share(cpu, room, [0, first], [inputs, first ? staging : high]);
     host.weights += sizes.lookup_bytes + sum(sizes.expert_bytes.slice(first, cpuExperts)) - sizes.shared_bytes * (first === count);
     return [...shares, { ...host, onHost: true }];
   }
@@ -152,7 +158,7 @@ const Model = (() => {
   }
 
   function longestContext(model, sizes, setup) {
-    const limit = Math.max(model.native_context, setup.context);
+    const limit = model.native_context || setup.context;
     return Math.min(limit, STEP * most(Math.ceil(limit / STEP), (n) => fits(model, sizes, { ...setup, context: n * STEP })));
   }
 
@@ -214,17 +220,24 @@ const Model = (() => {
 
   const quote = (word) => (/^[\w@%+=:,./-]+$/.test(word) ? word : `'${word.replaceAll("'", `'"'"'`)}'`);
 
+  function spareRamFlags(model, setup, ram) {
+    const usual = FIT.PROMPT_CACHE_MIB * MIB, each = checkpointBytes(model, setup);
+    const spare = ram.capacity ? Math.max(0, ram.capacity - held(ram, 1)) : 2 * usual;
+    const count = each && Math.min(Math.floor(spare / 2 / each), FIT.MOST_CHECKPOINTS);
+    const cache = Math.floor(Math.min(spare - count * each, usual) / MIB);
+    return [...(each ? ["--ctx-checkpoints", count] : []), ...(ram.capacity ? ["--cache-ram", cache] : [])];
+  }
+
   // Each returns the words of a server's command. A file on the Hub is fetched from there.
   const LAUNCH = {
-    "llama.cpp": ({ path, hub, flags }, setup, shares) => {
+    "llama.cpp": ({ path, hub, flags }, setup, shares, model) => {
       const source = !hub ? ["-m", path, ...flags] : hub.tag ? ["-hf", `${hub.repo}:${hub.tag}`] : ["-hf", hub.repo, "-hff", hub.files[0]];
-      const layers = setup.devices[0].backend === "CPU" ? 0 : setup.gpuLayers ?? 999, last = shares.at(-1);
+      const layers = setup.devices[0].backend === "CPU" ? 0 : setup.gpuLayers ?? 999;
       const words = ["llama-server", ...source, "-c", roundUp(setup.context, STEP) * setup.sequences, "-np", setup.sequences, "-ngl", layers, "-fa", "on"];
       if (setup.devices.length > 1) words.push("-ts", shares.slice(0, -1).map(({ span }) => span[1] - span[0]).join());
       if (setup.cache !== "f16") words.push("-ctk", setup.cache, "-ctv", setup.cache);
       if (setup.cpuExperts) words.push("--n-cpu-moe", setup.cpuExperts);
-      if (last.capacity) words.push("--cache-ram", Math.max(0, Math.min(Math.floor((last.capacity - held(last, 1)) / MIB), FIT.PROMPT_CACHE_MIB)));
-      return words;
+      return [...words, ...spareRamFlags(model, setup, shares.at(-1))];
     },
     vllm: ({ path, hub }, setup) => {
       const words = ["vllm", "serve", hub?.repo ?? path, "--max-model-len", setup.context, "--max-num-seqs", setup.sequences];
@@ -239,19 +252,21 @@ const Model = (() => {
     },
   };
 
-  function assess(model, file, setup) {
+  function assess(model, file, asked) {
+    const setup = Offload.settle(model, file.sizes, asked);
     const shares = place(model, file.sizes, setup), kv = sum(kvBytes(model, setup)), recurrent = recurrentBytes(model, setup);
     const found = verdict(shares), at = (depth) => (found === "does not fit" ? null : speeds(model, file, setup, shares, depth));
     return {
-      shares, kv, recurrent,
+      setup, shares, kv, recurrent,
+      offload: Offload.describe(model, setup),
       total: [0, 1].map((end) => file.sizes.file_bytes + kv + recurrent + sum(shares.map((share) => share.working[end]))),
       verdict: found,
       ramNeeded: offloads(setup) ? held(shares.at(-1), 1) : null,
       empty: at(0),
       full: at(setup.context),
-      command: file.path || file.hub ? [...LAUNCH[setup.engine](file, setup, shares), ...serverOf(setup).address].map(String).map(quote).join(" ") : null,
+      command: file.path || file.hub ? [...LAUNCH[setup.engine](file, setup, shares, model), ...serverOf(setup).address].map(String).map(quote).join(" ") : null,
     };
   }
 
-  return { assess, capacity, describe, fits, held, longestContext, most, place, problem, quote, serverOf, speeds };
+  return { assess, canOffload, capacity, describe, estimate, fits, held, longestContext, most, offloads, place, problem, quote, serverOf, speeds };
 })();

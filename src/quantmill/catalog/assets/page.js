@@ -1,25 +1,28 @@
 // This joins the parts: every choice goes through `change`, which records it in the address and draws everything anew.
 const Page = (() => {
-  let typed = State.read(location.hash), view, editing = null;
+  let typed = State.read(location.hash), view, editing = null, pause;
+  const PAUSE_MS = 1500;
 
   function show() {
     view = State.resolve(typed);
     Choices.show(view);
-    Choices.setOptions($("text"), view.texts.map((name) => [name]));
-    $("text").value = view.text;
-    $("text").parentElement.hidden = view.texts.length < 2;
+    Choices.setOptions($("text"), view.model.texts.map(({ name, label }) => [name, label]));
+    $("text").value = view.text?.name;
+    $("text").parentElement.hidden = view.model.texts.length < 2;
     $("test").value = view.test;
     const pick = Answer.show(view), { variants } = view.model;
     const loaded = variants.filter((variant) => variant.files[view.server.name]), smallest = loaded.sort((a, b) => a.bytes - b.bytes)[0];
     const variant = view.variant ?? variants.find(({ name }) => name === pick?.name) ?? smallest ?? variants[0];
+    Case.show(view, pick);
     Tables.show(view, pick);
     Details.show(view, variant);
     Charts.quality(view, pick);
     Charts.speed(view);
     Charts.bits(view.model, variant);
+    Parts.markScrolling();
   }
 
-  // The keys that are typed into one `field` in a row make one step of the browser's history.
+  // The keys that are typed into one `field` make one step of the browser's history, until a pause, Enter or a fresh start.
   function change(changes, field = null) {
     const dropped = Object.fromEntries(view.ignored.map((part) => [part.split("=")[0], null]));
     const before = State.write(typed);
@@ -27,6 +30,8 @@ const Page = (() => {
     if (State.write(typed) !== before) {
       history[field && field === editing ? "replaceState" : "pushState"](null, "", State.write(typed));
       editing = field;
+      clearTimeout(pause);
+      pause = setTimeout(() => (editing = null), PAUSE_MS);
     }
     show();
   }
@@ -44,7 +49,10 @@ const Page = (() => {
 
   function start() {
     document.addEventListener("input", ({ target }) => change(Choices.changesOf(target, view), target.matches("input") ? target.id : null));
-    document.addEventListener("focusout", () => (editing = null));
+    for (const event of ["focusout", "change"]) document.addEventListener(event, () => (editing = null));
+    document.addEventListener("beforeinput", ({ target }) => {
+      if (target.selectionStart !== target.selectionEnd) editing = null;
+    });
     document.addEventListener("click", ({ target }) => target.dataset.explanation && Parts.explain(target));
     addEventListener("popstate", () => {
       [typed, editing] = [State.read(location.hash), null];

@@ -26,11 +26,11 @@ const Parts = (() => {
     tip.style.top = `${scrollY + (below ? bottom + 6 : top - tip.offsetHeight - 6)}px`;
   }
 
-  // A verdict that rests on RAM which the reader has not given says so, and is not green.
-  function verdict(fit, setup) {
-    const open = fit.ramNeeded && !setup.ramGib && fit.verdict !== "does not fit";
+  // A verdict that rests on RAM which the reader has not given says so, and is not green. Nor is one with a `caution`.
+  function verdict(fit, caution = false) {
+    const open = fit.ramNeeded && !fit.setup.ramGib && fit.verdict !== "does not fit";
     const label = fit.verdict + (open ? ` if ${Words.memory(fit.ramNeeded)} of RAM is free` : "");
-    return explained(label, DATA.terms[fit.verdict], `verdict ${open ? "tight" : fit.verdict.replaceAll(" ", "-")}`);
+    return explained(label, DATA.terms[fit.verdict], `verdict ${open || caution ? "tight" : fit.verdict.replaceAll(" ", "-")}`);
   }
 
   function rate(speeds, test) {
@@ -58,5 +58,14 @@ const Parts = (() => {
     return make("div", { className: "scroll", tabIndex: 0, role: "region", ariaLabel: label }, make("table", {}, head, body));
   }
 
-  return { button, command, copy, estimate, explain, explained, link, note, opener, pairs, rate, table, term, verdict, warning };
+  // Say of each table that is wider than its box that it scrolls, and keep the focus from going under its first column.
+  function markScrolling() {
+    for (const box of document.querySelectorAll(".scroll")) {
+      if (!box.previousElementSibling?.matches(".scroll-hint")) box.before(make("p", { className: "note scroll-hint" }, "Scroll the table sideways for more →"));
+      box.previousElementSibling.hidden = box.scrollWidth <= box.clientWidth + 1;
+      box.style.scrollPaddingLeft = `${box.querySelector("th").offsetWidth + 8}px`;
+    }
+  }
+
+  return { button, command, copy, estimate, explain, explained, link, markScrolling, note, opener, pairs, rate, table, term, verdict, warning };
 })();

@@ -1,6 +1,6 @@
 // The reader's choices live in the address as they were typed, so a link shares them and Back undoes them.
 const State = (() => {
-  const KEYS = ["model", "engine", "ram", "ram_bandwidth", "context", "sequences", "cache", "gpu_layers", "cpu_experts", "variant", "text", "test", "sort"];
+  const KEYS = ["model", "engine", "ram", "ram_bandwidth", "context", "sequences", "cache", "gpu_layers", "cpu_experts", "min_speed", "variant", "compared", "text", "test", "sort"];
   const ROW_KEYS = ["memory", "count", "name", "kind", "bandwidth", "tflops"];
   const CUSTOM = "custom", MOST_DEVICES = 16;
   const KINDS = { CUDA: "NVIDIA GPU", ROCm: "AMD GPU", Metal: "Mac", CPU: "CPU" };
@@ -15,6 +15,7 @@ const State = (() => {
     ram: [/^(\d+(?:\.\d+)?)\s*(?:([gt])(?:i?b)?)?$/, { t: 1024 }, 1, 1e5, "Write a size from 1 to 100000 GB, such as 64 or 1.5TB."],
     bandwidth: [/^(\d+(?:\.\d+)?)\s*(?:gb(?:\/s|ps)?)?$/, {}, 1, 1e5, "Write a rate from 1 to 100000 GB/s, such as 90."],
     tflops: [/^(\d+(?:\.\d+)?)$/, {}, 0.01, 1e5, "Write a rate from 0.01 to 100000, such as 80."],
+    speed: [/^(\d{1,5}(?:\.\d+)?)\s*(?:t(?:okens)?\/s|tps)?$/, {}, 0, 1e5, "Write tokens per second, such as 10 or 2.5."],
     users: [/^(\d+)$/, {}, 1, 4096, "Write a whole number from 1 to 4096."],
     layers: [/^(\d+)$/, {}, 0, 4096, "Write a whole number from 0 to 4096."],
     count: [/^(\d+)$/, {}, 1, MOST_DEVICES, `Write a whole number from 1 to ${MOST_DEVICES}.`],
@@ -85,28 +86,28 @@ const State = (() => {
       return device;
     });
     const hasHost = server.offloads && !rows[0].unified, hasExperts = hasHost && model.anatomy?.experts > 0;
-    const values = { ...typed, context: typed.context ?? Words.count(model.context), sequences: typed.sequences ?? "1" };
+    const values = { ...typed, ram: typed.ram ?? String(DATA.ram ?? ""), context: typed.context ?? Words.count(model.context), sequences: typed.sequences ?? "1" };
     const field = (key, ...rest) => number(key, values[key] ?? "", ...rest), same = (text) => text;
+    const askedContext = field("context", "tokens");
     const setup = {
       devices,
       engine: server.name,
-      context: field("context", "tokens"),
+      context: Math.min(askedContext, model.anatomy?.native_context || askedContext),
       sequences: field("sequences", "users"),
       cache: chosen("cache", server.caches.map(([kind]) => kind), same, "f16"),
       ramGib: hasHost ? field("ram", "ram", null) : null,
       ramBandwidth: hasHost ? field("ram_bandwidth", "bandwidth", DATA.host.bandwidth_gbs) : DATA.host.bandwidth_gbs,
+      minTps: hasHost ? field("min_speed", "speed", DATA.constants.USABLE_TPS) : DATA.constants.USABLE_TPS,
       gpuLayers: hasHost ? field("gpu_layers", "layers", null) : null,
       cpuExperts: hasExperts ? field("cpu_experts", "layers", 0) : 0,
     };
-    const texts = [...new Set(model.variants.flatMap((variant) => Object.keys(variant.divergence)))];
-    const isSeen = (text) => model.variants.some((variant) => variant.seen_corpora.includes(text));
-    texts.sort((a, b) => isSeen(a) - isSeen(b)); // The first is the default.
     return {
-      model, server, rows, hasHost, hasExperts, texts, errors, ignored,
+      model, server, rows, hasHost, hasExperts, askedContext, errors, ignored,
       values: { ...values, model: model.name, engine: server.name, cache: setup.cache },
       setup: Object.keys(errors).length ? null : setup,
       variant: chosen("variant", model.variants, undefined, null),
-      text: chosen("text", texts, same),
+      compared: chosen("compared", model.variants, undefined, null),
+      text: chosen("text", model.texts),
       test: chosen("test", ["decode", "prefill"], same),
     };
   }
@@ -114,7 +115,7 @@ const State = (() => {
   // Return what the reader would type to make these changes to a setup.
   function typedFor({ devices, ...changes }) {
     const keys = { ramGib: "ram", gpuLayers: "gpu_layers", cpuExperts: "cpu_experts" };
-    const typed = Object.fromEntries(Object.entries(changes).map(([key, value]) => [keys[key] ?? key, String(value)]));
+    const typed = Object.fromEntries(Object.entries(changes).map(([key, value]) => [keys[key] ?? key, value ? String(value) : null]));
     return devices ? { ...typed, rows: rowsOf(devices) } : typed;
   }
 

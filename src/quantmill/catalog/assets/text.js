@@ -6,9 +6,12 @@ const Words = {
   some: (count, thing) => `${count} ${thing}${count === 1 ? "" : "s"}`,
   percent: (share) => `${(100 * share).toFixed(1)}%`,
   rate: (tps) => `~${Words.count(Number(tps.toPrecision(2)))}`,
-  sentence: (text) => `${text[0].toUpperCase()}${text.slice(1)}.`,
+  capital: (text) => `${text[0].toUpperCase()}${text.slice(1)}`,
+  sentence: (text) => `${Words.capital(text)}.`,
   kld: (kld) => (kld ? kld.toPrecision(3) : "0"),
-  loss: (kld) => (kld < 0.01 ? "hard to tell from the original" : kld <= 0.05 ? "a small loss" : kld <= 0.2 ? "a noticeable loss" : "a heavy loss"),
+  interval: ([low, high]) => `${Words.kld(low)} to ${Words.kld(high)}`,
+  isHeavy: (kld) => kld > 0.2,
+  loss: (kld) => (kld < 0.01 ? "hard to tell from the original" : kld <= 0.05 ? "a small loss" : Words.isHeavy(kld) ? "a heavy loss" : "a noticeable loss"),
   machine: ({ hardware, engine }) => `${[...hardware.gpus, `${hardware.cpu} (${Words.some(hardware.threads, "thread")})`].join(" + ")}, in ${engine.runtime}`,
   engine: (engine) => `${engine.runtime} ${engine.version} (${engine.origin}${engine.commit ? `, commit ${engine.commit}` : ""}), ${engine.backend} backend`,
   settings: (settings) => Object.entries(settings).filter(([, value]) => value !== null).map(([key, value]) => `${key}: ${value}`).join(", ") || "defaults",
@@ -17,7 +20,7 @@ const Words = {
   setup(setup) {
     const machine = Model.describe(setup.devices) + (setup.ramGib ? ` with ${setup.ramGib} GB of RAM` : "");
     const parts = [`${Words.some(setup.sequences, "user")} with ${Words.count(setup.context)} tokens${setup.sequences > 1 ? " each" : ""}`, `${setup.cache} cache`];
-    if (setup.gpuLayers !== null) parts.push(`${Words.some(setup.gpuLayers, "layer")} on the GPU`);
+    if (setup.gpuLayers !== null) parts.push(`-ngl ${setup.gpuLayers}`);
     if (setup.cpuExperts) parts.push(`the experts of ${Words.some(setup.cpuExperts, "layer")} on the CPU`);
     return `${machine} (${Model.serverOf(setup).title}, ${parts.join(", ")})`;
   },
