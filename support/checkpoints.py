@@ -56,7 +56,7 @@ def make(source, target, entry, device="cpu", **options):
     built, record = quantize(builder, target)
     tokenizer = Tokenizer(transformers.AutoTokenizer.from_pretrained(target))
     checked = reload_check.check(
-        loader.load(target, dtype="float32"), tokenizer, reload_check.probe(builder.probe, built.logits)
+        loader.load(target, dtype="float32", packed=False), tokenizer, reload_check.probe(builder.probe, built.logits)
     )
     assert checked.logit_error < (0.01 if source.name == "qwen3_moe" else 1e-3)
     return record, kld(builder.model.logits(builder.probe), built.logits)

@@ -53,7 +53,7 @@ class Engine:
             print("(EngineCore pid=1) torch.OutOfMemoryError: CUDA out of memory", flush=True)
             raise RuntimeError("Engine core initialization failed. See root cause above.")
         self.arguments, self.fault, self.requests = arguments, fault, {}
-        self.model = loader.load(Path(arguments.model), dtype="float32")
+        self.model = loader.load(Path(arguments.model), dtype="float32", packed=False)
         if fault == "weights":
             self.model.model.norm.weight.data[::2] *= -1
 

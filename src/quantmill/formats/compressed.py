@@ -113,6 +113,21 @@ def has_float4(settings: Mapping[str, Any]) -> bool:
     return any((own.get("type"), own.get("num_bits")) == ("float", 4) for own in weights)
 
 
+def is_plain(settings: Mapping[str, Any], *, has_experts: bool) -> bool:
+    """Say whether quantmill runs a checkpoint as transformers does: with its weights in order, and no fixed scales."""
+    if settings.get("transform_config") or (settings.get("sparsity_config") or {}).get("format", "dense") != "dense":
+        return False
+    for group in settings.get("config_groups", {}).values():
+        inputs = group.get("input_activations")
+        if (group.get("weights") or {}).get("actorder") in ("group", "dynamic", True) or group.get(
+            "output_activations"
+        ):
+            return False
+        if inputs and (has_experts or not inputs.get("dynamic")):
+            return False
+    return True
+
+
 class Reader:
     def __init__(self, settings: Mapping[str, Any]) -> None:
         if (

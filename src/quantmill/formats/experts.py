@@ -23,5 +23,6 @@ def split(name: str, matrices: Tensor) -> Iterator[tuple[str, Tensor]]:
 
 def join(count: int, transposed: bool, *parts: Tensor) -> Tensor:
     """Undo `split`. A model that has its experts `transposed` holds them as [experts, columns, rows]."""
-    matrices = torch.stack(parts).view(count, -1, parts[0].shape[1])
+    each = len(parts) // count
+    matrices = torch.cat([torch.stack(parts[half::each]) for half in range(each)], 1)
     return matrices.mT.contiguous() if transposed else matrices

@@ -46,19 +46,30 @@ def pack(
     return tensors, settings | {"scale.shape": shape, "zero.shape": shape}
 
 
-def unpack(parts: Mapping[str, Tensor], settings: Mapping[str, Any]) -> Tensor:
+def unpack(parts: Mapping[str, Tensor], settings: Mapping[str, Any], expert: int | None = None) -> Tensor:
+    """Return a layer's weights, or those of one of its experts."""
     if settings.get("format_version", 1) > FORMAT_VERSION:
         raise QuantmillError("these SINQ weights are from a newer quantmill; upgrade it")
-    (rows, width), group, columns = settings["shape"], settings["group_size"], parts["meta.scale2"].float()
-    scale, zero = (parts[f"meta.{n}.x"] * parts[f"meta.{n}.s"] + parts[f"meta.{n}.m"] for n in ("scale", "zero"))
-    if settings["tiling_mode"] == "2D":
-        scale, zero = scale.mT, zero.mT
-    levels = _separated(parts["W_q"], settings["nbits"])[: rows * width // group].view(len(scale), -1, width)
-    values = Scales(scale, zero, scale).values(levels.float()).mul_(columns.view(len(scale), 1, width))
+    (rows, width), group, sets = settings["shape"], settings["group_size"], len(parts["meta.scale.x"])
+    share, shares = (0, 1) if expert is None else (expert, settings["experts"])
+    own, groups = slice(share * sets // shares, (share + 1) * sets // shares), rows * width // group // shares
+
+    def decoded(name: str) -> Tensor:
+        stored = (parts[f"meta.{name}.{part}"] for part in "xsm")
+        steps, step, least = (part[own] if part.dim() == 3 else part for part in stored)
+        values = steps * step + least
+        return values.mT if settings["tiling_mode"] == "2D" else values
+
+    scale, columns = decoded("scale"), parts["meta.scale2"].view(sets, 1, width)[own].float()
+    levels = _separated(parts["W_q"], settings["nbits"], share * groups, groups).view(len(scale), -1, width)
+    levels = levels.unflatten(2, (scale.shape[2], -1))
+    values = levels.sub_(decoded("zero")[..., None]).mul_(scale[..., None]).flatten(2).mul_(columns)
     if "experts" not in settings:
         return values.view(rows, width)
-    values = values.view(settings["experts"], -1, width)
-    return values.mT.contiguous() if settings["transposed"] else values
+    values = values.view(-1, width) if expert is not None else values.view(settings["experts"], -1, width)
+    if not settings["transposed"]:
+        return values
+    return values.mT.contiguous() if expert is None else values.mT
 
 
 def _interleaved(codes: Tensor, bits: int) -> Tensor:
@@ -71,6 +82,12 @@ def _interleaved(codes: Tensor, bits: int) -> Tensor:
     return words
 
 
-def _separated(words: Tensor, bits: int) -> Tensor:
-    shifts = reversed(range(0, 8 * words.dtype.itemsize // bits * bits, bits))
-    return torch.cat([(words >> shift & (1 << bits) - 1).to(torch.uint8) for shift in shifts])
+def _separated(words: Tensor, bits: int, first: int, count: int) -> Tensor:
+    """Return the codes of `count` groups as floats, from the group `first` on."""
+    codes = torch.empty(count, words.shape[1], device=words.device)
+    for run, shift in enumerate(reversed(range(0, 8 * words.dtype.itemsize // bits * bits, bits))):
+        offset = run * len(words) - first  # The run starts at this row of `codes`.
+        start, end = max(offset, 0), min(offset + len(words), count)
+        if start < end:
+            codes[start:end] = words[start - offset : end - offset] >> shift & (1 << bits) - 1
+    return codes

@@ -14,6 +14,7 @@ from quantmill.formats import compressed
 from quantmill.model import caches, folder
 from quantmill.model.checkpoint import Checkpoint
 from quantmill.model.hooks import PRODUCTS
+from quantmill.runtimes.transformers.packed import PackedWeight
 
 _BLOCK = re.compile(r"\.(\d+)\.")
 
@@ -90,6 +91,12 @@ class _RoundedProducts(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if (func is torch.bmm or PRODUCTS.get(func) == (0, 1)) and len(args) > 1:
             for weights, rounder in self._rounders:
-                if 0 <= args[1].data_ptr() - weights.data_ptr() < weights.nbytes:
+                if _is_part(args[1], weights):
                     args = (rounder(args[0]), *args[1:])
         return func(*args, **(kwargs or {}))
+
+
+def _is_part(part: Tensor, weights: Tensor) -> bool:
+    if isinstance(weights, PackedWeight):
+        return weights.holds(part)
+    return 0 <= part.data_ptr() - weights.data_ptr() < weights.nbytes

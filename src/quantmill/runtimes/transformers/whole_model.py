@@ -1,12 +1,13 @@
 """This module loads a whole model with transformers."""
 
 import os
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from functools import cache, partial
 from pathlib import Path
 from typing import Any, cast
 
+import accelerate
 import torch
 import transformers
 from torch import Tensor
@@ -21,14 +22,17 @@ from quantmill.model.streamed import empty_model
 from quantmill.quant import precision
 from quantmill.records.results import EngineInfo
 from quantmill.runtimes.transformers import activations
+from quantmill.runtimes.transformers.packed import PackedCheckpoint, PackedWeight
 from quantmill.system import devices
 from quantmill.system.machine import GPU_BUFFER_BYTES, Machine
 
 _GPU_CONTEXT_BYTES = 10**9  # CUDA has taken at most this much of a GPU by the time that its free memory is read.
 
 
-def load(source: str | os.PathLike[str], *, dtype: Any = "auto", trust_remote_code: bool = False) -> Any:
-    """Load a folder or a Hub id, onto any visible GPUs. What transformers cannot read is unpacked first."""
+def load(
+    source: str | os.PathLike[str], *, dtype: Any = "auto", trust_remote_code: bool = False, packed: bool = False
+) -> Any:
+    """Load a folder or a Hub id, onto any visible GPUs. Jobs have their weights unpacked once, which runs faster."""
     transformers.logging.disable_progress_bar()
     # On a GPU, transformers would fetch kernels from the Hub unless it is told not to.
     options = {"dtype": dtype, "use_kernels": False, "output_loading_info": True}
@@ -40,11 +44,15 @@ def load(source: str | os.PathLike[str], *, dtype: Any = "auto", trust_remote_co
         is_mlx = mlx_families.is_quantized(vars(config)) and "quant_method" not in settings
         if (is_ours or is_mlx) and not Path(source).is_dir():
             raise QuantmillError(f"{source} is read from a folder only; fetch it with `snapshot_download` first")
-        if is_ours or is_mlx or (Path(source).is_dir() and _is_unreadable(Path(source))):
-            module, report = _load_from_checkpoint(Path(source), config, trust_remote_code, options)
-            if is_ours:
-                module.set_experts_implementation("eager")  # Only then can their inputs be rounded.
-                activations.quantize(module, Checkpoint(Path(source)))
+        is_folder = Path(source).is_dir()
+        needs_reader = is_ours or is_mlx or (is_folder and _is_unreadable(Path(source)))
+        packed = packed and is_folder and (needs_reader or _would_be_unpacked(config, settings))
+        if needs_reader or packed:
+            checkpoint = (PackedCheckpoint if packed else Checkpoint)(Path(source))
+            module, report = _load_from_checkpoint(checkpoint, config, trust_remote_code, options)
+            if is_ours or packed:
+                module.set_experts_implementation("eager")  # Only then is each expert multiplied by itself.
+                activations.quantize(module, checkpoint)
         else:
             automatic: Any = transformers.AutoModelForCausalLM
             # Some multimodal models, such as Mistral 3, are not listed as language models.
@@ -64,7 +72,40 @@ def load(source: str | os.PathLike[str], *, dtype: Any = "auto", trust_remote_co
         raise QuantmillError(f"transformers cannot load {source} ({one_line(error)}); check its files") from error
     if lost := sorted({*report["missing_keys"], *_unloaded(module)}):
         raise QuantmillError(f"{source} gives no values for {lost[0]}; check that config.json belongs to its weights")
-    return module.eval()
+    return (_settle_packed(module) if packed else module).eval()
+
+
+def _would_be_unpacked(config: Any, settings: Mapping[str, Any]) -> bool:
+    """Say whether transformers would unpack a checkpoint whole that quantmill can run packed."""
+    if settings.get("quant_method") != compressed.METHOD:
+        return settings.get("quant_method") == "mxfp4"
+    has_experts = any("experts" in key and value for key, value in config.get_text_config().to_dict().items())
+    return compressed.is_plain(settings, has_experts=has_experts)
+
+
+def _settle_packed(module: Any) -> Any:
+    """Move a packed model from the host to any GPUs, by its packed size. Its `state_dict` has plain tensors."""
+    weights = {name: own for name, own in module.named_parameters() if isinstance(own, PackedWeight)}
+    for weight in weights.values():
+        weight.requires_grad_(False)
+
+    def of_equal_size() -> Any:
+        empty = type(module)(module.config)
+        for name, weight in weights.items():
+            empty.get_parameter(name).data = torch.empty(weight.stored_bytes // module.dtype.itemsize)
+        return empty
+
+    places = device_map(of_equal_size, module.dtype)
+    if isinstance(places, str):
+        module.to(places)
+    elif places:
+        accelerate.dispatch_model(module, places, skip_keys=module._skip_keys_device_placement)
+
+    def unpack(_module: Any, state: dict[str, Tensor], *_: Any) -> None:
+        state.update({name: own.unpacked() for name, own in state.items() if isinstance(own, PackedWeight)})
+
+    module.register_state_dict_post_hook(unpack)
+    return module
 
 
 def _is_unreadable(folder: Path) -> bool:
@@ -100,15 +141,17 @@ def device_map(empty: Callable[[], Any], dtype: Any) -> Any:
     return device if set(places.values()) == {0} else places
 
 
-def _load_from_checkpoint(folder: Path, config: Any, trust_remote_code: bool, options: dict[str, Any]) -> Any:
-    checkpoint, empty = Checkpoint(folder), empty_model(folder, trust_remote_code, None)
+def _load_from_checkpoint(checkpoint: Checkpoint, config: Any, trust_remote_code: bool, options: dict[str, Any]) -> Any:
+    folder = checkpoint.folder
+    empty = empty_model(folder, trust_remote_code, None)
     config = config.get_text_config() if type(empty.config) is not type(config) else config
     vars(config).pop("quantization_config", None)
     dtype = config.dtype or checkpoint.dtype if options["dtype"] == "auto" else options["dtype"]
     read = checkpoint.read if dtype in ("float32", torch.float32) else checkpoint.plain
     derived, kind = sinq.derived_buffers(empty), cast(Any, type(empty))
     tensors = {key: _LazyTensor(partial(read, key)) for key in checkpoint.keys if key not in derived}
-    options |= {"dtype": dtype, "device_map": device_map(partial(kind, empty.config), dtype)}
+    places = None if isinstance(checkpoint, PackedCheckpoint) else device_map(partial(kind, empty.config), dtype)
+    options |= {"dtype": dtype, "device_map": places}
     module, report = kind.from_pretrained(None, config=config, state_dict=tensors, **options)
     if (folder / "generation_config.json").exists():
         module.generation_config = transformers.GenerationConfig.from_pretrained(folder)
