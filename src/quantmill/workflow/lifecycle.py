@@ -105,14 +105,15 @@ def _refusing() -> Iterator[None]:
 def _manifest(snakemake: Snakemake) -> Manifest:
     if snakemake.on_node:  # A node has no network, and the config may have been edited while the job waited.
         return Manifest.load()
+    cluster_gpus = "gpu_partition" in snakemake.default_resources
     if snakemake.module_config is not None:
         try:
             config = config_file.parse(snakemake.module_config)
         except QuantmillError as error:
             raise QuantmillError(f"the module's config: {error}") from error
-        return _plan(config, paths.lock_for(Path(paths.DEFAULT_CONFIG)))
+        return _plan(config, paths.lock_for(Path(paths.DEFAULT_CONFIG)), cluster_gpus=cluster_gpus)
     named = snakemake.configfiles or [name for name in os.environ.get(CONFIG_VARIABLE, "").split("\n") if name]
-    return make_plan(configfiles(named, snakemake.overrides), snakemake.overrides)
+    return make_plan(configfiles(named, snakemake.overrides), snakemake.overrides, cluster_gpus=cluster_gpus)
 
 
 def _load(snakemake: Snakemake) -> Rules:
