@@ -60,13 +60,19 @@ def _tools_as_text(messages: list[Turn]) -> list[Turn]:
         role = "user" if turn["role"] == "tool" else turn["role"]
         texts = [
             turn["content"],
-            *(json.dumps(call, ensure_ascii=False) for call in _functions(turn.get("tool_calls"))),
+            *(_call_as_text(call) for call in _functions(turn.get("tool_calls"))),
         ]
         if plain and plain[-1]["role"] == role and "reasoning_content" not in plain[-1]:  # Roles have to alternate.
             texts.insert(0, plain.pop()["content"])
         kept = {key: value for key, value in turn.items() if key != "tool_calls"}
         plain.append(kept | {"role": role, "content": as_text("\n".join(filter(None, texts)))})
     return plain
+
+
+def _call_as_text(call: dict[str, Any]) -> str:
+    """Logs spell the arguments as JSON text, which a model would not escape a second time."""
+    arguments = {"arguments": decoded(call["arguments"])} if "arguments" in call else {}
+    return json.dumps(call | arguments, ensure_ascii=False)
 
 
 def _prepare(tokenizer: Tokenizer, messages: list[Turn], tools: Any) -> tuple[list[Turn], set[str]]:

@@ -1,7 +1,8 @@
 """The assistant's tokens are found by how a conversation's text grows, so a chat template needs no markers for them."""
 
-from collections.abc import Iterator, Sequence
-from contextlib import suppress
+import re
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from os.path import commonprefix
 from typing import Any, NamedTuple
 
@@ -35,7 +36,8 @@ class ReplyFinder:
     def __init__(self, tokenizer: Tokenizer, length: int) -> None:
         self._tokenizer, self._length = tokenizer, length
         self._start = [] if tokenizer.bos is None else [tokenizer.bos]
-        self._turn_ends = tokenizer.turn_ends()
+        closing, stops = tokenizer.turn_ends(), {tokenizer.eos, *tokenizer.stop_tokens()}
+        self._end = ([token for token in closing if token in stops] or closing)[:1]  # The model stops at this token.
         self._special = {token for token, text in tokenizer.added_tokens().items() if text.strip()}
 
     def find(self, document: Document) -> Conversation:
@@ -65,17 +67,20 @@ class ReplyFinder:
         for index, turn in enumerate(messages):
             if turn["role"] != "assistant":
                 continue
+            before, reasoning = messages[:index], _reasoning(turn)
+            switches = dict.fromkeys(chat_text.THINKING_SWITCHES, True) if reasoning else {}
+            render = partial(self._tokenizer.render, tools=tools, **switches)
             try:
-                text = self._tokenizer.render(messages[: index + 1], tools=tools)
+                text = render([*before, turn])
             except RejectedConversationError:  # Some templates take no greeting that comes before any request.
                 dropped.add("replies that come before any request")
                 continue
-            start = self._reply_start(messages[:index], turn, tools, text)
-            reasoning = _reasoning(turn)
-            if reasoning and not self._prints_reasoning(messages[:index], turn, tools):
+            start = _reply_start(render, before, text)
+            if reasoning and render([*before, _with_marked_reasoning(turn)]) == text:
                 if _THOUGHT in (self._tokenizer.template or ""):  # It drops even the latest, which the model did write.
-                    text = f"{text[:start]}{_THINK}\n{reasoning}\n{_THOUGHT}\n\n{text[start:].lstrip()}"
-                    start = self._reply_start(messages[:index], turn, tools, text)
+                    prompt = re.sub(rf"({_THINK})?\s*{_THOUGHT}\s*\Z|{_THINK}\s*\Z", "", text[:start])
+                    text = f"{prompt}{_THINK}\n{reasoning}\n{_THOUGHT}\n\n{text[start:].lstrip()}"
+                    start = max(len(prompt), _prompt_length(render, before, text))
                 else:
                     dropped.add(chat_text.REASONING_PART)
             tokens = self._encode(text)
@@ -85,37 +90,43 @@ class ReplyFinder:
     def _encode(self, text: str) -> list[int]:
         return self._start + self._tokenizer.without_bos(self._tokenizer.encode(text, special=False))
 
-    def _reply_start(self, before: list[Turn], turn: Turn, tools: Any, text: str) -> int:
-        """Return the number of characters of `text` that a server would have sent as the prompt."""
-        render = self._tokenizer.render
-        with suppress(RejectedConversationError):
-            if before:
-                switches = [{}] if _reasoning(turn) else [{}, dict.fromkeys(chat_text.THINKING_SWITCHES, False)]
-                prompts = [render(before, tools=tools, prompt=True, **options) for options in switches]
-                marked = [*before[:-1], before[-1] | {"content": before[-1]["content"] + _MARK}, turn]
-                request_end = _shared(text, render(marked, tools=tools))
-                start = max(_shared(text, prompt) for prompt in prompts)
-                if start > request_end and prompts[0] != render(before, tools=tools):
-                    return start
-        # The template has no generation prompt, or it rewrites the request once that is answered.
-        return _shared(text, render([*before, {"role": "assistant", "content": _MARK}], tools=tools))
-
-    def _prints_reasoning(self, before: list[Turn], turn: Turn, tools: Any) -> bool:
-        marked = turn | {key: _MARK for key in REASONING if key in turn}
-        marked["content"] = turn["content"].replace(_THOUGHT, _MARK + _THOUGHT, 1)
-        last = self._tokenizer.render([*before, marked], tools=tools)
-        return last != self._tokenizer.render([*before, turn], tools=tools)
-
     def _to_end_of_turn(self, tokens: list[int], turn: Turn) -> list[int]:
         """Drop what the template adds after the token at which the model stops."""
-        ends = [at for at, token in enumerate(tokens) if token in self._turn_ends[:1]]
+        ends = [at for at, token in enumerate(tokens) if token in self._end]
         if ends:
             return tokens[: ends[-1] + 1]
         while tokens and not self._tokenizer.decode(tokens[-1:]).strip():
             tokens = tokens[:-1]
         # With some templates a reply is ended by the marker that opens the next turn.
         is_open = tokens and tokens[-1] not in self._special and "tool_calls" not in turn
-        return tokens + self._turn_ends[:1] if is_open else tokens
+        return tokens + self._end if is_open else tokens
+
+
+def _reply_start(render: Callable[..., str], before: list[Turn], text: str) -> int:
+    """Return the number of characters of a rendered conversation that come before its last reply."""
+    if length := _prompt_length(render, before, text):
+        return length
+    # The template has no generation prompt, or it prints the prompt in another way once that is answered.
+    other = render([*before, {"role": "assistant", "content": _MARK}])
+    return len(re.sub(r"<[^<>\s]*\Z", "", text[: _shared(text, other)]))  # Two different markers may start alike.
+
+
+def _prompt_length(render: Callable[..., str], before: list[Turn], text: str) -> int:
+    """Return the length of the prompt that a server would have sent, with reasoning on or off, if `text` starts so."""
+    if not before:
+        return 0
+    try:
+        bare = render(before)
+        switches: list[dict[str, bool]] = [{}, dict.fromkeys(chat_text.THINKING_SWITCHES, False)]
+        prompts = [render(before, prompt=True, **options) for options in switches]
+    except RejectedConversationError:
+        return 0
+    return max((len(prompt) for prompt in prompts if prompt != bare and text.startswith(prompt)), default=0)
+
+
+def _with_marked_reasoning(turn: Turn) -> Turn:
+    marked = {key: _MARK for key in REASONING if key in turn}
+    return turn | marked | {"content": turn["content"].replace(_THOUGHT, _MARK + _THOUGHT, 1)}
 
 
 def _reasoning(turn: Turn) -> str:
