@@ -34,7 +34,8 @@ from quantmill.records.lock import ADAPTER_CONFIG, GGUF_SHAPE, Lock, ModelPin
 from quantmill.records.vllm import VLLM, Environment
 from quantmill.runtimes.vllm import environment
 from quantmill.schema import fingerprint
-from quantmill.system import devices, hub, hub_headers
+from quantmill.system import hub, hub_headers
+from quantmill.system.machine import this_machine
 
 _HUB_GGUF = re.compile(r"(?P<repo>\w[\w.-]*/[\w.-]+)/(?P<file>.+\.gguf)(?P<revision>@.+)?")
 _SNIFF_CHARS = 4096
@@ -125,12 +126,13 @@ def resolve(
         metadata = author | model.metadata
         pins.edits[name] = Edits(metadata=metadata, template=template, kept=kept, source=pin, adapter=adapter)
 
+    fits_gpus = this_machine().gpu_room_bytes > max(pin.weight_bytes for pin in pins.models.values())
     merged = Lock(
         models=stored.models | known.models,
         datasets=stored.datasets | known.datasets,
         engines=stored.engines | known.engines,
         releases=stored.releases | known.releases,
-        text_budget=config.text_budget or stored.text_budget or ("gpu" if cluster_gpus or devices.gpu_ids() else "cpu"),
+        text_budget=config.text_budget or stored.text_budget or ("gpu" if cluster_gpus or fits_gpus else "cpu"),
         held_engines=_others(stored.held_engines, models) | held,
         kept_sources=_others(stored.kept_sources, models) | {name: e.kept for name, e in pins.edits.items() if e.kept},
     )

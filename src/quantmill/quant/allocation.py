@@ -92,7 +92,7 @@ def table(rows: Sequence[Sequence[Any] | NDArray[Any]]) -> NDArray[Any]:
 
 
 def picked(values: NDArray[Any], picks: NDArray[np.intp]) -> NDArray[Any]:
-    return values[np.arange(len(values)), picks]  # type: ignore[no-any-return]
+    return values[np.arange(len(values)), picks]
 
 
 def relaxed(sizes: NDArray[np.int64], losses: NDArray[np.float64], budget_bytes: int) -> NDArray[np.intp]:

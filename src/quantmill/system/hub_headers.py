@@ -4,7 +4,12 @@ from collections.abc import Callable
 from pathlib import Path
 
 import huggingface_hub as hf
-from huggingface_hub import constants, utils
+from huggingface_hub import constants
+from huggingface_hub.utils import (  # type: ignore[attr-defined]
+    build_hf_headers,
+    hf_raise_for_status,
+    http_stream_backoff,
+)
 
 from quantmill import files
 from quantmill.records.lock import ModelPin
@@ -33,10 +38,10 @@ def start_of(pin: ModelPin, name: str, is_enough: Callable[[bytes], bool]) -> Pa
 def _fetch(pin: ModelPin, name: str, start: int, stop: int) -> bytes:
     """Return a range of a file's bytes. A mirror that ignores ranges is read only as far as needed."""
     address = hf.hf_hub_url(pin.source, name, revision=pin.commit)
-    headers = utils.build_hf_headers() | {"Range": f"bytes={start}-{stop - 1}", "Accept-Encoding": "identity"}
+    headers = build_hf_headers() | {"Range": f"bytes={start}-{stop - 1}", "Accept-Encoding": "identity"}
     options = {"headers": headers, "follow_redirects": True, "timeout": constants.HF_HUB_DOWNLOAD_TIMEOUT}
-    with utils.http_stream_backoff("GET", address, **options) as response:  # type: ignore[arg-type]
-        utils.hf_raise_for_status(response)
+    with http_stream_backoff("GET", address, **options) as response:  # type: ignore[arg-type]
+        hf_raise_for_status(response)
         first, data = start if response.status_code == 206 else 0, bytearray()
         for chunk in response.iter_bytes():
             data += chunk

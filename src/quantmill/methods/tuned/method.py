@@ -55,7 +55,7 @@ class Tuned(Method):
 
     def expand(self, entry: VariantEntry) -> Iterator[Combination]:
         targets = [
-            *map(_matched, entry.match),
+            *map(matched, entry.match),
             *((f"{bits:g}bpw", Target(bpw=bits)) for bits in entry.bpw),
             *(("".join(size.split()), Target(size_bytes=parse_bytes(size))) for size in entry.size),
             *((fit_word(fit), Target(fit=fit)) for fit in entry.fit),
@@ -164,7 +164,7 @@ def _fitting_bytes(model: "SizedModel", fit: FitTarget) -> int:
     return room_bytes + elsewhere_bytes + model.header_bytes if room_bytes > 0 else 0
 
 
-def _matched(word: str) -> tuple[str, Target]:
+def matched(word: str) -> tuple[str, Target]:
     """Read a word that looks like a type as one. Expansion corrects that if a row has the name."""
     if TYPE_SHAPE.fullmatch(word.upper()):
         return word.upper(), Target(match=word.upper())

@@ -33,7 +33,7 @@ def add_jobs(model: "PlannedModel", variant: Variant) -> dict[str, Link]:
     prunings = {experts.of_variant(model.pin, pruning).kept: pruning for pruning in _prunings(variant)}
     tried = []
     for kept, pruning in [("all", None), *prunings.items()]:
-        changes = {"name": f"@{variant.name}@{kept}", "pruning": pruning, "prune_if_better": []}
+        changes: dict[str, object] = {"name": f"@{variant.name}@{kept}", "pruning": pruning, "prune_if_better": []}
         candidate = variant.model_copy(update=changes)
         tried.append(candidates.measured(model, candidate, model.make(candidate)))
     return candidates.add_choice(model, variant, tried)
