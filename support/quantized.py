@@ -24,7 +24,7 @@ def gpt_oss(target, tokenizer, width=192):
 
 def to_fp8(source):
     with tiny.edited_weights(source) as tensors:
-        for key in [key for key in tensors if key.endswith("_proj.weight")]:
+        for key in [key for key in tensors if key.endswith(("_proj.weight", "w1.weight", "w2.weight", "w3.weight"))]:
             tiles = tensors[key].float().unflatten(0, (-1, 128)).unflatten(2, (-1, 128))
             scales = tiles.abs().amax((1, 3), keepdim=True) / 448
             tensors[key] = (tiles / scales).to(torch.float8_e4m3fn).view(tensors[key].shape)

@@ -76,7 +76,8 @@ class BlockStatistics:
         return sums
 
     def finish(self, held_out: ActivationStatistics, gradients: Mapping[str, Gradients], folder: Path) -> None:
-        """Predict the losses, and write them to `folder` with the factors."""
+        """Predict the losses, and write them to `folder` with the factors. A tensor without gradients is left out."""
+        gradients = {name: found for name, found in gradients.items() if any(found.sketch.passages)}
         factors = self._factors()
         estimates = self._estimates(factors, gradients)
         arrays = self._arrays(held_out)

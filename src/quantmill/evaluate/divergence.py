@@ -171,7 +171,8 @@ def _reference_cost(work: Workload) -> Cost:
     sketch_bytes = work.tokens * min(_SKETCH_BYTES, work.counts.vocabulary // 5)
     if _walks(work.spec):
         seconds = 10 + placement.walk_seconds(work, work.tokens) + 2 * work.tokens * work.token_seconds
-        return Cost(sketch_bytes, placement.walk_bytes(work) + 3 * work.logit_bytes, seconds)
+        memory_bytes = placement.walk_bytes(work) + 3 * work.logit_bytes
+        return Cost(sketch_bytes, memory_bytes, seconds, paged_bytes=placement.paged_bytes(work))
     return _cost(work)._replace(disk_bytes=sketch_bytes, seconds=1.5 * work.running_seconds(work.tokens))
 
 

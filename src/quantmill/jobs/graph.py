@@ -50,6 +50,10 @@ class PlannedModel(ABC):
     def make(self, variant: Variant) -> dict[str, Link]:
         """Add the jobs that make a variant, and return them by their fields in a `Row`."""
 
+    @abstractmethod
+    def training_corpus(self, calibration: str, tokens: int) -> Link:
+        """Return the job that gives this many tokens of the calibration set's mix, in windows of that set's length."""
+
     def add(self, kind: str, key: list[str], settings: dict[str, Any] | None = None, /, **parents: Link) -> Link:
         """Add a job whose first wildcard is this model."""
         if self._mark and job_kinds()[kind].wildcards[1:2] == ("corpus",):

@@ -73,6 +73,7 @@ class SizedModel:
         sizer: Sizer | None,
         downloads: Mapping[str, ModelPin],
         devices: Sequence[hardware.Device],
+        stand_in: str | None = None,
     ) -> None:
         self._pin, self.downloads, self.devices = pin, downloads, devices
         self.variants = {variant.name: variant for variant in variants}
@@ -86,9 +87,8 @@ class SizedModel:
             if outline.guessed:
                 raise QuantmillError("quantmill cannot vouch for its architecture")
             if sizer:
-                self.stock = sizer.stock(
-                    outline, [*DEFAULT_TYPES, HIGHEST_TYPE, *filter(None, (variant.recipe for variant in variants))]
-                )
+                named = filter(None, [*(variant.recipe for variant in variants), stand_in])
+                self.stock = sizer.stock(outline, [*DEFAULT_TYPES, HIGHEST_TYPE, *named])
             self.outline = outline
         except QuantmillError as error:
             self.problem = str(error)

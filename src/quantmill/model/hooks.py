@@ -55,7 +55,7 @@ class MatmulHooks(TorchFunctionMode):
             with torch.no_grad():
                 listener = self._watcher(*found)
         output = func(*args, **(kwargs or {}))
-        if listener:
+        if listener and torch.is_grad_enabled():  # An indexer, which only ranks tokens, runs without gradients.
             if not output.requires_grad:
                 output = output.requires_grad_().clone()  # A leaf could not be changed in place.
             output.register_hook(listener)

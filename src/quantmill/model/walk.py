@@ -10,9 +10,11 @@ from torch import Tensor
 from torch.utils._pytree import tree_leaves
 
 from quantmill.errors import QuantmillError
+from quantmill.model import walkable
 from quantmill.model.streamed import OUTSIDE_BLOCKS, StreamedModel
 
 _Call = tuple[tuple[Any, ...], dict[str, Any]]
+_CHOICE = "prev_topk_indices"  # GLM-5's blocks pass on which positions each token attends to under this name.
 
 
 class ReachedError(Exception):
@@ -30,6 +32,8 @@ class LayerWalk:
         self.model, self.width = model, 0  # The hidden state of one token has `width` values.
         self._calls: dict[tuple[int, ...], dict[str, _Call]] = {}
         self._rest: tuple[Any, ...] | None = None  # A block that returns a tuple has these after its hidden states.
+        self._config = model.module.config.get_text_config().to_dict()
+        self._passes_choice = walkable.shares_plain_choice(self._config)
         with torch.no_grad(), model.holding(OUTSIDE_BLOCKS):
             tokens = torch.arange(8, device=model.device).view(2, 1, 4)
             calls, others = (self._record(window, run_first=True) for window in tokens)
@@ -57,8 +61,25 @@ class LayerWalk:
 
     def run(self, block: str, hidden: Tensor) -> Tensor:
         arguments, keywords = self._calls[hidden.shape[:2]][block]
+        if self._passes_choice:
+            keywords = keywords | {_CHOICE: self._choice(block, hidden)}
         output = self.model.blocks[block].forward(hidden, *arguments, **keywords)
+        if self._passes_choice:
+            setattr(output[0], _CHOICE, output[1])
         return output if isinstance(output, Tensor) else output[0]
+
+    def _choice(self, block: str, hidden: Tensor) -> Tensor | None:
+        """Return the positions that the block before has chosen. States that come from a file no longer have them."""
+        (windows, length), most = hidden.shape[:2], self._config["index_topk"]
+        if hasattr(hidden, _CHOICE) or self._config["indexer_types"][self.model.decoder_blocks.index(block)] == "full":
+            return getattr(hidden, _CHOICE, None)
+        if length > most:
+            raise QuantmillError(
+                f"this model's blocks share a choice among more than {most} tokens, so they cannot be calibrated one "
+                f"at a time on windows of {length}; give the corpus a `length` of at most {most}"
+            )
+        positions = torch.arange(length, device=hidden.device)
+        return positions.where(positions <= positions[:, None], -1).expand(windows, -1, -1)
 
     def logits(self, hidden: Tensor) -> Tensor:
         """Return the logits for the hidden states that leave the last block."""
@@ -78,6 +99,8 @@ class LayerWalk:
                 with self.model.holding(name):
                     output = type(block).forward(block, hidden, *call[0], **call[1])
                 self._rest = None if isinstance(output, Tensor) else tuple(output[1:])
+            if self._passes_choice:
+                call[1].pop(_CHOICE)
             calls[name], self.width = call, hidden[0, 0].numel()
             passed.append(hidden + 1)
             return self._as_output(passed[0])

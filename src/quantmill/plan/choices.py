@@ -25,7 +25,7 @@ _MOST_GROWTH = 4  # A reference is at most this many times as large as its sourc
 
 
 def settle(config: Config, pins: Pins, machine: Machine | None = None) -> Config:
-    """Return the config with each model's `stand_in` and `imatrix`, and give the latter to the pinned variants."""
+    """Return the config with each model's `stand_in`, `hollow` and `imatrix`. The variants get the last too."""
     last, models = kept_models.last_plan(), []
     earlier = dict(zip(last.pins, last.config["models"], strict=False)) if last else {}
     for model in config.models:
@@ -36,6 +36,10 @@ def settle(config: Config, pins: Pins, machine: Machine | None = None) -> Config
             chosen["stand_in"] = _stand_in(config, model, pins.models[name], machine)
             if last and _has_run(last, name, ("reference_scores", "imatrix", "corpus", "evaluation_text")):
                 chosen["stand_in"] = earlier[name].get("stand_in") or (chosen["stand_in"] and False)
+        if model.hollow is None and (model.stand_in or chosen.get("stand_in")):
+            chosen["hollow"] = _can_be_hollow(pins.models[name]) or None
+            if last and _has_run(last, name, ["parity"]):
+                chosen["hollow"] = earlier[name].get("hollow") or (chosen["hollow"] and False)
         if model.imatrix is None and open_variants:
             can_share = _can_share(model, pins.models[name], open_variants, pins.variants[name])
             chosen["imatrix"] = "shared" if can_share else None
@@ -92,6 +96,14 @@ def _stand_in(config: Config, model: Model, pin: ModelPin, machine: Machine | No
         return None
     fitting = (kind for kind, bits in STAND_IN_BITS.items() if sized.parameters * bits / 8 <= room_bytes)
     return next(fitting, [*STAND_IN_BITS][-1])
+
+
+def _can_be_hollow(pin: ModelPin) -> bool:
+    """Say whether this is a mixture of experts without an encoder, which a reference would hold at twice its size."""
+    if pin.shape.quantization != "fp8" or pin.shape.towers:
+        return False
+    shapes = SizedModel(pin, [], None, {}, []).shapes
+    return shapes.pageable and sum(bool(block.experts) for block in shapes.blocks) > 1
 
 
 def _room_bytes(machine: Machine | None) -> float:

@@ -21,7 +21,7 @@ from quantmill.records.results import FileResult
 from quantmill.records.steps import job_kinds
 from quantmill.resources import requests, timeline
 from quantmill.resources.budget import Budget, over_old_files
-from quantmill.resources.workloads import Workloads
+from quantmill.resources.workloads import Workloads, stand_ins
 from quantmill.runtimes.llamacpp import provision
 from quantmill.system import devices, disks
 
@@ -130,17 +130,27 @@ def _cost_here(workloads: Workloads, spec: Spec, cores: int, *, has_gpu: bool) -
 
 def _add_costs(found: Forecast, jobs: Sequence[Spec], costs: Sequence[Cost]) -> None:
     """Group the jobs' costs by step and by model, and add up what they write to each disk."""
-    needs, scratch_bytes = Counter[Path](), 0
+    needs, additions = Counter[Path](), []
     for spec, cost in zip(jobs, costs, strict=True):
         found.steps.setdefault(spec.step, []).append(cost)
         if "model" in spec.key:
             found.models.setdefault(spec.key["model"], []).append(cost)
         added = over_old_files(cost, spec.link)
         needs[_written_to(spec)] += added.disk_bytes
-        scratch_bytes = max(scratch_bytes, added.scratch_bytes)
-    needs[Path(paths.RESULTS)] += scratch_bytes
+        additions.append(added)
+    needs[Path(paths.RESULTS)] += _peak_scratch_bytes(jobs, additions)
     found.steps = {step: found.steps[step] for step in job_kinds() if step in found.steps}
     found.disks = _disks(needs)
+
+
+def _peak_scratch_bytes(jobs: Sequence[Spec], costs: Sequence[Cost]) -> int:
+    """Return the most that scratch files add to the final disk. They are gone before a job's children write theirs."""
+    later = Counter[str]()
+    for spec, cost in zip(jobs, costs, strict=True):
+        if _written_to(spec) == Path(paths.RESULTS):
+            later.update({parent.fingerprint: max(cost.disk_bytes, 0) for parent in spec.parents.values()})
+    pairs = zip(jobs, costs, strict=True)
+    return max([0, *(cost.scratch_bytes - later[spec.link.fingerprint] for spec, cost in pairs)])
 
 
 def _written_to(spec: Spec) -> Path:
@@ -171,9 +181,9 @@ def cautions(manifest: Manifest, jobs: Iterable[Spec]) -> list[str]:
     converted = {row.model for row in manifest.rows if not row.variant and row.file.fingerprint in due}
     return [
         f"{name}: its reference is taken to be too large to run, so it is only scored, one block at a time, and a "
-        f"{model['stand_in']} file writes its text; the model's `stand_in` changes that"
-        for name, model in zip(manifest.pins, manifest.config["models"], strict=False)
-        if name in converted and model.get("stand_in")
+        f"{kind} file writes its text; the model's `stand_in` changes that"
+        for name, kind in stand_ins(manifest).items()
+        if name in converted
     ] + [
         f"{row.variant.key}: {row.name} of {row.model}: {caution}"
         for row in manifest.rows

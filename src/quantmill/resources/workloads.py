@@ -48,6 +48,12 @@ def _bytes_to_fetch(pin: ModelPin) -> int:
     return sum(pin.files[name].bytes for name in absent)
 
 
+def stand_ins(manifest: Manifest) -> dict[str, str]:
+    """Return the type of each model's stand-in, if it has one."""
+    models = zip(manifest.pins, manifest.config.get("models", ()), strict=False)
+    return {name: model["stand_in"] for name, model in models if model.get("stand_in")}
+
+
 class Workloads:
     def __init__(self, manifest: Manifest, sizer: Sizer | None = None) -> None:
         self._manifest, self._sizer = manifest, sizer
@@ -63,6 +69,7 @@ class Workloads:
             if parent.kind.share
         }
         self._native = not manifest.engine.config.is_packaged
+        self.stand_ins = stand_ins(manifest)
         self.models: dict[str, SizedModel] = {}
 
     @cached_property
@@ -106,7 +113,8 @@ class Workloads:
                 if spec.kind.downloads and spec.key["model"] == name and "variant" in spec.key
             }
             known = hardware.table(self._manifest.devices)
-            self.models[name] = SizedModel(self._manifest.pins[name], variants, self._sizer, downloads, known)
+            pin, stand_in = self._manifest.pins[name], self.stand_ins.get(name)
+            self.models[name] = SizedModel(pin, variants, self._sizer, downloads, known, stand_in)
         return self.models[name]
 
     def model_of(self, job: Link) -> SizedModel:
@@ -159,7 +167,9 @@ class Workloads:
         text = origin.settings
         if "length" in text:
             work.length = text["length"]
-            work.tokens = text["corpus"].get("samples", Corpus.model_fields["samples"].default) * work.length
+            work.tokens = Corpus.model_validate(text["corpus"]).expected_tokens(work.length)
+            if text.get("most_tokens") and "samples" not in text["corpus"]:
+                work.tokens = min(work.tokens, text["most_tokens"])
         return work
 
     def check_memory_limits(self) -> None:
