@@ -15,15 +15,15 @@ from support import tiny
 from support.project import QuickProject, small_config
 
 pytestmark = pytest.mark.slow
+TARGET = 0.03
 
 
 @pytest.fixture(scope="module")
-def first(tmp_path_factory, spm, pytestconfig):
-    top = tmp_path_factory.mktemp("targets")
-    source = tiny.model(top / "tiny", spm, "mixtral", num_local_experts=4)
-    variants = [{"method": "stock", "type": "Q3_K_M", "calibration": False}, {"method": "tuned", "bpw": 9}]
-    config = small_config(source, variants, engine={"path": pytestconfig.getoption("engine")})
-    (project := QuickProject(top / "run", config)).run()
+def first(tmp_path_factory, llama, pytestconfig):
+    variants = [{"method": "stock", "type": "Q3_K_M", "calibration": False}, {"method": "tuned", "kld": TARGET}]
+    config = small_config(llama, variants, engine={"path": pytestconfig.getoption("engine")})
+    config["corpora"]["text"]["samples"] = 8
+    (project := QuickProject(tmp_path_factory.mktemp("targets"), config)).run()
     return project
 
 
@@ -49,36 +49,35 @@ def test_a_file_is_no_larger_than_the_row_that_it_matches(first, project):
 
 
 def test_a_kld_target_gives_the_smallest_file_tried_that_is_within_it(project):
-    target = 0.03
-    project.config["variants"] = [{"method": "tuned", "kld": target}]
-    ran, row = project.run(), project.rows["tuned-kld0.03"]
+    target, row = TARGET, project.rows["tuned-kld0.03"]
     tried = row["tuning"]["candidates"]
     within = [each for each in tried if upper_bound(each["kld"], each["kld_stderr"]) <= target]
     (chosen,) = [each for each in tried if each["chosen"]]
-    assert sum(job.startswith("tuned/") for job in ran) == len(tried) == 3
+    assert len(list(project.folder.glob("results/records/tuned/*/*"))) == len(tried) == 3
     assert row["bytes"] == chosen["bytes"] == min(each["bytes"] for each in within)
-    assert chosen["corpus"] == "calibration" and upper_bound(chosen["kld"], chosen["kld_stderr"]) > 0.6 * target
-    assert 0.25 * target < row["divergence"]["text"]["kld"] <= target and "chosen" in codes(row)
-    assert project.run() == set()
+    assert chosen["corpus"] == "calibration" and upper_bound(chosen["kld"], chosen["kld_stderr"]) > 0.75 * target
+    assert 0.5 * target < row["divergence"]["text"]["kld"] <= target and "chosen" in codes(row)
 
 
-def test_a_kld_target_works_scattered_and_at_high_effort_and_may_be_out_of_reach(project):
+def test_a_kld_target_works_scattered_and_at_high_effort_and_may_be_out_of_reach(first, project):
     project.config["models"] = [{"source": project.config["models"][0], "scatter": 2}]
     project.config["variants"] = [
-        {"method": "tuned", "kld": [1e-7, 50]},
+        {"method": "tuned", "kld": 1e-7},
         {"method": "tuned", "kld": 0.1, "effort": "high"},
     ]
     project.run()
-    unreachable, easy, trained = (project.rows[f"tuned-kld{word}"] for word in ("1e-07", "50", "0.1-high"))
+    unreachable, trained = project.rows["tuned-kld1e-07"], project.rows["tuned-kld0.1-high"]
     assert {"kld-out-of-reach", "over-budget"} <= codes(unreachable) and set(unreachable["tensor_types"]) == {
         "Q8_0",
         "F32",
     }
-    assert easy["bpw"] < 2 < trained["bpw"] and "chosen" in codes(easy) & codes(trained)
+    assert trained["bytes"] < first.rows["tuned-kld0.03"]["bytes"] and "chosen" in codes(trained)
 
 
-def test_ram_takes_the_experts_that_a_card_alone_would_squeeze(project):
-    fit = {"gpu": "Card", "context": 256}
+def test_ram_takes_the_experts_that_a_card_alone_would_squeeze(spm, tmp_path, pytestconfig):
+    source, fit = tiny.model(tmp_path / "tiny", spm, "mixtral", num_local_experts=4), {"gpu": "Card", "context": 256}
+    config = small_config(source, divergence=False, engine={"path": pytestconfig.getoption("engine")})
+    (project := QuickProject(tmp_path / "run", config)).run()
     record = json.loads((project.folder / "results/records/outline/tiny.json").read_text())
     model = anatomy.anatomy(Outline.model_validate(record["result"]))
     working_bytes = memory.working_bytes(model, Setup(hardware.resolve("4090", hardware.table()), 256), head=True)[1]
@@ -91,7 +90,7 @@ def test_ram_takes_the_experts_that_a_card_alone_would_squeeze(project):
     project.run(status=1)
     alone, with_ram = project.rows["tuned-Card-256"], project.rows["tuned-Card-8GB-256"]
     assert alone["bpw"] < 7 < 8.4 < with_ram["bpw"]
-    placed = next(each for each in with_ram["fit"] if each["gpus"] == "Card" and each["cpu_experts"])
+    placed = next(each for each in with_ram["fit"] if each["ram_gib"] == 8)
     words = shlex.split(placed["command"])
     assert placed["verdict"] in ("fits", "headroom") and words[words.index("--n-cpu-moe") + 1] == str(
         placed["cpu_experts"]

@@ -27,7 +27,7 @@ if TYPE_CHECKING:
     from quantmill.jobs.graph import PlannedModel
 
 ROUNDINGS = 3
-_SLOPES = (0.3, 3.0)  # The measured KLD is taken to follow a power of the predicted one that is between these.
+_SLOPES = (0.5, 3.0)  # The measured KLD is taken to follow a power of the predicted one that is between these.
 _CLOSE = 0.1  # Two files whose predictions differ by less than this share say nothing of the slope.
 # A size is aimed below the target by these shares of it, and by a part of how far an earlier file was off.
 _SHORTFALL, _SAFE_SHORTFALL, _CAUTION = 0.02, 0.1, 0.1
