@@ -5,11 +5,11 @@ models:                       # a Hub id, id@revision, a local folder, or {name,
   - HuggingFaceTB/SmolLM2-135M-Instruct
 
 # These sets are for a quick trial. For real work remove this block, and the `calibration` and `divergence` keys that
-# name it. The built-in sets are then used, which have 128 and 32 windows of 512 tokens.
+# name it. The built-in sets are then used, which follow the hardware and measure seven domains.
 corpora:
   calibration:
     sources:
-      - {builtin: generated, weight: 2}   # prose, code, maths and chat that the model writes, in many languages
+      - {builtin: generated, weight: 2}   # chat, reasoning, code, tool calls and prose that the model writes
       - {builtin: code}                   # Python's standard library
       - {builtin: docs}
       # - {path: data/notes.txt}          # text, JSON, JSONL, CSV or Parquet; conversations too

@@ -2,7 +2,8 @@
 
 import numpy as np
 
-from quantmill.corpus import builtin, generate, prompts
+from quantmill.config.corpora import Corpus
+from quantmill.corpus import builtin, generate
 from quantmill.model import tokenizer
 from quantmill.runtimes.llamacpp.runtime import open_runtime
 from support import tiny
@@ -15,31 +16,31 @@ def test_the_builtin_splits_share_no_text():
 
     train, test = long_lines("train"), long_lines("test")
     assert len(test) > 2000 and len(train & test) < 0.02 * len(test)
-    random = np.random.default_rng(0)
-    assert not set(prompts.ordered("train", random)) & set(prompts.ordered("test", random))
 
 
-def test_generated_windows_are_seeded_and_follow_the_model(engine, llama, llama_gguf):
+def written(runtime, encoder, sequences, least_batch=0, source=None, **keys):
+    source = {"builtin": "generated"} | (source or {})
+    corpus = Corpus.model_validate({"sources": [source], "samples": 6, "length": 96} | keys)
+    drafts = generate.drafts(corpus, 0, corpus.samples, corpus.length, encoder)
+    generate.write(runtime, drafts, sequences, least_batch)
+    return drafts
+
+
+def test_generated_windows_are_seeded_and_follow_the_model(engine, llama, llama_gguf, monkeypatch):
     with_bos = tokenizer.load(tiny.pinned(llama), "tiny")
-    with open_runtime(engine, llama_gguf, length=96, sequences=4) as runtime:
-
-        def generated(seed, ends=()):
-            random = np.random.default_rng(seed)
-            return list(generate.windows(runtime, with_bos, ends, split="train", count=4, length=96, random=random))
-
-        first = generated(0)
-        assert first == generated(0) != generated(1)
+    with open_runtime(engine, llama_gguf, length=256, sequences=8) as runtime:
+        first, again, other = ([d.tokens for d in written(runtime, with_bos, 4, seed=seed)] for seed in (0, 0, 1))
+        assert first == again != other
         for window in first:
             assert len(window) == 96 and window[0] == 1 and window.count(1) == 1
-        with open_runtime(engine, llama_gguf, length=96, sequences=32) as wide:
-            options = {"split": "train", "count": 4, "length": 32, "sequences": generate.padded_size(4, 96)}
-            padded = list(generate.windows(wide, with_bos, (), random=np.random.default_rng(0), **options))
-        assert options["sequences"] == 32 and [window[:8] for window in padded] == [window[:8] for window in first]
-        # Decoded alone, a sequence gives the logits that it had in the batch.
-        runtime.reset()
-        together = [runtime.advance(tokens) for tokens in zip(*first, strict=True)][-1]
-        assert np.allclose(together[2], next(runtime.logits(first[2]))[-1], atol=0.1)
-        # If every token ends the turn, a window is nothing but prompts.
-        texts = [with_bos.decode(window) for window in generated(0, ends=range(1024))]
-        starts = [prompt.text[:12] for prompt in prompts.ordered("train", np.random.default_rng(0))]
-        assert sum(start in text for start in starts for text in texts) > 4
+
+        # With only the likeliest token left, each written one must be what the model predicts for its window alone,
+        # although sequences were refilled, and idle ones ran beside it.
+        monkeypatch.setattr(generate, "_MIN_P", 1)
+        for least_batch in (0, 8):
+            for draft in written(runtime, with_bos, 4, least_batch, score="replies", length=256):
+                logits = np.concatenate(list(runtime.logits(draft.tokens)))
+                logits[:, 1] = -np.inf
+                places = [at for start, stop in draft.replies for at in range(start, stop)]
+                assert 0 < len(places) <= 32
+                assert all(logits[at - 1, draft.tokens[at]] > logits[at - 1].max() - 0.1 for at in places)
