@@ -40,5 +40,5 @@ catalog:                      # the hardware to give fit tables and recommendati
   gpus: [RTX 4090, M4 16GB]
   contexts: [8192]
 
-# Without an `engine` key, llama.cpp is a packaged build, which needs no compiling but is older and slower. With
-# {git: https://github.com/ggml-org/llama.cpp, ref: latest}, its newest release is built for this machine.
+# Without an `engine` key, llama.cpp is a packaged build, which needs no compiling but is older and slower.
+# `engine: {release: latest}` takes upstream's newest release, prebuilt.

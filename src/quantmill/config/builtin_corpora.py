@@ -16,7 +16,7 @@ from quantmill.config.corpora import (
 Budget = Literal["cpu", "gpu"]
 
 # A corpus of whole conversations that gives no `samples` takes them until it has about this many tokens.
-CONVERSATION_TOKENS: dict[Budget, int] = {"cpu": 2**16, "gpu": 2**20}
+CONVERSATION_TOKENS: dict[Budget, int] = {"cpu": 2**15, "gpu": 2**20}
 
 _MIX = {"generated": 0.75, "code": 0.125, "docs": 0.125}
 _WIDTH_STEP, _GPU_LENGTH = 2048, 2048

@@ -19,10 +19,12 @@ from quantmill.model.tokenizer import Tokenizer
 from quantmill.runtimes.runtime import Logits, Runtime, TokenRun
 
 USUAL_CACHED_TOKENS = 32768
-_MOST_SEQUENCES = 64
+_MOST_SEQUENCES = 128
+_LEAST_SEQUENCE_TOKENS = 512  # However short a sequence is, it has its logits and any recurrent state.
 _BLAS_SEQUENCES = 32
 _MIN_P = 0.02  # A token below this share of the likeliest one's probability would derail a text.
 _LEAST_REPLY_TOKENS = 256
+_LENGTH_FOR_SEVERAL_TOOLS = 1024  # Their descriptions would take most of a shorter window.
 _LONG_PROMPT_SHARE = 0.75  # The passages of a long request take this much of its window.
 
 
@@ -85,6 +87,8 @@ def drafts(corpus: Corpus, index: int, count: int, length: int, tokenizer: Token
         drawn = seeds.draw(source.split_name, domain, random.Random(label))
         if domain == "long":
             drawn = _with_passages(drawn, int(_LONG_PROMPT_SHARE * room), tokenizer, random.Random(label))
+        if length < _LENGTH_FOR_SEVERAL_TOOLS:
+            drawn = map(_with_one_tool, drawn)
         dialogues = (dialogue.of(seed, tokenizer) for seed in drawn)
         for number, _ in enumerate(run):
             chance = random.Random(f"{label} {number}")
@@ -106,6 +110,11 @@ def _within(whole: Dialogue, tokens: int) -> Dialogue:
     return whole._replace(opening=whole.opening[-tokens:])
 
 
+def _with_one_tool(seed: seeds.Seed) -> seeds.Seed:
+    needed = [tool for tool in seed.tools if seed.answer and tool.name == seed.answer[0]]
+    return seed._replace(tools=needed or seed.tools[:1])
+
+
 def _with_passages(
     drawn: Iterator[seeds.Seed], room: int, tokenizer: Tokenizer, chance: random.Random
 ) -> Iterator[seeds.Seed]:
@@ -123,7 +132,7 @@ def _with_passages(
 
 def batch_size(count: int, length: int, cached_tokens: int = USUAL_CACHED_TOKENS) -> int:
     """Return the number of sequences to decode together, so that all rounds are of equal size."""
-    most = max(1, min(_MOST_SEQUENCES, cached_tokens // length))
+    most = max(1, min(_MOST_SEQUENCES, cached_tokens // max(length, _LEAST_SEQUENCE_TOKENS)))
     return math.ceil(count / math.ceil(count / most))
 
 

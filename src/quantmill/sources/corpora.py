@@ -33,7 +33,7 @@ from quantmill.records.results import (
 from quantmill.runtimes.llamacpp.runtime import open_runtime
 from quantmill.runtimes.runtime import Runtime
 from quantmill.schema import Strict
-from quantmill.system.machine import this_machine
+from quantmill.system.machine import Machine, this_machine
 
 _EVALUATION_TEXT = paths.RESULTS + "/models/{model}/evaluation-text.jsonl"
 _CACHED_TOKEN_BYTES = 400_000  # A token takes 130 kB in the cache of a usual 8B model, and 330 kB in that of a 70B.
@@ -145,9 +145,12 @@ def _open_writer(job: Job, length: int, sequences: int) -> AbstractContextManage
     return nullcontext(runtime)
 
 
-def _cache_for(spare_bytes: float) -> int:
+def _cache_for(machine: Machine, file_bytes: int) -> int:
     """Return the tokens of the writer's KV cache, which grows with what its weights leave free of the GPUs."""
-    return max(generate.USUAL_CACHED_TOKENS, int(spare_bytes / _CACHED_TOKEN_BYTES))
+    room_bytes = machine.gpu_room_bytes
+    if 0 < room_bytes < file_bytes / 4:  # Each step then fetches most weights from the host, so steps must be few.
+        return 2 * generate.USUAL_CACHED_TOKENS
+    return max(generate.USUAL_CACHED_TOKENS, int((room_bytes - file_bytes) / _CACHED_TOKEN_BYTES))
 
 
 def _write(job: Job, drafts: Sequence[generate.Draft]) -> None:
@@ -158,8 +161,10 @@ def _write(job: Job, drafts: Sequence[generate.Draft]) -> None:
             continue
         length = max(draft.length for draft in own)
         is_gguf = not transformers.is_unconverted(job.spec)
-        spare_bytes = this_machine().gpu_room_bytes - files.size_bytes(job.file("reference")) if is_gguf else 0
-        size = generate.batch_size(len(own), length, _cache_for(spare_bytes))
+        size = generate.batch_size(len(own), length)
+        if is_gguf and job.engine.gpus:
+            cached_tokens = _cache_for(this_machine(), files.size_bytes(job.file("reference")))
+            size = generate.batch_size(len(own), length, cached_tokens)
         padded = generate.padded_size(size, length) if is_gguf and _gains_from_blas(job) else 0
         with _open_writer(job, length, padded or size) as runtime:
             generate.write(runtime, own, size, padded)
@@ -228,8 +233,8 @@ def _evaluation_cost(work: Workload) -> Cost:
 
 def _writing_cost(work: Workload, tokens: int, generated: float, length: int) -> Cost:
     """A generated token takes as long as two that are read, because many windows are written at once."""
-    spare_bytes = work.machine.gpu_room_bytes - work.file_bytes
-    steps = generated / generate.batch_size(math.ceil(generated / length), length, _cache_for(spare_bytes))
+    cached_tokens = _cache_for(work.machine, work.file_bytes)
+    steps = generated / generate.batch_size(math.ceil(generated / length), length, cached_tokens)
     held_bytes = work.loaded_bytes if transformers.is_unconverted(work.spec) else TORCH_BYTES + work.file_bytes
     seconds = 5 + work.running_seconds(2 * generated, passes=steps)
     return Cost(8 * tokens, held_bytes + _BUILT_TOKEN_BYTES * tokens, seconds)
