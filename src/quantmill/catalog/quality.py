@@ -5,9 +5,13 @@ from collections.abc import Sequence
 from statistics import fmean
 from typing import NamedTuple
 
+import numpy as np
+
 from quantmill.catalog import fits, texts
 from quantmill.evaluate import against_stock, comparison
+from quantmill.maths import ratios
 from quantmill.records.catalog import Against, AgainstStock, Entry, Ratio
+from quantmill.records.results import Divergence
 
 OVERALL = "*"  # This stands for the mean of several evaluation sets. No corpus can have it as its name.
 
@@ -36,11 +40,20 @@ def score(entry: Entry, corpora: Sequence[str]) -> Score | None:
     loss = comparison.log_kld(entry, corpora)
     if loss is None:
         return Score(0, None, top1, seen)
-    interval = comparison.ratio(entry, [], corpora).kld_ratio_interval
-    if interval is None and len(found) == 1 and found[0].kld_stderr:  # Earlier records have no sums by document.
-        margin = _NORMAL_95 * found[0].kld_stderr / found[0].kld
-        interval = [math.exp(loss - margin), math.exp(loss + margin)]
+    margins = _log_margins(found)
+    interval = [math.exp(loss - margins[0]), math.exp(loss + margins[1])] if margins else None
     return Score(math.exp(loss), interval, top1, seen)
+
+
+def _log_margins(found: Sequence[Divergence]) -> tuple[float, float] | None:
+    """Return how far the 95% interval reaches below and above a mean log KLD, which is a ratio of sums to tokens."""
+    sums = [np.array([each.by_document.kld, each.by_document.tokens]).T for each in found if each.by_document]
+    if len(sums) == len(found):
+        return ratios.log_margins(sums, [1, -1])
+    if len(found) == 1 and found[0].kld_stderr:  # Earlier records have no sums by document.
+        margin = _NORMAL_95 * found[0].kld_stderr / found[0].kld
+        return margin, margin
+    return None
 
 
 def baseline(entries: Sequence[Entry], corpora: Sequence[str]) -> list[tuple[int, float]]:

@@ -221,8 +221,9 @@ def _text(model: ModelEntry, entries: Sequence[Entry], name: str, corpora: Seque
         about = texts.describe(model, entries, name)
     return {
         "name": name,
-        "label": f"all {len(corpora)} texts" if name == quality.OVERALL else name,
+        "label": "all texts" if name == quality.OVERALL else name,
         "about": about,
+        "count": len(corpora),
         "amount": texts.amount(entries, corpora),
         "baseline": quality.baseline(entries, corpora),
     }
@@ -251,6 +252,7 @@ def _ratio(found: Ratio) -> dict[str, Any]:
 def _comparison(entry: Entry, found: Against | AgainstStock) -> dict[str, Any]:
     return {
         "opponent": quality.opponent(found),
+        "size_ratio": found.size_ratio if isinstance(found, Against) else 1,
         "outcome": quality.outcome(found),
         "headline": quality.headline(found),
         "losses": quality.losses(found),

@@ -47,7 +47,7 @@ def describe(model: ModelEntry, entries: Sequence[Entry], corpus: str) -> str:
     """Say what an evaluation set is, and how much of it was scored."""
     words = amount(entries, [corpus])
     if built := model.corpora.get(corpus):
-        words += f" of {sources(built)}" + ", on the assistant's replies only" * (built.score == "replies")
+        words += f", from {sources(built)}" + ", on the assistant's replies only" * (built.score == "replies")
     if any(corpus in entry.seen_corpora for entry in entries):
         words += ". Calibration saw some of this text, so it proves nothing for the files that used it"
     return f"{words}."

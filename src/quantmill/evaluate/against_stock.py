@@ -19,6 +19,8 @@ from quantmill.records.jobs import Row
 
 Point = tuple[float, float]  # This is a file's bytes and its log KLD.
 
+_LEAST_WEIGHT = 1e-3  # A file that differs from one on the line by a longer header is set against that file alone.
+
 
 def compare(point: Point, curve: Sequence[Point]) -> AgainstStock | None:
     """Set a point against the lowest line through others. The line is never extended beyond them."""
@@ -81,7 +83,10 @@ def of(entry: Entry, entries: Sequence[Entry]) -> AgainstStock | None:
     found = compare(point, curve)
     if not (found and found.kld_ratio):
         return found
-    mixture = [(rows[index], weight) for index, weight in line(max(point[0], min(curve)[0]), curve).items()]
+    weights = line(max(point[0], min(curve)[0]), curve)
+    mixture = [(rows[index], weight) for index, weight in weights.items() if weight > _LEAST_WEIGHT]
+    if len(mixture) == 1:
+        mixture = [(mixture[0][0], 1.0)]
     return AgainstStock(
         **dict(comparison.ratio(entry, mixture, corpora)),
         by_corpus={corpus: comparison.ratio(entry, mixture, [corpus]) for corpus in corpora},

@@ -207,7 +207,7 @@ def _recommend(own: Sequence[Entry]) -> tuple[Entry, str]:
     for (machine, context), fitted in _by_machine(own).items():
         if chosen := fits.chosen(fitted):
             entry, fit = chosen[0]
-            merit = "the best choice" if unseen_corpora(own) else "a choice"
+            merit = "the best choice here" if unseen_corpora(own) else "a choice"
             offload = f" and `{fit.offload_flags}`" if fit.offload else ""
             return entry, f"{merit} for {text.escape(machine)}, with {context:,} tokens of context{offload}"
     ranked = [next(entry for entry in own if entry.name == name) for name in fits.ranking(own)]

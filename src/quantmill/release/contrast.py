@@ -30,7 +30,7 @@ def evidence(model: ModelEntry, tuned: Entry, entries: Sequence[Entry]) -> str:
     blocks = [text.escape(comparison.sentence(tuned.name, rival)) for rival in found[1:]]
     corpora = list(dict.fromkeys(corpus for each in found for corpus in each.by_corpus))
     if len(corpora) > 1:
-        rows = [["Text", *(f"KLD over that of {quality.opponent(each)}" for each in found)]]
+        rows = [["Text", *(f"KLD ratio against {quality.opponent(each)}" for each in found)]]
         rows.append(["All, as a geometric mean", *map(comparison.cell, found)])
         for corpus in corpora:
             cells = [comparison.cell(each.by_corpus[corpus]) if corpus in each.by_corpus else "" for each in found]

@@ -53,10 +53,11 @@ def test_the_page_claims_no_more_than_the_intervals_show(made, open_page):
     expect(win.locator("strong").first).to_have_text(f"{1 - found['kld_ratio']:.0%} less KLD")
     expect(win).to_contain_text("({:.2f} to {:.2f})".format(*found["kld_ratio_interval"]))
     expect(win).to_contain_text("of the size against theirs")
+    expect(win).to_contain_text("neither wins")
     expect(tie.locator("strong")).to_have_text([NO_DIFFERENCE.capitalize() + " in KLD"])
     expect(loss.locator("strong").first).to_contain_text("more KLD")
+    expect(table_row(page, TIE)).to_contain_text(NO_DIFFERENCE)
     for name in (TIE, "theirs"):
-        expect(table_row(page, name)).to_contain_text(NO_DIFFERENCE)
         expect(table_row(page, name)).not_to_contain_text("dominated")
     expect(table_row(page, LOSS)).to_contain_text("dominated")
     smallest = made.catalog["models"][0]["smallest_passing"]

@@ -11,13 +11,15 @@ from dataclasses import replace
 import pytest
 from playwright.sync_api import expect
 
-from quantmill.catalog import fits, markdown, spreadsheet, terms
+from quantmill.catalog import fits, markdown, quality, spreadsheet, terms
 from quantmill.config import hardware, models
 from quantmill.config.sizes import parse_tokens
 from quantmill.fit import advice, alternatives, choice, memory
 from quantmill.fit.servers import SERVERS
 from quantmill.fit.setup import Setup
 from quantmill.records.catalog import Flag
+from quantmill.records.results import DocumentSums
+from support import scored_rows
 from support.project import ROOT
 from support.showcase import HOSTILE, MODELS, PHONE, TABLE
 from support.showcase import table_row as row
@@ -430,6 +432,14 @@ def test_the_chart_places_each_file_with_its_interval_and_fills_those_that_fit(v
     row(page, "tuned-3.9bpw").get_by_role("button").first.click()
     colours = page.locator("#bits-chart .key i").evaluate_all("(all) => all.map((each) => each.style.background)")
     assert len(set(colours)) == len(colours) > 2
+
+
+def test_a_files_own_interval_is_that_of_its_mean_however_long_the_documents_are():
+    lengths = [10, 500, 20, 80, 300, 40]
+    sums = DocumentSums(tokens=lengths, kld=[0.05 * length for length in lengths])
+    entry = scored_rows.row("even", "stock", 1, {"text": 0.05})
+    entry.divergence["text"] = entry.divergence["text"].model_copy(update={"kld": 0.05, "by_document": sums})
+    assert quality.score(entry, ["text"]).interval == pytest.approx([0.05, 0.05])
 
 
 def test_the_example_shows_its_charts(visit):

@@ -15,7 +15,7 @@ const Case = (() => {
   }
 
   const claim = ({ outcome, headline, opponent, ratio, losses }) => make("span", { className: `claim ${outcome}` },
-    make("strong", {}, Words.capital(headline)), ` against ${opponent}. Ratio ${ratio.text}.`,
+    make("strong", {}, Words.capital(headline)), ` against ${opponent}. Ratio ${ratio.text}.`, outcome === "trade-off" && " The closer file is the larger, so neither wins.",
     losses.length > 0 && make("span", { className: "worse" }, ` Worse on ${losses.join(", ")}.`));
 
   function saving({ bytes, bytes_saved: saved }) {
@@ -28,7 +28,7 @@ const Case = (() => {
   const claims = (variant) => [claim(variant.comparisons[0]), saving(variant), variant.comparisons.slice(1, 2).map(claim)];
 
   // Draw each text's ratio with its interval, on a log scale whose middle is 1 and whose ends are at `reach`.
-  function plot(model, { opponent, ratio, by_text: byText, sentence }, reach) {
+  function plot(model, { opponent, size_ratio: sizeRatio, ratio, by_text: byText, sentence }, reach) {
     const percent = (value) => 50 + 47 * Math.max(-1, Math.min(1, Math.log(value) / reach));
     const row = (name, own, className) => {
       const [low, high] = (own.interval ?? [own.value, own.value]).map(percent);
@@ -38,7 +38,8 @@ const Case = (() => {
     const rows = byText.map(([name, own]) => row(textTerm(model, name), own, ""));
     if (rows.length > 1) rows.unshift(row(explained("All texts", sentence), ratio, "overall"));
     const scale = make("li", { className: "scale", ariaHidden: "true" }, make("span"), make("span", { className: "ends" }, make("span", {}, "← better"), make("span", {}, "worse →")));
-    return make("div", {}, make("h4", {}, `Against ${opponent}`), make("ul", { className: "ratios" }, rows, scale));
+    const percentLarger = Math.round(100 * (1 / sizeRatio - 1)), size = percentLarger ? `, which is ${Math.abs(percentLarger)}% ${percentLarger > 0 ? "larger" : "smaller"}` : "";
+    return make("div", {}, make("h4", {}, `Against ${opponent}${size}`), make("ul", { className: "ratios" }, rows, scale));
   }
 
   function plots(model, variant) {
@@ -46,7 +47,7 @@ const Case = (() => {
     const values = shown.flatMap(({ ratio, by_text: byText }) => [ratio, ...byText.map(([, own]) => own)]).flatMap((own) => own.interval ?? [own.value]);
     const reach = Math.min(Math.log(WIDEST_RATIO), Math.max(0.1, ...values.map((value) => Math.abs(Math.log(value)))));
     return [
-      make("h3", {}, "The KLD of ", Parts.opener(variant), " over the other's, with 95% ", term("interval", "intervals")),
+      make("h3", {}, Parts.opener(variant), " on each text, as KLD ratios with 95% ", term("interval", "intervals")),
       make("div", { className: "plots" }, shown.map((each) => plot(model, each, reach))),
       hidden > 0 && note(`Its details have ${Words.some(hidden, "more rival")}.`),
     ];
@@ -68,7 +69,7 @@ const Case = (() => {
       return make("li", {}, make("span", { className: "heading" }, make("span", {}, Parts.opener(variant), make("small", {}, ` ${Words.size(variant.bytes)}`)), more), claims(variant));
     }));
     fill("by-text", plots(model, chosen));
-    const what = text.name === DATA.overall ? `Measured on ${text.amount} of ${text.label.replace("all ", "")} that calibration did not see. The overall ratio is their geometric mean.` : `Measured on “${text.name}”: ${text.about}`;
+    const what = text.name === DATA.overall ? `Measured on ${text.amount} of ${text.count} texts that calibration did not see. The overall ratio is their geometric mean.` : `Measured on “${text.name}”: ${text.about}`;
     fill("case-note", what, " A lower ", term("kld", "KLD"), " is closer to the original. Each file is set against the ", term("baseline"), " at its size, or else the nearest file of it.");
   }
 

@@ -43,7 +43,7 @@ const Charts = (() => {
     const overlap = ([x, y, w, h], [a, b, c, d]) => x < a + c && a < x + w && y < b + d && b < y + h;
     const isFree = (box) => box[0] >= LEFT && box[0] + box[2] <= width && box[1] >= 0 && box[1] + box[3] <= bottom && !taken.some((other) => overlap(box, other));
     const written = [], dots = points.map(({ x, y }) => [x - 4, y - 4, 8, 8]);
-    return points.map(({ x, y, name, fill }, index) => {
+    return points.map(({ x, y, name }, index) => {
       const w = LETTER * name.length + 2;
       for (const distance of [13, 22, 34, 48, 64, 84, 110]) {
         for (const degrees of [-30, 150, 0, 180, -60, 120, 30, -150, -90, 90]) {
@@ -54,7 +54,7 @@ const Charts = (() => {
           if (!isFree(box) || leader.some((piece) => crossed.some((other) => overlap(piece, other)))) continue;
           taken.push(box, ...leader.slice(0, -1));
           written.push(box);
-          return svg("g", { class: "name" }, svg("path", { class: "leader", stroke: fill, d: `M${x + 4 * dx} ${y + 4 * dy}L${endX} ${endY}` }), svg("text", { class: "label", x: box[0] + 1, y: box[1] + 10.5 }, name));
+          return svg("g", { class: "name" }, svg("path", { class: "leader", d: `M${x + 4 * dx} ${y + 4 * dy}L${endX} ${endY}` }), svg("text", { class: "label", x: box[0] + 1, y: box[1] + 10.5 }, name));
         }
       }
       return null;

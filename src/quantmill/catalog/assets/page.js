@@ -61,6 +61,10 @@ const Page = (() => {
     let width = innerWidth; // A phone also resizes when its keyboard opens, and nothing needs drawing then.
     addEventListener("resize", () => width !== (width = innerWidth) && show());
     $("add-device").onclick = () => change({ rows: [...typed.rows, { ...typed.rows.at(-1), count: "1" }] });
+    $("to-choices").onclick = () => {
+      $("which").focus({ preventScroll: true });
+      $("which").scrollIntoView();
+    };
     $("share").onclick = () => Parts.copy($("share"), new URL(State.write(typed), location.href).href);
     const prefersDark = matchMedia("(prefers-color-scheme: dark)");
     prefersDark.onchange = () => setTheme(prefersDark.matches);

@@ -12,10 +12,11 @@ const Tables = (() => {
     return why ? { file, why } : { file, fit: Model.assess(model.anatomy, file, setup) };
   }
 
+  const UNFINISHED = "It is not fully made and measured yet.";
+
   function notes(variant, dominator) {
     const flags = variant.flags.filter(({ code }) => code !== "rejected").map(({ code, message }) => explained(code, Words.sentence(message)));
-    const status = variant.status !== "ok" && (variant.error ?? "It is not fully made and measured yet.");
-    return [status && make("small", {}, status), flags.length > 0 && make("small", {}, flags.map((flag, index) => [index > 0 && ", ", flag])), dominator && make("small", {}, term("dominated"), ` by ${dominator}`)];
+    return [flags.length > 0 && make("small", {}, flags.map((flag, index) => [index > 0 && ", ", flag])), dominator && make("small", {}, term("dominated"), ` by ${dominator}`)];
   }
 
   // These stand under a file's name, so that they stay in view on a phone.
@@ -24,14 +25,17 @@ const Tables = (() => {
     return [
       variant.kind && make("small", {}, term(variant.kind)),
       variant.method === "existing" && make("small", {}, term("existing", "made by others")),
-      variant.status !== "ok" && make("small", {}, explained(variant.status, variant.error ?? "It is not fully made and measured yet.", `verdict ${variant.status}`)),
+      variant.status !== "ok" && make("small", {}, explained(variant.status, variant.error ?? UNFINISHED, `verdict ${variant.status}`)),
       rejection && make("small", {}, explained("rejected", Words.sentence(rejection.message), "verdict failed")),
       isPick && star("recommended"),
       variant.name === model.smallest_passing && star(["smallest to pass the ", term("gates")]),
     ];
   }
 
-  const ratioCell = (ratio) => ratio && make("span", { className: ratio.verdict }, ratio.text, ratio.verdict !== "better" && make("small", {}, Case.verdictWords(ratio)));
+  function ratioCell(ratio) {
+    const [, figure, interval] = ratio.text.match(/(\S+) \((.*)\)/);
+    return make("span", { className: ratio.verdict }, figure, make("small", {}, interval), ratio.verdict !== "better" && make("small", { className: "words" }, Case.verdictWords(ratio)));
+  }
 
   // Return the value to sort by and the content of each cell, by the key of its column.
   function cells(view, variant, pick) {
@@ -44,11 +48,12 @@ const Tables = (() => {
       bpw: [variant.bpw, variant.bpw?.toFixed(2)],
       kld: [found?.kld, found && [Words.kld(found.kld), found.interval && make("small", {}, Words.interval(found.interval)), found.seen && make("small", {}, "seen in calibration")]],
       top1: [found?.top1, found && Words.percent(found.top1)],
-      ratio: [found?.ratio?.value, ratioCell(found?.ratio)],
+      ratio: [found?.ratio?.value, found?.ratio && ratioCell(found.ratio)],
       saved: [saved, saved !== null && Words.size(saved)],
       fit: [fit && VERDICTS.indexOf(fit.verdict), fit ? [verdict(fit), inRam] : reason(why)],
       decode: [fit?.full?.decode, fit?.full && [rate(fit.full, "decode"), make("small", {}, "empty: ", rate(fit.empty, "decode"))]],
       notes: [variant.status, notes(variant, found?.dominator)],
+      absence: !variant.bytes && variant.status !== "ok" && (variant.error ? `It failed in ${variant.error}` : UNFINISHED),
     };
   }
 
@@ -65,7 +70,8 @@ const Tables = (() => {
     }
     const keys = headers.filter((header) => !header.hidden).map((header) => header.dataset.key);
     const cell = (own, content) => (own === "name" ? make("th", { scope: "row" }, content) : make("td", { className: own }, content));
-    $("variants").tBodies[0].replaceChildren(...rows.map((row) => make("tr", {}, keys.map((own) => cell(own, row[own][1])))));
+    const absent = (row) => [cell("name", row.name[1]), make("td", { className: "fit absent", colSpan: keys.length - 1 }, reason(`There is no file. ${row.absence}`))];
+    $("variants").tBodies[0].replaceChildren(...rows.map((row) => make("tr", {}, row.absence ? absent(row) : keys.map((own) => cell(own, row[own][1])))));
     fill("table-setup", view.setup && `Fit and speeds are estimates for ${Words.setup(view.setup)}, unless a speed says that it is measured.`, view.text && [" KLD is measured on ", Case.textTerm(view.model, view.text.name), "."]);
   }
 
@@ -101,7 +107,7 @@ const Tables = (() => {
     const plain = { ...setup, context: askedContext, gpuLayers: null, cpuExperts: 0 };
     const rows = DATA.models.map((model) => {
       const own = { ...plain, context: Math.min(askedContext, model.anatomy?.native_context || askedContext) };
-      const { file, title } = Answer.decide(model, own), fit = file && Model.assess(model.anatomy, file, own);
+      const { file, title, chosen: option } = Answer.decide(model, own), fit = file && Model.assess(model.anatomy, file, own);
       const score = model.variants.find((variant) => variant.name === file?.name)?.scores[model.texts[0]?.name];
       const quality = score && [Words.kld(score.kld), score.kld > 0 && make("small", {}, Answer.loss(score))];
       const remarks = [fit?.offload && "partly in RAM", own.context < askedContext && `${Words.count(own.context)} tokens, its limit`].map((words) => words && make("small", {}, words));
@@ -110,7 +116,7 @@ const Tables = (() => {
         $("model").focus();
       };
       const name = [button(model.name, choose, { className: "name" }), model === chosen && make("small", { className: "star" }, "shown above")];
-      return [name, file?.name ?? reason(title ?? "nothing surely fits"), quality, file && Words.size(file.sizes.file_bytes), fit && [verdict(fit), remarks], fit && rate(fit.full, "decode")];
+      return [name, file?.name ?? reason(title ?? "nothing surely fits"), quality, file && Words.size(file.sizes.file_bytes), fit && [verdict(fit, !option.isUsable || (score && Words.isHeavy(score.kld))), remarks], fit && rate(fit.full, "decode")];
     });
     fill("model-table", note(`This is the best file of each for ${Words.setup(plain)}. A KLD is that from the model's own original, so it does not rank the models.`), table("All models", ["Model", "File", term("kld", "KLD"), "Size", term("fit", "Fit"), term("decode", "Decode, full context")], rows));
   }

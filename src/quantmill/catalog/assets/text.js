@@ -9,7 +9,7 @@ const Words = {
   capital: (text) => `${text[0].toUpperCase()}${text.slice(1)}`,
   sentence: (text) => `${Words.capital(text)}.`,
   kld: (kld) => (kld ? kld.toPrecision(3) : "0"),
-  interval: ([low, high]) => `${Words.kld(low)} to ${Words.kld(high)}`,
+  interval: ([low, high]) => [low, high].map((end) => end.toPrecision(high / low < 1.1 ? 3 : 2)).join("–"),
   isHeavy: (kld) => kld > 0.2,
   loss: (kld) => (kld < 0.01 ? "hard to tell from the original" : kld <= 0.05 ? "a small loss" : Words.isHeavy(kld) ? "a heavy loss" : "a noticeable loss"),
   machine: ({ hardware, engine }) => `${[...hardware.gpus, `${hardware.cpu} (${Words.some(hardware.threads, "thread")})`].join(" + ")}, in ${engine.runtime}`,
