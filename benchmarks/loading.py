@@ -1,6 +1,6 @@
 """Measure the memory and the speed of a variant that quantmill's loader has loaded, on Linux.
 
-python -m benchmarks.loading FOLDER [--unpacked]
+python -m benchmarks.loading FOLDER [--unpacked] [--timed]
 """
 
 import argparse
@@ -25,6 +25,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder", type=Path)
     parser.add_argument("--unpacked", action="store_true")
+    parser.add_argument("--timed", action="store_true", help="also time one token and a window")
     arguments = parser.parse_args()
     folder_bytes, imported_bytes = files.size_bytes(arguments.folder), resident_bytes("VmRSS")
     module = loader.load(arguments.folder, packed=not arguments.unpacked)
@@ -33,12 +34,14 @@ def main() -> None:
     peak_bytes = resident_bytes("VmHWM") - imported_bytes
     found = {"folder_mb": folder_bytes // 10**6, "peak_mb": peak_bytes // 10**6}
     found["ratio"] = round(peak_bytes / folder_bytes, 2)
+    print(json.dumps(found))
+    if not arguments.timed:
+        return
     module.float()  # Jobs score in float32, which most CPUs run far faster.
     for name, tokens in {"token_cpu_seconds": 1, "window_cpu_seconds": WINDOW_TOKENS}.items():
         start = time.process_time()
         module(ids[:, :tokens])
-        found[name] = round(time.process_time() - start, 2)
-    print(json.dumps(found))
+        print(f"{name}: {time.process_time() - start:.2f}")
 
 
 if __name__ == "__main__":

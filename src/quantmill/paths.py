@@ -6,6 +6,7 @@ PACKAGE = Path(__file__).resolve().parent
 
 RESULTS = "results"
 LOCKS = RESULTS + "/.locks"
+SCRATCH_NEEDS = RESULTS + "/.scratch.json"
 CODE = RESULTS + "/.code"
 
 # A job kind's `job_path` takes the place of `<job>`, which the rules set as a path variable.

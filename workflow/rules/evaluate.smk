@@ -9,7 +9,7 @@ use rule light_job as overlap with:
 use rule job as reference_scores with:
     """Sketch the reference's next-token distributions on an evaluation set."""
     input:
-        plan.inputs("reference_scores", ["engine", "reference", "parity", "weights", "outline", "corpus"]),
+        plan.inputs("reference_scores", ["engine", "reference", "parity", "weights", "outline", "corpus", "walk"]),
     output:
         record=paths.RECORD,
         scores=paths.REFERENCE_SCORES,

@@ -129,7 +129,7 @@ def main() -> None:
             link.fail("the job was stopped before it finished, by a signal or for lack of memory; run again")
             gpu_check.before_job(job.spec)
             start = time.monotonic()
-            with slurm.node_disk():
+            with slurm.node_disk(link.fingerprint):
                 result = run(job)
             timings.save(link, time.monotonic() - start, job.threads, gpu=bool(job.gpus))
     except KeyboardInterrupt:

@@ -35,6 +35,7 @@ class Request:
     threads: int
     resources: dict[str, int | str | None]
     most_minutes: int | None = None  # This is the time limit of its partition, or the profile's if that is lower.
+    scratch_mb: int = 0  # It may take this much of a node's own disk.
 
 
 def uses_gpu(spec: Spec) -> bool:
@@ -171,13 +172,13 @@ class Cluster:
                 **asked,
                 "slurm_partition": self.partition(wants_gpu),
                 **{key: self._setting(key, wants_gpu) for key in SBATCH_KEYS},
-                "scratch_mb": math.ceil(scratch_bytes / 2**20),
                 "slurm_extra": " ".join(filter(None, extra)) or None,
                 "nodes": 1,
                 "tasks": 0 if gpus else 1,  # the plugin would otherwise start the job once for each GPU
                 "turn": 1,  # of which a node has one, so the jobs of a group run one after another
             },
             most_minutes,
+            math.ceil(scratch_bytes / 2**20),
         )
 
 

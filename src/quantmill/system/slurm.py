@@ -3,6 +3,7 @@
 It also gives a job on a node the node's own disk for its scratch files.
 """
 
+import json
 import logging
 import os
 import re
@@ -10,17 +11,16 @@ import shutil
 import subprocess
 import sys
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import NamedTuple
 
 import psutil
 
-from quantmill import files
+from quantmill import files, paths
 from quantmill.errors import QuantmillError, one_line, suggestion
-
-SCRATCH_MB_VARIABLE = "_QUANTMILL_SCRATCH_MB"  # On a node, this is the most scratch space that the job may take.
+from quantmill.system import locks
 
 _log = logging.getLogger(__name__)
 
@@ -82,13 +82,20 @@ def select(known: list[Node], partitions: str | None, gpu_type: str | None = Non
     return [node for node in found if not gpu_type or gpu_type in node.gpus]
 
 
+def note_scratch(needed_mb: Mapping[str, int]) -> None:
+    """Tell the nodes the most scratch space that each job may take, by its fingerprint."""
+    files.write_text(Path(paths.SCRATCH_NEEDS), json.dumps(needed_mb))
+
+
 @contextmanager
-def node_disk() -> Iterator[None]:
+def node_disk(fingerprint: str) -> Iterator[None]:
     """On a node, point `files.local_scratch` to TMPDIR, unless that is too small or would take the job's memory."""
-    if SCRATCH_MB_VARIABLE not in os.environ:
+    needs = Path(paths.SCRATCH_NEEDS)
+    needed_mb = json.loads(needs.read_bytes()).get(fingerprint) if locks.on_node() and needs.exists() else None
+    if needed_mb is None:
         yield
         return
-    top, needed_mb = Path(tempfile.gettempdir()).resolve(), int(os.environ[SCRATCH_MB_VARIABLE])
+    top = Path(tempfile.gettempdir()).resolve()
     if _is_memory(top) or shutil.disk_usage(top).free < needed_mb * 2**20:
         _log.info("Scratch files stay beside the results, as %s has no %s MB of disk.", top, needed_mb)
         yield

@@ -124,8 +124,6 @@ def _load(snakemake: Snakemake) -> Rules:
     snakemake.keep_local({name for name, kind in job_kinds().items() if kind.local})
     if snakemake.on_node:
         os.environ[locks.NODE_VARIABLE] = "1"
-        if scratch_mb := snakemake.limit("scratch_mb"):  # Snakemake makes a job's resources its limits on the node.
-            os.environ[slurm.SCRATCH_MB_VARIABLE] = str(scratch_mb)
         return plan
     gpu_types = plan.manifest.parsed_config().evaluate.gpu_types
     if "slurm_partition" in snakemake.default_resources:
@@ -214,6 +212,8 @@ def _start(plan: Rules, due: Sequence[Spec]) -> None:
         _warn_of_memory(plan, due)
         if isinstance(machine, Cluster):
             _warn_of_time(plan, due)
+            submitted = (spec for spec in due if not spec.kind.local)
+            slurm.note_scratch({spec.link.fingerprint: plan.request(spec).scratch_mb for spec in submitted})
         for caution in forecast.cautions(manifest, due):
             print(f"warning: {caution}", file=sys.stderr)
         for note in [*kept_models.notes(manifest), *changes.describe(changes.outdated(manifest, due))]:

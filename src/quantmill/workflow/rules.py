@@ -39,7 +39,6 @@ _RESOURCES = (
     "gres",
     "slurm_partition",
     "slurm_extra",
-    "scratch_mb",
     "nodes",
     "tasks",
     "turn",
@@ -111,10 +110,15 @@ class Rules:
         return [spec.link.record for spec in self.manifest.jobs if is_download(spec)]
 
     def _outputs(self, job: Link) -> list[str]:
-        """Return what the run's last jobs wait for. Files may be gone by then if the config asks to save disk."""
+        """Return what the run's last jobs wait for. Files may be gone by then if the config asks to save disk.
+
+        A run leaves finished jobs out, as Snakemake takes far longer to see that they are finished than `staleness`.
+        """
+        if job.fingerprint not in self._due:
+            return [job.record] if self.snakemake.is_survey else []
         publish = self.manifest.publish
         saves_disk = self.manifest.max_disk_bytes or (publish and publish.delete_uploaded)
-        return job.outputs if job.fingerprint in self._due and not saves_disk else [job.record]
+        return [job.record] if saves_disk else job.outputs
 
     def kinds_without_rule(self) -> list[AnyStep]:
         return [kind for kind in job_kinds().values() if not kind.retired and kind.name not in self._kinds_with_rule]
@@ -134,7 +138,7 @@ class Rules:
 
         def outputs(wildcards: Any) -> dict[str, list[str]]:
             by_role = self._inputs_by_role(self._job(kind, wildcards))
-            for role in by_role.keys() - {*roles}:
+            for role in by_role.keys() - {*roles, "experts"}:  # Any reader of a hollow reference has that role.
                 print(f"warning: the rule of {kind} does not name its input {role}; add it there", file=sys.stderr)
             return by_role
 

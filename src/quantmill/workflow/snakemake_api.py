@@ -80,6 +80,11 @@ class Snakemake:
         return bool(self._workflow.output_settings.dryrun)
 
     @property
+    def is_survey(self) -> bool:
+        """Say whether the DAG is built to describe the results, as for `--report` or `--summary`, and not to run."""
+        return self._workflow.execution_settings is None
+
+    @property
     def cores(self) -> int:
         return int(self._workflow.cores)
 

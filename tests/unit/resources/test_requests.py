@@ -12,7 +12,7 @@ from quantmill.records.accuracy import PROGRAM_MEMORY_BYTES
 from quantmill.resources import forecast
 from quantmill.resources.requests import Cluster, Workstation
 from quantmill.resources.workloads import Workloads
-from quantmill.system import devices, slurm
+from quantmill.system import devices, locks, slurm
 from quantmill.workflow import lifecycle
 from quantmill.workflow.rules import Rules
 from support.shapes import described
@@ -86,8 +86,9 @@ def test_scratch_goes_to_a_node_s_disk_if_that_has_room(here, monkeypatch, neede
     mounts = [SimpleNamespace(mountpoint="/", fstype="tmpfs"), SimpleNamespace(mountpoint=str(node), fstype=kind)]
     monkeypatch.setattr("psutil.disk_partitions", lambda all: mounts)
     monkeypatch.setattr("tempfile.tempdir", str(node))
-    monkeypatch.setenv(slurm.SCRATCH_MB_VARIABLE, str(needed_mb))
-    with slurm.node_disk(), files.local_scratch(here / "results/file") as scratch:
+    monkeypatch.setenv(locks.NODE_VARIABLE, "1")
+    slurm.note_scratch({"job": needed_mb})
+    with slurm.node_disk("job"), files.local_scratch(here / "results/file") as scratch:
         assert scratch.is_relative_to(node if is_local else here / "results")
     assert not list(node.iterdir())
 

@@ -23,7 +23,7 @@ from quantmill.quant import precision
 from quantmill.records.results import EngineInfo
 from quantmill.runtimes.transformers import activations
 from quantmill.runtimes.transformers.packed import PackedCheckpoint, PackedWeight
-from quantmill.system import devices
+from quantmill.system import devices, heap
 from quantmill.system.machine import GPU_BUFFER_BYTES, Machine
 
 _GPU_CONTEXT_BYTES = 10**9  # CUDA has taken at most this much of a GPU by the time that its free memory is read.
@@ -105,6 +105,9 @@ def _settle_packed(module: Any) -> Any:
         state.update({name: own.unpacked() for name, own in state.items() if isinstance(own, PackedWeight)})
 
     module.register_state_dict_post_hook(unpack)
+    if not places:  # Each product leaves a hole of its matrix's size in the host's heap.
+        for block in (own for own in module.modules() if type(own).__name__ in (module._no_split_modules or ())):
+            block.register_forward_hook(lambda *_: heap.trim())
     return module
 
 
