@@ -34,9 +34,11 @@ def _rank(job: Job) -> SaliencyResult:
 
 
 def _ranking_cost(work: Workload) -> Cost:
-    seconds = 20 + placement.walk_seconds(work, 1) + work.tokens * work.token_seconds
-    memory_bytes = forward_footprint(work.shapes, work.length).planned_bytes(work)
-    return Cost(0, memory_bytes, seconds, 4 * work.tokens * work.counts.hidden)
+    found = forward_footprint(work.shapes, work.length).planned(work)
+    seconds = 20 + placement.reading_seconds(work) + work.tokens * work.token_seconds
+    if work.gpu and found.host_bytes:
+        seconds += work.tokens / work.length / found.windows * work.turn_seconds
+    return Cost(0, found.peak_bytes, seconds, 4 * work.tokens * work.counts.hidden, found.host_bytes)
 
 
 REGISTERED = (JobKind("saliency", ("model", "corpus"), _rank, SaliencyResult, _ranking_cost, gpu=GpuUse.ONE),)
