@@ -1,6 +1,6 @@
 """Time `plan`, an idle `run` and `publish` in CPU seconds, on a finished project of many tiny variants.
 
-python -m benchmarks.waits WORK_DIR [--models 20]
+python -m benchmarks.waits WORK_DIR [--models 30]
 
 One variant is really made and measured. The others get copies of its files and results.
 """
@@ -20,7 +20,7 @@ from support import standin_hub, tiny
 from support.project import Project, small_config
 from support.publishing import TOKEN
 
-TYPES = ["Q8_0", "Q6_K", "Q5_K_M", "Q5_K_S", "Q5_1", "Q5_0", "Q4_K_M", "Q4_K_S", "Q4_1", "Q4_0", "IQ4_NL", "IQ4_XS", "Q3_K_L", "Q3_K_M", "Q3_K_S"]
+TYPES = ["Q8_0", "Q6_K", "Q5_K_M", "Q5_K_S", "Q5_1", "Q5_0", "Q4_K_M", "Q4_K_S", "Q4_1", "Q4_0"]
 COMMANDS = ("plan", "run", "publish")
 
 
@@ -56,7 +56,7 @@ def cpu_seconds(project: Project, *words: str) -> float:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("work", type=Path)
-    parser.add_argument("--models", type=int, default=20)
+    parser.add_argument("--models", type=int, default=30)
     arguments = parser.parse_args()
     work = arguments.work.absolute()
     (work / "tokenizer").mkdir(parents=True)
