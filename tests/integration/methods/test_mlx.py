@@ -144,9 +144,8 @@ def test_a_size_holds_with_all_files_and_kept_tensors_stay_as_they_are(small, tm
 @pytest.mark.parametrize(
     ("keys", "message"),
     [
-        ({}, "exactly one of bpw, size and fit"),
+        ({}, "exactly one of bpw, size, fit and match"),
         ({"bpw": 2}, "take 2.25 bits"),
-        ({"match": "Q4_K_M"}, "match applies only to the tuned method in gguf"),
         ({"bpw": 4, "effort": "high"}, "effort applies only to the tuned method in gguf"),
         ({"bpw": 4, "keep": {"lm_head": "Q8_0"}}, "list of patterns"),
         ({"bpw": 4, "calibration": False}, "cannot be made without calibration"),
@@ -198,6 +197,18 @@ def test_a_fit_becomes_the_size_that_the_mac_holds(here):
         planned("RTX 4090")
     with pytest.raises(QuantmillError, match="a Mac has one memory"):
         planned("M4 Max 64GB", ram="64GB")
+
+
+def test_a_match_takes_the_size_of_an_existing_row_only(small, here):
+    def planned(match):
+        variants = [{"method": "existing", "source": "their.gguf", "name": "theirs"}, ENTRY | {"match": match}]
+        config = config_file.parse({"models": [str(small)], "variants": variants})
+        return Plan(config, resolver.resolve(config, here / "lock.json")).manifest
+
+    (here / "their.gguf").write_bytes(b"GGUF" + bytes(700_000))
+    assert [spec.settings["size_bytes"] for spec in planned("theirs").jobs if spec.step == "mlx"] == [700_004]
+    with pytest.raises(QuantmillError, match="matches only an `existing` row"):
+        planned("Q4_K_M")
 
 
 @pytest.fixture(scope="module")

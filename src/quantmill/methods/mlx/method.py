@@ -18,7 +18,7 @@ from quantmill.formats.mlx_families import LEAST_BPW, MOST_BPW
 from quantmill.jobs.job_kind import retired
 from quantmill.methods.gptq import Gptq
 from quantmill.methods.safetensors.method import scheme_of
-from quantmill.methods.tuned.method import fit_word
+from quantmill.methods.tuned.method import fit_word, matched
 from quantmill.model import folder, walkable
 from quantmill.records.jobs import Link
 from quantmill.records.lock import ModelPin
@@ -40,7 +40,7 @@ BITS = (2, 3, 4, 5, 6, 8)
 
 class TunedMlx(Gptq):
     name, format, for_vllm = "tuned", MLX, False
-    targets, target_example = ("bpw", "size", "fit"), "bpw: 4.5"
+    targets, target_example = ("bpw", "size", "fit", "match"), "bpw: 4.5"
     keys = (*targets, "keep", "fold", "max_memory")
     bits, step, can_keep = (), "mlx", False
 
@@ -67,33 +67,27 @@ class TunedMlx(Gptq):
 
     def expand(self, entry: VariantEntry) -> Iterator[Combination]:
         common = {"method": self.name, "format": MLX, "keep": list(entry.keep), "fold": entry.fold}
-        targets = [
+        targets: list[tuple[str, dict[str, float], Target | None]] = [
             *((f"{bits:g}bpw", {"bpw": bits}, None) for bits in entry.bpw),
             *(("".join(most.split()), {"size_bytes": parse_bytes(most)}, None) for most in entry.size),
             *((fit_word(fit), {}, Target(fit=fit)) for fit in entry.fit),
+            *((word, {}, target) for word, target in map(matched, entry.match)),
         ]
         for word, budget, target in targets:
             fields = {"scheme": Scheme.model_validate(common | budget), "fold": entry.fold, "target": target}
             yield Combination(f"{self.name}-{MLX}-{word}", word, fields, calibrated=True)
 
     def add_jobs(self, model: "PlannedModel", variant: Variant) -> dict[str, Link]:
-        """Turn a `fit` into a size. The model's config is enough for that, so a Mac too small is refused at once."""
-        if not (variant.target and variant.target.fit):
-            return super().add_jobs(model, variant)
-        config = folder.read_json(folder.locate(model.pin, ["config.json"]) / "config.json")
-        try:
-            outline = architectures.outline(folder.text_config(config))
-            room_bytes = room(outline, variant.target.fit, hardware.table(model.plan.config.devices))
-            least_bytes = 0 if variant.pruning else anatomy.mlx_sizes(outline, LEAST_BPW).file_bytes
-            if room_bytes <= least_bytes:
-                raise QuantmillError(
-                    f"{variant.target.label} is {size(max(room_bytes, 0))}, which is too little for even "
-                    f"{LEAST_BPW} bits a weight; choose fewer tokens or a Mac with more memory"
-                )
-        except QuantmillError as error:
-            raise QuantmillError(f"{variant.key}.fit, for {model.name}: {error}") from error
-        scheme = scheme_of(variant).model_copy(update={"size_bytes": room_bytes})
-        return super().add_jobs(model, variant.model_copy(update={"scheme": scheme}))
+        """Turn a `fit` or a `match` into a size. That needs no weights, so a Mac too small is refused at once."""
+        if target := variant.target:
+            try:
+                size_bytes = _fitting_bytes(model, variant, target) if target.fit else _matched_bytes(model, target)
+            except QuantmillError as error:
+                key = "fit" if target.fit else "match"
+                raise QuantmillError(f"{variant.key}.{key}, for {model.name}: {error}") from error
+            scheme = scheme_of(variant).model_copy(update={"size_bytes": size_bytes})
+            variant = variant.model_copy(update={"scheme": scheme})
+        return super().add_jobs(model, variant)
 
     def estimate_bytes(self, model: "SizedModel", variant: Variant) -> int:
         scheme = scheme_of(variant)
@@ -102,6 +96,8 @@ class TunedMlx(Gptq):
             asked_bytes = (
                 room(model.outline, variant.target.fit, model.devices) if model.outline else 2 * model.parameters
             )
+        elif variant.target and variant.target.row:
+            asked_bytes = model.downloads[variant.target.row].weight_bytes
         return asked_bytes if scheme.keep else min(asked_bytes, int(MOST_BPW * model.parameters / 8))
 
     def smallest_bytes(self, model: "SizedModel", variant: Variant) -> int:
@@ -125,6 +121,26 @@ class TunedMlx(Gptq):
         from quantmill.methods.mlx.writer import MlxWriter
 
         return MlxWriter
+
+
+def _matched_bytes(model: "PlannedModel", target: Target) -> int:
+    source = next((other.source for other in model.variants if other.name == target.row), None)
+    if not source:
+        raise QuantmillError("an MLX variant matches only an `existing` row; name one, or give a `size` or `bpw`")
+    return sum(file.bytes for file in model.plan.pins.existing[source].files.values())
+
+
+def _fitting_bytes(model: "PlannedModel", variant: Variant, target: Target) -> int:
+    assert target.fit
+    config = folder.read_json(folder.locate(model.pin, ["config.json"]) / "config.json")
+    outline = architectures.outline(folder.text_config(config))
+    room_bytes = room(outline, target.fit, hardware.table(model.plan.config.devices))
+    if room_bytes <= (0 if variant.pruning else anatomy.mlx_sizes(outline, LEAST_BPW).file_bytes):
+        raise QuantmillError(
+            f"{target.label} is {size(max(room_bytes, 0))}, which is too little for even {LEAST_BPW} bits a weight; "
+            "choose fewer tokens or a Mac with more memory"
+        )
+    return room_bytes
 
 
 def room(outline: Outline, fit: FitTarget, table: Sequence[hardware.Device]) -> int:

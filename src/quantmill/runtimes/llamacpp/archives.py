@@ -98,7 +98,7 @@ def unpack(release: Release, archive: Archive, tools: Path) -> None:
 def trial(prefix: Path) -> str | None:
     """Start an unpacked archive, and return what goes wrong. It needs the system's libstdc++, libgomp and OpenSSL."""
     build = layout.discover(prefix)
-    command = [build.tools / "llama-imatrix", "--version"]
+    command = [str(build.tools / "llama-imatrix"), "--version"]
     try:
         done = subprocess.run(command, env=build.environment(), capture_output=True, text=True, errors="replace")
     except OSError as error:

@@ -144,6 +144,7 @@ def _archive_prefix(request: EngineRequest) -> Path:
 def _built_prefix(request: EngineRequest, *, portable: bool) -> Path:
     """A native build runs only on the kind of machine that it was built for, and a portable one on every node."""
     cuda, cards = request.config.cuda, os.environ.get("CUDAARCHS")
+    machine: list[object]
     if portable:
         machine = [platform.machine(), cuda and cards]
     else:

@@ -24,15 +24,12 @@ _OLDEST_CMAKE = (3, 18)  # llama.cpp's CUDA backend asks for this version.
 _CONDA_PLATFORMS = {"x86_64": "linux-64"}
 _PACKAGED_CUDA = devices.version(conda.CUDA)
 # This gives the oldest CUDA that compiles for a compute capability. Earlier cards need no more than llama.cpp does.
-_OLDEST_CUDA = {
-    (8, 9): (11, 8),
-    (9, 0): (11, 8),
-    (10, 0): (12, 8),
-    (12, 0): (12, 8),
-    (10, 3): (12, 9),
-    (12, 1): (12, 9),
+_OLDEST_CUDA: dict[Version, Version] = {
+    **dict.fromkeys([(8, 9), (9, 0)], (11, 8)),
+    **dict.fromkeys([(10, 0), (12, 0)], (12, 8)),
+    **dict.fromkeys([(10, 3), (12, 1)], (12, 9)),
+    (11, 0): (13, 0),
 }
-_OLDEST_CUDA |= {(11, 0): (13, 0)}
 _CLUSTER_CARDS = {(7, 0), (12, 0)}  # The submit host cannot see a cluster's cards, so it allows for old and new ones.
 # A portable build has code for every generation of CPU, of which these flags ask for the newest.
 _NEWEST_CPU = {"x86_64": ["-mavxvnni", "-mamx-int8"], "aarch64": ["-march=armv9.2-a+sme"]}
