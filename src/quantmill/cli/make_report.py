@@ -146,10 +146,11 @@ def _calibrations(manifest: Manifest, row: Entry, rows: dict[str, Entry]) -> lis
     general = manifest.parsed_config().calibration
     plain = next((twin for twin in twins if twin.calibration == general), None)
     own = [twin for twin in twins if twin.calibration not in (general, None) and row in (twin, plain)]
-    if own and not plain:
-        return ["To see what your text gains and what it costs elsewhere, run this command again without --data."]
+    if not plain:
+        hint = "To see what your text gains and what it costs elsewhere, run this command again without --data."
+        return [hint] if own else []
     blocks = []
-    for twin in own if plain else ():
+    for twin in own:
         blocks += [f"This is what calibrating on {twin.calibration} changes:", *_comparison([twin, plain])]
     return blocks
 

@@ -35,12 +35,13 @@ def overview(rows: Sequence[Entry]) -> list[str]:
 
 def by_text(rows: Sequence[Entry]) -> str:
     """Return a table of the files' KLDs on each evaluation set. For two files it has the first's over the second's."""
-    ratios = comparison.between(rows[0], rows[1]) if len(rows) == 2 else None
-    cells = [["Text", "Tokens", *(row.name for row in rows), *["Ratio (95% interval)"] * bool(ratios)]]
+    is_pair, unseen = len(rows) == 2, comparison.unseen_corpora(rows)
+    cells = [["Text", "Tokens", *(row.name for row in rows), *["Ratio (95% interval)"] * is_pair]]
     for corpus, first in rows[0].divergence.items():
         klds = (text.with_error(row.divergence[corpus].kld, row.divergence[corpus].kld_stderr) for row in rows)
         cells.append([corpus, f"{first.tokens:,}", *klds])
-        if ratios:
-            found = ratios.by_corpus.get(corpus)
-            cells[-1].append(comparison.cell(found) if found else "none, as a calibration saw this text")
-    return text.table(cells, left=(0, -1) if ratios else (0,)) if cells[1:] else ""
+        if is_pair:  # Real traffic repeats itself, so even a log's held-out part may count as seen.
+            found = comparison.between(rows[0], rows[1], [corpus])
+            caveat = "" if corpus in unseen else "; a calibration saw some of this text"
+            cells[-1].append(comparison.cell(found) + caveat if found else "")
+    return text.table(cells, left=(0, -1) if is_pair else (0,)) if cells[1:] else ""

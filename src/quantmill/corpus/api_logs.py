@@ -9,8 +9,10 @@ from quantmill.corpus import turns
 from quantmill.corpus.values import Fields, decoded, field_name
 
 ENVELOPES = ("request", "request_body", "body", "params", "input", "inputs")
-_RESPONSES = ("response", "response_body", "responsebody", "result", "res", "output", "outputs", "completion")
-_RESPONSES += ("message", "body", "data", "chunks", "events")
+_RESPONSES = [
+    *("response", "response_body", "responsebody", "result", "res", "output", "outputs", "completion"),
+    *("message", "body", "data", "chunks", "events"),
+]
 _CONVERSATIONS = ("messages", "conversations", "conversation", "contents", "input")
 _SETTINGS = {"model", "instructions", "previous_response_id"}
 _MOST_DEPTH = 4
@@ -60,9 +62,9 @@ def take_response(fields: Fields) -> Mapping[str, Any] | None:
     names = ["choices", "candidates"]  # A row may have a response's fields among its own.
     names += ["content"] if "stop_reason" in fields else []
     names += ["output"] if fields.get("object") == "response" or is_request(fields) else []
-    name = fields.first(*names)
-    if name and (found := _whole({key: fields[key] for key in (name, "id") if key in fields})):
-        del fields[name]
+    own = fields.first(*names)
+    if own and (found := _whole({key: fields[key] for key in (own, "id") if key in fields})):
+        del fields[own]
         return found
     return None
 

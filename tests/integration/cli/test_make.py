@@ -4,6 +4,7 @@ import json
 import os
 import re
 import shlex
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -212,3 +213,16 @@ def test_others_files_are_scored_and_beaten(make, here, llama):
     rows = rows_of(here / "mine")
     assert status == 0 and rows["tuned-theirs"]["bytes"] <= rows["theirs"]["bytes"]
     assert rows["tuned-theirs"]["against"][0]["verdict"] == "better" and "tuned-theirs wins." in output
+
+
+@pytest.mark.slow
+def test_an_mlx_folder_is_made_for_a_mac_and_can_be_scored(make, here, llama):
+    start_project(here, llama)
+    status, output = make(llama, "--out", "mine", "--format", "mlx", "--gpu", "M4 16GB", "--context", "512")
+    server, _, folder, *_ = shlex.split(output.splitlines()[-1])
+    assert status == 0 and server == "mlx_lm.server" and (Path(folder) / "config.json").exists()
+    status, output = make(shutil.copytree(folder, here / "copy"), "--against", llama, "--out", "mine", command="score")
+    _, made, scored = rows_of(here / "mine").values()
+    kld = scored["divergence"]["text"]["kld"]
+    assert status == 0 and scored["format"] == "mlx" and f" {kld:.3g} ± " in output
+    assert kld == pytest.approx(made["divergence"]["text"]["kld"], rel=1e-3)

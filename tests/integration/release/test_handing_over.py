@@ -82,9 +82,10 @@ def test_no_claim_rests_on_text_that_calibration_saw(project):
     project.run()
     row, card = project.rows[TUNED], Path("results/release/tiny-tuned-GGUF/README.md").read_text()
     assert row["seen_corpora"] == ["text"] and row["against_stock"] is None
-    assert "strays" not in card.partition("## Files")[0] and "only on text that their calibration saw" in card
-    assert "closest to the original" not in card and "quality.svg" not in card
-    assert "of the stock Q3_K_M" not in summary() and "so they are not compared" in summary()
+    assert "KLD" not in card.partition("## Files")[0] and "only on text that their calibration saw" in card
+    assert "the best choice" not in card and "quality.svg" not in card
+    assert "Against Q3_K_M" not in summary() and "so they are not compared" in summary()
+    assert "; a calibration saw some of this text" in summary()
 
 
 def test_a_file_that_fails_a_chat_check_alone_is_neither_recommended_nor_released(project):
