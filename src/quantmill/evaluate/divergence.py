@@ -1,6 +1,6 @@
 """This measurement gives each file's KL divergence from the reference on the evaluation sets."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -8,11 +8,12 @@ from typing import Any
 from quantmill import paths
 from quantmill.backends import placement, transformers
 from quantmill.config.accuracy import Gates
+from quantmill.config.corpora import DEFAULT_EVALUATION
 from quantmill.corpus import windows
 from quantmill.corpus.windows import Window
 from quantmill.errors import QuantmillError
 from quantmill.evaluate import scorer
-from quantmill.jobs.costs import Cost, Workload
+from quantmill.jobs.costs import PYTHON_BYTES, Cost, Workload
 from quantmill.jobs.graph import PlannedFile, PlannedModel
 from quantmill.jobs.harness import Job
 from quantmill.jobs.job_kind import GpuUse, HeaderUse, JobKind
@@ -24,9 +25,14 @@ from quantmill.records.outline import Outline
 from quantmill.records.results import CorpusResult, Divergence, EngineInfo, WeightsResult
 from quantmill.runtimes.llamacpp.runtime import open_scorers
 from quantmill.runtimes.runtime import Runtime
+from quantmill.schema import Strict
 
 _COLUMNS = ("kld", "kld_stderr", "kld_median", "kld_p99", "kld_p999", "top1", "perplexity", "tokens", "documents")
 _SKETCH_BYTES = 4100
+
+
+class WalkResult(Strict):
+    sets: list[tuple[str, Divergence]]  # They are in the order of their sketches in the file.
 
 
 class DivergenceMeasurement(Measurement):
@@ -85,6 +91,11 @@ def against_reference(model: PlannedModel, name: str, *, held_out: bool = False)
     corpus = {"corpus": model.corpora[name]}
     source = {"weights": model.weights, "outline": model.outline} if model.config.stand_in else {}
     source |= {} if model.is_converted else {"weights": model.weights}
+    together = [own for own in DEFAULT_EVALUATION if own in model.plan.config.evaluate.divergence]
+    if model.config.stand_in and not held_out and name in together:
+        sets = {f"set_{number}": model.corpora[own] for number, own in enumerate(together)}
+        walk = model.add("reference_walk", [], **sets, **model.proven, **source)
+        return corpus | {"reference_scores": model.add("reference_scores", [name], **corpus, walk=walk)}
     key, settings = (f"{name}@held-out", {"held_out": True}) if held_out else (name, {})
     return corpus | {
         "reference_scores": model.add("reference_scores", [key], settings, **corpus, **model.proven, **source)
@@ -96,9 +107,14 @@ def scored_windows(job: Job) -> Iterator[Window]:
     corpus, every = job.result("corpus", CorpusResult), windows.read(job.file("corpus"))
     is_held_out = job.spec.settings.get("held_out")
     chosen = windows.held_out(corpus.samples, corpus.length)
-    for index, window in enumerate(every):
+    for index, window in enumerate(_with_documents(every, corpus)):
         if index in chosen or not is_held_out:
-            yield window.model_copy(update={"document": corpus.groups[index]}) if corpus.groups else window
+            yield window
+
+
+def _with_documents(every: Iterable[Window], corpus: CorpusResult) -> Iterator[Window]:
+    for index, window in enumerate(every):
+        yield window.model_copy(update={"document": corpus.groups[index]}) if corpus.groups else window
 
 
 def longest_window(job: Job) -> int:
@@ -140,10 +156,38 @@ def _open_reference(job: Job, length: int) -> Iterator[tuple[Sequence[Runtime], 
 
 def _sketch_reference(job: Job) -> Divergence:
     """Sketch the unquantized model's next-token distributions on an evaluation set."""
+    if "walk" in job.spec.parents:
+        return _take_part(job)
     corpus = job.result("corpus", CorpusResult)
     with job.output() as path, _open_reference(job, longest_window(job)) as (runtimes, engine):
         figures = scorer.score_reference(runtimes, scored_windows(job), path, job.threads, _expected_tokens(job))
         return Divergence(**figures, corpus_sha256=corpus.sha256, engine=engine)
+
+
+def _walk_reference(job: Job) -> WalkResult:
+    """Score all sets of the default evaluation at once, since a walk takes as long for a few tokens as for many."""
+    sets = [link for role, link in sorted(job.spec.parents.items()) if role.startswith("set_")]
+    corpora = [list(_with_documents(windows.read(link.artifact), link.load(CorpusResult))) for link in sets]
+    longest = max(len(window.tokens) for own in corpora for window in own)
+    with job.output() as path, _open_reference(job, longest) as ((runtime,), engine):
+        found = scorer.score_together(runtime, corpora, path, job.threads)
+    return WalkResult(
+        sets=[
+            (link.key["corpus"], Divergence(**figures, corpus_sha256=link.load(CorpusResult).sha256, engine=engine))
+            for link, figures in zip(sets, found, strict=True)
+        ]
+    )
+
+
+def _take_part(job: Job) -> Divergence:
+    """Copy the sketches of one set out of those of the walk."""
+    sets, name = dict(job.result("walk", WalkResult).sets), job.spec.key["corpus"]
+    counts = [own.tokens for own in sets.values()]
+    position_bytes = job.file("walk").stat().st_size // sum(counts)
+    with job.file("walk").open("rb") as whole, job.output() as path:
+        whole.seek(position_bytes * sum(counts[: list(sets).index(name)]))
+        path.write_bytes(whole.read(position_bytes * sets[name].tokens))
+    return sets[name]
 
 
 def reference_scores(job: Job) -> Path:
@@ -169,11 +213,19 @@ def _cost(work: Workload) -> Cost:
 
 def _reference_cost(work: Workload) -> Cost:
     sketch_bytes = work.tokens * min(_SKETCH_BYTES, work.counts.vocabulary // 5)
+    if "walk" in work.spec.parents:
+        return Cost(sketch_bytes, PYTHON_BYTES + sketch_bytes, 1)
     if _walks(work.spec):
         seconds = 10 + placement.walk_seconds(work, work.tokens) + 2 * work.tokens * work.token_seconds
         memory_bytes = placement.walk_bytes(work) + 3 * work.logit_bytes
         return Cost(sketch_bytes, memory_bytes, seconds, paged_bytes=placement.paged_bytes(work))
     return _cost(work)._replace(disk_bytes=sketch_bytes, seconds=1.5 * work.running_seconds(work.tokens))
+
+
+def _reference_gpu(spec: Spec) -> GpuUse:
+    if "walk" in spec.parents:
+        return GpuUse.NONE
+    return GpuUse.ONE if _walks(spec) else GpuUse.WHOLE_MODEL
 
 
 REGISTERED = (
@@ -185,7 +237,17 @@ REGISTERED = (
         Divergence,
         _reference_cost,
         outputs=(paths.REFERENCE_SCORES,),
-        gpu=lambda spec: GpuUse.ONE if _walks(spec) else GpuUse.WHOLE_MODEL,
+        gpu=_reference_gpu,
+        intermediate=True,
+    ),
+    JobKind(
+        "reference_walk",
+        ("model",),
+        _walk_reference,
+        WalkResult,
+        _reference_cost,
+        outputs=(paths.RESULTS + "/models/{model}/reference-walk.bin",),
+        gpu=GpuUse.ONE,
         intermediate=True,
     ),
     JobKind(

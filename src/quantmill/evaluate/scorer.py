@@ -3,6 +3,7 @@
 The reference's file holds one sketch for each scored position, in the order of the corpus.
 """
 
+import itertools
 import os
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -82,6 +83,23 @@ def score_reference(
 
     `total` is the number of those positions, for the progress bar.
     """
+    return _figures(_sketched(runtimes, windows, output, threads, total))
+
+
+def score_together(
+    runtime: Runtime, corpora: Sequence[Sequence[Window]], output: Path, threads: int
+) -> list[dict[str, Any]]:
+    """Do as `score_reference` does for several corpora, whose sketches follow one another in `output`."""
+    counts = [sum(1 for _ in passages(windows)) for windows in corpora]
+    scored = list(_sketched([runtime], itertools.chain(*corpora), output, threads, None))
+    return [
+        _figures(scored[end - count : end]) for count, end in zip(counts, itertools.accumulate(counts), strict=True)
+    ]
+
+
+def _sketched(
+    runtimes: Sequence[Runtime], windows: Iterable[Window], output: Path, threads: int, total: int | None
+) -> Iterator[tuple[Passage, Scores]]:
     with output.open("wb") as file:
 
         def visit(first: int, found: maths.Distributions) -> tuple[float, bool]:
@@ -89,7 +107,7 @@ def score_reference(
             os.pwrite(file.fileno(), sketch.tobytes(), first * sketch.itemsize)
             return 0.0, True
 
-        return _figures(_scan(runtimes, windows, visit, threads, total))
+        yield from _scan(runtimes, windows, visit, threads, total)
 
 
 def _offsets(first: int, count: int) -> maths.Floats:

@@ -34,7 +34,9 @@ def settle(config: Config, pins: Pins, machine: Machine | None = None) -> Config
         chosen: dict[str, Any] = {}
         if model.stand_in is None:
             chosen["stand_in"] = _stand_in(config, model, pins.models[name], machine)
-            if last and _has_run(last, name, ("reference_scores", "imatrix", "corpus", "evaluation_text")):
+            if last and _has_run(
+                last, name, ("reference_scores", "reference_walk", "imatrix", "corpus", "evaluation_text")
+            ):
                 chosen["stand_in"] = earlier[name].get("stand_in") or (chosen["stand_in"] and False)
         if model.hollow is None and (model.stand_in or chosen.get("stand_in")):
             chosen["hollow"] = _can_be_hollow(pins.models[name]) or None

@@ -161,16 +161,22 @@ class Workloads:
             source = spec.parents.get("reference")
             if source and source.key.get("variant", "").startswith(paths.STAND_IN_NAME):
                 work.file_bytes = self.file_bytes(source)
-        origin = spec
-        while "corpus" in origin.parents:  # A corpus with images has the size of the one that it is made from.
-            origin = self._specs[origin.parents["corpus"].fingerprint]
-        text = origin.settings
-        if "length" in text:
-            work.length = text["length"]
-            work.tokens = Corpus.model_validate(text["corpus"]).expected_tokens(work.length)
-            if text.get("most_tokens") and "samples" not in text["corpus"]:
-                work.tokens = min(work.tokens, text["most_tokens"])
+        sets = [self._specs[link.fingerprint] for role, link in spec.parents.items() if role.startswith("set_")]
+        lengths, tokens = zip(*map(self._text_size, sets or [spec]), strict=True)
+        work.length, work.tokens = max(lengths), sum(tokens)
         return work
+
+    def _text_size(self, spec: Spec) -> tuple[int, int]:
+        """Return the length of the windows and the tokens of the corpus that a job makes or reads, or zeros."""
+        while "corpus" in spec.parents:  # A corpus with images has the size of the one that it is made from.
+            spec = self._specs[spec.parents["corpus"].fingerprint]
+        text = spec.settings
+        if "length" not in text:
+            return 0, 0
+        tokens = Corpus.model_validate(text["corpus"]).expected_tokens(text["length"])
+        if text.get("most_tokens") and "samples" not in text["corpus"]:
+            tokens = min(tokens, text["most_tokens"])
+        return text["length"], tokens
 
     def check_memory_limits(self) -> None:
         """Refuse a `max_memory` that a job which makes the variant cannot keep, and name the least that all can."""

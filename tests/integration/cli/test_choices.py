@@ -105,3 +105,20 @@ def test_a_shared_matrix_is_as_good_and_finished_jobs_settle_what_follows(engine
     usual = calibration.kind.cost(Workloads(manifest).of(calibration, 2, gpu=False)).seconds
     timings.save(calibration.link, 100 * usual, 2, gpu=False)
     assert 10 < Workloads(manifest).paced_cost(calibration, 2, gpu=False).seconds / usual < 100
+
+
+@pytest.mark.slow
+def test_one_walk_scores_all_default_sets(llama, tmp_path, monkeypatch):
+    config = small_config({}, [{"method": "stock", "type": "Q8_0"}])
+    config["models"] = [{"source": str(llama), "stand_in": "Q8_0"}]
+    config["evaluate"]["divergence"] = sets = ["builtin-prose", "builtin-coding"]
+    project = QuickProject(tmp_path / "run", config)
+    project.run()
+    monkeypatch.chdir(project.folder)
+    assert [spec.step for spec in Manifest.load().jobs if "outline" in spec.parents and "weights" in spec.parents] == [
+        "reference_walk"
+    ]
+    reference, stock = (row["divergence"] for row in project.rows.values())
+    for name in sets:
+        assert 0 < stock[name]["kld"] < 0.01 and stock[name]["tokens"] == reference[name]["tokens"]
+        assert stock[name]["perplexity"] == pytest.approx(reference[name]["perplexity"], rel=0.02)
