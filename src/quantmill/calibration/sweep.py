@@ -40,7 +40,7 @@ class Sweep(NamedTuple):
 
     def check(self, runtime: Runtime) -> FirstTokens:
         """Score a file, whose runtime has room for `TOGETHER` windows."""
-        klds = np.concatenate(list(self._klds(runtime))).reshape(self.sketches.shape).mean(1)
+        klds = np.concatenate(list(self.klds(runtime))).reshape(self.sketches.shape).mean(1)
         median = float(np.median(klds))
         return FirstTokens(
             tokens=len(klds),
@@ -50,7 +50,8 @@ class Sweep(NamedTuple):
             failed=self.openers[klds > _MOST_RATIO * median + _MARGIN].tolist(),
         )
 
-    def _klds(self, runtime: Runtime) -> Iterator[maths.Floats]:
+    def klds(self, runtime: Runtime) -> Iterator[maths.Floats]:
+        """Yield the KLD at each scored position, a few at a time."""
         sketches, done = self.sketches.ravel(), 0
         for first in range(0, len(self.windows), TOGETHER):
             runtime.reset()

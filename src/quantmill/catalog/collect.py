@@ -65,7 +65,7 @@ def collect(manifest: Manifest, *, with_files: bool = True) -> Catalog:
             format=row.format,
             on_disk=bool(file) and (not with_files or row.file.artifact.exists()),
             type=row.variant.type if row.variant and not row.variant.scheme else file.type if file else None,
-            tuning=_tuning(row.allocation) if row.allocation else None,
+            tuning=_tuning(row.allocation, row.file) if row.allocation else None,
             calibration=row.variant.calibration if row.variant else None,
             calibration_images=manifest.calibration_images(row.file),
             status="failed" if error else "ok" if complete else "missing",
@@ -130,10 +130,11 @@ def _file_fields(link: Link, file: FileResult) -> dict[str, Any]:
     }
 
 
-def _tuning(link: Link) -> Tuning | None:
+def _tuning(link: Link, made: Link) -> Tuning | None:
     if (found := link.find(AllocateResult)) is None:
         return None
-    return Tuning(allocation=str(link.artifact), **found.model_dump(include=set(Tuning.model_fields)))
+    effort = file.effort if (file := made.find(FileResult)) else []
+    return Tuning(allocation=str(link.artifact), effort=effort, **found.model_dump(include=set(Tuning.model_fields)))
 
 
 def _models(manifest: Manifest, rows: Mapping[str, Sequence[Entry]]) -> tuple[list[ModelEntry], list[str]]:

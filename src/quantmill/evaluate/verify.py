@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Mapping
+from contextlib import AbstractContextManager
 from pathlib import Path
 
 import numpy as np
@@ -14,7 +15,7 @@ from quantmill.model.stored import TensorType
 from quantmill.records.results import FileResult
 from quantmill.runtimes.llamacpp import gguf_files
 from quantmill.runtimes.llamacpp.engine import Engine
-from quantmill.runtimes.llamacpp.runtime import open_runtime
+from quantmill.runtimes.llamacpp.runtime import LlamaRuntime, open_runtime
 
 _PROBE_TOKENS = 8
 
@@ -29,8 +30,11 @@ def read_back(
     """
     tensors, types = gguf_files.tensors(engine, path), engine.tensor_types
     found = contents.read(path, tensors)
-    length, sequences = (TOGETHER * LENGTH, TOGETHER) if sweep else (_PROBE_TOKENS, 1)
-    with open_runtime(engine, path, length=length, sequences=sequences, shared=bool(sweep), check=True) as runtime:
+    with (
+        open_for_sweep(engine, path)
+        if sweep
+        else open_runtime(engine, path, length=_PROBE_TOKENS, check=True) as runtime
+    ):
         tokens = runtime.tokenize(prompts.probe_text(), add_special=True)[:_PROBE_TOKENS]
         if not all(np.isfinite(logits).all() for logits in runtime.logits(tokens)):
             raise QuantmillError(
@@ -53,6 +57,10 @@ def read_back(
         engine=engine.info,
         first_tokens=swept,
     )
+
+
+def open_for_sweep(engine: Engine, path: Path) -> AbstractContextManager[LlamaRuntime]:
+    return open_runtime(engine, path, length=TOGETHER * LENGTH, sequences=TOGETHER, shared=True, check=True)
 
 
 def _nominal_block(kind: str, types: Mapping[str, TensorType]) -> int:

@@ -5,7 +5,7 @@ belongs to a group of 16 or 32. The nearest codewords are found for each multipl
 """
 
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cache
 from typing import NamedTuple
 
@@ -20,6 +20,7 @@ _SIGN_RUN = 8  # The signs of this many weights are stored together.
 # A block's scales reach past its largest weight by the first of these factors, and a group's tries centre on no less
 # than the second. Otherwise an outlier would be cut short, and such weights are often the most important ones.
 _BLOCK_PEAK, _GROUP_PEAK = 1.05, 0.92
+_TRIES = 4  # This many multiples are tried, around the one that is estimated for a group.
 _SHIFT = 0.125  # The IQ1 types move a codeword up or down by this much.
 
 
@@ -43,7 +44,6 @@ class CodebookGrid:
     shift_group: int = 0  # This many weights share the direction of the shift.
     gain: float = 1.03  # The best scale is about this many times the one that gives a group's fourth moment.
     reach: float = 1.15  # A block's largest scale is this many times the one that its widest group needs.
-    tries: int = 4  # This many multiples are tried, around the one that is estimated for a group.
     step: int = STEP
 
     @property
@@ -64,9 +64,9 @@ class CodebookGrid:
         targets = (weights * signs).view(matrices, -1, self.group, rows)
 
         # Scales are [matrices, groups, tries, rows].
-        lowest = (self._matching_scale(targets, 2, _GROUP_PEAK)[:, :, None] / unit).sub_(self.tries).div_(2).round_()
-        lowest.clamp_(0, self._highest_scale + 1 - self.tries)
-        scales = lowest + torch.arange(self.tries, device=weights.device)[:, None]
+        lowest = (self._matching_scale(targets, 2, _GROUP_PEAK)[:, :, None] / unit).sub_(_TRIES).div_(2).round_()
+        lowest.clamp_(0, self._highest_scale + 1 - _TRIES)
+        scales = lowest + torch.arange(_TRIES, device=weights.device)[:, None]
         sizes = unit * (2 * scales + 1)
 
         errors, places, shifts = self._search(targets, importance, sizes)
@@ -218,5 +218,3 @@ CODEBOOK_GRIDS = {
 }
 
 GGUF_GRIDS: dict[str, Grid] = {**GRIDS, **CODEBOOK_GRIDS}
-# `effort: high` tries more scales for each group of a codebook type.
-THOROUGH_GRIDS = GGUF_GRIDS | {kind: replace(own, tries=7) for kind, own in CODEBOOK_GRIDS.items()}

@@ -13,7 +13,7 @@ from quantmill.records.experts import Candidate, PrunedExperts
 from quantmill.records.fit import Fit
 from quantmill.records.lock import Shape
 from quantmill.records.mlx import MlxCheck
-from quantmill.records.results import Divergence, EngineInfo, ParityResult, Skipped, SourceShare, Speed
+from quantmill.records.results import Divergence, EffortStage, EngineInfo, ParityResult, Skipped, SourceShare, Speed
 from quantmill.records.speculative import Pair, Speculation
 from quantmill.records.vision import ImageCheck, ImageDivergence, Projector
 from quantmill.records.vllm import Serving, VllmEntry
@@ -38,6 +38,7 @@ class Tuning(Strict):
     unreached_experts: dict[str, list[int]]  # The keys are tensor names.
     type_list: str | None = None  # This is the path of its types as llama-quantize reads them.
     candidates: list[Candidate] = []  # With `prune_if_better`, the file is one of these.
+    effort: list[EffortStage] = []  # These are the stages of `effort: high`.
 
 
 class Given(Strict):

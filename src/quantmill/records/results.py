@@ -74,6 +74,16 @@ class FirstTokens(Strict):
     failed: list[str]  # After each of these tokens, the KLD is far above the median.
 
 
+class EffortStage(Strict):
+    """This says what a stage of `effort: high` did to the KLD of the calibration's held-out windows."""
+
+    name: str
+    tokens: int
+    ratios: dict[str, float]  # For each domain, this is the KLD after the stage over that before.
+    worse: list[str]  # The KLD of these domains rose by more than chance.
+    kept: bool
+
+
 class FileResult(Strict):
     """This describes a GGUF that has been read back, or a safetensors folder."""
 
@@ -91,6 +101,7 @@ class FileResult(Strict):
     unreached_experts: dict[str, list[int]] = {}  # The keys are tensor names.
     repairs: list[str] = []  # Each describes a fault of the source that was repaired.
     first_tokens: FirstTokens | None = None  # Only a tuned GGUF has this.
+    effort: list[EffortStage] = []
     quantization: Quantization | None = None  # Only a safetensors folder has this field and the next.
     probe: Probe | None = None
 
