@@ -11,10 +11,12 @@ from quantmill.calibration.source import ModelAndText
 from quantmill.calibration.store import SWEEP, Statistics
 from quantmill.calibration.sweep import Sweep
 from quantmill.corpus.windows import Window
-from quantmill.evaluate import verify
+from quantmill.evaluate import scorer, verify
 from quantmill.methods.gguf_layout import prepare_calibration
 from quantmill.methods.tuned import budget
 from quantmill.methods.tuned.allocation import allocate
+from quantmill.methods.tuned.effort import Effort, HeldOut
+from quantmill.methods.tuned.teacher import write_states
 from quantmill.methods.tuned.writer import GgufWriter
 from quantmill.model import tokenizer
 from quantmill.records.results import CalibrateResult
@@ -55,11 +57,22 @@ class Tuner:
         path = Path(f"{self.source}.tuned.gguf")
         rounding = GgufWriter(self.engine, self.reference, self.statistics, allocation)
         if effort == "high":
+            path.unlink(missing_ok=True)
             with files.scratch(path) as scratch:
-                rounding.write_in_order(path, None, self.text, scratch)
+                self.stages = self.effort(rounding, scratch).write(path, None)
         else:
             rounding.write(path)
         return path, allocation
+
+    def effort(self, writer, work):
+        """Return a high effort that trains on the calibration's windows, and is judged on two made-up domains."""
+        states, sketches = work / "states", work / "sketches"
+        states.mkdir()
+        write_states(self.text, states)
+        with open_runtime(self.engine, self.reference, length=len(self.held_out[0].tokens)) as runtime:
+            scorer.score_reference([runtime], self.held_out, sketches, 1)
+        domains = [("even", "odd")[number % 2] for number in range(len(self.held_out))]
+        return Effort(writer, self.text, states, HeldOut(self.held_out, domains, sketches), work)
 
     def sweep(self, path):
         sweep = Sweep.load(self.statistics.folder / SWEEP)

@@ -36,6 +36,7 @@ def configs(here):
     later["variants"].append({"method": "stock", "type": "Q4_0", "prune_experts": 0.25})
     later["variants"].append({"method": "tuned", "size": "1GB", "prune_if_better": 0.25, "pad": True})
     later["variants"].append({"method": "tuned", "format": "mlx", "bpw": 4.5})
+    later["variants"].append({"method": "tuned", "kld": 0.1, "effort": "high"})
     later |= {"vllm": True, "gates": {"require": True}}
     Path("later.yaml").write_text(json.dumps(later))
     return ["config.yaml", "gguf-source.yaml", "later.yaml"]
@@ -53,8 +54,9 @@ def test_every_job_has_a_cost(manifests):
             cost = spec.kind.cost(Workloads(manifest).of(spec, 2, gpu=False))
             assert cost.memory_bytes > 0 and cost.seconds > 0, spec.step
             kinds.add(spec.step)
-    # A cluster builds engines, and test_week.py and test_custom.py plan and run the others.
+    # A cluster builds engines. test_week.py, test_custom.py, test_rivals.py and test_choices.py plan the others.
     elsewhere = {"build", "gpu_check", "revision", "upload", "restore", "publish", "given_imatrix"}
+    elsewhere |= {"existing_checkpoint", "existing_mlx", "size", "reference_walk"}
     assert kinds == {kind.name for kind in job_kinds().values() if not kind.retired} - elsewhere
 
 

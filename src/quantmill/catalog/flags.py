@@ -9,7 +9,7 @@ from quantmill.methods.tuned import kld_search
 from quantmill.records.catalog import FOLDED, NO_VLLM, Flag
 from quantmill.records.jobs import Row
 from quantmill.records.lock import ModelPin
-from quantmill.records.results import AllocateResult, Divergence, FileResult, ParityResult
+from quantmill.records.results import AllocateResult, Divergence, EffortStage, FileResult, ParityResult
 
 _SAME_SIZE = 0.995  # A source's tensors take about this share of its files, which also hold headers.
 
@@ -40,6 +40,14 @@ def _raised(names: list[str]) -> Iterator[Flag]:
         yield Flag(code="raised", message=message)
 
 
+def _dropped(stages: list[EffortStage]) -> Iterator[Flag]:
+    for stage in stages:
+        if not stage.kept:
+            why = f"raised the held-out KLD of {', '.join(stage.worse)}" if stage.worse else "gained nothing"
+            message = f"its {stage.name} on {stage.tokens:,} tokens {why}, and is left out; try more `tokens`"
+            yield Flag(code="effort", message=message)
+
+
 def _unreached(by_tensor: Mapping[str, list[int]]) -> list[Flag]:
     experts = {(name.split(".")[1], expert) for name, some in by_tensor.items() for expert in some}
     message = f"calibration never reached {len(experts)} experts, so they are rounded blindly; use more or wider text"
@@ -64,7 +72,7 @@ def of_file(row: Row, file: FileResult, twins: list[str]) -> list[Flag]:
             f"against {swept.median_kld:.3g} after most tokens; choose a larger size"
         )
         flags.append(Flag(code="first-token", message=message))
-    flags += _raised(file.raised_tensors)
+    flags += [*_raised(file.raised_tensors), *_dropped(file.effort)]
     if (names := file.wide_tensors) and row.variant and file.type not in ("BF16", "F32"):
         message = f"{len(names)} tensors, such as {names[0]}, have values beyond F16's range and are not quantized"
         flags.append(Flag(code="wide", message=message))

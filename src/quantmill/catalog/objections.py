@@ -1,7 +1,6 @@
 """What a catalog holds against a file: a check that it fails alone, or evaluation text that its calibration saw."""
 
 from collections.abc import Iterator, Sequence
-from statistics import fmean
 
 from quantmill import paths
 from quantmill.corpus import overlap
@@ -49,10 +48,6 @@ def _passes(reference: Entry, flag: Flag) -> bool:
     if _OTHER_TOKENS in flag.message or _ENDLESS in flag.message:
         return not theirs
     return flag.message not in theirs
-
-
-def mean_kld(entry: Entry, corpora: Sequence[str]) -> float:
-    return fmean(entry.divergence[corpus].kld for corpus in corpora)
 
 
 def better_file(entry: Entry, others: Sequence[Entry]) -> Entry | None:

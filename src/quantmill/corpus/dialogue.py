@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Collection
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from quantmill.corpus import chat_text
 from quantmill.corpus.seeds import Seed
@@ -52,7 +52,7 @@ def _chat(seed: Seed, tokenizer: Tokenizer) -> Dialogue:
     messages, dropped = chat_text.prepare(tokenizer, {"messages": _messages(seed), "tools": tools})
     if chat_text.TOOLS_PART in dropped:
         messages, _ = chat_text.prepare(tokenizer, {"messages": _messages(_with_listed_tools(seed)), "tools": tools})
-    options = dict.fromkeys(chat_text.THINKING_SWITCHES, seed.thinks)
+    options: dict[str, Any] = dict.fromkeys(chat_text.THINKING_SWITCHES, seed.thinks)
     turns = [index for index, turn in enumerate(messages) if turn["role"] == "assistant"] + [len(messages)]
     opening, *later = (tokenizer.render(messages[:index], tools=tools, prompt=True, **options) for index in turns)
     cues = []

@@ -42,6 +42,8 @@ class Draft:
     def __post_init__(self) -> None:
         self.tokens = [] if self.tokenizer.bos is None else [self.tokenizer.bos]
         self.replies: list[Span] = []
+        self._is_replying: bool = False
+        self._left: int = 0  # The model may still write this many tokens of the dialogue.
         self._open([])
 
     @property

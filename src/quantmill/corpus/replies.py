@@ -3,7 +3,6 @@
 import re
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
-from os.path import commonprefix
 from typing import Any, NamedTuple
 
 from quantmill.corpus import chat_text
@@ -68,8 +67,8 @@ class ReplyFinder:
             if turn["role"] != "assistant":
                 continue
             before, reasoning = messages[:index], _reasoning(turn)
-            switches = dict.fromkeys(chat_text.THINKING_SWITCHES, True) if reasoning else {}
-            render = partial(self._tokenizer.render, tools=tools, **switches)
+            switches: dict[str, Any] = dict.fromkeys(chat_text.THINKING_SWITCHES, True) if reasoning else {}
+            render: Callable[..., str] = partial(self._tokenizer.render, tools=tools, **switches)
             try:
                 text = render([*before, turn])
             except RejectedConversationError:  # Some templates take no greeting that comes before any request.
@@ -135,7 +134,9 @@ def _reasoning(turn: Turn) -> str:
 
 
 def _shared(first: Sequence[Any], second: Sequence[Any]) -> int:
-    return len(commonprefix([first, second]))  # type: ignore[type-var]  # noqa: RUF071
+    """Return the length of the start that two sequences have in common."""
+    differing = (at for at, (one, other) in enumerate(zip(first, second, strict=False)) if one != other)
+    return next(differing, min(len(first), len(second)))
 
 
 def _place(reply: _Reply, later: Scored) -> Span | None:

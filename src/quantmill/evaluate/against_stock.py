@@ -11,7 +11,6 @@ from typing import Any
 from quantmill import paths, text
 from quantmill.config.methods import EXISTING, GGUF, STOCK
 from quantmill.evaluate import comparison
-from quantmill.evaluate.comparison import unseen_corpora as unseen_corpora
 from quantmill.jobs.graph import PlannedFile
 from quantmill.jobs.measurement import Measurement
 from quantmill.records.catalog import Against, AgainstStock, Comparison, Entry, Ratio

@@ -1,5 +1,6 @@
 """This module finds where an engine puts a model, how much each device then holds, and whether that fits."""
 
+from bisect import bisect_left
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import lru_cache
@@ -138,9 +139,9 @@ def _split(totals: Sequence[int], first: int, capacities: Sequence[int], working
     def spans(load: float) -> list[range]:
         found, stop = [], len(totals)
         for index in range(len(capacities) - 1, 0, -1):
-            start = max(first, stop - (index == len(capacities) - 1))
-            while start > first and before[stop] - before[start - 1] + working[index] <= load * capacities[index]:
-                start -= 1
+            latest = max(first, stop - (index == len(capacities) - 1))
+            room_bytes = int(load * capacities[index]) - working[index]
+            start = bisect_left(before, before[stop] - room_bytes, first, latest)
             found.append(range(start, stop))
             stop = start
         return [range(first, stop), *reversed(found)]

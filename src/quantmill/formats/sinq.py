@@ -63,7 +63,7 @@ def unpack(parts: Mapping[str, Tensor], settings: Mapping[str, Any], expert: int
     scale, columns = decoded("scale"), parts["meta.scale2"].view(sets, 1, width)[own].float()
     levels = _separated(parts["W_q"], settings["nbits"], share * groups, groups).view(len(scale), -1, width)
     levels = levels.unflatten(2, (scale.shape[2], -1))
-    values = levels.sub_(decoded("zero")[..., None]).mul_(scale[..., None]).flatten(2).mul_(columns)
+    values: Tensor = levels.sub_(decoded("zero")[..., None]).mul_(scale[..., None]).flatten(2).mul_(columns)
     if "experts" not in settings:
         return values.view(rows, width)
     values = values.view(-1, width) if expert is not None else values.view(settings["experts"], -1, width)

@@ -163,6 +163,11 @@ CHANGES = (
         {"calibrate": 3, "calibrate_blocks": 3},
         "An expert's tokens now count by their routing weights, and the tensors of an FP8 source get statistics.",
     ),
+    Change(
+        {"tuned": 3},
+        "A high effort now refits and trains a file on a budget of tokens.",
+        covers=lambda spec: spec.settings.get("effort") == "high",
+    ),
 )
 
 

@@ -354,7 +354,9 @@ class Manifest(Strict):
     def bounded_jobs(self, row: Row) -> list[Link]:
         """Return the jobs that the row's `max_memory` binds."""
         others = (link for spec in self.candidates(row) for link in (spec.parents["statistics"], spec.link))
-        return [*filter(None, (row.statistics, row.file)), *others]
+        jobs = [*filter(None, (row.statistics, row.file)), *others]
+        specs = (self._specs[job.fingerprint] for job in jobs)
+        return jobs + [spec.parents["teacher"] for spec in specs if "teacher" in spec.parents]
 
     def parsed_config(self) -> Config:
         return config_model().model_validate(self.config)

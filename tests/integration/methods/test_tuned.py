@@ -1,6 +1,5 @@
 """Tuned files of tiny models, made and measured with the real engine."""
 
-import copy
 import gc
 import re
 import shutil
@@ -12,7 +11,6 @@ import numpy as np
 import pytest
 import torch
 
-from quantmill.calibration import memory as calibration_memory
 from quantmill.calibration import sweep
 from quantmill.calibration.gradients import Gradients
 from quantmill.calibration.ranges import BlockRange
@@ -24,13 +22,12 @@ from quantmill.errors import QuantmillError
 from quantmill.evaluate import verify
 from quantmill.methods import gguf_layout, stock
 from quantmill.methods.gguf_layout import prepare_calibration
-from quantmill.methods.tuned import budget, distillation, drift, memory, writer
+from quantmill.methods.tuned import budget, writer
 from quantmill.methods.tuned.allocation import allocate
 from quantmill.methods.tuned.writer import GgufWriter
 from quantmill.model import shapes
 from quantmill.model.bfloat16 import Bfloat16Matmuls
 from quantmill.model.checkpoint import Checkpoint
-from quantmill.model.hooks import MatmulHooks
 from quantmill.model.stored import StoredTensor
 from quantmill.model.streamed import StreamedModel
 from quantmill.model.walk import LayerWalk
@@ -38,7 +35,7 @@ from quantmill.quant import precision
 from quantmill.quant.moments import Moments
 from quantmill.runtimes.llamacpp import gguf_files, tools
 from quantmill.workflow import lifecycle
-from support import checkpoints, strict_device, tiny
+from support import checkpoints, tiny
 from support.marks import slow_except
 from support.tuning import Tuner
 
@@ -122,46 +119,6 @@ def test_a_tuned_file_is_closer_than_the_stock_file_of_its_size(engine, tmp_path
     folded, allocation = tuner.make(Target(match="Q4_K_M"), fold=True)
     assert {name.split(".")[2] for name in allocation.folds if name.startswith("blk.0.")} == set(folds)
     assert tuner.kld(folded) < 0.7 * tuner.kld(theirs)
-
-
-def test_the_progress_of_high_effort_never_goes_back(experts, capsys):
-    assert experts.statistics
-    capsys.readouterr()
-    experts.make(Target(match="Q4_K_M"), effort="high")
-    bars = re.findall(r"(Rounding in order|Distilling): +(\d+)%", capsys.readouterr().err)
-    percents = [int(percent) for _, percent in bars]
-    assert percents == sorted(percents) and bars[0] == ("Rounding in order", "0") and 90 < percents[-1] < 100
-
-
-def test_high_effort_lowers_the_divergence_of_a_small_file(tuner):
-    normal, high = (tuner.kld(tuner.make(Target(bpw=2.6), effort=effort)[0]) for effort in ("normal", "high"))
-    assert high < 0.95 * normal
-
-
-def test_the_work_that_high_effort_spares_changes_no_byte(engine, tmp_path, bpe, monkeypatch):
-    def whole_pass(matrix, _later, parameters, watch):
-        return MatmulHooks({matrix.parameter: parameters[matrix.parameter]}, lambda _, *found: watch(*found))
-
-    keys = {**tiny.EXPERTS, "num_hidden_layers": 1, "shared_expert_intermediate_size": 256}
-    tuner, made = Tuner(engine, tiny.roughen(tiny.model(tmp_path / "m", bpe, "qwen2_moe", **keys)), 8), []
-    for mode in (drift._UpTo, whole_pass):
-        monkeypatch.setattr(drift, "_UpTo", mode)
-        made.append(tuner.make(Target(match="Q4_K_M"), effort="high")[0].read_bytes())
-    assert made[0] == made[1] != tuner.make(Target(match="Q4_K_M"))[0].read_bytes()
-
-
-def test_distilled_scales_reach_the_file_only_if_they_help(tuner, monkeypatch, caplog):
-    caplog.set_level("INFO", "quantmill")
-    klds, tuner = {}, copy.copy(tuner)
-    vars(tuner).pop("_expected", None)
-    tuner.held_out = tuner.windows  # On these the gain is large enough to tell from the engine's noise.
-    for rate, verdict in ((distillation._RATE, "are kept"), (3.0, "are left out"), (0.0, "are left out")):
-        monkeypatch.setattr(distillation, "_RATE", rate)
-        klds[rate] = tuner.kld(tuner.make(Target(bpw=2.2), effort="high")[0])
-        assert verdict in caplog.text
-        caplog.clear()
-    usual, wild, none = klds.values()
-    assert usual < 0.99 * none and wild == none
 
 
 @pytest.mark.parametrize("kind", ["Q2_K", "IQ2_XS", "IQ4_XS", "Q4_0", "Q8_0"])
@@ -396,20 +353,6 @@ def test_a_gpu_rounds_a_mixture_of_experts_as_well_as_a_cpu(experts, monkeypatch
         klds.append(experts.kld(path))
     assert klds[1] == pytest.approx(klds[0], rel=0.25) and (device_usage is None or device_usage.flops)
     assert effort == "high" or any(choice.type in gguf_types.CODEBOOK_TYPES for choice in allocation.tensors.values())
-
-
-@pytest.mark.parametrize("keys", [{"intermediate_size": 2048}, {"vocab_size": 16384}], ids=["block", "head"])
-def test_high_effort_takes_about_the_planned_memory(engine, tmp_path, spm, monkeypatch, keys):
-    source = tiny.roughen(tiny.model(tmp_path / "m", spm, num_hidden_layers=1, tie_word_embeddings=False, **keys))
-    tuner = Tuner(engine, source, 4)
-    tuner.calibrate(tuner.folder)
-    monkeypatch.setattr(calibration_memory, "_BASE_BYTES", 0)  # These allowances would hide a model of this size.
-    for device in ("cpu", "gpu"):
-        monkeypatch.setitem(memory.BATCH_BYTES, device, 10**7)
-    with strict_device.attached() as usage:
-        tuner.make(Target(match="Q4_K_M"), effort="high")
-    planned_bytes = memory.sequential_footprint(shapes.from_config(source / "config.json"), 64).peak_bytes(2)
-    assert 0.5 < usage.peak_bytes / planned_bytes < 1
 
 
 def test_weights_that_are_not_finite_are_named(tuner, tmp_path, monkeypatch):

@@ -1,6 +1,6 @@
 """`tuned` with `format: mlx` gives each matrix its own bits and group size, and rounds it as GPTQ does."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence, Mapping
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
@@ -67,14 +67,14 @@ class TunedMlx(Gptq):
 
     def expand(self, entry: VariantEntry) -> Iterator[Combination]:
         common = {"method": self.name, "format": MLX, "keep": list(entry.keep), "fold": entry.fold}
-        targets: list[tuple[str, dict[str, float], Target | None]] = [
+        targets: list[tuple[str, Mapping[str, float], Target | None]] = [
             *((f"{bits:g}bpw", {"bpw": bits}, None) for bits in entry.bpw),
             *(("".join(most.split()), {"size_bytes": parse_bytes(most)}, None) for most in entry.size),
             *((fit_word(fit), {}, Target(fit=fit)) for fit in entry.fit),
             *((word, {}, target) for word, target in map(matched, entry.match)),
         ]
         for word, budget, target in targets:
-            fields = {"scheme": Scheme.model_validate(common | budget), "fold": entry.fold, "target": target}
+            fields = {"scheme": Scheme.model_validate({**common, **budget}), "fold": entry.fold, "target": target}
             yield Combination(f"{self.name}-{MLX}-{word}", word, fields, calibrated=True)
 
     def add_jobs(self, model: "PlannedModel", variant: Variant) -> dict[str, Link]:

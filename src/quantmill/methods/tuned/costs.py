@@ -1,18 +1,11 @@
 """These estimates give the disk, memory and time of rounding a tuned GGUF, whole or by ranges of blocks."""
 
 from quantmill.backends.placement import reading_seconds
-from quantmill.calibration.costs import block_fraction, token_seconds
+from quantmill.calibration.costs import block_fraction
 from quantmill.calibration.sweep import LENGTH, WINDOWS
 from quantmill.jobs.costs import LIBRARY_BYTES, PYTHON_BYTES, Cost, Workload
 from quantmill.methods.hollow import has_holes
-from quantmill.methods.tuned.memory import (
-    BATCH_BYTES,
-    BYTES_PER_WEIGHT,
-    CHECKED_EVERY,
-    DISTILLING_STEPS,
-    rounding_bytes,
-    sequential_footprint,
-)
+from quantmill.methods.tuned.memory import BATCH_BYTES, BYTES_PER_WEIGHT, rounding_bytes
 from quantmill.model.shapes import ModelShapes
 
 _IDLE_BYTES = PYTHON_BYTES + LIBRARY_BYTES
@@ -31,12 +24,6 @@ def rounding(work: Workload) -> Cost:
     seconds = 4 + (part or 1) * work.copying_seconds + part * (loading_seconds + solving_seconds)
     if "share" not in work.spec.settings:  # The file runs the sweep over first tokens.
         seconds += work.running_seconds(WINDOWS * LENGTH)
-    if work.spec.settings.get("effort") == "high":
-        memory_bytes = sequential_footprint(work.shapes, work.length).planned_bytes(work)
-        seconds += 5 * work.tokens * token_seconds(work) + 2 * DISTILLING_STEPS * reading_seconds(work)
-        states = 3 + len(work.shapes.blocks) / CHECKED_EVERY  # The checked windows are the most at once.
-        scratch_bytes = 2 * work.counts.parameters + int(2 * states * work.counts.hidden * work.tokens)
-        return Cost(work.file_bytes, memory_bytes, seconds, scratch_bytes)
     return Cost(int((part or 1) * work.file_bytes), memory_bytes, seconds)
 
 

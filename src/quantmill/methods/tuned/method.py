@@ -19,7 +19,7 @@ from quantmill.evaluate.vision.measurement import add_projectors
 from quantmill.fit import anatomy, memory
 from quantmill.fit.setup import Setup
 from quantmill.jobs.method import Method, method_of
-from quantmill.methods.statistics import add_calibration, add_rounding_shares, gguf_parents, walk_parents
+from quantmill.methods.statistics import add_calibration, add_rounding_shares, gguf_parents
 from quantmill.methods.tuned import budget, candidates, jobs, kld_search, machine, planning_jobs, pruning_choice
 from quantmill.model import walkable, widths
 from quantmill.records.allocation import FOLDED_KEY_BYTES
@@ -140,10 +140,9 @@ def _add_rounding(model: "PlannedModel", variant: Variant, bounds: Link) -> dict
     allocation = model.add("allocate", key, {"fold": variant.fold}, budget=bounds, statistics=statistics)
     made = {"statistics": statistics, "allocation": allocation}
     settings = {"label": variant.recipe}
+    more = add_rounding_shares(model, "round_blocks", variant, settings, made | source)
     if variant.effort == "high":
-        settings, more = settings | {"effort": "high"}, walk_parents(model, variant)
-    else:
-        more = add_rounding_shares(model, "round_blocks", variant, settings, made | source)
+        settings, more = settings | {"effort": "high"}, more | jobs.effort_parents(model, variant)
     return {"file": model.add("tuned", key, settings, **made, **source, **more, **_unpadded(model)), **made}
 
 

@@ -136,9 +136,7 @@ class TensorRounder:
                 raise QuantmillError(f"{piece.source.name} holds values that are not finite; check the model's weights")
         if recipe.kind in FLOATS:
             return weights.to(FLOATS[recipe.kind]).view(torch.uint8)
-        solution = self._solve(recipe, batch, weights)
-        self._rounded(batch, weights, solution.errors)
-        return solution.packed
+        return self._solve(recipe, batch, weights).packed
 
     def _solve(self, recipe: _Recipe, batch: Sequence[Piece], weights: Tensor) -> solver.Solution:
         grid = self._grids[recipe.kind]
@@ -159,9 +157,6 @@ class TensorRounder:
     def _unrounded(self, piece: Piece) -> Tensor:
         return read_rows(piece.source, piece.first_row, len(piece.rows), self._device)
 
-    def _rounded(self, batch: Sequence[Piece], weights: Tensor, errors: Tensor) -> None:
-        """Take note that these pieces decode to their folded weights less the errors."""
-
     def _folded(self, piece: Piece, weights: Tensor) -> Tensor:
         """Apply the folds to a piece's weights, in place."""
         if (name := piece.source.name) in self._producers:
@@ -177,13 +172,10 @@ class TensorRounder:
         return torch.ones(1, piece.source.columns, device=self._device)
 
     def _inputs(self, piece: Piece) -> Factor:
-        factor = self._factor(piece)
+        factor = self._statistics.inputs(piece.source.name, piece.matrices, self._device)
         if producer := self._producers.get(piece.source.name):
             return factor.scaled(self._statistics.scales(producer, piece.matrices, self._device))
         return factor
-
-    def _factor(self, piece: Piece) -> Factor:
-        return self._statistics.inputs(piece.source.name, piece.matrices, self._device)
 
 
 def _spanning(batch: Sequence[Piece]) -> Sequence[Piece]:

@@ -50,7 +50,7 @@ class Student:
         self._quantized: dict[str, list[QuantizedTensor]] = {}
         self._tables, self._original_tables = _Tables({}, {}), _Tables({}, {})
         self._original: dict[str, Tensor] = {}  # These are the other parameters outside the blocks.
-        values = {}
+        values: dict[str, Tensor] = {}
         for index, part in [(None, OUTSIDE_BLOCKS), *enumerate(self._layers.blocks)]:
             with torch.no_grad(), model.holding(part):
                 values |= self._outer_values() if index is None else self._block_values(index, part)

@@ -148,7 +148,8 @@ class QuantizedTensor(Trainable):
         gains = 1 + changes[..., :1]
         if changes.shape[-1] > 1:
             gains = torch.cat([gains, gains + _MINIMUM_SHARE * changes[..., 1:]], -1)
-        return (self._units[matrices] * gains).half().float()  # These are the units that the file will have.
+        units: Tensor = self._units[matrices] * gains
+        return units.half().float()  # These are the units that the file will have.
 
 
 class _Product(torch.autograd.Function):
