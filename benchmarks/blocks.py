@@ -1,6 +1,6 @@
 """This times a calibration and its files on random blocks of a model's true width, and holds the plan against the peak.
 
-python -m benchmarks.blocks EXAMPLE.yaml [--layers 2] [--experts N] [--windows 128] [--match TYPE...] [--high TYPE...]
+python -m benchmarks.blocks EXAMPLE.yaml [--layers 2] [--experts N] [--windows 128] [--match TYPE...]
 
 The shape is the `config` of the example's model, with a small vocabulary. Without a GPU, the stand-in counts the bytes
 of the tensors that a GPU would hold, and the times mean nothing.
@@ -15,7 +15,6 @@ from pathlib import Path
 
 import torch
 
-from quantmill import files
 from quantmill.calibration import stages
 from quantmill.calibration.memory import calibration_footprint
 from quantmill.calibration.source import ModelAndText
@@ -24,7 +23,7 @@ from quantmill.config import config_file
 from quantmill.config.expansion import Target
 from quantmill.corpus.windows import held_out
 from quantmill.methods.gguf_layout import GgufLayout
-from quantmill.methods.tuned import budget, costs, memory
+from quantmill.methods.tuned import budget, costs
 from quantmill.methods.tuned.allocation import allocate
 from quantmill.methods.tuned.writer import GgufWriter
 from quantmill.model import shapes
@@ -65,7 +64,6 @@ def main() -> None:
     for name, default in {"layers": 2, "experts": None, "windows": 128, "length": 512}.items():
         parser.add_argument(f"--{name}", type=int, default=default)
     parser.add_argument("--match", nargs="+", default=[], help="stock types that tuned files match")
-    parser.add_argument("--high", nargs="+", default=[], help="stock types to match with `effort: high`")
     parser.add_argument("--engine", help="a build of llama.cpp, in place of the default engine")
     arguments = parser.parse_args()
     with tempfile.TemporaryDirectory() as scratch:
@@ -78,29 +76,17 @@ def main() -> None:
         assert known
         print(f"A block has {known.blocks[0].parameters / 1e6:.0f}M weights.")
         held_out_tokens = len(held_out(arguments.windows, length)) * length
-        footprints = (
-            calibration_footprint(known, held_out_tokens, length),
-            memory.sequential_footprint(known, length),
-        )
-        walk_bytes, high_bytes = (
-            own.peak_bytes(min(own.batch_windows("gpu", None), arguments.windows)) for own in footprints
-        )
+        footprint = calibration_footprint(known, held_out_tokens, length)
+        walk_bytes = footprint.peak_bytes(min(footprint.arrange(10**12, None, gpu=True).windows, arguments.windows))
         with measured("Calibration", walk_bytes):
             found = stages.prepare(GgufLayout.read(engine, text.model(), reference), None, text.windows, folder)
             found.run()
 
-        def rounding(kind: str) -> GgufWriter:
-            statistics, target = Statistics.load(folder), budget.resolve(engine, reference, Target(match=kind), ())
-            return GgufWriter(engine, reference, statistics, allocate(target, statistics, fold=False))
-
         for kind in arguments.match:
-            ready = rounding(kind)
+            statistics, target = Statistics.load(folder), budget.resolve(engine, reference, Target(match=kind), ())
+            writer = GgufWriter(engine, reference, statistics, allocate(target, statistics, fold=False))
             with measured(kind, costs.rounding_peak_bytes(known, None, gpu=True)):
-                ready.write(Path(scratch, "tuned.gguf"))
-        for kind in arguments.high:
-            ready = rounding(kind)
-            with measured(f"{kind} with high effort", high_bytes), files.scratch(Path(scratch, "high")) as work:
-                ready.write_in_order(Path(scratch, "tuned.gguf"), None, text, work)
+                writer.write(Path(scratch, "tuned.gguf"))
 
 
 if __name__ == "__main__":
