@@ -24,7 +24,7 @@ from quantmill.fit import anatomy, memory, offload
 from quantmill.fit.setup import Setup
 from quantmill.jobs.sizes import Sizer
 from quantmill.methods.tuned.machine import Placer
-from quantmill.records.allocation import Machine
+from quantmill.records.allocation import TargetMachine
 from quantmill.records.outline import Outline
 from quantmill.runtimes.llamacpp import gguf_files, sparse
 from quantmill.runtimes.llamacpp.engine import Engine
@@ -47,10 +47,12 @@ def problem(outline: Outline, seed: int = 0) -> tuple[dict[str, dict[str, int]],
     return options, losses
 
 
-def machine_of(outline: Outline, added: Sequence[dict[str, object]] = (), **keys: object) -> tuple[Machine, Setup]:
+def machine_of(
+    outline: Outline, added: Sequence[dict[str, object]] = (), **keys: object
+) -> tuple[TargetMachine, Setup]:
     target = FitTarget.model_validate(keys)
     devices = hardware.resolve(target.gpu, hardware.table([*map(DeviceSettings.model_validate, added)]))
-    machine = Machine(target=target, devices=[*map(asdict, devices)], outline=outline, taken_bytes=0)
+    machine = TargetMachine(target=target, devices=[*map(asdict, devices)], outline=outline, taken_bytes=0)
     return machine, Setup.of(target, devices)
 
 

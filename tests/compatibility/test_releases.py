@@ -92,8 +92,8 @@ def test_the_first_release_keeps_the_files_that_are_still_right(first):
     assert remade() == set(CALIBRATED)
     assert not {title.split()[0] for title in due()} & {"documents", "corpus", "parity", "task_data"}
     assert {title for title in due() if title.startswith("imatrix")} == {"imatrix tiny mine@awq"}  # It is folded anew.
-    assert not {"speed tiny Q4_0", "divergence tiny int8 heldout", "solve tiny reference humaneval"} & due()
-    assert {"divergence tiny Q4_0 heldout", "task tiny int8 arc_easy"} <= due()
+    assert not {"speed tiny Q4_0", "solve tiny reference humaneval"} & due()
+    assert {"divergence tiny Q4_0 heldout", "divergence tiny int8 heldout", "task tiny int8 arc_easy"} <= due()
 
 
 def test_the_second_release_keeps_the_files_that_are_on_the_hub_alone(second):

@@ -28,7 +28,9 @@ def test_the_readme_leads_to_every_page():
     assert [page.name for page in PAGES[1:] if f"](docs/{page.name})" not in readme] == []
 
 
-@pytest.mark.parametrize("command", ["make", "score", "init", "lock", "plan", "run", "fetch", "fit", "prune", "publish", "reproduce"])
+@pytest.mark.parametrize(
+    "command", ["make", "score", "init", "lock", "plan", "run", "fetch", "fit", "prune", "publish", "reproduce"]
+)
 def test_every_flag_of_a_command_is_in_the_manual(command, capsys, monkeypatch):
     monkeypatch.setattr("sys.argv", ["quantmill", command, "--help"])
     with pytest.raises(SystemExit):

@@ -110,7 +110,7 @@ def test_the_folders_are_ready_to_publish(made, engine):
         assert words in card.text
     page = (made.folder / CATALOG / "index.html").read_text()
     assert f'"repo":"me/tiny-GGUF","files":["{first.name}",' in page and '"tag":"Q8_0"' in page
-    assert len(ElementTree.parse(stock / "quality.svg").findall("{*}circle")) == 3
+    assert len(ElementTree.parse(stock / "quality.svg").findall("{*}circle")) == 2
     assert [path.name for path in sorted((made.folder / CATALOG).glob("corpora/*/*"))] == ["open.json", "open.jsonl"]
 
 

@@ -18,7 +18,7 @@ OVERALL = "*"  # This stands for the mean of several evaluation sets. No corpus 
 _NORMAL_95 = 1.96
 
 
-class Score(NamedTuple):
+class MeanKld(NamedTuple):
     kld: float  # Of several sets, this is the geometric mean.
     interval: Sequence[float] | None
     top1: float
@@ -32,17 +32,17 @@ def views(entries: Sequence[Entry]) -> dict[str, list[str]]:
     return {OVERALL: averaged} | each if len(averaged) > 1 else each
 
 
-def score(entry: Entry, corpora: Sequence[str]) -> Score | None:
+def score(entry: Entry, corpora: Sequence[str]) -> MeanKld | None:
     if not corpora or not all(corpus in entry.divergence for corpus in corpora):
         return None
     found = [entry.divergence[corpus] for corpus in corpora]
     top1, seen = fmean(each.top1 for each in found), any(corpus in entry.seen_corpora for corpus in corpora)
     loss = comparison.log_kld(entry, corpora)
     if loss is None:
-        return Score(0, None, top1, seen)
+        return MeanKld(0, None, top1, seen)
     margins = _log_margins(found)
     interval = [math.exp(loss - margins[0]), math.exp(loss + margins[1])] if margins else None
-    return Score(math.exp(loss), interval, top1, seen)
+    return MeanKld(math.exp(loss), interval, top1, seen)
 
 
 def _log_margins(found: Sequence[Divergence]) -> tuple[float, float] | None:

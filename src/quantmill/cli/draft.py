@@ -56,7 +56,7 @@ def free_name(name: str, taken: Collection[str]) -> str:
     return next(each for each in itertools.chain([name], numbered) if each.casefold() not in folded)
 
 
-class Draft:
+class DraftConfig:
     """This is the config of a project, in which a command works on one model."""
 
     def __init__(self, text: str, model: str, *, is_new: bool, planning: bool) -> None:
@@ -130,7 +130,7 @@ class Draft:
 
 
 @contextlib.contextmanager
-def editing(model: str, arguments: argparse.Namespace, suffix: str) -> Iterator[Draft]:
+def editing(model: str, arguments: argparse.Namespace, suffix: str) -> Iterator[DraftConfig]:
     """Move into the model's project for good, and yield its draft, which is written if the block succeeds."""
     source, engine = absolute(model), projects.engine_settings(arguments.engine)
     (name,) = matrix.models(config_file.parse({"models": [source]}))
@@ -141,7 +141,7 @@ def editing(model: str, arguments: argparse.Namespace, suffix: str) -> Iterator[
             text = (config_text.with_value(text, "engine", engine) if engine else text) + "variants: []\n"
         else:
             name, text = _opened(source, engine if arguments.engine else None)
-        draft = Draft(text, name, is_new=is_new, planning=arguments.dry_run)
+        draft = DraftConfig(text, name, is_new=is_new, planning=arguments.dry_run)
         yield draft
         projects.write(Path(), draft.whole_text())
     print(f"The project is in {Path.cwd()}, and its config is {CONFIG}\n")

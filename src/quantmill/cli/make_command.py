@@ -11,7 +11,7 @@ from quantmill import paths
 from quantmill.cli import draft as drafts
 from quantmill.cli import fit_command, make_report, own_text, reports, run_command, targets
 from quantmill.cli.display import Display
-from quantmill.cli.draft import Draft
+from quantmill.cli.draft import DraftConfig
 from quantmill.cli.targets import Made, MakeTarget
 from quantmill.config import matrix
 from quantmill.config.fields import hub_id
@@ -97,7 +97,7 @@ def make(arguments: argparse.Namespace) -> int:
     return status
 
 
-def _start(draft: Draft, wanted: Sequence[MakeTarget], *, has_gpu: bool) -> None:
+def _start(draft: DraftConfig, wanted: Sequence[MakeTarget], *, has_gpu: bool) -> None:
     """Give a new project the settings with which it measures no more than the answer needs."""
     for fit in filter(None, (target.fit for target in wanted)):
         draft.set("catalog", {"gpus": [fit.gpu], "contexts": [fit.context]} | ({"ram": fit.ram} if fit.ram else {}))
@@ -108,7 +108,7 @@ def _start(draft: Draft, wanted: Sequence[MakeTarget], *, has_gpu: bool) -> None
         draft.set("corpora.calibration", {"sources": [{"builtin": "mix"}], **_CPU_CALIBRATION})
 
 
-def _check_types(draft: Draft, wanted: Sequence[MakeTarget]) -> None:
+def _check_types(draft: DraftConfig, wanted: Sequence[MakeTarget]) -> None:
     """Refuse an unknown type under the name of its flag. The engine is asked only about those that are unusual."""
     usual = with_recipes(matrix.PINNED_TYPES)
     for kind in (target.value for target in wanted if target.key == "match" and target.value not in usual):
@@ -117,7 +117,7 @@ def _check_types(draft: Draft, wanted: Sequence[MakeTarget]) -> None:
             raise QuantmillError(f'--quant: "{kind}" is not a GGUF type; {suggestion(kind, types)}')
 
 
-def _sized(draft: Draft) -> SizedModel:
+def _sized(draft: DraftConfig) -> SizedModel:
     """Return the model with the sizes of all its usual stock files."""
     manifest = draft.plan(draft.config({"method": "stock", "type": targets.LADDER}))
     return Workloads(manifest, Sizer(manifest.engine)).model(draft.model)

@@ -6,7 +6,7 @@ from collections import Counter
 from pathlib import Path
 from typing import Any
 
-from quantmill.cli.draft import Draft, free_name
+from quantmill.cli.draft import DraftConfig, free_name
 from quantmill.config.corpora import CorpusSource
 from quantmill.corpus import local
 from quantmill.errors import QuantmillError
@@ -30,7 +30,7 @@ def source_of(arguments: argparse.Namespace) -> Source | None:
     return {"path": str(Path(arguments.data).expanduser().absolute()), **field}
 
 
-def add_calibration(draft: Draft, source: Source, size: dict[str, int]) -> str:
+def add_calibration(draft: DraftConfig, source: Source, size: dict[str, int]) -> str:
     """Calibrate on one split, mixed with general text, and evaluate on the other. Return the calibration's name."""
     for split in ("train", "test") if _is_short(source) else ():
         if not any(local.whole(CorpusSource.model_validate(source | {"split": split}), _PASSAGE_CHARS, Counter())):
@@ -43,7 +43,7 @@ def add_calibration(draft: Draft, source: Source, size: dict[str, int]) -> str:
     return name
 
 
-def add_evaluation(draft: Draft, source: Source, name: str = f"{_NAME}-all", *, alone: bool = False) -> None:
+def add_evaluation(draft: DraftConfig, source: Source, name: str = f"{_NAME}-all", *, alone: bool = False) -> None:
     """Score this text, beside the project's other evaluation sets or `alone`. Of a chat, the replies are scored."""
     documents = local.read(CorpusSource.model_validate(source), _PASSAGE_CHARS)
     has_replies = any(turn["role"] == "assistant" for document in documents for turn in document.get("messages", ()))
@@ -58,7 +58,7 @@ def _is_short(source: Source) -> bool:
     return not any(itertools.islice(documents, _FEW_DOCUMENTS, None))
 
 
-def _add(draft: Draft, name: str, corpus: dict[str, Any]) -> str:
+def _add(draft: DraftConfig, name: str, corpus: dict[str, Any]) -> str:
     """Add a corpus, unless the project has one that starts with the same source. The user may have edited that."""
     known, first = draft.config().corpora, CorpusSource.model_validate(corpus["sources"][0])
     keys = {"path", "split", "field"}

@@ -9,7 +9,7 @@ from pathlib import Path, PurePath
 from quantmill import paths
 from quantmill.cli import draft as drafts
 from quantmill.cli import fit_command, own_text, reports, run_command, score_report
-from quantmill.cli.draft import Draft
+from quantmill.cli.draft import DraftConfig
 from quantmill.config.fields import hub_id
 from quantmill.evaluate import comparison
 from quantmill.plan import staleness
@@ -55,7 +55,7 @@ def score(arguments: argparse.Namespace) -> int:
     return status
 
 
-def _names(draft: Draft, sources: Sequence[str]) -> list[str]:
+def _names(draft: DraftConfig, sources: Sequence[str]) -> list[str]:
     """Name each file after itself. Makers name their files alike, so those of one name also get their owner's."""
     entries = ({"method": "existing", "source": source, "model": draft.model, "name": "{type}"} for source in sources)
     stems = [draft.name_of(entry) for entry in entries]

@@ -5,7 +5,7 @@ import re
 from typing import Any, NamedTuple
 
 from quantmill import text
-from quantmill.cli.draft import Draft, Entry, absolute
+from quantmill.cli.draft import DraftConfig, Entry, absolute
 from quantmill.config import hardware
 from quantmill.config.gguf_types import FLOAT_TYPES
 from quantmill.config.methods import MLX, known_methods
@@ -107,7 +107,7 @@ def style(arguments: argparse.Namespace) -> Entry:
     return {key: value for key, value in found.items() if value}
 
 
-def add(draft: Draft, target: MakeTarget, keys: Entry, model: SizedModel | None, *, stock_only: bool) -> Made:
+def add(draft: DraftConfig, target: MakeTarget, keys: Entry, model: SizedModel | None, *, stock_only: bool) -> Made:
     """Add a target's entries to a project. `keys` are those of a tuned one. Only some targets need a `model`."""
     names, aim = [], {target.key: target.value}
     is_tuned = not (stock_only or target.value in FLOAT_TYPES)

@@ -65,7 +65,7 @@ class Builder:
         }
 
     @property
-    def drafts(self) -> list[generate.Draft]:
+    def drafts(self) -> list[generate.OpenWindow]:
         return [draft for own in self._drafts.values() for draft in own]
 
     def finish(self) -> BuiltCorpus:

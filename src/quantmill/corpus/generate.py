@@ -29,7 +29,7 @@ _LONG_PROMPT_SHARE = 0.75  # The passages of a long request take this much of it
 
 
 @dataclasses.dataclass
-class Draft:
+class OpenWindow:
     """This is a window that is being written. It goes through its dialogues until it is full or has no more."""
 
     domain: Domain
@@ -79,7 +79,7 @@ class Draft:
         self._is_replying = False
 
 
-def drafts(corpus: Corpus, index: int, count: int, length: int, tokenizer: Tokenizer) -> list[Draft]:
+def drafts(corpus: Corpus, index: int, count: int, length: int, tokenizer: Tokenizer) -> list[OpenWindow]:
     """Start this many windows of one generated source. With `score: replies`, each holds one dialogue."""
     source, started = corpus.sources[index], []
     domains = [source.domain] * count if source.domain else seeds.domains(source.split_name, count)
@@ -98,12 +98,12 @@ def drafts(corpus: Corpus, index: int, count: int, length: int, tokenizer: Token
                 written = max(1, int(WRITTEN_SHARE * length))
                 only = _within(next(dialogues), room - written)
                 needed = length - room + len(only.opening) + sum(len(cue.tokens) for cue in only.cues) + written
-                started.append(Draft(domain, iter([only]), min(needed, length), written, tokenizer, chance))
+                started.append(OpenWindow(domain, iter([only]), min(needed, length), written, tokenizer, chance))
             else:
                 # Reasoning needs room to reach its answer. Elsewhere, more prompts give a wider text.
                 written = length if domain == "reasoning" else max(_LEAST_REPLY_TOKENS, length // 2)
                 fitting = (_within(own, 3 * room // 4) for own in dialogues)
-                started.append(Draft(domain, fitting, length, written, tokenizer, chance))
+                started.append(OpenWindow(domain, fitting, length, written, tokenizer, chance))
     return started
 
 
@@ -143,11 +143,11 @@ def padded_size(size: int, length: int) -> int:
     return _BLAS_SEQUENCES if 4 <= size < _BLAS_SEQUENCES <= USUAL_CACHED_TOKENS // length else 0
 
 
-def write(runtime: Runtime, unwritten: Sequence[Draft], sequences: int, least_batch: int = 0) -> None:
+def write(runtime: Runtime, unwritten: Sequence[OpenWindow], sequences: int, least_batch: int = 0) -> None:
     """Finish these windows, on a runtime with this many sequences. Idle ones fill each batch up to `least_batch`."""
     end_tokens, waiting = runtime.end_tokens(), deque(unwritten)
     size, bos = unwritten[0].tokenizer.size, unwritten[0].tokenizer.bos
-    running: dict[int, Draft] = {}
+    running: dict[int, OpenWindow] = {}
     read: dict[int, int] = {}  # Each running sequence has this many of its tokens in the cache.
     runtime.reset()
     with tqdm(total=sum(draft.length for draft in unwritten), desc="Generating", unit="token") as progress:

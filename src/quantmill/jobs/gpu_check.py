@@ -33,7 +33,7 @@ _NEW_DRIVER = "install an NVIDIA driver of version 580 or newer"
 _WITHOUT_GPUS = 'To run on the CPU, set CUDA_VISIBLE_DEVICES=""'
 
 
-class _Trial(NamedTuple):
+class _TorchReport(NamedTuple):
     version: str
     cuda: str | None
     reached: int
@@ -141,16 +141,16 @@ def _check_vllm(wanted: Environment) -> None:
         )
 
 
-def _try(python: Path, variables: Mapping[str, str]) -> _Trial:
+def _try(python: Path, variables: Mapping[str, str]) -> _TorchReport:
     said = process.run([python, "-P", torch_trial.__file__], env=variables, name="torch")
-    return _Trial(**json.loads(said.splitlines()[-1]))
+    return _TorchReport(**json.loads(said.splitlines()[-1]))
 
 
 def _cards() -> str:
     return " and ".join(f"the {name}" for name in devices.visible_gpus())
 
 
-def _cause(trial: _Trial) -> str:
+def _cause(trial: _TorchReport) -> str:
     if not trial.cuda:
         return "torch was built without CUDA"
     said = f"it says: {process.essence(trial.error.splitlines()[:1])}" if trial.error else None

@@ -8,7 +8,7 @@ from quantmill.records.jobs import Link
 from quantmill.schema import Strict
 
 
-class Timing(Strict):
+class JobTiming(Strict):
     fingerprint: str
     seconds: float
     threads: int
@@ -16,15 +16,15 @@ class Timing(Strict):
 
 
 def save(job: Link, seconds: float, threads: int, *, gpu: bool) -> None:
-    timing = Timing(fingerprint=job.fingerprint, seconds=seconds, threads=threads, gpu=gpu)
+    timing = JobTiming(fingerprint=job.fingerprint, seconds=seconds, threads=threads, gpu=gpu)
     with suppress(OSError):  # The job's result stands without it.
         files.write_text(_path(job), timing.model_dump_json())
 
 
-def load(job: Link) -> Timing | None:
+def load(job: Link) -> JobTiming | None:
     """Return the timing of this very job. It lies among the logs, which users may delete."""
     with suppress(OSError, ValueError):
-        timing = Timing.model_validate_json(_path(job).read_bytes())
+        timing = JobTiming.model_validate_json(_path(job).read_bytes())
         return timing if timing.fingerprint == job.fingerprint else None
     return None
 

@@ -5,6 +5,7 @@ A choice goes into the plan's own copy of the config, so a release repeats it. O
 
 import shutil
 from collections.abc import Collection, Sequence
+from pathlib import Path
 from typing import Any
 
 from quantmill.config.expansion import Variant
@@ -17,10 +18,12 @@ from quantmill.model import walkable
 from quantmill.plan import kept_models
 from quantmill.records.jobs import Manifest
 from quantmill.records.lock import ModelPin
+from quantmill.records.steps import job_kinds
 from quantmill.system import slurm
 from quantmill.system.machine import Machine, this_machine
 
 _ANSWER_GATES = ("max_task_drop", "min_agreement", "min_tool_calls")  # These need the reference's own answers.
+_MATRIX_STEPS = ("imatrix", "shared_imatrix")
 _MOST_GROWTH = 4  # A reference is at most this many times as large as its source.
 
 
@@ -45,8 +48,10 @@ def settle(config: Config, pins: Pins, machine: Machine | None = None) -> Config
         if model.imatrix is None and open_variants:
             can_share = _can_share(model, pins.models[name], open_variants, pins.variants[name])
             chosen["imatrix"] = "shared" if can_share else None
-            if last and _has_run(last, name, ("imatrix", "shared_imatrix")):
+            if last and _has_run(last, name, _MATRIX_STEPS):
                 chosen["imatrix"] = earlier[name].get("imatrix") or (chosen["imatrix"] and "own")
+            elif can_share and _has_only_own_matrices(name):  # The stock files have been out of the config for a while.
+                chosen["imatrix"] = "own"
         models.append(model.model_copy(update={key: value for key, value in chosen.items() if value is not None}))
         if matrix := models[-1].imatrix:
             pins.variants[name] = [
@@ -57,9 +62,18 @@ def settle(config: Config, pins: Pins, machine: Machine | None = None) -> Config
 
 
 def _has_run(last: Manifest, name: str, steps: Collection[str]) -> bool:
-    """Say whether a job of these steps has finished that had the model's reference, or its stand-in, as a parent."""
+    """Say whether a job of these steps has finished that had the model's reference, or its stand-in, as a parent.
+
+    Any record in the job's place counts, because a migration gives records other fingerprints than the last plan's.
+    """
     own = (spec for spec in last.jobs if spec.step in steps and spec.key.get("model") == name)
-    return any("reference" in spec.parents and spec.link.is_done() for spec in own)
+    return any("reference" in spec.parents and Path(spec.link.record).exists() for spec in own)
+
+
+def _has_only_own_matrices(name: str) -> bool:
+    """Say whether llama-imatrix has measured this model, and no calibration has given it an importance matrix."""
+    own, shared = (Path(job_kinds()[step].record.format(model=name, corpus="")).parent for step in _MATRIX_STEPS)
+    return any(own.glob("*.json")) and not any(shared.glob("*.json"))
 
 
 def _leaves_matrix_open(config: Config, variant: Variant) -> bool:

@@ -21,7 +21,7 @@ class RowSize(Strict):
     tensor_types: dict[str, str]  # It is empty unless the row is a GGUF.
 
 
-class Machine(Strict):
+class TargetMachine(Strict):
     """This is what an allocation for a `fit` target with RAM needs to know of the machine and the model."""
 
     target: FitTarget

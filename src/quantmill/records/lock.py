@@ -69,7 +69,7 @@ class ModelPin(Strict):
 _Tag = Annotated[str, Field(pattern=f"^(?:{TAG})$")]  # It becomes part of an address.
 
 
-class Release(Strict):
+class EngineRelease(Strict):
     """This pins a release of llama.cpp for every platform, so that one lock serves them all."""
 
     tag: _Tag
@@ -80,7 +80,7 @@ class Release(Strict):
 class EngineRequest(Strict):
     config: EngineSettings
     identity: str  # It is a commit, or a hash of the pins, the source tree or the binaries.
-    release: Release | None = None
+    release: EngineRelease | None = None
 
 
 class RevisionHashes(Strict):
@@ -110,7 +110,7 @@ class Lock(Strict):
     models: dict[str, ModelPin] = {}
     datasets: dict[str, str] = {}
     engines: dict[str, str] = {}
-    releases: dict[str, Release] = {}  # These have the keys of their commits in `engines`.
+    releases: dict[str, EngineRelease] = {}  # These have the keys of their commits in `engines`.
     # These two are keyed by a model's name. The first has the models that stay on another engine than the config's.
     held_engines: dict[str, EngineRequest] = {}
     kept_sources: dict[str, Kept] = {}

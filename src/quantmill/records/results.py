@@ -2,7 +2,7 @@
 
 from typing import Literal
 
-from quantmill.records.allocation import Machine
+from quantmill.records.allocation import TargetMachine
 from quantmill.records.checkpoints import Probe, Quantization
 from quantmill.records.experts import Candidate
 from quantmill.records.lock import EngineRequest as EngineRequest
@@ -136,7 +136,9 @@ class BudgetResult(Strict):
     options: dict[str, dict[str, int]]  # This gives each tensor's bytes in each type that it may have.
     elements: dict[str, int]
     stock_types: dict[str, str]  # These are the tensor types of the stock file to match, if there is one.
-    machine: Machine | None = None  # With this, the GPUs and the host have a budget each, and `most_bytes` is unused.
+    machine: TargetMachine | None = (
+        None  # With this, the GPUs and the host have a budget each, and `most_bytes` is unused.
+    )
 
 
 class AllocateResult(Strict):

@@ -153,7 +153,7 @@ def _cache_for(machine: Machine, file_bytes: int) -> int:
     return max(generate.USUAL_CACHED_TOKENS, int((room_bytes - file_bytes) / _CACHED_TOKEN_BYTES))
 
 
-def _write(job: Job, drafts: Sequence[generate.Draft]) -> None:
+def _write(job: Job, drafts: Sequence[generate.OpenWindow]) -> None:
     """Every sequence gets the cache of the longest, so long requests are answered apart from the others."""
     for is_long in (False, True):
         own = [draft for draft in drafts if (draft.domain == "long") == is_long]

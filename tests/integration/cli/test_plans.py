@@ -55,7 +55,7 @@ def test_high_effort_on_a_32b_model_is_planned_on_a_card_of_24_gb(here, capsys):
     (here / "config.yaml").write_text(text.replace("method: tuned,", "method: tuned, effort: high,"))
     printed, verdicts = named_plan(capsys, here / "config.yaml", "RTX 4090", 64, 16)
     assert "tuned-Q4_K_M-high" in printed and verdicts["tuned"] == "fits"
-    assert named_plan(capsys, here / "config.yaml", "RTX 4080", 64, 16)[1]["tuned"].startswith("on the CPU")
+    assert named_plan(capsys, here / "config.yaml", "RTX 4080", 128, 16)[1]["tuned"].startswith("on the CPU")
 
 
 def test_a_model_that_can_have_no_stand_in_is_not_told_to_get_one(here, capsys):
@@ -68,7 +68,7 @@ def test_a_model_that_can_have_no_stand_in_is_not_told_to_get_one(here, capsys):
 
 def test_a_smaller_machine_is_told_what_does_not_fit(here, capsys):
     text = (ROOT / "config/examples/qwen3-32b-on-24gb.yaml").read_text()
-    (here / "config.yaml").write_text(text.replace("stand_in: Q4_K_M", ""))
+    (here / "config.yaml").write_text(text.replace("stand_in: Q4_K_M", "stand_in: false\n    imatrix: own"))
     printed, verdicts = named_plan(capsys, here / "config.yaml", "RTX 4080", 32, 8)
     assert verdicts["imatrix"] == "paged from disk" and verdicts["calibrate"].startswith("on the CPU")
     assert verdicts["divergence"] == "partly in RAM" and "Not every job fits" in printed and "`stand_in`" in printed

@@ -14,7 +14,7 @@ from quantmill.runtimes.llamacpp import importance
 from support.project import QuickProject, small_config
 from support.publishing import read_gguf, reproduce
 
-MATRIX = "results/models/tiny/imatrix/calibration.gguf"
+MATRIX = "results/models/tiny/imatrix/shared/calibration.gguf"
 REFERENCE = "results/models/tiny/tiny-reference.gguf"
 
 

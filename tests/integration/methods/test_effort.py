@@ -118,7 +118,7 @@ def test_the_teacher_gives_the_references_logits(tuner, tmp_path, monkeypatch):
 
 def test_each_stage_lowers_the_divergence_of_a_small_file(tuner):
     normal = tuner.kld(tuner.make(SMALL)[0])
-    assert tuner.kld(tuner.make(SMALL, effort="high")[0]) < 0.9 * normal
+    assert tuner.kld(tuner.make(SMALL, effort="high")[0]) < 0.9 * normal, str(tuner.stages)
     assert [(stage.name, stage.tokens, stage.kept) for stage in tuner.stages] == [
         ("refit", 90 * 64, True),
         ("training", 90 * 64, True),

@@ -103,10 +103,11 @@ def choosing(spm, tmp_path_factory):
     narrow = {"hidden_size": 64, "num_attention_heads": 2, "head_dim": 32, "intermediate_size": 992}  # It is quicker.
     source = tiny.model(top / "m", spm, "mixtral", num_hidden_layers=1, **LOCAL | narrow)
     with tiny.edited_weights(source) as tensors:
-        tensors["model.embed_tokens.weight"][:, 0] = 1
+        embeddings = tensors["model.embed_tokens.weight"]
+        embeddings.mul_(128).round_().div_(128)[:, ::32] = 127 / 128  # Q8_0 holds these exactly.
         tensors["model.layers.0.self_attn.o_proj.weight"] *= 0.02  # Then a token's own embedding chooses its experts.
         router = next(tensor for name, tensor in tensors.items() if name.endswith("gate.weight"))
-        router[:, 0] = torch.tensor([0, 0, 0, -5])
+        router[:, ::32] = torch.tensor([[0], [0], [0], [-2.5]])
     variants = [{"method": "tuned", "size": "600kB", "prune_if_better": [0.25, 0.5], "max_memory": "3GB"}]
     variants += [{"method": "stock", "type": "Q4_K_M", "imatrix": "shared", "prune_experts": [0, 0.25]}]
     project = QuickProject(top / "run", small_config(source, variants, publish={"owner": "me"}))

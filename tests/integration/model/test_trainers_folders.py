@@ -162,14 +162,15 @@ def test_the_lines_for_a_newer_engine_are_a_config_and_an_update_moves_a_git_eng
     )
     assert "`quantmill lock --update`" in on_git and "lock" not in fresh
     pasted = yaml.safe_load(re.search("`(engine: .*?)`", fresh)[1])
-    assert pasted == {"engine": {"git": "https://github.com/ggml-org/llama.cpp", "ref": "master"}}
+    assert pasted == {"engine": {"release": "latest"}}
+    config_file.parse(small_config(llama, **pasted))
 
     def git(*words):
         command = ["git", "-c", "user.name=A", "-c", "user.email=a@example.org", *words]
         return subprocess.run(command, check=True, capture_output=True, text=True).stdout.strip()
 
     git("init", "--initial-branch", "master")
-    config = config_file.parse(small_config(llama, engine=pasted["engine"] | {"git": f"file://{here}"}))
+    config = config_file.parse(small_config(llama, engine={"git": f"file://{here}", "ref": "master"}))
     for update in (False, True):
         git("commit", "--allow-empty", "--message", f"Update: {update}")
         assert resolver.resolve(config, Path("lock.json"), update=update).engine == git("rev-parse", "HEAD")

@@ -50,7 +50,7 @@ def test_tuned_variants_share_one_calibration(project):
 
 def test_a_tuned_variant_fills_the_card_that_it_is_to_fit(project, sizer):
     outline, _ = sizer.from_gguf(project.folder / project.rows["reference"]["path"])
-    setup = Setup(hardware.resolve("4090", hardware.table()), 1024)
+    setup = Setup(hardware.resolve("4090", hardware.table()), 512)
     use = advice.assess(
         anatomy(outline), advice.CandidateFile("", "", sizer.stock(outline, ["Q4_K_M"])["Q4_K_M"]), setup
     ).devices[0]
@@ -59,15 +59,15 @@ def test_a_tuned_variant_fills_the_card_that_it_is_to_fit(project, sizer):
         {"name": "small", "memory_gib": room_gib, "reserve_gib": 0, "bandwidth_gbs": 9, "tflops": 1}
     ]
     project.config["variants"] = [
-        {"method": "tuned", "fit": [{"gpu": "small", "context": tokens} for tokens in ("1k", 2048)]}
+        {"method": "tuned", "fit": [{"gpu": "small", "context": tokens} for tokens in (512, "2k")]}
     ]
     project.config |= {
-        "catalog": {"gpus": "small", "contexts": [1024, 1280]},
+        "catalog": {"gpus": "small", "contexts": [512, 768]},
         "evaluate": {"divergence": [], "speed": False, "chat": False},
     }
     planned = project.command("quantmill", "plan", status=1)
     project.run(status=1)
-    made, impossible = project.rows["tuned-small-1k"], project.rows["tuned-small-2k"]
+    made, impossible = project.rows["tuned-small-512"], project.rows["tuned-small-2k"]
     assert [fit["verdict"] for fit in made["fit"]] == ["fits", "tight"] and made["flags"] == []
     assert 0.99 * use.weight_bytes < made["fit"][0]["devices"][0]["weight_bytes"] <= use.weight_bytes
     tensors = json.loads((project.folder / made["tuning"]["allocation"]).read_text())["tensors"]
@@ -76,8 +76,8 @@ def test_a_tuned_variant_fills_the_card_that_it_is_to_fit(project, sizer):
         f"~{made['bytes'] / 1e6:.1f} MB" in planned and "too small" in planned and "fewer tokens" in impossible["error"]
     )
     assert [(found["variant"], found["change"]) for found in project.catalog["recommendations"]] == [
-        ("tuned-small-1k", None),
-        ("tuned-small-1k", "a context of 1024 tokens"),
+        ("tuned-small-512", None),
+        ("tuned-small-512", "a context of 512 tokens"),
     ]
 
 

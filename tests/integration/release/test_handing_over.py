@@ -76,7 +76,7 @@ def test_a_size_holds_with_every_edit_to_the_header(project):
 
 
 def test_no_claim_rests_on_text_that_calibration_saw(project):
-    assert "of the stock Q3_K_M" in summary() and not project.rows[TUNED]["seen_corpora"]
+    assert "Against Q3_K_M" in summary() and not project.rows[TUNED]["seen_corpora"]
     project.config["corpora"]["text"] = project.config["corpora"]["calibration"] | {"samples": 2}
     project.config["publish"] = {"owner": "me"}
     project.run()

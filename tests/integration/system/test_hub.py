@@ -70,7 +70,7 @@ def test_one_weight_set_is_fetched_resumably_and_then_serves_offline(hub, tmp_pa
     project = project_on(hub, tmp_path)
     project.env["HF_TOKEN"] = hub.token
     project.run("--until", "weights", status=1)
-    assert "run again to resume" in project.rows["reference"]["error"]
+    assert "run again to resume" in project.output
 
     hub.stop_at_byte = None
     hub.requests.clear()

@@ -7,6 +7,7 @@ import yaml
 from safetensors.numpy import save_file
 
 from quantmill.config import config_file, expansion, matrix
+from quantmill.config.corpora import DEFAULT_EVALUATION
 from quantmill.errors import QuantmillError
 from quantmill.workflow import lifecycle
 from support import tiny
@@ -81,7 +82,7 @@ variants:
 def test_only_models_is_required(here):
     config = load(here, "models: [org/one@v2, {source: org/two, name: second}]")
     assert list(matrix.models(config)) == ["one", "second"]
-    assert list(matrix.used_corpora(config)) == ["builtin-calibration", "builtin-heldout"]
+    assert list(matrix.used_corpora(config)) == ["builtin-calibration", *DEFAULT_EVALUATION]
     assert len(expansion.variants(config)) == 5 and config.evaluate.speed.prompt == 512
 
 

@@ -53,7 +53,7 @@ def test_the_held_out_windows_of_a_calibration_cover_every_domain():
 
 
 def written(encoder, *replies):
-    draft = generate.Draft("tools", iter([dialogue.of(ASKED, encoder)]), 999, 99, encoder, random.Random(0))
+    draft = generate.OpenWindow("tools", iter([dialogue.of(ASKED, encoder)]), 999, 99, encoder, random.Random(0))
     for reply in replies:
         assert not draft.is_done
         for token in [*encoder.text(reply), END]:

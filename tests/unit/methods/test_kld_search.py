@@ -21,7 +21,7 @@ def test_three_roundings_end_a_little_within_the_target():
         for _ in range(kld_search.ROUNDINGS):
             predicted = kld_search.next_prediction(target, trials)
             bound = level * 0.05 * (predicted / 0.05) ** slope * draw.lognormal(0, 0.02)
-            trials.append(kld_search.Trial(predicted, bound))
+            trials.append(kld_search.RoundedSize(predicted, bound))
         shares.append(max((trial.bound / target for trial in trials if trial.bound <= target), default=0))
     assert min(shares) > 0.6 and np.median(shares) > 0.9
 

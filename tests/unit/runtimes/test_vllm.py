@@ -9,6 +9,7 @@ import pytest
 
 from quantmill.cli import reproduce_command
 from quantmill.config import config_file
+from quantmill.config.corpora import DEFAULT_EVALUATION
 from quantmill.errors import QuantmillError
 from quantmill.evaluate.vllm import throughput
 from quantmill.maths import divergence
@@ -53,7 +54,8 @@ def test_the_key_adds_jobs_for_compressed_tensors_alone_and_remakes_nothing(here
     before, after = ({spec.link.title for spec in planned(here, vllm=on).jobs if spec.key} for on in (False, True))
     assert before <= after
     added = {title for title in after - before if not title.startswith("vllm ")}
-    assert added == {"vllm_load 8b fp8", "vllm_divergence 8b fp8 builtin-heldout", "serving 8b fp8"}
+    scored = {f"vllm_divergence 8b fp8 {name}" for name in DEFAULT_EVALUATION}
+    assert added == {"vllm_load 8b fp8", "serving 8b fp8", *scored}
     without, with_it = ([row.file for row in planned(here, vllm=on).rows] for on in (False, True))
     assert without == with_it
 

@@ -1,6 +1,6 @@
 """`tuned` with `format: mlx` gives each matrix its own bits and group size, and rounds it as GPTQ does."""
 
-from collections.abc import Iterable, Iterator, Sequence, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING
 

@@ -17,7 +17,7 @@ from quantmill.methods.recipes import quantized_names, recipe_types
 from quantmill.methods.tuned.machine import Options, Placer
 from quantmill.model.stored import StoredTensor, TensorType, padded
 from quantmill.quant.allocation import FILL
-from quantmill.records.allocation import Machine, RowSize
+from quantmill.records.allocation import RowSize, TargetMachine
 from quantmill.records.outline import Outline
 from quantmill.records.results import BudgetResult
 from quantmill.runtimes.llamacpp import gguf_files
@@ -122,10 +122,12 @@ def resolve(
 
 def _machine(
     target: Target, devices: Sequence[Device], outline: Outline, options: Options, taken_bytes: int
-) -> Machine:
+) -> TargetMachine:
     """Return the machine of a target with RAM, and refuse one that cannot run even the smallest file."""
     assert target.fit
-    machine = Machine(target=target.fit, devices=[*map(asdict, devices)], outline=outline, taken_bytes=taken_bytes)
+    machine = TargetMachine(
+        target=target.fit, devices=[*map(asdict, devices)], outline=outline, taken_bytes=taken_bytes
+    )
     Setup.of(target.fit, devices).check(anatomy.anatomy(outline))
     placer = Placer(machine, options)
     if placer.has_room():

@@ -33,12 +33,12 @@ _CLOSE = 0.1  # Two files whose predictions differ by less than this share say n
 _SHORTFALL, _SAFE_SHORTFALL, _CAUTION = 0.02, 0.1, 0.1
 
 
-class Trial(NamedTuple):
+class RoundedSize(NamedTuple):
     predicted: float
     bound: float  # This is the measured KLD, with the allowance for noise and for other text.
 
 
-def next_prediction(target: float, trials: Sequence[Trial]) -> float:
+def next_prediction(target: float, trials: Sequence[RoundedSize]) -> float:
     """Return the predicted KLD of the file to try next."""
     if not trials:
         return target / upper_bound(1, None)
@@ -91,7 +91,7 @@ def _aim(job: Job) -> BudgetResult:
         size_bytes = job.result(f"tried_{number}", BudgetResult).most_bytes
         found = job.result(f"divergence_{number}", Divergence)
         expected = math.exp(np.interp(size_bytes, sizes_bytes, logs))
-        trials.append(Trial(expected, upper_bound(found.kld, found.kld_stderr)))
+        trials.append(RoundedSize(expected, upper_bound(found.kld, found.kld_stderr)))
     wanted = next_prediction(job.spec.settings["target"]["kld"], trials)
     most_bytes = math.ceil(np.interp(-math.log(wanted), -logs, sizes_bytes))
     return widest.model_copy(update={"most_bytes": most_bytes, "least_bytes": 0})

@@ -18,7 +18,7 @@ from quantmill.fit import anatomy, memory, offload, speed
 from quantmill.fit.anatomy import Anatomy, Sizes
 from quantmill.fit.setup import Setup
 from quantmill.quant import allocation
-from quantmill.records.allocation import Machine
+from quantmill.records.allocation import TargetMachine
 
 _MOST_SLOWDOWN = 2  # Where even the smallest file is slow, the best one may still take this many times as long.
 # A GPU needs room to borrow the host's largest layer, so it can pay to give no tensor there more bits than this.
@@ -65,7 +65,7 @@ class _Room:
 class Placer:
     """This chooses the types with which a machine runs a model best."""
 
-    def __init__(self, machine: Machine, options: Options) -> None:
+    def __init__(self, machine: TargetMachine, options: Options) -> None:
         self._machine, self._options = machine, options
         self._setup = Setup.of(machine.target, (Device(**fields) for fields in machine.devices))
         self._model, self._stored = anatomy.anatomy(machine.outline), machine.outline.tensor_bytes()

@@ -126,7 +126,7 @@ class QuantizedTensor(Trainable):
         units = self._units[matrix].to(gradient.device)
         found = [(gradient * weights).view(*units.shape[:2], -1).sum(2, dtype=torch.float32)]
         if units.shape[-1] > 1:
-            minima = self._multiples[matrix, ..., 1].to(gradient.device) * units[..., 1]
+            minima = _MINIMUM_SHARE * self._multiples[matrix, ..., 1].to(gradient.device) * units[..., 1]
             found.append((gradient.view(*minima.shape, -1).sum(3, dtype=torch.float32) * minima).sum(2))
         self._gradient[matrix] += torch.stack(found, 2)[:, :, None].to(self._gradient.device)
 

@@ -15,7 +15,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from quantmill import files
-from quantmill.records.lock import ARCHIVE, Release
+from quantmill.records.lock import ARCHIVE, EngineRelease
 from quantmill.runtimes.llamacpp import github, layout
 from quantmill.system import devices, process
 from quantmill.system.devices import Version
@@ -34,7 +34,7 @@ class Archive(NamedTuple):
     toolkit: Version  # This is the version of CUDA or ROCm that it was built with.
 
 
-def choose(release: Release, backend: str | None) -> Archive | None:
+def choose(release: EngineRelease, backend: str | None) -> Archive | None:
     """Return this platform's archive for a backend. Of those for CUDA, the oldest runs with the most drivers."""
     wanted = ("macos" if devices.is_mac() else "ubuntu", backend, _PROCESSORS.get(platform.machine()))
     names = (re.fullmatch(ARCHIVE, name) for name in release.archives if not name.startswith(_RUNTIME))
@@ -69,7 +69,7 @@ def _cuda_obstacle(toolkit: Version) -> str | None:
     return None
 
 
-def other_backend(release: Release) -> str | None:
+def other_backend(release: EngineRelease) -> str | None:
     """Return the backend for this machine's AMD or Intel card, if it has one and the libraries that drive it."""
     makers = devices.other_gpu_makers()
     rocm, stated = choose(release, "rocm"), Path(os.environ.get("ROCM_PATH", "/opt/rocm"), ".info/version")
@@ -81,7 +81,7 @@ def other_backend(release: Release) -> str | None:
     return None
 
 
-def unpack(release: Release, archive: Archive, tools: Path) -> None:
+def unpack(release: EngineRelease, archive: Archive, tools: Path) -> None:
     """Download an archive and any companion, and put their programs and libraries in the new folder `tools`."""
     print(f"Downloading llama.cpp {release.tag}, once: {archive.name}", file=sys.stderr)
     tools.mkdir(parents=True)

@@ -14,7 +14,7 @@ from tqdm import tqdm
 
 from quantmill.config.engine import NEWEST, TAG
 from quantmill.errors import QuantmillError
-from quantmill.records.lock import ARCHIVE, Release
+from quantmill.records.lock import ARCHIVE, EngineRelease
 
 if TYPE_CHECKING:
     import requests
@@ -44,7 +44,7 @@ def _mirror() -> str:
     return os.environ.get(MIRROR_VARIABLE, "").rstrip("/")
 
 
-def release(name: str) -> Release:
+def release(name: str) -> EngineRelease:
     """Return a release by its tag, or the newest stable one, with the digests of its archives."""
     found = _described("latest") if name in NEWEST else _tagged(name)
     if not found:
@@ -63,7 +63,7 @@ def release(name: str) -> Release:
         for asset, digest in assets.items()
         if re.fullmatch(ARCHIVE, asset) and digest.startswith("sha256:")
     }
-    return Release(tag=tag, nightly=nightly, archives=archives)
+    return EngineRelease(tag=tag, nightly=nightly, archives=archives)
 
 
 def _tagged(tag: str) -> tuple[str, dict[str, str]] | None:
@@ -106,7 +106,7 @@ def _get(url: str, **options: Any) -> "requests.Response":
     return answer
 
 
-def download(pinned: Release, archive: str, target: Path) -> None:
+def download(pinned: EngineRelease, archive: str, target: Path) -> None:
     """Download an archive, and refuse it unless it has the digest that the lock pins."""
     import requests
 
