@@ -32,7 +32,7 @@ _SKETCH_BYTES = 4100
 
 
 class WalkResult(Strict):
-    sets: list[tuple[str, Divergence]]  # They are in the order of their sketches in the file.
+    sets: dict[str, Divergence]  # The file has their sketches in the order of their names.
 
 
 class DivergenceMeasurement(Measurement):
@@ -166,26 +166,26 @@ def _sketch_reference(job: Job) -> Divergence:
 
 def _walk_reference(job: Job) -> WalkResult:
     """Score all sets of the default evaluation at once, since a walk takes as long for a few tokens as for many."""
-    sets = [link for role, link in sorted(job.spec.parents.items()) if role.startswith("set_")]
+    sets = [link for role, link in job.spec.parents.items() if role.startswith("set_")]
+    sets.sort(key=lambda link: link.key["corpus"])
     corpora = [list(_with_documents(windows.read(link.artifact), link.load(CorpusResult))) for link in sets]
     longest = max(len(window.tokens) for own in corpora for window in own)
     with job.output() as path, _open_reference(job, longest) as ((runtime,), engine):
         found = scorer.score_together(runtime, corpora, path, job.threads)
     return WalkResult(
-        sets=[
-            (link.key["corpus"], Divergence(**figures, corpus_sha256=link.load(CorpusResult).sha256, engine=engine))
+        sets={
+            link.key["corpus"]: Divergence(**figures, corpus_sha256=link.load(CorpusResult).sha256, engine=engine)
             for link, figures in zip(sets, found, strict=True)
-        ]
+        }
     )
 
 
 def _take_part(job: Job) -> Divergence:
     """Copy the sketches of one set out of those of the walk."""
-    sets, name = dict(job.result("walk", WalkResult).sets), job.spec.key["corpus"]
-    counts = [own.tokens for own in sets.values()]
-    position_bytes = job.file("walk").stat().st_size // sum(counts)
+    sets, name = job.result("walk", WalkResult).sets, job.spec.key["corpus"]
+    position_bytes = job.file("walk").stat().st_size // sum(own.tokens for own in sets.values())
     with job.file("walk").open("rb") as whole, job.output() as path:
-        whole.seek(position_bytes * sum(counts[: list(sets).index(name)]))
+        whole.seek(position_bytes * sum(own.tokens for other, own in sets.items() if other < name))
         path.write_bytes(whole.read(position_bytes * sets[name].tokens))
     return sets[name]
 

@@ -109,7 +109,8 @@ def _fields(catalog: Catalog, release: Release, repo: Repo, rows: Sequence[Entry
     unsplit = [entry for entry in own if len(repo.files[entry.name]) == 1]
     tuned = [entry for entry in own if entry.tuning]
     leading = _recommend(tuned)[0] if tuned else None
-    passing = next((entry for entry in entries if entry.name == model.smallest_passing and entry.name in homes), None)
+    smallest = model.smallest_passing and objections.smallest_passing([e for e in entries if e.name in homes])
+    passing = next((entry for entry in entries if entry.name == smallest), None)
     shown = [entry for entry in entries if entry.name in repo.files or entry.method == paths.REFERENCE_NAME]
     engine = best.engine if is_gguf else None
     return {

@@ -117,6 +117,6 @@ def test_the_card_gives_intervals_texts_rivals_and_its_losses(made):
     assert "less KLD" in results[WIN] and NO_DIFFERENCE in results[TIE] and "more KLD" in results[LOSS]
     assert "95% interval" in opening and "Against theirs, " in opening and {"docs", "code"} <= results.keys()
     assert "scored tokens in" in opening and "documentation of Python's standard library" in opening
-    assert f"passes the catalog's quality gates is [{made.catalog['models'][0]['smallest_passing']}]" in rest
+    assert f"passes the catalog's quality gates is [{TIE}]" in rest  # The rival is as small, but is not published.
     names = [each.text for each in ElementTree.parse(folder / "quality.svg").findall("{*}text")]
     assert {WIN, TIE, LOSS, "theirs", "Q2_K (rejected)"} <= set(names)

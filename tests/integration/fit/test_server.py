@@ -14,11 +14,16 @@ from quantmill.fit.anatomy import anatomy, gguf_sizes
 from quantmill.fit.setup import Setup
 from support import tiny
 
+KINDS = {
+    "gemma3_text": {"num_hidden_layers": 6, "sliding_window": 64, "query_pre_attn_scalar": 64},
+    "qwen3_next": {**tiny.EXPERTS, "num_hidden_layers": 4},
+}
+
 
 @pytest.mark.slow
-@pytest.mark.parametrize("kind", ["gemma3_text", "qwen3_next"])
-def test_the_server_keeps_no_more_or_larger_checkpoints_than_its_command_allows_for(engine, sizer, spm, tmp_path, kind):
-    path = tiny.convert(engine, tiny.model(tmp_path / kind, spm, kind))
+@pytest.mark.parametrize("kind", KINDS)
+def test_the_server_keeps_no_more_or_larger_checkpoints_than_are_allowed_for(engine, sizer, spm, bpe, tmp_path, kind):
+    path = tiny.convert(engine, tiny.model(tmp_path / kind, bpe if kind == "qwen3_next" else spm, kind, **KINDS[kind]))
     outline, setup = sizer.from_gguf(path)[0], Setup(hardware.resolve("CPU", hardware.table()), 1024)
     model = anatomy(outline)
     words = shlex.split(advice.assess(model, advice.CandidateFile(kind, str(path), gguf_sizes(outline)), setup).command)
@@ -39,6 +44,5 @@ def test_the_server_keeps_no_more_or_larger_checkpoints_than_its_command_allows_
                         break
         finally:
             server.kill()
-    print(found[0], memory.checkpoint_bytes(model, setup) / 2**20)
     assert int(found[1]) == 3
     assert 0.1 < float(found[2]) * 2**20 / memory.checkpoint_bytes(model, setup) < 1.05

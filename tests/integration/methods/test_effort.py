@@ -27,7 +27,7 @@ EVERY_TOKEN = {"num_local_experts": 2, "num_experts_per_tok": 2}  # No rounding 
 ARCHITECTURES = {
     "llama": {"tie_word_embeddings": True, "attention_bias": True},
     "mixtral": EVERY_TOKEN,
-    "gemma3_text": {"query_pre_attn_scalar": 64, "sliding_window": 16},
+    "gemma3_text": {"num_hidden_layers": 6, "query_pre_attn_scalar": 64, "sliding_window": 16},
     "gpt_oss": {**EVERY_TOKEN, "sliding_window": 16},
     "qwen3_next": {
         **tiny.EXPERTS,

@@ -111,7 +111,8 @@ def test_a_gpu_that_cannot_hold_a_block_calibrates_and_rounds_it_alike(engine, s
             assert model.device == strict_device.NAME and model.paged == (name == "paged")
             found[name] = Statistics.load(tmp_path / name), usage.moved_bytes
     (whole, whole_bytes), (paged, paged_bytes) = found.values()
-    assert whole_bytes < paged_bytes < 20 * footprint.paged.host_bytes and paged.folds == whole.folds != {}
+    assert whole_bytes < paged_bytes < 20 * footprint.paged.host_bytes
+    assert paged.folds == whole.folds and bool(whole.folds) == (kind != "gpt_oss")
     assert paged.tensors.keys() == whole.tensors.keys() >= {"blk.0.ffn_down_exps.weight"}
     for name, own in paged.tensors.items():
         assert own.level == pytest.approx(whole.tensors[name].level, rel=0.05), name

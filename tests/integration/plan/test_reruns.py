@@ -68,7 +68,7 @@ def test_a_tuned_variant_fills_the_card_that_it_is_to_fit(project, sizer):
     planned = project.command("quantmill", "plan", status=1)
     project.run(status=1)
     made, impossible = project.rows["tuned-small-512"], project.rows["tuned-small-2k"]
-    assert [fit["verdict"] for fit in made["fit"]] == ["fits", "tight"] and made["flags"] == []
+    assert [fit["verdict"] for fit in made["fit"]] == ["fits", "tight", "tight"] and made["flags"] == []
     assert 0.99 * use.weight_bytes < made["fit"][0]["devices"][0]["weight_bytes"] <= use.weight_bytes
     tensors = json.loads((project.folder / made["tuning"]["allocation"]).read_text())["tensors"]
     assert tensors["token_embd.weight"]["type"] == "Q8_0"  # it stays in the host's memory
@@ -77,6 +77,7 @@ def test_a_tuned_variant_fills_the_card_that_it_is_to_fit(project, sizer):
     )
     assert [(found["variant"], found["change"]) for found in project.catalog["recommendations"]] == [
         ("tuned-small-512", None),
+        ("tuned-small-512", "a context of 512 tokens"),
         ("tuned-small-512", "a context of 512 tokens"),
     ]
 
