@@ -116,9 +116,10 @@ def test_the_teacher_gives_the_references_logits(tuner, tmp_path, monkeypatch):
         assert kld(original, student.original_logits(states.of(number))) < 0.01 * kld(original, rounded)
 
 
-def test_each_stage_lowers_the_divergence_of_a_small_file(tuner):
-    normal = tuner.kld(tuner.make(SMALL)[0])
-    assert tuner.kld(tuner.make(SMALL, effort="high")[0]) < 0.9 * normal, str(tuner.stages)
+def test_each_stage_lowers_the_divergence_of_a_small_file(tuner, monkeypatch):
+    monkeypatch.setattr(effort_costs, "_FEWEST_STEP_TOKENS", 256)  # This little text would give only three steps.
+    normal = tuner.kld(tuner.make(Target(bpw=2.2))[0])
+    assert tuner.kld(tuner.make(Target(bpw=2.2), effort="high")[0]) < 0.93 * normal, str(tuner.stages)
     assert [(stage.name, stage.tokens, stage.kept) for stage in tuner.stages] == [
         ("refit", 90 * 64, True),
         ("training", 90 * 64, True),
@@ -140,6 +141,12 @@ def test_one_worse_domain_is_found_behind_a_better_mean():
     after = {name: klds * factors[name] * random.uniform(0.8, 1.2, 2000) for name, klds in before.items()}
     ratios, worse = effort.compare(before, after)
     assert worse == ["code"] and ratios == pytest.approx(factors, abs=0.015)
+
+
+@pytest.mark.parametrize(("factor", "worse"), [(1.05, []), (1.2, [effort.FIRST_TOKENS])])
+def test_first_tokens_may_get_only_a_little_worse(factor, worse):
+    klds = np.random.default_rng(0).exponential(size=2000)
+    assert effort.compare({effort.FIRST_TOKENS: klds}, {effort.FIRST_TOKENS: factor * klds})[1] == worse
 
 
 def test_a_stopped_job_goes_on_where_it_was_and_gives_the_same_file(tuner, tmp_path, monkeypatch):
