@@ -63,7 +63,7 @@ def test_an_include_reads_the_config_that_the_snakefile_names(planned, here):
     (here / "config/config.yaml").rename(here / "mine.yaml")
     (here / "Snakefile").write_text(f'{IMPORT}configfile: "mine.yaml"\ninclude: SNAKEFILE\n')
     assert {"all", "stock", "catalog"} <= rules_in(snakemake("--dry-run"))
-    assert rules_in(snakemake("--dry-run", "fetch")) == {"engine", "weights", "documents", "fetch"}
+    assert rules_in(snakemake("--dry-run", "fetch")) == {"engine", "weights", "fetch"}
 
 
 @pytest.mark.slow

@@ -151,6 +151,10 @@ def test_every_rule_runs(first, project, llama, llama_gguf, spm, tmp_path, monke
     project.config = first.config | {"models": first.config["models"] + models, "evaluate": measured}
     project.config["vllm"] = {"path": str(standin_vllm.environment(tmp_path / "vllm")), "concurrency": [2]}
     run_the_rest()
+    (for_macs,) = project.folder.glob("results/models/lora/mlx/*")
+    for name, source in {"whole": llama, "mac": shutil.copytree(for_macs, tmp_path / "mac")}.items():
+        models[2]["variants"].append({"method": "existing", "source": str(source), "name": name})
+    run_the_rest()
     project.config = first.config | {"publish": {"owner": "me"}}
     ran |= project.run()
     rules = "".join(path.read_text() for path in (ROOT / "workflow/rules").glob("*.smk"))

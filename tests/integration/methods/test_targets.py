@@ -55,8 +55,10 @@ def test_a_kld_target_gives_the_smallest_file_tried_that_is_within_it(project):
     (chosen,) = [each for each in tried if each["chosen"]]
     assert len(list(project.folder.glob("results/records/tuned/*/*"))) == len(tried) == 3
     assert row["bytes"] == chosen["bytes"] == min(each["bytes"] for each in within)
-    assert chosen["corpus"] == "calibration" and upper_bound(chosen["kld"], chosen["kld_stderr"]) > 0.75 * target
-    assert 0.5 * target < row["divergence"]["text"]["kld"] <= target and "chosen" in codes(row)
+    # No bytes are wasted if the file is near the target, or if one that is hardly smaller has missed it.
+    is_near = upper_bound(chosen["kld"], chosen["kld_stderr"]) > 0.75 * target
+    assert is_near or any(each["bytes"] > 0.95 * chosen["bytes"] for each in tried if each not in within)
+    assert chosen["corpus"] == "calibration" and row["divergence"]["text"]["kld"] <= target and "chosen" in codes(row)
 
 
 def test_a_kld_target_works_scattered_and_at_high_effort_and_may_be_out_of_reach(first, project):

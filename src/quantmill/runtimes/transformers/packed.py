@@ -244,7 +244,8 @@ class PackedCheckpoint(Checkpoint):
         if is_plain or len(parts) == 1:  # These only need joining, which leaves them packed if they are.
             return unpack(*parts)
         parts = tuple(part.clone() for part in parts)  # Each would otherwise keep its whole file mapped.
-        has_rows = all(part.dim() and len(part) == len(parts[0]) for part in parts)
+        has_shape = any(part.dim() == 1 and not part.is_floating_point() for part in parts)  # It has two entries.
+        has_rows = not has_shape and all(part.dim() and len(part) == len(parts[0]) for part in parts)
         if parts[0].dim() == 2:
             matrix = _Matrix(parts, unpack, has_rows)
             shape = (
