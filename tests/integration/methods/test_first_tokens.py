@@ -1,6 +1,8 @@
 """A tuned file holds up after a token that opens no calibration window, and is checked for that."""
 
+import shutil
 from dataclasses import replace
+from statistics import geometric_mean
 
 import gguf
 import pytest
@@ -57,18 +59,23 @@ def up_errors(tuner, path):
     return (errors**2).sum(0)
 
 
+def leave_out_first_tokens(patch):
+    choose = Openers.choose
+    patch.setattr(Openers, "choose", lambda *arguments: replace(choose(*arguments), calibrated=[]))
+
+
 @pytest.fixture(scope="module")
 def unspared(fragile, tmp_path_factory):
-    """Return the sweep, the KLD on other text and the errors of a file whose calibration left first tokens out."""
-    sweep, choose = Sweep.load(fragile.statistics.folder / SWEEP), Openers.choose
+    """Return the sweep and the errors of a file whose calibration left first tokens out."""
+    sweep = Sweep.load(fragile.statistics.folder / SWEEP)
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(Openers, "choose", lambda *arguments: replace(choose(*arguments), calibrated=[]))
+        leave_out_first_tokens(patch)
         patch.setattr(fragile, "folder", tmp_path_factory.mktemp("unspared") / "statistics")
         fragile.folder.mkdir()
         fragile.calibrate(fragile.folder)
         sweep.save(fragile.folder / SWEEP)
         path = fragile.make(Target(bpw=9), UP)[0]
-        return fragile.sweep(path), fragile.kld(path), up_errors(fragile, path)
+        return fragile.sweep(path), up_errors(fragile, path)
 
 
 def test_the_sweep_fails_a_file_on_a_usual_token_and_on_one_that_calibration_found_fragile(unspared):
@@ -76,10 +83,23 @@ def test_the_sweep_fails_a_file_on_a_usual_token_and_on_one_that_calibration_fou
 
 
 @pytest.mark.parametrize("effort", ["normal", "high"])
-def test_fragile_first_tokens_are_spared_at_little_cost_to_other_text(fragile, unspared, effort):
+def test_fragile_first_tokens_are_spared(fragile, unspared, effort):
     path = fragile.make(Target(bpw=9), UP, effort=effort)[0]
-    assert (up_errors(fragile, path) < 0.25 * unspared[2]).all()
-    assert fragile.kld(path) < 1.2 * unspared[1]
+    assert (up_errors(fragile, path) < 0.25 * unspared[1]).all()
+
+
+@pytest.mark.slow
+def test_sparing_them_costs_other_text_little(fragile, engine, tmp_path, monkeypatch):
+    """The KLD differs by a quarter from one calibration to another, so several are averaged."""
+
+    def typical_kld(name):
+        sources = {count: shutil.copytree(fragile.source, tmp_path / f"{name}{count}") for count in (40, 48, 56, 64)}
+        tuners = (Tuner(engine, source, count) for count, source in sources.items())
+        return geometric_mean(tuner.kld(tuner.make(Target(bpw=9), UP)[0]) for tuner in tuners)
+
+    spared = typical_kld("spared")
+    leave_out_first_tokens(monkeypatch)
+    assert spared < 1.2 * typical_kld("unspared")
 
 
 def test_the_sweep_names_the_token_whose_embedding_is_damaged(fragile, engine):
