@@ -1,5 +1,6 @@
 models:
 - source: HuggingFaceTB/SmolLM2-135M-Instruct
+  imatrix: shared
   metadata:
     general.quantized_by: example
 corpora:
