@@ -11,7 +11,7 @@ from quantmill.records.results import OverlapResult
 
 _FIRST_TOKEN, _CHAT_CHECKS = "first-token", ("chat-prompt", "chat-stop")  # These are the codes of flags.
 # Each chat check looks for one of these faults last, so any other fault of the reference may hide it.
-_OTHER_TOKENS, _ENDLESS = "gets other tokens", "did not end"
+_OTHER_TOKENS, ENDLESS = "gets other tokens", "did not end"
 _SAME_SIZE = 1.01  # A tuned file and the stock file that it matches differ by less than this.
 
 Overlaps = dict[tuple[str, str], dict[str, float]]  # These are the shares of each model's evaluation sets.
@@ -42,10 +42,10 @@ def failed_checks(entry: Entry, reference: Entry) -> Iterator[str]:
 
 def _passes(reference: Entry, flag: Flag) -> bool:
     """Say whether the reference is known to be free of this fault. A large one is not asked, or not checked at all."""
-    if not reference.chat or (_ENDLESS in flag.message and not reference.chat.samples):
+    if not reference.chat or (ENDLESS in flag.message and not reference.chat.samples):
         return False
     theirs = [other.message for other in reference.flags if other.code == flag.code]
-    if _OTHER_TOKENS in flag.message or _ENDLESS in flag.message:
+    if _OTHER_TOKENS in flag.message or ENDLESS in flag.message:
         return not theirs
     return flag.message not in theirs
 

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from quantmill.catalog import collect, fits
+from quantmill.catalog import collect, fits, objections
 from quantmill.cli import score_report, targets
 from quantmill.cli.targets import USUAL_CONTEXT, Made, MakeTarget
 from quantmill.config import hardware
@@ -96,7 +96,12 @@ def _answer(manifest: Manifest, catalog: Catalog, model: str, made: Sequence[Mad
 
 
 def _fails_chat(row: Entry) -> bool:
-    return bool(row.chat and (row.chat.prompt_problem or row.chat.stop_problem))
+    """Say whether a file's chat is broken. It is not if most answers end, as the original too may run on in one."""
+    if not row.chat:
+        return False
+    mostly_ends = 2 * sum(sample.stopped for sample in row.chat.samples) > len(row.chat.samples)
+    only_runs_on = mostly_ends and objections.ENDLESS in (row.chat.stop_problem or "")
+    return bool(row.chat.prompt_problem or (row.chat.stop_problem and not only_runs_on))
 
 
 def _meets(manifest: Manifest, offer: Offer | None, row: Entry, target: MakeTarget) -> bool:
