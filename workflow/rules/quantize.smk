@@ -30,6 +30,17 @@ use rule light_job as allocate with:
         job=plan.job("allocate"),
 
 
+use rule job as teacher with:
+    """Store the reference's last hidden states on the text that `effort: high` trains on."""
+    input:
+        plan.inputs("teacher", ["engine", "weights", "reference", "parity", "corpus"]),
+    output:
+        record=paths.RECORD,
+        states=directory(paths.TEACHER_STATES),
+    pathvars:
+        job=plan.job("teacher"),
+
+
 use rule job as tuned with:
     """Round the reference as allocated, and read the file back."""
     input:
