@@ -16,7 +16,8 @@ PYTEST := OMP_WAIT_POLICY=passive $(BIN)/python -m pytest --numprocesses 2
 
 # These tests skip on the packaged engine, or depend most on the engine's version.
 ENGINE_TESTS := $(addprefix tests/integration/,runtimes cli/test_make.py evaluate/test_chat.py evaluate/test_parity.py \
-	evaluate/test_speculative.py methods/test_first_tokens.py methods/test_prediction_layers.py)
+	evaluate/test_speculative.py methods/test_first_tokens.py methods/test_prediction_layers.py \
+	methods/test_two_bit.py)
 
 # A file's tests share its runs, so they stay on one worker. The slowest files go first, so that none is left to the end.
 test: $(DEV)

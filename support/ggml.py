@@ -4,12 +4,12 @@ import ctypes
 
 import numpy as np
 import torch
-from gguf import GGML_QUANT_SIZES, GGMLQuantizationType
 
 
 class Ggml:
     def __init__(self, engine):
         self._c = ctypes.CDLL(str(next(engine.layout.library.parent.glob("libggml-base.so*"))))
+        self._types = engine.tensor_types
         self._c.ggml_free(ctypes.c_void_p(self._started()))
 
     def _started(self):
@@ -24,16 +24,15 @@ class Ggml:
     def encode(self, kind, weights, importance):
         """Quantize a matrix [1, rows, columns], given the importance of its columns."""
         _, rows, columns = weights.shape
-        block, block_bytes = GGML_QUANT_SIZES[GGMLQuantizationType[kind]]
+        number, block, block_bytes = self._types[kind]
         packed = torch.empty(1, rows, columns // block * block_bytes, dtype=torch.uint8)
         sizes = map(ctypes.c_int64, (0, rows, columns))
-        number = int(GGMLQuantizationType[kind])
         self._c.ggml_quantize_chunk(number, _address(weights), _address(packed), *sizes, _address(importance))
         return packed
 
     def decode(self, kind, packed):
         """Return the values that the engine computes with, for packed rows [matrices, rows, bytes]."""
-        block, block_bytes = GGML_QUANT_SIZES[GGMLQuantizationType[kind]]
+        _, block, block_bytes = self._types[kind]
         packed = torch.from_numpy(np.ascontiguousarray(packed.cpu().numpy()))
         values = torch.empty(*packed.shape[:2], packed.shape[2] // block_bytes * block)
         function = getattr(self._c, "dequantize_row_" + kind.lower().replace("_k", "_K"))

@@ -7,8 +7,9 @@ from collections.abc import Collection
 WIDE_TYPES = ("Q4_K", "Q2_K", "Q3_K", "IQ4_XS", "Q5_K", "Q6_K", "Q8_0")
 CODEBOOK_TYPES = ("IQ1_S", "IQ1_M", "IQ2_XXS", "IQ2_XS", "IQ2_S", "IQ3_XXS", "IQ3_S")
 NARROW_TYPES = ("Q4_0", "IQ4_NL", "Q4_1", "Q5_0", "Q5_1", "Q8_0")
+TWO_BIT_TYPE, TWO_BIT_NUMBER = "Q2_0", 42  # It needs blocks of 64. Only recent engines have it.
 FLOAT_TYPES = ("F32", "F16", "BF16")
-ALL_TYPES = tuple(dict.fromkeys(WIDE_TYPES + CODEBOOK_TYPES + NARROW_TYPES + FLOAT_TYPES))
+ALL_TYPES = tuple(dict.fromkeys(WIDE_TYPES + CODEBOOK_TYPES + NARROW_TYPES + (TWO_BIT_TYPE,) + FLOAT_TYPES))
 HIGHEST_TYPE, HIGHEST_BITS = "Q8_0", 8.5
 BLIND_BITS = 4  # A tensor that calibration never reached gets at least this many bits.
 
@@ -53,8 +54,11 @@ def with_recipes(offered: Collection[str]) -> list[str]:
     return [*offered, *(name for name, base in RECIPES.items() if base in offered and name not in offered)]
 
 
-def candidates(columns: int) -> tuple[str, ...]:
-    return NARROW_TYPES if columns % 256 else WIDE_TYPES + CODEBOOK_TYPES
+def candidates(columns: int, *, two_bit: bool = False) -> tuple[str, ...]:
+    """Return the types that rows of this length may get. With `two_bit`, that type joins the narrow ones."""
+    if columns % 256 == 0:
+        return WIDE_TYPES + CODEBOOK_TYPES
+    return (*NARROW_TYPES, TWO_BIT_TYPE) if two_bit and columns % 64 == 0 else NARROW_TYPES
 
 
 def shard_names(name: str) -> list[str]:

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from quantmill import files, paths
 from quantmill.config import type_lists
 from quantmill.config.expansion import Variant
-from quantmill.config.gguf_types import BLIND_SUBSTITUTES, FLOAT_TYPES, WEIGHTED_TYPES
+from quantmill.config.gguf_types import BLIND_SUBSTITUTES, FLOAT_TYPES, TWO_BIT_NUMBER, TWO_BIT_TYPE, WEIGHTED_TYPES
 from quantmill.config.type_lists import TypeRule
 from quantmill.config.variants import names_gguf
 from quantmill.errors import QuantmillError
@@ -53,7 +53,7 @@ def with_types_of(variant: Variant, shards: Sequence[Path], model: ModelPin) -> 
     hidden = metadata.get(f"{metadata.get('general.architecture')}.embedding_length")
     theirs = GGUF_SHAPE.model_copy(update={"hidden_size": hidden})
     sameness.refuse(source, model.source, sameness.of_shapes(theirs, model.shape))
-    names = {kind.value: kind.name for kind in GGMLQuantizationType}
+    names = {kind.value: kind.name for kind in GGMLQuantizationType} | {TWO_BIT_NUMBER: TWO_BIT_TYPE}
     matrices = (tensor for header in headers for tensor in header.tensors if len(tensor.shape) > 1)
     types = {tensor.name: names.get(tensor.type_number, f"number {tensor.type_number}") for tensor in matrices}
     if not types:

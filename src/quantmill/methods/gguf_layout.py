@@ -77,7 +77,7 @@ class GgufLayout(Layout):
     def grids(self, name: str, columns: int) -> dict[str, Grid]:
         if name not in self._quantized:
             return super().grids(name, columns)
-        return {kind: GGUF_GRIDS[kind] for kind in candidates(columns) if kind in GGUF_GRIDS}
+        return {kind: GGUF_GRIDS[kind] for kind in candidates(columns, two_bit=True) if kind in GGUF_GRIDS}
 
     def folds(self, walk: CalibrationWalk, block: int, parameters: Mapping[str, Tensor]) -> list[Fold]:
         """Try the block's norms and its up projections."""

@@ -12,9 +12,11 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from quantmill.config.gguf_types import TWO_BIT_TYPE
 from quantmill.quant.grids import GRIDS, STEP, SUPERBLOCK, Grid, Rounded, as_half, position_of_least
 from quantmill.quant.nearest import Cells, Finder
 from quantmill.quant.packing import bit_fields
+from quantmill.quant.two_bit import TwoBitGrid
 
 _SIGN_RUN = 8  # The signs of this many weights are stored together.
 # A block's scales reach past its largest weight by the first of these factors, and a group's tries centre on no less
@@ -217,4 +219,4 @@ CODEBOOK_GRIDS = {
     )
 }
 
-GGUF_GRIDS: dict[str, Grid] = {**GRIDS, **CODEBOOK_GRIDS}
+GGUF_GRIDS: dict[str, Grid] = {**GRIDS, **CODEBOOK_GRIDS, TWO_BIT_TYPE: TwoBitGrid()}

@@ -9,6 +9,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from quantmill.config.gguf_types import TWO_BIT_TYPE
+from quantmill.quant import two_bit
+
 GROUP = 16
 
 # A block of each type has its float16 units in this range of bytes. IQ1_M spreads its one unit over nibbles.
@@ -34,6 +37,8 @@ def block_size(kind: str) -> int:
     """Return the number of weights in a block of this type."""
     import gguf
 
+    if kind == TWO_BIT_TYPE:
+        return two_bit.BLOCK
     return int(gguf.GGML_QUANT_SIZES[gguf.GGMLQuantizationType[kind]][0])
 
 
@@ -41,6 +46,8 @@ def decode(kind: str, blocks: Tensor) -> Tensor:
     """Return the values [rows, columns] of rows that are stored as uint8 [rows, blocks, bytes]."""
     import gguf
 
+    if kind == TWO_BIT_TYPE:
+        return two_bit.decode(blocks)
     return torch.from_numpy(gguf.dequantize(blocks.flatten(1).numpy(), gguf.GGMLQuantizationType[kind]))
 
 

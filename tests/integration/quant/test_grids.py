@@ -13,7 +13,7 @@ from support.oracle import GPTQ
 from support.tiny import DEVICES
 from support.vectors import correlated, hessian, moments
 
-KINDS = [kind for kind in gguf_types.ALL_TYPES if kind not in gguf_types.FLOAT_TYPES]
+KINDS = [kind for kind in gguf_types.ALL_TYPES if kind in GRIDS | CODEBOOK_GRIDS]
 
 
 @pytest.fixture(scope="module")

@@ -23,6 +23,8 @@ from quantmill.records.results import BudgetResult
 from quantmill.runtimes.llamacpp import gguf_files
 from quantmill.runtimes.llamacpp.engine import Engine
 
+_ROOMY_BITS = 2.5  # Q2_0 is offered only where the other tensors could not have this many bits without it.
+
 
 def resolve(
     engine: Engine,
@@ -59,19 +61,21 @@ def resolve(
         size_bytes = known[kind].bytes_for(tensor.elements)
         return size_bytes if target.bpw else padded(size_bytes)
 
-    options = {
-        tensor.name: {
-            kind: stored_bytes(tensor, kind)
-            for kind in ([pinned[tensor.name]] if tensor.name in pinned else gguf_types.candidates(tensor.columns))
-        }
-        for tensor in tensors
-        if tensor.name in quantized
-    }
+    def offered(*, two_bit: bool) -> dict[str, dict[str, int]]:
+        found = {}
+        for tensor in (tensor for tensor in tensors if tensor.name in quantized):
+            kinds = gguf_types.candidates(tensor.columns, two_bit=two_bit)
+            kinds = (pinned[tensor.name],) if tensor.name in pinned else kinds
+            found[tensor.name] = {kind: stored_bytes(tensor, kind) for kind in kinds}
+        return found
+
+    options = offered(two_bit=False)
+    elements = {tensor.name: tensor.elements for tensor in tensors if tensor.name in quantized}
     header_bytes = 0 if target.bpw else tensors[0].offset + added_header_bytes
     fixed_bytes = header_bytes + sum(stored_bytes(t, t.kind) for t in tensors if t.name not in quantized)
     recipe = recipe_types(engine, unpadded or reference, tensors, target.match) | unrounded if target.match else {}
     highest_bytes = sum(max(sizes.values()) for sizes in options.values())
-    machine = _machine(target, devices, outline, options, taken_bytes) if target.fit and target.fit.ram else None
+    machine = _machine(target, devices, outline, taken_bytes) if target.fit and target.fit.ram else None
     if recipe:
         total_bytes = header_bytes + sum(stored_bytes(tensor, recipe[tensor.name]) for tensor in originals)
     elif matched:
@@ -89,6 +93,12 @@ def resolve(
     else:
         total_bytes = target.size_bytes or math.floor((target.bpw or 0) * parameters / 8)
 
+    # Older programs do not load Q2_0, so a file that stands in for a stock one never has it.
+    may_have_two_bit = gguf_types.TWO_BIT_TYPE in known and not target.match
+    if may_have_two_bit and _is_cramped(options, elements, total_bytes - fixed_bytes, machine):
+        options = offered(two_bit=True)
+    if machine:
+        _check_room(target, machine, options)
     smallest_bytes = fixed_bytes + sum(min(sizes.values()) for sizes in options.values())
     if smallest_bytes > total_bytes:
         smallest = {
@@ -114,24 +124,36 @@ def resolve(
         most_bytes=total_bytes - fixed_bytes,
         least_bytes=0 if machine or target.kld else least_bytes,
         options=options,
-        elements={tensor.name: tensor.elements for tensor in tensors if tensor.name in quantized},
+        elements=elements,
         stock_types={name: kind for name, kind in recipe.items() if name in quantized},
         machine=machine,
     )
 
 
-def _machine(
-    target: Target, devices: Sequence[Device], outline: Outline, options: Options, taken_bytes: int
-) -> TargetMachine:
-    """Return the machine of a target with RAM, and refuse one that cannot run even the smallest file."""
+def _is_cramped(options: Options, elements: Mapping[str, int], most_bytes: int, machine: TargetMachine | None) -> bool:
+    """Say whether the target can be met only with the very smallest types, or not at all."""
+    roomy = {
+        name: {kind: size for kind, size in sizes.items() if 8 * size >= _ROOMY_BITS * elements[name]} or sizes
+        for name, sizes in options.items()
+    }
+    if machine:
+        return not Placer(machine, roomy).has_room()
+    return sum(min(sizes.values()) for sizes in roomy.values()) > most_bytes
+
+
+def _machine(target: Target, devices: Sequence[Device], outline: Outline, taken_bytes: int) -> TargetMachine:
+    """Return the machine of a target with RAM."""
     assert target.fit
-    machine = TargetMachine(
-        target=target.fit, devices=[*map(asdict, devices)], outline=outline, taken_bytes=taken_bytes
-    )
     Setup.of(target.fit, devices).check(anatomy.anatomy(outline))
+    return TargetMachine(target=target.fit, devices=[*map(asdict, devices)], outline=outline, taken_bytes=taken_bytes)
+
+
+def _check_room(target: Target, machine: TargetMachine, options: Options) -> None:
+    """Refuse a machine that cannot run even the smallest file."""
+    assert target.fit
     placer = Placer(machine, options)
     if placer.has_room():
-        return machine
+        return
     if target.fit.min_tps and placer.smallest_tps < target.fit.min_tps:
         raise QuantmillError(
             f"fit.min_tps: even the smallest file would decode at an estimated {placer.smallest_tps:.1f} tokens/s "
@@ -140,7 +162,7 @@ def _machine(
     raise QuantmillError(
         f"{target.label} is too small: the smallest possible file has {text.size(placer.smallest.file_bytes)}; "
         "choose fewer tokens, a smaller cache_type, a larger card or more RAM"
-        + "".join(f"; {reason}" for reason in why_not_smaller(outline))
+        + "".join(f"; {reason}" for reason in why_not_smaller(machine.outline))
     )
 
 
@@ -149,7 +171,9 @@ def why_not_smaller(outline: Outline) -> list[str]:
     widths = sorted({tensor.shape[0] for tensor in outline.tensors if tensor.kind == "MXFP4"})
     lengths = (tensor.shape[0] for tensor in outline.tensors if ".ffn_down" in tensor.name and tensor.is_matrix)
     if not widths and (narrow := [own for own in lengths if gguf_types.candidates(own) == gguf_types.NARROW_TYPES]):
-        return [f"its down projections have rows of {narrow[-1]}, which need 4.5 bits a weight without `pad: true`"]
+        has_two_bit = gguf_types.TWO_BIT_TYPE in outline.block_sizes and narrow[-1] % 64 == 0
+        bits = 2.25 if has_two_bit else 4.5
+        return [f"its down projections have rows of {narrow[-1]}, which need {bits} bits a weight without `pad: true`"]
     if widths and all(gguf_types.candidates(width) == gguf_types.NARROW_TYPES for width in widths):
         rows = " and ".join(map(str, widths))
         return [f"its experts are in MXFP4, at 4.25 bits, and no smaller type holds their rows of {rows} weights"]
@@ -170,6 +194,8 @@ def _pinned(
             raise QuantmillError(f'keep: "{entry.pattern}" matches no tensor; {suggestion(entry.pattern, parts)}')
         for tensor in (tensor for tensor in matching if tensor.name in quantized):
             kind = pinned.setdefault(tensor.name, entry.type or tensor.kind)
+            if kind not in known:
+                raise QuantmillError(f"keep: this engine has no {kind}; choose another type, or a newer engine")
             if tensor.columns % known[kind].block:
                 raise QuantmillError(
                     f"keep: {tensor.name} cannot be {kind}, as its rows of {tensor.columns} do not divide into "

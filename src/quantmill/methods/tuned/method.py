@@ -110,7 +110,8 @@ def _smallest(outline: Outline) -> anatomy.Sizes:
         return outline.block_sizes[kind][1] / outline.block_sizes[kind][0]
 
     free = (t for t in outline.tensors if t.is_matrix and t.kind in FLOAT_TYPES and t.shape[0] % 32 == 0)
-    kinds = {tensor.name: min(gguf_types.candidates(tensor.shape[0]), key=bytes_per_weight) for tensor in free}
+    two_bit = gguf_types.TWO_BIT_TYPE in outline.block_sizes
+    kinds = {t.name: min(gguf_types.candidates(t.shape[0], two_bit=two_bit), key=bytes_per_weight) for t in free}
     return anatomy.gguf_sizes(outline, kinds)
 
 
