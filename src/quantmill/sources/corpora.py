@@ -1,11 +1,8 @@
 """These jobs build the calibration and evaluation sets, and check that the two do not overlap."""
 
 import itertools
-import math
 import platform
 from collections import Counter
-from collections.abc import Sequence
-from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -13,11 +10,11 @@ from typing import Any
 from quantmill import files, paths
 from quantmill.backends import transformers
 from quantmill.config.corpora import Corpus
-from quantmill.corpus import carried, generate, local, overlap, sampler, windows
+from quantmill.corpus import carried, local, overlap, sampler, windows
 from quantmill.corpus.build import Builder, BuiltCorpus, Shortage
 from quantmill.corpus.documents import Document
 from quantmill.errors import QuantmillError
-from quantmill.jobs.costs import LIBRARY_BYTES, TORCH_BYTES, Cost, Workload, trivial
+from quantmill.jobs.costs import LIBRARY_BYTES, Cost, Workload, trivial
 from quantmill.jobs.harness import Job
 from quantmill.jobs.job_kind import GpuUse, JobKind
 from quantmill.jobs.tokenizers import source_tokenizer
@@ -26,18 +23,13 @@ from quantmill.records.jobs import Manifest, Spec
 from quantmill.records.results import (
     CorpusResult,
     DocumentsResult,
-    FileResult,
     OverlapResult,
     SourceShare,
 )
-from quantmill.runtimes.llamacpp.runtime import open_runtime
-from quantmill.runtimes.runtime import Runtime
 from quantmill.schema import Strict
-from quantmill.system.machine import Machine, this_machine
+from quantmill.sources import generation
 
 _EVALUATION_TEXT = paths.RESULTS + "/models/{model}/evaluation-text.jsonl"
-_CACHED_TOKEN_BYTES = 400_000  # A token takes 130 kB in the cache of a usual 8B model, and 330 kB in that of a 70B.
-_BUILT_TOKEN_BYTES = 80  # A corpus is held as Python's lists until it is saved.
 
 
 class EvaluationTextResult(Strict):
@@ -69,7 +61,7 @@ def cut_windows(job: Job) -> CorpusResult:
             return carried.take(job.spec, None if job.edits.is_revised else encoder.template_tokens(), path)
         corpus, documents = Corpus.model_validate(settings["corpus"]), partial(sampler.load, job.file("documents"))
         builder = Builder(name, corpus, length, documents, encoder, _shortage(job, corpus), settings.get("most_tokens"))
-        _write(job, builder.drafts)
+        generation.write(job, builder.drafts)
         return _save(builder.finish(), corpus, encoder, path)
 
 
@@ -81,7 +73,7 @@ def write_evaluation_text(job: Job) -> EvaluationTextResult:
             name: Builder(name, corpus, _length(job.spec.settings[name], encoder), partial(_drawn, corpus), encoder)
             for name, corpus in corpora.items()
         }
-        _write(job, [draft for builder in builders.values() for draft in builder.drafts])
+        generation.write(job, [draft for builder in builders.values() for draft in builder.drafts])
         results, parts = {}, []
         for name in sorted(corpora):
             results[name] = _save(builders[name].finish(), corpora[name], encoder, path)
@@ -123,51 +115,6 @@ def _shortage(job: Job, corpus: Corpus) -> Shortage:
     # A spec leaves out a value that equals its default, so only the config tells whether the user gave it.
     written = Manifest.load().config.get("corpora", {}).get(job.spec.key["corpus"], {"samples": None})
     return "error" if "samples" in written else "shrink"
-
-
-def _gains_from_blas(job: Job) -> bool:
-    """Say whether the engine has BLAS but no kernels for this CPU, as the packaged one does. Experts never use BLAS."""
-    engine, tensors = job.engine, job.result("reference", FileResult).tensor_types
-    return (
-        engine.uses_blas and "AVX2" in engine.info.missing_cpu_features and not any("_exps" in name for name in tensors)
-    )
-
-
-def _open_writer(job: Job, length: int, sequences: int) -> AbstractContextManager[Runtime]:
-    """Open the reference, or its stand-in, for it to write text."""
-    if not transformers.is_unconverted(job.spec):
-        return open_runtime(job.engine, job.file("reference"), length=length, sequences=sequences)
-    if (runtime := transformers.reference_runtime(job)).walks:
-        raise QuantmillError(
-            "the model is too large for transformers to write text with on this hardware; "
-            "calibrate and evaluate on corpora without `builtin: generated`"
-        )
-    return nullcontext(runtime)
-
-
-def _cache_for(machine: Machine, file_bytes: int) -> int:
-    """Return the tokens of the writer's KV cache, which grows with what its weights leave free of the GPUs."""
-    room_bytes = machine.gpu_room_bytes
-    if 0 < room_bytes < file_bytes / 4:  # Each step then fetches most weights from the host, so steps must be few.
-        return 2 * generate.USUAL_CACHED_TOKENS
-    return max(generate.USUAL_CACHED_TOKENS, int((room_bytes - file_bytes) / _CACHED_TOKEN_BYTES))
-
-
-def _write(job: Job, drafts: Sequence[generate.OpenWindow]) -> None:
-    """Every sequence gets the cache of the longest, so long requests are answered apart from the others."""
-    for is_long in (False, True):
-        own = [draft for draft in drafts if (draft.domain == "long") == is_long]
-        if not own:
-            continue
-        length = max(draft.length for draft in own)
-        is_gguf = not transformers.is_unconverted(job.spec)
-        size = generate.batch_size(len(own), length)
-        if is_gguf and job.engine.gpus:
-            cached_tokens = _cache_for(this_machine(), files.size_bytes(job.file("reference")))
-            size = generate.batch_size(len(own), length, cached_tokens)
-        padded = generate.padded_size(size, length) if is_gguf and _gains_from_blas(job) else 0
-        with _open_writer(job, length, padded or size) as runtime:
-            generate.write(runtime, own, size, padded)
 
 
 def _save(built: BuiltCorpus, corpus: Corpus, encoder: Tokenizer, path: Path) -> CorpusResult:
@@ -221,23 +168,14 @@ def _corpus_cost(work: Workload) -> Cost:
     generated = work.tokens * _generated_share(work.spec)
     if not generated:
         return Cost(8 * work.tokens, LIBRARY_BYTES, 7)
-    return _writing_cost(work, work.tokens, generated, work.length)
+    return generation.cost(work, work.tokens, generated, work.length)
 
 
 def _evaluation_cost(work: Workload) -> Cost:
     """Half of these tokens are prompts and passages, which the model only reads."""
     sets = [(Corpus.model_validate(own["corpus"]), own["length"]) for own in work.spec.settings.values()]
     tokens = sum(corpus.expected_tokens(length) for corpus, length in sets)
-    return _writing_cost(work, tokens, tokens / 2, min(length for _, length in sets))
-
-
-def _writing_cost(work: Workload, tokens: int, generated: float, length: int) -> Cost:
-    """A generated token takes as long as two that are read, because many windows are written at once."""
-    cached_tokens = _cache_for(work.machine, work.file_bytes)
-    steps = generated / generate.batch_size(math.ceil(generated / length), length, cached_tokens)
-    held_bytes = work.loaded_bytes if transformers.is_unconverted(work.spec) else TORCH_BYTES + work.file_bytes
-    seconds = 5 + work.running_seconds(2 * generated, passes=steps)
-    return Cost(8 * tokens, held_bytes + _BUILT_TOKEN_BYTES * tokens, seconds)
+    return generation.cost(work, tokens, tokens / 2, min(length for _, length in sets))
 
 
 REGISTERED = (

@@ -7,6 +7,7 @@ from quantmill.corpus import builtin, generate
 from quantmill.model import tokenizer
 from quantmill.runtimes.llamacpp.runtime import open_runtime
 from support import tiny
+from support.project import QuickProject, small_config
 
 
 def test_the_builtin_splits_share_no_text():
@@ -44,3 +45,18 @@ def test_generated_windows_are_seeded_and_follow_the_model(engine, llama, llama_
                 places = [at for start, stop in draft.replies for at in range(start, stop)]
                 assert 0 < len(places) <= 32
                 assert all(logits[at - 1, draft.tokens[at]] > logits[at - 1].max() - 0.1 for at in places)
+
+
+def test_a_long_text_is_written_by_a_temporary_copy_at_8_bits(spm, tmp_path):
+    """The model has experts, so that the packaged engine's BLAS does not make the reference the faster file."""
+    config = small_config(tiny.model(tmp_path / "m", spm, "mixtral", num_hidden_layers=1, num_local_experts=2))
+    config["corpora"] = {
+        name: {"sources": [{"builtin": "generated"}], "samples": samples, "length": 64}
+        for name, samples in {"calibration": 128, "text": 2}.items()
+    }
+    config["variants"] = [{"method": "stock", "type": "Q4_0"}]
+    project = QuickProject(tmp_path / "project", config)
+    project.run("--until", "corpus")
+    logs = {path.stem: path.read_text() for path in project.folder.glob("results/logs/corpus/m/*.log")}
+    assert "writer.gguf" in logs["calibration"] and "writer.gguf" not in logs["text"]
+    assert not list(project.folder.rglob("writer.gguf"))
