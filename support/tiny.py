@@ -40,6 +40,15 @@ SHAPE = {
     "eos_token_id": 2,
 }
 EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 256, "norm_topk_prob": True}
+GEMMA = {"num_hidden_layers": 6, "query_pre_attn_scalar": 64, "sliding_window": 16}  # The sixth layer sees all.
+HYBRID = EXPERTS | {
+    "num_hidden_layers": 4,  # Three are recurrent.
+    "shared_expert_intermediate_size": 256,
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 4,
+    "linear_key_head_dim": 64,
+    "linear_value_head_dim": 64,
+}
 # A test that takes a `device` from these runs on the GPU if there is one, and otherwise on its strict stand-in.
 DEVICES = ["cpu", "cuda" if torch.cuda.is_available() else strict_device.NAME]
 

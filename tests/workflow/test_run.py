@@ -108,13 +108,12 @@ def plan_of(project, monkeypatch):
 def test_every_rule_runs(first, project, llama, llama_gguf, spm, tmp_path, monkeypatch):
     """Snakemake is asked for one job of each kind that the first run lacks.
 
-    Only a cluster has `build` jobs, and test_variant_upload.py has Snakemake publish to a stand-in Hub. The next test
-    runs `teacher`.
+    Only a cluster has `build` jobs, and test_variant_upload.py has Snakemake publish to a stand-in Hub.
     """
     theirs = shutil.copy(project.folder / STOCK, project.folder / "theirs.gguf")
     project.config["models"].append({"source": str(llama_gguf), "name": "packed", "scatter": 2})
     project.config["variants"] += [
-        {"method": "tuned", "match": "Q4_K_M"},
+        {"method": "tuned", "match": "Q4_K_M", "effort": ["normal", "high"]},
         {"method": "stock", "type": "Q5_0", "imatrix": "shared"},
         {"method": "adaptive", "bpw": 14},
         {"method": "awq", "format": "gguf", "bits": 8},
@@ -159,14 +158,7 @@ def test_every_rule_runs(first, project, llama, llama_gguf, spm, tmp_path, monke
     project.config = first.config | {"publish": {"owner": "me"}}
     ran |= project.run()
     rules = "".join(path.read_text() for path in (ROOT / "workflow/rules").glob("*.smk"))
-    assert set(re.findall(r'plan.job\("(\w+)"\)', rules)) - ran == {"build", "gpu_check", "publish", "teacher"}
-
-
-@pytest.mark.slow
-def test_high_effort_runs(project):
-    project.config["variants"] = [{"method": "tuned", "match": "Q4_K_M", "effort": "high", "name": "trained"}]
-    assert "teacher" in {job.split("/")[0] for job in project.run()}
-    assert project.rows["trained"]["status"] == "ok"
+    assert set(re.findall(r'plan.job\("(\w+)"\)', rules)) - ran == {"build", "gpu_check", "publish"}
 
 
 def test_a_second_run_does_nothing(project):

@@ -5,13 +5,12 @@ from collections.abc import Iterator, Sequence
 from quantmill import paths
 from quantmill.corpus import overlap
 from quantmill.evaluate import comparison
+from quantmill.records.accuracy import ENDLESS, OTHER_TOKENS
 from quantmill.records.catalog import Entry, Flag
 from quantmill.records.jobs import Manifest, Row
 from quantmill.records.results import OverlapResult
 
 _FIRST_TOKEN, _CHAT_CHECKS = "first-token", ("chat-prompt", "chat-stop")  # These are the codes of flags.
-# Each chat check looks for one of these faults last, so any other fault of the reference may hide it.
-_OTHER_TOKENS, ENDLESS = "gets other tokens", "did not end"
 _SAME_SIZE = 1.01  # A tuned file and the stock file that it matches differ by less than this.
 
 Overlaps = dict[tuple[str, str], dict[str, float]]  # These are the shares of each model's evaluation sets.
@@ -45,7 +44,7 @@ def _passes(reference: Entry, flag: Flag) -> bool:
     if not reference.chat or (ENDLESS in flag.message and not reference.chat.samples):
         return False
     theirs = [other.message for other in reference.flags if other.code == flag.code]
-    if _OTHER_TOKENS in flag.message or ENDLESS in flag.message:
+    if OTHER_TOKENS in flag.message or ENDLESS in flag.message:  # Any other fault of the reference may hide these.
         return not theirs
     return flag.message not in theirs
 

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from quantmill.catalog import collect, fits, objections
+from quantmill.catalog import collect, fits
 from quantmill.cli import score_report, targets
 from quantmill.cli.targets import USUAL_CONTEXT, Made, MakeTarget
 from quantmill.config import hardware
@@ -87,21 +87,13 @@ def _answer(manifest: Manifest, catalog: Catalog, model: str, made: Sequence[Mad
             blocks += _comparison(own[::-1], is_contest=target.key == "beat")
             blocks += _calibrations(manifest, own[-1], rows)
         meeting = [row for row in own if _meets(manifest, offer, row, target)]
-        sound = [row for row in meeting if not _fails_chat(row)]  # A file that chats well goes before a closer one.
+        # A file that chats well goes before a closer one.
+        sound = [row for row in meeting if not (row.chat and row.chat.is_broken)]
         if ranked := fits.ranking(sound) or fits.ranking(meeting):
             blocks.append(_hand_over(manifest, offer, rows[ranked[0]], target))
         else:
             blocks.append(f"There is no file for {target}, as each one failed, is rejected or is too large.")
     return "\n\n".join(filter(None, blocks))
-
-
-def _fails_chat(row: Entry) -> bool:
-    """Say whether a file's chat is broken. It is not if most answers end, as the original too may run on in one."""
-    if not row.chat:
-        return False
-    mostly_ends = 2 * sum(sample.stopped for sample in row.chat.samples) > len(row.chat.samples)
-    only_runs_on = mostly_ends and objections.ENDLESS in (row.chat.stop_problem or "")
-    return bool(row.chat.prompt_problem or (row.chat.stop_problem and not only_runs_on))
 
 
 def _meets(manifest: Manifest, offer: Offer | None, row: Entry, target: MakeTarget) -> bool:

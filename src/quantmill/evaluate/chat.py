@@ -17,7 +17,7 @@ from quantmill.jobs.job_kind import GpuUse, JobKind
 from quantmill.jobs.measurement import Measurement
 from quantmill.jobs.tokenizers import source_tokenizer
 from quantmill.model.tokenizer import Messages, RejectedConversationError, Tokenizer
-from quantmill.records.accuracy import ChatResult, Sample
+from quantmill.records.accuracy import ENDLESS, OTHER_TOKENS, ChatResult, Sample
 from quantmill.records.catalog import Entry, Flag
 from quantmill.records.jobs import Row
 from quantmill.runtimes.runtime import Runtime
@@ -59,7 +59,7 @@ def prompt_problem(source: Tokenizer, file: Tokenizer) -> str | None:
         at = common_length(own_tokens, tokens)
         where = source.decode(tokens[at : at + 4])
         cause = _cause(source, file, own_text)
-        return f"a chat prompt gets other tokens than from the source, from {where!r} on, {cause}"
+        return f"a chat prompt {OTHER_TOKENS} than from the source, from {where!r} on, {cause}"
     return None
 
 
@@ -108,7 +108,7 @@ def stop_problem(source: Tokenizer, ends: Collection[int], samples: Sequence[Sam
     if missed := [token for token in source.stop_tokens() if token not in ends]:
         return f"the engine does not stop at {source.decode(missed[:1])}, at which the source's settings end generation"
     if endless := sum(not sample.stopped for sample in samples):
-        return f"{endless} of {len(samples)} answers to short questions did not end"
+        return f"{endless} of {len(samples)} answers to short questions {ENDLESS}"
     return None
 
 

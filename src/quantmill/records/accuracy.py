@@ -117,6 +117,10 @@ class LongContextResult(Strict):
     engine: EngineInfo
 
 
+# The messages of two faults have these words. Each is the last that its chat check looks for.
+OTHER_TOKENS, ENDLESS = "gets other tokens", "did not end"
+
+
 class Sample(Strict):
     prompt: str
     answer: str
@@ -128,3 +132,10 @@ class ChatResult(Strict):
     prompt_problem: str | None = None
     stop_problem: str | None = None
     samples: list[Sample] = []
+
+    @property
+    def is_broken(self) -> bool:
+        """An answer that runs on does not count if most end, as the original too may run on in one."""
+        mostly_ends = 2 * sum(sample.stopped for sample in self.samples) > len(self.samples)
+        only_runs_on = mostly_ends and ENDLESS in (self.stop_problem or "")
+        return bool(self.prompt_problem or (self.stop_problem and not only_runs_on))

@@ -23,17 +23,7 @@ LENGTH = 96
 STEM = tiny.prose(3, 2)
 PAIRS = [(f"{STEM} {row['query']}", f" {choice}") for row in items.choices(5) for choice in row["choices"]]
 PAIRS += [("", "no context"), ("ends in a space ", "here"), (tiny.prose(4, 40), " cut short"), *PAIRS[:2]]
-RECURRENT = {
-    "linear_num_key_heads": 2,
-    "linear_num_value_heads": 4,
-    "linear_key_head_dim": 64,
-    "linear_value_head_dim": 64,
-}
-KINDS = {
-    "llama": {},
-    "gemma3_text": {"num_hidden_layers": 6, "sliding_window": 16, "query_pre_attn_scalar": 64},
-    "qwen3_next": {**tiny.EXPERTS, **RECURRENT, "num_hidden_layers": 4, "shared_expert_intermediate_size": 256},
-}
+KINDS = {"llama": {}, "gemma3_text": tiny.GEMMA, "qwen3_next": tiny.HYBRID}
 
 
 def ask(lm, method, arguments):

@@ -22,10 +22,9 @@ from support import items, strict_device, tiny
 from support.project import QuickProject, small_config
 
 WINDOWS = np.random.default_rng(0).integers(3, 200, (5, 40)).tolist()
-RECURRENT = {"linear_num_key_heads": 2, "linear_num_value_heads": 4, "shared_expert_intermediate_size": 256}
 KINDS = {
     "gemma2": {"sliding_window": 16, "attn_logit_softcapping": 0.2, "final_logit_softcapping": 1.0},
-    "qwen3_next": {**tiny.EXPERTS, **RECURRENT, "num_hidden_layers": 4},
+    "qwen3_next": tiny.HYBRID,
 }
 
 

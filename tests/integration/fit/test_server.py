@@ -14,10 +14,7 @@ from quantmill.fit.anatomy import anatomy, gguf_sizes
 from quantmill.fit.setup import Setup
 from support import tiny
 
-KINDS = {
-    "gemma3_text": {"num_hidden_layers": 6, "sliding_window": 64, "query_pre_attn_scalar": 64},
-    "qwen3_next": {**tiny.EXPERTS, "num_hidden_layers": 4},
-}
+KINDS = {"gemma3_text": tiny.GEMMA | {"sliding_window": 64}, "qwen3_next": tiny.HYBRID}
 
 
 @pytest.mark.slow

@@ -27,19 +27,9 @@ EVERY_TOKEN = {"num_local_experts": 2, "num_experts_per_tok": 2}  # No rounding 
 ARCHITECTURES = {
     "llama": {"tie_word_embeddings": True, "attention_bias": True},
     "mixtral": EVERY_TOKEN,
-    "gemma3_text": {"num_hidden_layers": 6, "query_pre_attn_scalar": 64, "sliding_window": 16},
+    "gemma3_text": tiny.GEMMA,
     "gpt_oss": {**EVERY_TOKEN, "sliding_window": 16},
-    "qwen3_next": {
-        **tiny.EXPERTS,
-        "num_experts": 2,
-        "num_experts_per_tok": 2,
-        "num_hidden_layers": 4,
-        "shared_expert_intermediate_size": 256,
-        "linear_num_key_heads": 2,
-        "linear_num_value_heads": 4,
-        "linear_key_head_dim": 64,
-        "linear_value_head_dim": 64,
-    },
+    "qwen3_next": tiny.HYBRID | {"num_experts": 2},
 }
 
 

@@ -45,24 +45,13 @@ ARCHITECTURES = {
     "llama": ({"tie_word_embeddings": True}, [*NORMS, "ffn_up"]),
     "qwen3": ({"hidden_size": 96, "intermediate_size": 160, "tie_word_embeddings": True}, [*NORMS, "ffn_up"]),
     "qwen3_moe": (tiny.EXPERTS, [*NORMS, "ffn_up_exps"]),
-    "gemma3_text": ({"num_hidden_layers": 6, "query_pre_attn_scalar": 64, "sliding_window": 16}, [*NORMS, "ffn_up"]),
+    "gemma3_text": (tiny.GEMMA, [*NORMS, "ffn_up"]),
     # Its up projection is clamped and has a bias.
     "gpt_oss": (
         {"num_local_experts": 4, "num_experts_per_tok": 2, "sliding_window": 16},
         ["attn_norm", "post_attention_norm"],
     ),
-    "qwen3_next": (
-        {
-            **tiny.EXPERTS,
-            "num_hidden_layers": 4,
-            "shared_expert_intermediate_size": 256,
-            "linear_num_key_heads": 2,
-            "linear_num_value_heads": 4,
-            "linear_key_head_dim": 64,
-            "linear_value_head_dim": 64,
-        },
-        ["attn_norm", "post_attention_norm", "ffn_up_exps", "ffn_up_shexp"],
-    ),
+    "qwen3_next": (tiny.HYBRID, ["attn_norm", "post_attention_norm", "ffn_up_exps", "ffn_up_shexp"]),
 }
 
 DOWN = "blk.0.ffn_down.weight"

@@ -41,7 +41,10 @@ def test_an_engine_without_the_type_is_not_given_it(engine, tuner):
 
 
 def test_ggml_decodes_what_the_solver_wrote_and_its_own_encoder_does_worse(engine, recent):
-    weights, inputs = torch.randn(1, 12, 192, generator=torch.Generator().manual_seed(0)), hessian(correlated(2000, 192))
+    weights, inputs = (
+        torch.randn(1, 12, 192, generator=torch.Generator().manual_seed(0)),
+        hessian(correlated(2000, 192)),
+    )
     weights[0, 0] = 0
     ggml = Ggml(engine)
     plain = solver.plain(weights, TwoBitGrid(), inputs.importance)

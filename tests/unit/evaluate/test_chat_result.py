@@ -1,10 +1,7 @@
 """A fault in the chat check decides which file `make` names."""
 
-from types import SimpleNamespace
-
 import pytest
 
-from quantmill.cli import make_report
 from quantmill.records.accuracy import ChatResult, Sample
 
 
@@ -20,4 +17,4 @@ from quantmill.records.accuracy import ChatResult, Sample
 def test_one_long_answer_does_not_pass_over_the_closer_file(ended, problem, fails):
     samples = [Sample(prompt="Hello", answer="Hi", stopped=number < ended) for number in range(3)]
     chat = ChatResult(has_template=True, stop_problem=problem, samples=samples)
-    assert make_report._fails_chat(SimpleNamespace(chat=chat)) == fails
+    assert chat.is_broken == fails
