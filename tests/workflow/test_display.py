@@ -2,11 +2,13 @@
 
 import subprocess
 
+import pytest
 import yaml
 
 from support.project import BIN, small_config
 
 
+@pytest.mark.slow
 def test_a_run_shows_each_job_once_and_not_the_listing(here, llama):
     config = small_config(llama)
     config["corpora"]["broken"] = config["corpora"]["calibration"]

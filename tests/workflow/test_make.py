@@ -10,6 +10,7 @@ from support import standin_hub
 from support.project import BIN, small_config
 
 
+@pytest.mark.slow
 def test_an_unknown_architecture_is_reported_before_weights_are_fetched(here, llama):
     files = {path.name: path.read_bytes() for path in llama.iterdir() if path.suffix != ".gguf"}
     with standin_hub.serve() as hub:

@@ -166,6 +166,7 @@ def test_publishing_asks_first_resumes_and_sends_only_changes(project, hub):
     assert {"tiny-Q4_0.gguf", ".gitattributes"} & hub.files("us/tiny-GGUF").keys() == {".gitattributes"}
 
 
+@pytest.mark.slow
 def test_a_published_catalog_is_made_again_byte_for_byte(made, tmp_path, engine):
     made.command("quantmill", "publish", "--yes")
     again, tree = tmp_path / "again", engine.layout.tools.parent

@@ -175,6 +175,7 @@ def contents(folder):
     return {path: (path.stat().st_mtime_ns, path.read_bytes()) for path in files.walk(folder)}
 
 
+@pytest.mark.slow
 def test_an_edited_corpus_is_acted_on_only_by_a_real_run_and_also_in_a_restored_backup(project):
     results = project.folder / "results"
     backup, before = shutil.copytree(results, project.folder / "backup"), contents(results)
@@ -197,6 +198,7 @@ def test_an_edited_corpus_is_acted_on_only_by_a_real_run_and_also_in_a_restored_
     assert project.run("--until", "documents") == {"documents/heldout"}
 
 
+@pytest.mark.slow
 def test_damaged_results_are_named_and_made_again(first, project, monkeypatch):
     manifest = plan_of(project, monkeypatch)
     assert staleness.assess(manifest).due == []  # This hashes the copied files.
@@ -251,6 +253,7 @@ def test_a_run_too_large_for_the_disk_says_so_at_the_start(project, llama):
     assert project.run() == set()
 
 
+@pytest.mark.slow
 def test_a_failed_variant_costs_only_its_row_and_is_retried(first, project):
     sabotage = first.folder.parent / "sabotage"
     sabotage.touch()

@@ -31,6 +31,7 @@ def hub():
         yield served
 
 
+@pytest.mark.slow
 def test_files_on_the_hub_alone_are_kept_or_replaced(hub, tmp_path):
     project = opened(QuickProject, tmp_path / "run", 2, hub.environment(tmp_path) | {"HF_TOKEN": TOKEN})
     release.fill_hub(hub, project.folder)

@@ -1,6 +1,7 @@
 """The built-in sources give the standard library's text, and what a model writes on the real engine."""
 
 import numpy as np
+import pytest
 
 from quantmill.config.corpora import Corpus
 from quantmill.corpus import builtin, generate
@@ -47,6 +48,7 @@ def test_generated_windows_are_seeded_and_follow_the_model(engine, llama, llama_
                 assert all(logits[at - 1, draft.tokens[at]] > logits[at - 1].max() - 0.1 for at in places)
 
 
+@pytest.mark.slow
 def test_a_long_text_is_written_by_a_temporary_copy_at_8_bits(spm, tmp_path):
     """The model has experts, so that the packaged engine's BLAS does not make the reference the faster file."""
     config = small_config(tiny.model(tmp_path / "m", spm, "mixtral", num_hidden_layers=1, num_local_experts=2))

@@ -6,6 +6,7 @@ from benchmarks.divergence import Comparison
 from support import tiny
 
 
+@pytest.mark.slow
 def test_agreement_with_llama_perplexity(engine, bpe, tmp_path):
     reference = tiny.convert(engine, tiny.model(tmp_path / "m", bpe, initializer_range=0.1, tie_word_embeddings=True))
     (tmp_path / "text").write_text(tiny.prose(0, 200))

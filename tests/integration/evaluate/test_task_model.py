@@ -102,6 +102,7 @@ def test_a_choice_that_merges_with_its_prompt_is_scored_from_the_last_common_tok
         ask(lm, "loglikelihood", [("Two cats", "")])
 
 
+@pytest.mark.slow
 def test_lm_evals_own_command_finds_the_model(llama, llama_gguf, here):
     task = {"task": "mine", "dataset_path": "json", "test_split": "train", "output_type": "multiple_choice"}
     task |= {"dataset_kwargs": {"data_files": items.write(here / "items.jsonl", items.choices(8))}}

@@ -47,6 +47,7 @@ def test_nan_in_the_weights_is_named_and_nothing_is_kept(tmp_path, llama):
     assert not [path for kind in ("gguf", "safetensors") for path in project.folder.rglob(f"*.{kind}")]
 
 
+@pytest.mark.slow
 def test_a_tensor_beyond_f16_stays_bf16(tmp_path, llama):
     with tiny.edited_weights(source := shutil.copytree(llama, tmp_path / "m")) as tensors:
         tensors["model.layers.1.post_attention_layernorm.weight"][5] = 1e-8
@@ -92,6 +93,7 @@ def test_a_layer_that_calibration_never_ran_is_raised(engine, llama_gguf, matrix
     assert (made.tensor_types["blk.0.ffn_up.weight"], made.tensor_types[UP]) == ("Q2_K", "Q4_K")
 
 
+@pytest.mark.slow
 def test_experts_that_calibration_missed_are_raised_and_reported(tmp_path, bpe):
     source = tiny.model(tmp_path / "m", bpe, "qwen3_moe", **tiny.EXPERTS)
     with tiny.edited_weights(source) as tensors:
@@ -129,6 +131,7 @@ def test_logits_between_unscored_spans_are_those_of_the_whole_window(engine, lla
     assert np.abs(some - every[positions]).max() < 0.05 * every.std()
 
 
+@pytest.mark.slow
 def test_scoring_a_long_window_takes_no_more_memory_and_little_disk(engine, tmp_path, spm):
     vocabulary, peaks = 262_144, []
     narrow = {"hidden_size": 32, "head_dim": 16, "intermediate_size": 32, "max_position_embeddings": 32768}

@@ -49,6 +49,7 @@ def write_dat(path, entries):
     path.write_bytes(b"".join([*parts, struct.pack("<ii", 4, 22), b"/home/them/private.txt"]))
 
 
+@pytest.mark.slow
 def test_llama_quantize_gives_a_tuned_files_types_from_its_list(project, engine):
     row = project.rows["tuned-3.5bpw"]
     listed, tuned = project.folder / row["tuning"]["type_list"], types_of(project.folder / row["path"])

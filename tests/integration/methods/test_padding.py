@@ -63,6 +63,7 @@ def test_a_model_of_whole_blocks_is_not_copied_and_a_gguf_is_refused(here, llama
         lifecycle.make_plan([], small_config(llama_gguf, variants))
 
 
+@pytest.mark.slow
 def test_a_padded_file_is_better_within_the_same_bytes(spm, tmp_path):
     source = tiny.model(tmp_path / "m", spm, num_hidden_layers=1, intermediate_size=992)
     variants = [{"method": "tuned", "match": "IQ2_XS", "pad": pad} for pad in (False, True)]

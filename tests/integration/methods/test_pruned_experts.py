@@ -75,6 +75,7 @@ def test_a_share_that_cannot_be_pruned_is_refused_by_the_plan(here, spm, keys, s
         lifecycle.make_plan([], {"models": ["./m"], "variants": [{"method": "int8", "prune_experts": share}]})
 
 
+@pytest.mark.slow
 def test_any_variant_is_pruned_and_measured_against_the_whole_model(spm, tmp_path):
     source = tiny.model(tmp_path / "m", spm, "mixtral", num_hidden_layers=1, **LOCAL | {"intermediate_size": 256})
     variants = [{"method": "stock", "type": "Q6_K", "prune_experts": [0, 0.25]}]
@@ -115,6 +116,7 @@ def choosing(spm, tmp_path_factory):
     return project
 
 
+@pytest.mark.slow
 def test_a_size_target_keeps_the_one_file_that_measures_best(choosing):
     row = choosing.rows["tuned-600kB-best"]
     assert [name for name in choosing.rows if "tuned" in name] == [row["name"]] and row["status"] == "ok"
@@ -126,6 +128,7 @@ def test_a_size_target_keeps_the_one_file_that_measures_best(choosing):
     assert (choosing.folder / "results/release/m-tuned-GGUF" / row["published"]["path"]).stat().st_size == row["bytes"]
 
 
+@pytest.mark.slow
 def test_the_other_candidates_are_intermediates_within_the_memory_limit(choosing, tmp_path, monkeypatch):
     copy = choosing.copy(tmp_path / "copy")
     monkeypatch.chdir(copy.folder)
@@ -140,6 +143,7 @@ def test_the_other_candidates_are_intermediates_within_the_memory_limit(choosing
     assert alone.evaluate.divergence == [] and alone.models[0].variants[0].prune_if_better == [0.25, 0.5]
 
 
+@pytest.mark.slow
 def test_a_pruned_file_s_shared_matrix_is_of_the_pruned_model(choosing):
     def counts(name):
         tensors = GGUFReader(choosing.folder / f"results/models/m/imatrix/shared/{name}.gguf").tensors
@@ -151,6 +155,7 @@ def test_a_pruned_file_s_shared_matrix_is_of_the_pruned_model(choosing):
     assert klds[1] == pytest.approx(klds[0], rel=0.3)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("keys", "message"),
     [

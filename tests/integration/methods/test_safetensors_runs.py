@@ -55,6 +55,7 @@ def test_safetensors_variants_are_measured_beside_gguf_ones(project, llama):
     assert "adaptive-14bpw" in project.command("quantmill", "plan")
 
 
+@pytest.mark.slow
 def test_mxfp4_experts_pass_into_gguf_and_shrink_with_sinq(project, spm, bpe, tmp_path):
     project.config["models"] = [str(quantized.gpt_oss(tmp_path / "oss", bpe))]
     project.config["variants"] = [{"method": "stock", "type": "Q8_0"}, {"method": "sinq", "bits": 3}]

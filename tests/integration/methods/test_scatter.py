@@ -14,6 +14,8 @@ from quantmill.methods.gguf_layout import prepare_calibration
 from support import tiny
 from support.project import QuickProject
 
+pytestmark = pytest.mark.slow
+
 TUNED = "tuned-Q3_K_M"
 
 
@@ -37,7 +39,6 @@ def statistics(project):
     return {path.name: path.read_bytes() for path in project.folder.glob("results/models/*/statistics/mine/*.*")}
 
 
-@pytest.mark.slow
 def test_shares_give_the_same_file_and_leave_nothing_behind(alone, tmp_path):
     project = alone.copy(tmp_path / "shared")
     project.config["models"][0]["scatter"] = 2

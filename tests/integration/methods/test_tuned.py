@@ -83,7 +83,7 @@ def contents(engine, path):
     return {t.name: (t.kind, t.read_bytes(0, t.matrices * t.rows)) for t in gguf_files.tensors(engine, path)}
 
 
-@pytest.mark.parametrize("kind", slow_except(ARCHITECTURES, "llama", "qwen3"))
+@pytest.mark.parametrize("kind", slow_except(ARCHITECTURES, "llama"))
 def test_a_tuned_file_is_closer_than_the_stock_file_of_its_size(engine, tmp_path, spm, bpe, kind):
     changes, folds = ARCHITECTURES[kind]
     source = tiny.model(tmp_path / "m", spm if kind in ("llama", "gemma3_text") else bpe, kind, **changes)
@@ -257,6 +257,7 @@ def test_a_tensor_with_unreached_experts_is_raised_if_the_rest_can_pay(engine, t
     assert allocate_with(free) == (free, [])
 
 
+@pytest.mark.slow
 def test_experts_that_are_never_reached_are_reported(engine, tmp_path, bpe, monkeypatch):
     source = tiny.roughen(tiny.model(tmp_path / "m", bpe, "gpt_oss", **ARCHITECTURES["gpt_oss"][0]))
     with tiny.edited_weights(source) as tensors:

@@ -87,8 +87,9 @@ def test_a_gpu_that_is_smaller_than_a_block_gives_its_logits(source):
     assert usage.flops and abs(found - whole.logits(range(32))).max() < 1e-4
 
 
+@pytest.mark.slow
 @strict_device.WITHOUT_GPU
-@pytest.mark.parametrize("kind", ["qwen3_moe", pytest.param("gpt_oss", marks=pytest.mark.slow)])
+@pytest.mark.parametrize("kind", ["qwen3_moe", "gpt_oss"])
 def test_a_gpu_that_cannot_hold_a_block_calibrates_and_rounds_it_alike(engine, spm, tmp_path, monkeypatch, kind):
     """gpt-oss has its experts in one stored tensor, transposed, and with the rows of two matrices interleaved."""
     monkeypatch.setattr(memory, "_BASE_BYTES", 2 * 10**7)  # It stands for the trials, which are cut down too.

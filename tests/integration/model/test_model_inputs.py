@@ -124,6 +124,7 @@ def test_the_reference_has_the_type_of_the_weights_and_not_of_the_config(engine,
     assert weight_files.lossless_type(mixed) == "F32"
 
 
+@pytest.mark.slow
 def test_the_text_model_of_a_multimodal_one_is_used(tmp_path, spm):
     source = shutil.copytree(spm, tmp_path / "seeing")
     tiny.edit_json(source / "tokenizer_config.json", add_prefix_space=False)  # as Gemma's

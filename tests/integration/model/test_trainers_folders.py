@@ -39,6 +39,7 @@ def add_tool_template(source):
     (source / "additional_chat_templates/tool_use.jinja").write_text(TOOL_TEMPLATE)
 
 
+@pytest.mark.slow
 def test_a_wrapped_model_with_placeholders_and_named_templates_gives_every_kind_of_variant(
     engine, tmp_path, llama, llama_gguf
 ):

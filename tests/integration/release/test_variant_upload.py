@@ -124,6 +124,7 @@ def test_a_file_that_arrives_with_another_hash_stays_on_the_disk(project, hub):
     assert manifest.rows[1].file.artifact.exists() and not file_history.of(manifest.rows[1].file).uploaded
 
 
+@pytest.mark.slow
 def test_a_failed_variant_holds_back_no_other_within_a_budget(project, hub):
     """This takes the real Snakemake, whose scheduler is paced."""
     (project.folder / "short.txt").write_text("This is too little text.")

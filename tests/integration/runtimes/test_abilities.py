@@ -53,6 +53,7 @@ def test_another_format_of_speeds_is_refused(engine, tmp_path, llama_gguf):
         bench.run(other, llama_gguf, None, prompt=8, generate=2, depth=0, repetitions=2)
 
 
+@pytest.mark.slow
 def test_a_later_build_works_with_another_converter(engine, tmp_path, llama):
     prefix = files.cache_dir() / "engines" / "test-b9222"
     if not (prefix / "bin/llama-bench").exists():

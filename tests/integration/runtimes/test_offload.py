@@ -43,6 +43,7 @@ def show_gpus(engine, folder, monkeypatch, count):
     (mirror_engine(engine, folder) / "conda-meta").unlink()  # a conda engine is kept from Vulkan
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("gpus", "free_mib", "partial"), [(1, 1024, False), (1, 50, True), (2, 28, True)])
 def test_a_model_is_scored_and_timed_with_as_much_on_the_gpus_as_fits(
     engine, scored, tmp_path, monkeypatch, caplog, gpus, free_mib, partial
