@@ -1,6 +1,9 @@
 """An evaluation set may share text with a calibration set, and the share of it is measured in tokens."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
+
+import numpy as np
+from numpy.typing import NDArray
 
 from quantmill.corpus.windows import Window
 
@@ -36,6 +39,21 @@ def shared_share(evaluation: Sequence[Tokens], calibration: Sequence[Tokens], te
         varied = [start for start in found if len(set(window[start : start + size])) > size / 3]
         shared += len({start + at for start in varied for at in range(size)})
     return shared / sum(map(len, evaluation))
+
+
+def common_runs(few: Iterable[Tokens], many: Iterable[Tokens]) -> set[int]:
+    """Return the hashes of the runs that two sets of texts share. Memory grows only with the first set."""
+    known = {run for tokens in few for _, run in _runs(tokens, RUN_TOKENS)}
+    return known.intersection(run for tokens in many for _, run in _runs(tokens, RUN_TOKENS))
+
+
+def within_runs(tokens: Tokens, runs: Collection[int]) -> NDArray[np.bool_]:
+    """Say of each token whether it lies in one of these runs."""
+    mask = np.zeros(len(tokens), dtype=np.bool_)
+    for start, run in _runs(tokens, RUN_TOKENS):
+        if run in runs:
+            mask[start : start + RUN_TOKENS] = True
+    return mask
 
 
 def _runs(tokens: Tokens, size: int) -> Iterator[tuple[int, int]]:

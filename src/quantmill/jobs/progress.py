@@ -6,6 +6,7 @@ tqdm takes its defaults from the environment, so the bars of libraries are carri
 import importlib
 import io
 import os
+import sys
 from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
@@ -33,13 +34,21 @@ def file_for(log: str) -> Path:
     return Path(f"{log}.progress")
 
 
+def cover(start: float, stop: float) -> None:
+    """Let the bars that follow stand for the part of their job between these two shares, as one of its stages."""
+    if isinstance(sys.stderr, Stream):
+        sys.stderr.part = f"{start} {stop}"
+
+
 def read(log: str) -> Bar | None:
     """Return the bar that the job with this log last wrote, unless it has none, or one that is full or has no total."""
     with suppress(OSError, ValueError, ZeroDivisionError):
-        done, total, seconds_left, *activity = file_for(log).read_text(encoding="utf-8").split()
+        bar, _, part = file_for(log).read_text(encoding="utf-8").partition("\n")
+        done, total, seconds_left, *activity = bar.split()
+        start, stop = map(float, part.split() or (0, 1))
         share = float(done) / float(total)
         if share < 1:
-            return Bar(" ".join(activity).removesuffix(":"), share, float(seconds_left))
+            return Bar(" ".join(activity).removesuffix(":"), start + share * (stop - start), float(seconds_left))
     return None
 
 
@@ -49,6 +58,7 @@ class Stream(io.TextIOWrapper):
     def __init__(self, descriptor: int, log: str) -> None:
         super().__init__(os.fdopen(descriptor, "wb"), errors="backslashreplace", line_buffering=True)
         self._file, self._in_line = file_for(log), False
+        self.part = ""  # `cover` sets this.
         self._keep("")
         importlib.import_module("tqdm")  # It reads the format now, and the programs that the job starts must not.
         os.environ.pop(_FORMAT, None)
@@ -63,4 +73,4 @@ class Stream(io.TextIOWrapper):
 
     def _keep(self, bar: str) -> None:
         with suppress(OSError):  # A full disk is for the job's own writes to report.
-            self._file.write_text(bar, encoding="utf-8")
+            self._file.write_text(f"{bar}\n{self.part}", encoding="utf-8")

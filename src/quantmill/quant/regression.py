@@ -17,43 +17,38 @@ _ROW_DAMPING = 0.1
 
 @dataclass
 class Regression:
-    """This is one Gauss-Newton step for each of a tensor's matrices. The loss is a sum of squares over tokens."""
+    """This is one Gauss-Newton step for a matrix. The loss is a sum of squares over tokens."""
 
     moments: Moments
-    descent: Tensor  # This is minus the gradient of the loss, [matrices, rows, columns].
+    descent: Tensor  # This is minus the gradient of the loss, [rows, columns].
     curvature: Tensor  # The loss depends this much on each row.
 
     @staticmethod
-    def empty(shape: tuple[int, int, int], device: str, home: str) -> "Regression":
-        """The gradient, which is as large as the tensor, is kept on the device `home`."""
-        moments = Moments.empty(shape[0], shape[2], torch.device(device))
-        return Regression(moments, torch.zeros(shape, device=home), torch.zeros(shape[1], device=device))
+    def empty(rows: int, columns: int, device: str) -> "Regression":
+        moments = Moments.empty(1, columns, torch.device(device))
+        return Regression(moments, torch.zeros(rows, columns, device=device), torch.zeros(rows, device=device))
 
-    def add(self, matrix: int, inputs: Tensor, descents: Tensor, probes: Tensor) -> None:
-        """Add the inputs [tokens, columns] of one matrix, with two gradients [tokens, rows] at its outputs.
+    def add(self, inputs: Tensor, descents: Tensor, probes: Tensor) -> None:
+        """Add the inputs [tokens, columns] with two gradients [tokens, rows] at the outputs.
 
         `descents` is that of the errors. `probes` is that of random signs in their place, and so shows how much of a
-        change of the outputs arrives where the errors are. For an expert this includes the routing weight.
+        change of the outputs arrives where the errors are.
         """
         lengths = inputs.norm(dim=1) * probes.square().mean(1).sqrt()
         shares = capped(lengths)
-        self.moments.add(inputs, matrix, lengths * shares, rough=True)
+        self.moments.add(inputs, 0, lengths * shares, rough=True)
         self.curvature += probes.square().sum(0)
         shorten = precision.halved if precision.halves(inputs) else Tensor.detach
-        self.descent[matrix] += (shorten(descents * shares.square()[:, None]).T @ shorten(inputs)).to(self.descent)
+        self.descent += shorten(descents * shares.square()[:, None]).T @ shorten(inputs)
 
     def step(self) -> Tensor:
-        """Return the change [matrices, rows, columns], in the place of the gradient."""
-        diagonal = self.moments.diagonal
-        counts = torch.tensor(self.moments.counts, device=diagonal.device).clamp(min=1)[:, None]
-        diagonal = diagonal + diagonal.median(1, keepdim=True).values * (_RIDGE * diagonal.shape[1] / counts)
+        """Return the change [rows, columns]."""
+        diagonal, (count,) = self.moments.diagonal, self.moments.counts
+        diagonal = diagonal + diagonal.median() * (_RIDGE * diagonal.shape[1] / count)
         factor = factorize(replace(self.moments, diagonal=diagonal), STEP, together=STEP)
         rows = (self.curvature / self.curvature.mean() + _ROW_DAMPING) / (1 + _ROW_DAMPING)
-        traces = diagonal.sum(1).clamp(min=1e-20)  # A factor's Hessian has been divided by its trace.
-        for index, descent in enumerate(self.descent):
-            solved = factor[index : index + 1].solve(descent[None].to(diagonal.device))[0]
-            descent.copy_(solved / (traces[index] * rows[:, None]))
-        return self.descent
+        trace = diagonal.sum().clamp(min=1e-20)  # A factor's Hessian has been divided by its trace.
+        return factor.solve(self.descent[None])[0].div_(trace * rows[:, None])
 
 
 def capped(lengths: Tensor) -> Tensor:

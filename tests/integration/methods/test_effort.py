@@ -1,6 +1,7 @@
 """`effort: high` refits and trains tuned files of tiny models, which the real engine then runs."""
 
 import itertools
+import shutil
 
 import numpy as np
 import pytest
@@ -9,6 +10,7 @@ import torch
 from quantmill import files
 from quantmill.calibration import memory as calibration_memory
 from quantmill.config.expansion import Target
+from quantmill.corpus.windows import UNSCORED_START
 from quantmill.methods.tuned import effort, effort_costs, memory, refit, trainable, training
 from quantmill.methods.tuned.decoding import RoundedModel
 from quantmill.methods.tuned.student import Student
@@ -116,6 +118,12 @@ def test_each_stage_lowers_the_divergence_of_a_small_file(tuner, monkeypatch):
     ]
 
 
+def test_a_mixture_of_experts_is_only_trained(engine, spm, tmp_path):
+    tuner = Tuner(engine, tiny.model(tmp_path / "m", spm, "mixtral", num_hidden_layers=1, **EVERY_TOKEN), 8)
+    tuner.make(Target(match="Q4_K_M"), effort="high")
+    assert [stage.name for stage in tuner.stages] == ["training"]
+
+
 def test_a_stage_that_does_harm_is_left_out(tuner, monkeypatch):
     normal = tuner.make(SMALL)[0].read_bytes()
     monkeypatch.setattr(refit.Refitter, "_step_length", lambda *_: -1.0)
@@ -172,6 +180,15 @@ def test_no_window_that_repeats_held_out_text_is_trained_on(tuner, tmp_path):
     assert sorted(job._order()) == [1, 2, 3]
 
 
+def test_a_prompt_that_training_shares_is_not_held_out_text(tuner, tmp_path):
+    path, allocation = tuner.make(SMALL)
+    job = tuner.effort(GgufWriter(tuner.engine, tuner.reference, tuner.statistics, allocation), tmp_path)
+    with_prompt = tuner.held_out[0].tokens[:30] + [7] * 34
+    job.text = job.text._replace(windows=[with_prompt, *job.text.windows[:3]])
+    found = job._klds(shutil.copy(path, tmp_path / "0.gguf"))
+    assert len(found["odd"]) - len(found["even"]) == 30 - UNSCORED_START
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("kind", "keys"),
@@ -189,7 +206,7 @@ def test_a_gpu_takes_about_the_planned_memory(engine, tmp_path, spm, monkeypatch
         tuner.make(Target(match="Q4_K_M"), effort="high")
     known = shapes.from_config(source / "config.json")
     planned_bytes = max(
-        effort_costs.refit_footprint(known, 64).peak_bytes(7),
+        effort_costs.refit_footprint(known, 64).peak_bytes(7) if kind == "llama" else 0,
         effort_costs.plan_training(known, 64, 8 * 64, 10**12, gpu=True).peak_bytes,
     )
     assert 0.3 < usage.peak_bytes / planned_bytes < 1

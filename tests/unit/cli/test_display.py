@@ -42,7 +42,10 @@ def test_a_jobs_bars_go_to_its_file_and_its_messages_pass_through(here):
             inner.refresh()
             print(*progress.read("a.log")[:2])
             print("warning: odd", file=sys.stderr)
-        assert progress.read("a.log").share == 0"""
+        assert progress.read("a.log").share == 0
+        progress.cover(0.5, 0.75)
+        with tqdm(total=4, initial=2, desc="A later stage"):
+            assert progress.read("a.log").share == 0.625"""
     environment = os.environ | progress.FOR_DISPLAY
     done = subprocess.run([sys.executable, "-c", script], env=environment, capture_output=True, text=True)
     assert (done.stdout, done.stderr) == ("Scoring: set 1 0.25\n", "warning: odd\n")

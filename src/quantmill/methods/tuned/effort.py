@@ -15,12 +15,14 @@ from quantmill import files
 from quantmill.calibration.source import ModelAndText
 from quantmill.calibration.store import SWEEP
 from quantmill.calibration.sweep import Sweep
+from quantmill.corpus import overlap
 from quantmill.corpus.windows import Window
 from quantmill.errors import QuantmillError
 from quantmill.evaluate import scorer, verify
+from quantmill.jobs import progress
 from quantmill.maths.divergence import Floats
 from quantmill.methods.tuned.decoding import RoundedModel
-from quantmill.methods.tuned.effort_costs import MOST_REFIT_TOKENS
+from quantmill.methods.tuned.effort_costs import refit_share, refit_tokens
 from quantmill.methods.tuned.refit import Refitter
 from quantmill.methods.tuned.teacher import TeacherStates
 from quantmill.methods.tuned.training import Trainer
@@ -35,7 +37,6 @@ _log = logging.getLogger(__name__)
 FIRST_TOKENS = "first tokens"  # The sweep over first tokens counts as a domain of this name.
 _STANDARD_ERRORS = 2  # A domain is worse if its KLD rises by more than this many standard errors.
 _FIRST_TOKENS_RISE = 0.1  # The rounding was fitted to the sweep, so any later change raises its KLD a little.
-_RUN_TOKENS = 32
 _STAGES = TypeAdapter(list[EffortStage])
 
 
@@ -43,6 +44,14 @@ class HeldOut(NamedTuple):
     windows: Sequence[Window]
     domains: Sequence[str]  # Each window has one.
     sketches: Path  # This file has the reference's distributions on them.
+
+
+class _Stage(NamedTuple):
+    name: str
+    run: Callable[[Path, Path, Sequence[int], Path], None]  # It takes the best file, its copy, windows and a folder.
+    windows: Sequence[int]  # These are the numbers of the training windows that it sees.
+    start: float  # It takes the job's time from this share to the next.
+    stop: float
 
 
 @dataclass
@@ -57,35 +66,41 @@ class Effort:
         """Write the best file, and return what each stage did."""
         journal, order = self.work / "stages.json", self._order()
         if not journal.exists():
+            progress.cover(0, 0)
             self.writer.write(self._file(0), label, shares)
             files.write_text(journal, "[]")
         done = _STAGES.validate_json(journal.read_bytes())
-        refitted = order[: max(2, MOST_REFIT_TOKENS // len(self.text.windows[0]))]
-        for name, stage, numbers in [("refit", self._refit, refitted), ("training", self._train, order)][len(done) :]:
-            done.append(self._attempt(name, stage, numbers, done))
+        shapes, length = self._in_transformers(self._file(_best(done))).layout.shapes(), len(self.text.windows[0])
+        tokens = len(order) * length
+        refitted, between = order[: refit_tokens(shapes, tokens) // length], refit_share(shapes, tokens)
+        stages = [
+            _Stage("refit", self._refit, refitted, 0, between),
+            _Stage("training", self._train, order, between, 1),
+        ]
+        for stage in stages:
+            if not stage.windows or any(earlier.name == stage.name for earlier in done):
+                continue
+            done.append(self._attempt(stage, done))
             files.write_text(journal, _STAGES.dump_json(done).decode())
-            files.remove(self.work / name)
+            files.remove(self.work / stage.name)
             for number in set(range(len(done) + 1)) - {_best(done)}:
                 files.remove(self._file(number))
         output.hardlink_to(self._file(_best(done)))
         return done
 
-    def _attempt(
-        self,
-        name: str,
-        stage: Callable[[Path, Path, Sequence[int], Path], None],
-        numbers: Sequence[int],
-        earlier: Sequence[EffortStage],
-    ) -> EffortStage:
+    def _attempt(self, stage: _Stage, earlier: Sequence[EffortStage]) -> EffortStage:
+        name = stage.name
         best, trial, folder = self._file(_best(earlier)), self._file(len(earlier) + 1), self.work / name
         if not folder.exists():
             files.copy(best, trial)
             folder.mkdir()
+        progress.cover(stage.start, stage.stop)
         with precision.wide_products():
-            stage(best, trial, numbers, folder)
+            stage.run(best, trial, stage.windows, folder)
+        progress.cover(stage.stop, stage.stop)
         _free_device()
         ratios, worse = compare(self._klds(best), self._klds(trial))
-        tokens = len(numbers) * len(self.text.windows[0])
+        tokens = len(stage.windows) * len(self.text.windows[0])
         _log.info("The %s on %d tokens multiplies the held-out KLDs by %s. Worse: %s", name, tokens, ratios, worse)
         is_better = np.log([ratio for domain, ratio in ratios.items() if domain != FIRST_TOKENS]).mean() < 0
         return EffortStage(name=name, tokens=tokens, ratios=ratios, worse=worse, kept=bool(is_better and not worse))
@@ -107,32 +122,31 @@ class Effort:
 
     def _order(self) -> list[int]:
         """Shuffle the training windows, which are sorted by source, and leave out those that repeat held-out text."""
-        known = {
-            hash(tuple(window.tokens[start : start + _RUN_TOKENS]))
-            for window in self.held_out.windows
-            for start in range(len(window.tokens))
-        }
-
-        def is_new(tokens: Sequence[int]) -> bool:
-            starts = range(0, len(tokens), _RUN_TOKENS)
-            return 2 * sum(hash(tuple(tokens[start : start + _RUN_TOKENS])) in known for start in starts) <= len(starts)
-
-        order = [number for number, tokens in enumerate(self.text.windows) if is_new(tokens)]
+        shared = overlap.common_runs((window.tokens for window in self.held_out.windows), self.text.windows)
+        repeated = (overlap.within_runs(tokens, shared).mean() for tokens in self.text.windows)
+        order = [number for number, share in enumerate(repeated) if share <= 0.5]
         if len(order) < 2:
             raise QuantmillError("tokens: that leaves fewer than two windows to train on; raise it")
         random.Random(0).shuffle(order)
         return order
 
     def _klds(self, path: Path) -> dict[str, Floats]:
-        """Return the KLD of each held-out token by domain, as the engine runs a file. Each file is scored once."""
+        """Return the KLD of each held-out token by domain, as the engine runs a file. Each file is scored once.
+
+        Text that training has too, such as a system prompt, is learnt by heart, and so is left out.
+        """
         stored = path.with_suffix(".npz")
         if not stored.exists():
             (windows, domains, sketches), engine = self.held_out, self.writer.engine
+            trained = (self.text.windows[number] for number in self._order())
+            shared = overlap.common_runs((window.tokens for window in windows), trained)
             parts: dict[str, list[Floats]] = {}
             with open_scorers(engine, path, len(windows[0].tokens)) as runtimes:
                 numbered = (window.model_copy(update={"document": at}) for at, window in enumerate(windows))
                 for passage, scores in scorer.compare(runtimes, numbered, sketches, engine.threads):
-                    parts.setdefault(domains[passage.document], []).append(scores.kld)
+                    is_new = ~overlap.within_runs(passage.tokens, shared)[passage.positions + 1]
+                    if is_new.any():
+                        parts.setdefault(domains[passage.document], []).append(scores.kld[is_new])
             with verify.open_for_sweep(engine, path) as runtime:
                 parts[FIRST_TOKENS] = list(Sweep.load(self.writer.statistics.folder / SWEEP).klds(runtime))
             with files.staged(stored) as staged, staged.open("wb") as file:

@@ -12,16 +12,16 @@ from quantmill.methods.tuned import costs
 from quantmill.methods.tuned.memory import rounding_bytes
 from quantmill.model.shapes import ModelShapes, PartShapes
 
-MOST_REFIT_TOKENS = 2**20  # The refit keeps three hidden states of each token on disk.
 PART_TOKENS = 2**18  # The teacher is walked for this many tokens at a time.
 REFITTED = ".ffn_down"
 
+_MOST_REFIT_TOKENS = 2**20  # The refit keeps three hidden states of each token on disk.
 _FEWEST_STEP_TOKENS, _MOST_STEPS = 2048, 1024
 _BATCH_TOKENS = {False: 1024, True: 16384}  # A CPU wants a batch in its cache, and a GPU wants few launches.
 _RESIDENT_BYTES = 1.4  # The student takes this much for each weight of a K or IQ type.
 _START_SECONDS = 20
 # For each token, the stages take as long as this many forward passes.
-_REFIT_PASSES, _TRAINING_PASSES = 4.5, 5
+_REFIT_PASSES, _TRAINING_PASSES = 4, 4
 _UNPACKED_PER_SECOND = 3e7  # The gguf package decodes this many weights.
 _PCIE_BYTES_PER_SECOND = 1e10
 
@@ -34,27 +34,23 @@ class TrainingPlan(NamedTuple):
     peak_bytes: int
 
 
+def refit_tokens(model: ModelShapes, tokens: int) -> int:
+    """Return how much of the training text the refit takes. A mixture of experts gains too little from one."""
+    return 0 if any(block.experts for block in model.blocks) else min(tokens, _MOST_REFIT_TOKENS)
+
+
 def refit_footprint(model: ModelShapes, length: int) -> Footprint:
     """Count a block as a walk does, with the gradient and the Hessians of its down projections."""
 
-    def sums_bytes(block: PartShapes) -> tuple[int, int]:
+    def sums_bytes(block: PartShapes) -> int:
         shapes = [shape for name, shape in block.matrices.items() if REFITTED in name]
-        hessian_bytes = sum((3 * count + 12) * columns**2 for count, _, columns in shapes)
-        return sum(4 * math.prod(shape) for shape in shapes), hessian_bytes
+        return sum(4 * rows * columns + 15 * columns**2 for _, rows, columns in shapes)
 
-    gradient_bytes, hessian_bytes = map(max, zip(*map(sums_bytes, model.blocks), strict=True))
     walk = forward_footprint(model, length)
-
-    def with_sums(own: Footprint, device_bytes: int, host_bytes: int) -> Footprint:
-        block_bytes = own.block_bytes + device_bytes
-        return own._replace(
-            fixed_bytes=max(own.fixed_bytes, block_bytes + rounding_bytes(model)),
-            block_bytes=block_bytes,
-            host_bytes=own.host_bytes + host_bytes,
-        )
-
-    paged = walk.paged and with_sums(walk.paged, hessian_bytes, gradient_bytes)
-    return with_sums(walk, hessian_bytes + gradient_bytes, 0)._replace(paged=paged)
+    block_bytes = walk.block_bytes + max(map(sums_bytes, model.blocks))
+    return walk._replace(
+        fixed_bytes=max(walk.fixed_bytes, block_bytes + rounding_bytes(model)), block_bytes=block_bytes
+    )
 
 
 def training_footprint(model: ModelShapes, length: int) -> Footprint:
@@ -89,6 +85,12 @@ def plan_training(model: ModelShapes, length: int, tokens: int, room_bytes: int,
     return TrainingPlan(step_windows, windows, recomputes, resident_bytes, chosen.peak_bytes(windows) + resident_bytes)
 
 
+def refit_share(model: ModelShapes, tokens: int) -> float:
+    """Return the refit's share of the time of both stages."""
+    refit_passes = _REFIT_PASSES * refit_tokens(model, tokens)
+    return refit_passes / (refit_passes + _TRAINING_PASSES * tokens)
+
+
 def teaching(work: Workload) -> Cost:
     seconds = _START_SECONDS + work.tokens * token_seconds(work) + _parts(work.tokens) * reading_seconds(work)
     state_bytes, memory_bytes = 2 * work.counts.hidden, forward_footprint(work.shapes, work.length).planned_bytes(work)
@@ -102,16 +104,18 @@ def tuning(work: Workload) -> Cost:
         return rounding
     room_bytes = min(work.room_bytes, work.limit_bytes or work.room_bytes)
     plan = plan_training(work.shapes, work.length, work.tokens, room_bytes, gpu=work.gpu)
-    refit_tokens = min(work.tokens, MOST_REFIT_TOKENS)
-    seconds = rounding.seconds + (_REFIT_PASSES * refit_tokens + _TRAINING_PASSES * work.tokens) * token_seconds(work)
-    seconds += 2 * reading_seconds(work) + 2 * work.counts.parameters / _UNPACKED_PER_SECOND
-    seconds += 3 * work.running_seconds(MOST_HELD_OUT_TOKENS) + 3 * work.copying_seconds
+    refitted = refit_tokens(work.shapes, work.tokens)
+    stages = 2 if refitted else 1
+    seconds = rounding.seconds + (_REFIT_PASSES * refitted + _TRAINING_PASSES * work.tokens) * token_seconds(work)
+    seconds += stages * (reading_seconds(work) + work.counts.parameters / _UNPACKED_PER_SECOND)
+    seconds += (1 + stages) * (work.running_seconds(MOST_HELD_OUT_TOKENS) + work.copying_seconds)
     walked_bytes = max(0, work.counts.parameters - work.counts.outer - int(plan.resident_bytes / _RESIDENT_BYTES))
     is_cached = work.gpu and walked_bytes < work.machine.ram_bytes
     fetching_seconds = walked_bytes / _PCIE_BYTES_PER_SECOND if is_cached else work.paging_seconds(walked_bytes)
     seconds += 3 * fetching_seconds * work.tokens / (plan.batch_windows * work.length)
-    memory_bytes = max(refit_footprint(work.shapes, work.length).planned_bytes(work), work.bounded(plan.peak_bytes))
-    scratch_bytes = work.file_bytes + max(8 * work.counts.hidden * refit_tokens, walked_bytes)
+    refit_bytes = refit_footprint(work.shapes, work.length).planned_bytes(work) if refitted else 0
+    memory_bytes = max(refit_bytes, work.bounded(plan.peak_bytes))
+    scratch_bytes = work.file_bytes + max(8 * work.counts.hidden * refitted, walked_bytes)
     return Cost(work.file_bytes, max(rounding.memory_bytes, memory_bytes), seconds, scratch_bytes)
 
 

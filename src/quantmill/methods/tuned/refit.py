@@ -43,9 +43,8 @@ class RefitRounder(TensorRounder):
 
     def load_unrounded(self, source: StoredTensor, view: Matrix, parameters: Parameters) -> None:
         """Give a parameter the weights that the file would have without rounding, which folds may have scaled."""
-        for matrix in range(source.matrices):
-            piece = Piece(source, source, matrix, range(source.rows))
-            view.assign(parameters, matrix, slice(None), self._folded(piece, super()._unrounded(piece)))
+        piece = Piece(source, source, 0, range(source.rows))
+        view.assign(parameters, 0, slice(None), self._folded(piece, super()._unrounded(piece)))
 
     def write_changed(self, source: StoredTensor, target: StoredTensor, changes: Tensor) -> None:
         self._changes = changes
@@ -53,7 +52,7 @@ class RefitRounder(TensorRounder):
         del self._changes
 
     def _unrounded(self, piece: Piece) -> Tensor:
-        changes = self._changes[piece.matrix, piece.rows.start : piece.rows.stop].to(self._device)
+        changes = self._changes[piece.rows.start : piece.rows.stop]
         return super()._unrounded(piece) + changes / self._folded(piece, torch.ones_like(changes))
 
 
@@ -127,13 +126,12 @@ class Refitter:
     def _regress(self, index: int, parameters: Parameters, views: Sequence[Matrix]) -> dict[Matrix, Tensor]:
         """Return a step for each of these matrices that any token reaches."""
         device, generator = self._file.model.device, torch.Generator().manual_seed(index)
-        home = "cpu" if self._file.model.paged else device
-        regressions = {view: Regression.empty(view.shape, device, home) for view in views}
-        products: list[tuple[str, int, Tensor, list[Tensor]]] = []
+        regressions = {view: Regression.empty(*view.shape[1:], device) for view in views}
+        products: list[tuple[str, Tensor, list[Tensor]]] = []
 
-        def watch(parameter: str, matrix: int, inputs: Tensor) -> Callable[[Tensor], None]:
+        def watch(parameter: str, _matrix: int, inputs: Tensor) -> Callable[[Tensor], None]:
             gradients: list[Tensor] = []
-            products.append((parameter, matrix, inputs.flatten(0, -2), gradients))
+            products.append((parameter, inputs.flatten(0, -2), gradients))
             return gradients.append
 
         with Bfloat16Matmuls(parameters):
@@ -146,10 +144,10 @@ class Refitter:
                 signs = 2.0 * torch.randint(2, output.shape[2:], generator=generator).to(device) - 1
                 for direction in (errors, signs):
                     torch.autograd.backward(output, direction * weights, retain_graph=True)
-                for parameter, matrix, inputs, gradients in products:
+                for parameter, inputs, gradients in products:
                     for view in (view for view in views if view.parameter == parameter):
                         descents, probes = (own.flatten(0, -2)[:, view.rows] for own in gradients)
-                        regressions[view].add(matrix, inputs[:, view.columns], descents, probes)
+                        regressions[view].add(inputs[:, view.columns], descents, probes)
                 products.clear()
         reached = {view: own for view, own in regressions.items() if any(own.moments.counts)}
         for view, own in reached.items():
@@ -159,15 +157,13 @@ class Refitter:
     def _step_length(self, index: int, parameters: Parameters, steps: Mapping[Matrix, Tensor]) -> float:
         """Take the steps, and return the multiple of them that would serve the checked windows best.
 
-        Much of a step is noise, and the experts that share a token each try to cancel all of its error.
+        Much of a step is noise, which the windows that it was fitted to do not show.
         """
-        walk, along, squares = self._walk, 0.0, 0.0
+        along, squares = 0.0, 0.0
         with Bfloat16Matmuls(parameters):
             before = [self._run(index, batch) for batch in self._checked]
         for view, step in steps.items():
-            for matrix, own in enumerate(step):
-                weights = view.view(parameters)[matrix][view.rows][:, view.columns]
-                view.assign(parameters, matrix, slice(None), weights + own.to(walk.model.device))
+            view.assign(parameters, 0, slice(None), view.weights(parameters)[0] + step)
         with Bfloat16Matmuls(parameters):
             for batch, output in zip(self._checked, before, strict=True):
                 errors, weights = self._errors(index, batch, output)
