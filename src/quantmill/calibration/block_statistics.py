@@ -109,6 +109,7 @@ class BlockStatistics:
                 losses={kind: (plain, share * compensated) for kind, (plain, compensated) in estimate.losses.items()},
                 level=share * estimate.level,
                 growth=estimate.growth,
+                coarse_loss=float(found.coarse_loss) / self.tokens,
                 unreached=[index for index, count in enumerate(self.inputs.moments[owner].counts) if not count],
                 active=min(1, mean(held_out.moments[owner].counts) / self.tokens) if owner in held_out.moments else 0,
             )

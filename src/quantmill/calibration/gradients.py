@@ -10,6 +10,7 @@ from torch import Tensor
 from quantmill.calibration.hessians import ActivationStatistics
 from quantmill.model.hooks import Watcher
 from quantmill.model.matrices import Matrix
+from quantmill.quant import activations
 from quantmill.quant.moments import Moments
 from quantmill.quant.sensitivity import Sketch
 from quantmill.quant.sinks import Candidates, Sinks
@@ -24,6 +25,7 @@ class Gradients:
     sketch: Sketch
     halves: list[Moments]  # Each half of the tokens gives a Hessian of the outputs, if the tensor is to have one.
     energy: Tensor  # This would be the loss if every weight were off by the same small amount.
+    coarse_loss: Tensor  # Inputs that are rounded in blocks of 256, and not of 32, would add this loss.
     costliest: Candidates | None = None  # The head and the embeddings have none.
     costliest_first: Candidates | None = None  # These are among the first tokens.
 
@@ -34,7 +36,8 @@ class Gradients:
         sample = weights[:, Sketch.trial_rows(count, rows)].clone()  # Rows of paged experts come to the device.
         halves = [Moments.empty(1, rows, weights.device) for _ in range(2)] if output_hessian else []
         reordered = matrix.rows if isinstance(matrix.rows, Tensor) else None
-        return Gradients(matrix.parameter, reordered, Sketch.empty(sample, sizes), halves, weights.new_zeros(()))
+        energy, coarse_loss = weights.new_zeros(()), weights.new_zeros(())
+        return Gradients(matrix.parameter, reordered, Sketch.empty(sample, sizes), halves, energy, coarse_loss)
 
     def sinks(self) -> Sinks:
         assert self.costliest and self.costliest_first
@@ -70,6 +73,7 @@ def watcher(
                 candidates.add(ordered, costs, index)
             if inputs:
                 found.energy += costs.sum()
+                found.coarse_loss += activations.coarse_loss(ordered, slopes, found.sketch.sizes[index])
                 for moments, half in zip(found.halves, slopes.tensor_split(2), strict=False):
                     moments.add(half, rough=rough)
 

@@ -46,6 +46,8 @@ def adopt(own: Path, folder: Path, depth: int) -> None:
         for name, found in whole.tensors.items():
             if found.part == path.stem:
                 losses = {kind: (1 / depth * plain, 1 / depth * other) for kind, (plain, other) in found.losses.items()}
-                adopted.tensors[name] = replace(found, part=part, parameter=None, losses=losses)
+                adopted.tensors[name] = replace(
+                    found, part=part, parameter=None, losses=losses, coarse_loss=found.coarse_loss / depth
+                )
         files.copy(path, folder / f"{part}.safetensors")
         adopted.save_figures(part)

@@ -41,6 +41,7 @@ class TensorStatistics:
     growth: float
     unreached: list[int]  # No token reached these experts.
     active: float  # A token passes through this share of its matrices.
+    coarse_loss: float = 0.0  # On a CPU, a type with blocks of 256 adds this loss by its rounding of the inputs.
 
 
 @dataclass

@@ -3,10 +3,11 @@
 import re
 from collections.abc import Collection
 
-# Wide and codebook types need rows that divide into blocks of 256. Narrow types need only blocks of 32.
-WIDE_TYPES = ("Q4_K", "Q2_K", "Q3_K", "IQ4_XS", "Q5_K", "Q6_K", "Q8_0")
+# Rows that divide into blocks of 256 get the wide and the codebook types. Narrow types need only blocks of 32.
+WIDE_TYPES = ("Q4_K", "Q2_K", "Q3_K", "IQ4_XS", "Q5_K", "Q6_K", "Q8_0", "IQ4_NL", "Q5_0")
 CODEBOOK_TYPES = ("IQ1_S", "IQ1_M", "IQ2_XXS", "IQ2_XS", "IQ2_S", "IQ3_XXS", "IQ3_S")
 NARROW_TYPES = ("Q4_0", "IQ4_NL", "Q4_1", "Q5_0", "Q5_1", "Q8_0")
+SUPERBLOCK_TYPES = frozenset(WIDE_TYPES + CODEBOOK_TYPES) - set(NARROW_TYPES)
 TWO_BIT_TYPE, TWO_BIT_NUMBER = "Q2_0", 42  # It needs blocks of 64. Only recent engines have it.
 FLOAT_TYPES = ("F32", "F16", "BF16")
 ALL_TYPES = tuple(dict.fromkeys(WIDE_TYPES + CODEBOOK_TYPES + NARROW_TYPES + (TWO_BIT_TYPE,) + FLOAT_TYPES))

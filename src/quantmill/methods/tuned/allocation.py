@@ -14,6 +14,7 @@ from quantmill.records.allocation import Allocation, Choice
 from quantmill.records.results import BudgetResult
 
 _UNMEASURED_QUANTILE = 0.9
+_CPU_SHARE = 0.5  # Only a CPU rounds the inputs of some types coarsely, and a file may run on a GPU as well.
 _GUARD_COST = 1.1  # Raising tensors without statistics may multiply the predicted KLD by at most this.
 
 _LOSES = "compensation did worse on held-out text"
@@ -32,7 +33,8 @@ def predicted_losses(budget: BudgetResult, statistics: Statistics) -> Losses:
         if kind in gguf_types.FLOAT_TYPES:
             return 0.0
         if name in measured and kind in measured[name].losses:
-            return min(measured[name].losses[kind])
+            coarse_loss = measured[name].coarse_loss if kind in gguf_types.SUPERBLOCK_TYPES else 0
+            return min(measured[name].losses[kind]) + _CPU_SHARE * coarse_loss
         elements = budget.elements[name]
         loss = min(measured[name].losses[gguf_types.HIGHEST_TYPE]) if name in measured else cautious * elements
         return float(loss * 4 ** (gguf_types.HIGHEST_BITS - 8 * budget.options[name][kind] / elements))
