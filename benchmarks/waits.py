@@ -43,6 +43,7 @@ def multiply(small: Project, folder: Path, models: int) -> Project:
             files.copy(small.folder / source, target)
         spec.save(result, integrity.hashes(spec.link), spec.parents.values())
     shutil.copy("config/config.lock.json", "my config.lock.json")
+    large.run()  # Each copy still needs its own header.
     return large
 
 

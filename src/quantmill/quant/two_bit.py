@@ -35,7 +35,7 @@ class TwoBitGrid:
     def pack(self, parts: tuple[Tensor, ...]) -> Tensor:
         levels, units = (part.permute(0, 3, 1, 2) for part in parts)
         codes = packing.bit_fields(levels.reshape(-1, BLOCK) - _LOWEST, 2, 1)
-        scales = units[:, :, :: BLOCK // STEP].reshape(-1, 1).half().contiguous().view(torch.uint8)
+        scales = units.flatten().half().view(torch.uint8).view(len(codes), -1)[:, :2]  # Both steps have the same.
         return torch.cat([scales, codes], 1).view(*levels.shape[:2], -1)
 
 

@@ -35,6 +35,13 @@ def test_new_units_change_nothing_else(kind):
     assert torch.equal(scaled.with_units(kind, blocks, units[:, :, 0]), blocks)
 
 
+@pytest.mark.parametrize(("matrices", "rows"), [(1, 1), (1, 64), (3, 2)])
+def test_rows_of_one_two_bit_block_are_packed(matrices, rows):
+    weights = torch.randn(matrices, rows, 64)
+    packed, errors, _ = solver.plain(weights, GGUF_GRIDS["Q2_0"], torch.ones(matrices, 64))
+    torch.testing.assert_close(scaled.decode("Q2_0", packed.view(-1, 1, 18)), (weights - errors).flatten(0, 1))
+
+
 def test_the_lowest_level_of_a_byte_keeps_its_sign():
     codes = torch.tensor([-128, 1] * 16, dtype=torch.int8).view(torch.uint8)
     blocks = torch.cat([torch.tensor([-0.5]).half().view(torch.uint8), codes])[None, None]
