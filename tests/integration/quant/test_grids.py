@@ -13,7 +13,8 @@ from support.oracle import GPTQ
 from support.tiny import DEVICES
 from support.vectors import correlated, hessian, moments
 
-KINDS = [kind for kind in gguf_types.ALL_TYPES if kind in GRIDS | CODEBOOK_GRIDS]
+# Q2_0 needs a recent engine, and test_two_bit.py checks it there.
+KINDS = [kind for kind in gguf_types.ALL_TYPES if kind not in (*gguf_types.FLOAT_TYPES, gguf_types.TWO_BIT_TYPE)]
 
 
 @pytest.fixture(scope="module")
